@@ -52,6 +52,8 @@ if(CUDAToolkit_FOUND AND TARGET CUDA::cublas)
   add_dependencies(modules cuda_module)
 endif()
 
+add_subdirectory(python)
+
 if(OVERSPILL_TESTS)
   enable_testing()
   add_subdirectory(tests)

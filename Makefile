@@ -51,6 +51,7 @@ lint: test-tools
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
+	$(VENV)/bin/mypy
 	cmake --preset release
 	@echo clang-tidy; echo $(filter %.c,$(C_FILES)) | xargs -n1 -P"$$(nproc)" \
 	    clang-tidy --quiet -p build --extra-arg=-fno-caret-diagnostics

@@ -1,0 +1,11 @@
+# BUILD/python/overspill: the package as a wheel lays it out, made of links, for use in place.
+set(package ${CMAKE_CURRENT_BINARY_DIR}/overspill)
+file(REMOVE_RECURSE ${package})
+file(MAKE_DIRECTORY ${package}/bin ${package}/lib)
+file(GLOB entries CONFIGURE_DEPENDS overspill/*)
+foreach(entry ${entries} ${PROJECT_SOURCE_DIR}/include)
+  cmake_path(GET entry FILENAME name)
+  file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/overspill ${package}/bin/overspill SYMBOLIC)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/liboverspill.so.0 ${package}/lib/liboverspill.so.0 SYMBOLIC)

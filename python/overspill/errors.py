@@ -1,0 +1,33 @@
+"""The exceptions. Each stands for one `osp_status` of the C library."""
+
+
+class OverspillError(Exception):
+    """The base of every error that Overspill raises."""
+
+
+class UsageError(OverspillError, ValueError):
+    """A wrong option or argument, or a call out of turn, such as one on a closed engine."""
+
+
+class InputError(OverspillError, ValueError):
+    """A broken model, dataset, configuration or checkpoint."""
+
+
+class UnsupportedError(OverspillError, NotImplementedError):
+    """Valid, but not something that Overspill does."""
+
+
+class BudgetError(OverspillError, MemoryError):
+    """The job does not fit in the memory budget or on the disk."""
+
+
+class ResourceError(OverspillError, OSError):
+    """The operating system or the network failed."""
+
+
+class DivergedError(OverspillError, ArithmeticError):
+    """Training met non-finite gradients for too long."""
+
+
+class StoppedError(OverspillError):
+    """The job was asked to stop."""
