@@ -328,12 +328,6 @@ def test_a_small_budget_is_refused_with_the_least(card):
     assert f"needs {least} bytes of GPU memory" in refusal(card, gpu_memory=least - 1)
 
 
-def test_each_local_rank_takes_its_own_card(card):
-    for rank, ordinal in [(0, 0), (2, 2), (5, 1)]:
-        card.least(medium(), False, double={"cards": 4}, env={"SLURM_LOCALID": rank})
-        assert card.report["device"].startswith(f"cuda:{ordinal} ")
-
-
 @pytest.mark.usefixtures("card")
 def test_the_real_module_loads_and_misses_its_driver(overspill):
     if Path("/dev/nvidiactl").exists():

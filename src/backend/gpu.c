@@ -36,7 +36,7 @@ bool gpu_seems_present(void) {
     return driver && find_module(path);
 }
 
-static gpu *open_module(osp_error *error) {
+static gpu *open_module(int local_rank, int local_ranks, osp_error *error) {
     char path[PATH_MAX];
     if (!find_module(path)) {
         error_set(error, OSP_ERROR_USAGE,
@@ -55,11 +55,11 @@ static gpu *open_module(osp_error *error) {
                   dlerror());
     if (module)
         dlclose(module);
-    return open ? open(OVERSPILL_VERSION, sizeof(gpu), error) : NULL;
+    return open ? open(OVERSPILL_VERSION, sizeof(gpu), local_rank, local_ranks, error) : NULL;
 }
 
-backend *gpu_backend_open(backend *host, osp_error *error) {
-    gpu *card = open_module(error);
+backend *gpu_backend_open(backend *host, int local_rank, int local_ranks, osp_error *error) {
+    gpu *card = open_module(local_rank, local_ranks, error);
     if (!card) {
         host->close(host);
         return NULL;

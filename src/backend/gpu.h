@@ -18,6 +18,7 @@ struct gpu {
     backend *host;      // the CPU's, for work on state that stays in RAM; closed with this one
     int64_t own_bytes;  // of the card, beside an allocation: the context, and scratch space
     int64_t free_bytes; // the most that those two may take together
+    int sharers;        // the ranks that seem to use this card, this one included
 
     // Zeroed. The first also holds the ops' scratch space, so no op runs without it.
     void *(*allocate)(gpu *, int64_t bytes, osp_error *error);
@@ -37,12 +38,13 @@ struct gpu {
     bool (*check)(gpu *, osp_error *error);
 };
 
-// Loads the CUDA module and opens the GPU of this process's local rank. Takes over `host`, even
-// after a failure.
-backend *gpu_backend_open(backend *host, osp_error *error);
+// Loads the CUDA module and opens a card. The `local_ranks` of this host take the visible cards in
+// turn; a process on its own is rank 0 of 1. Takes over `host`, even after a failure.
+backend *gpu_backend_open(backend *host, int local_rank, int local_ranks, osp_error *error);
 // Whether there are a card and a module to try. Loads neither.
 bool gpu_seems_present(void);
 
 // The one symbol of the module. It comes from the same build as the library.
 #define GPU_MODULE_ENTRY "overspill_cuda_open"
-typedef gpu *gpu_module_open(const char *version, size_t table_bytes, osp_error *error);
+typedef gpu *gpu_module_open(const char *version, size_t table_bytes, int local_rank,
+                             int local_ranks, osp_error *error);

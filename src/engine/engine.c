@@ -36,7 +36,7 @@ static bool open_device(osp_engine *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "--gpu-memory needs --device cuda");
     self->device = cpu_backend_open(self->threads, error);
     if (self->device && options->device == DEVICE_CUDA)
-        self->device = gpu_backend_open(self->device, error);
+        self->device = gpu_backend_open(self->device, 0, 1, error);
     return self->device;
 }
 

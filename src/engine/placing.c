@@ -86,7 +86,9 @@ static bool refuse_budget(const osp_engine *self, int64_t least_bytes, bool exac
 static int64_t gpu_budget_bytes(const osp_engine *self) {
     const gpu *card = self->device->gpu;
     int64_t given = self->options.gpu_memory_bytes;
-    return card ? min64(given ? given : INT64_MAX, max64(card->free_bytes, 1)) : 0;
+    return card
+               ? max64(min64(given ? given : card->free_bytes / card->sharers, card->free_bytes), 1)
+               : 0;
 }
 
 static bool check_gpu_budget(const osp_engine *self, osp_error *error) {
@@ -98,6 +100,12 @@ static bool check_gpu_budget(const osp_engine *self, osp_error *error) {
                     "this job needs %s of GPU memory, and the card has %s free; end the other "
                     "programs that use it, lower --max-length, or use --device cpu",
                     size_format(least_bytes).text, size_format(self->device->gpu->free_bytes).text);
+    if (!self->options.gpu_memory_bytes)
+        return FAIL(error, OSP_ERROR_BUDGET,
+                    "each rank needs %s of GPU memory, and %d share a card that has %s free; start "
+                    "one rank for each card",
+                    size_format(least_bytes).text, self->device->gpu->sharers,
+                    size_format(self->device->gpu->free_bytes).text);
     return FAIL(error, OSP_ERROR_BUDGET,
                 "this job needs %lld bytes of GPU memory, and the budget is %lld; --gpu-memory "
                 "%lldMiB would do",

@@ -90,19 +90,7 @@ static void close_backend(backend *base) {
     free(self);
 }
 
-// A launcher that gives each rank a card of its own shows it only that one.
-static int ordinal_among(int cards) {
-    static const char *const names[] = {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
-                                        "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"};
-    for (int i = 0; i < COUNT_OF(names); i++) {
-        const char *rank = getenv(names[i]);
-        if (rank)
-            return (int)(strtoul(rank, NULL, 10) % (unsigned)cards);
-    }
-    return 0;
-}
-
-static bool choose_card(cuda_backend *self) {
+static bool choose_card(cuda_backend *self, int local_rank, int local_ranks) {
     osp_error *error = &self->failure;
     int cards = 0, driver = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || !driver)
@@ -120,7 +108,8 @@ static bool choose_card(cuda_backend *self) {
                     "the NVIDIA driver shows no GPU (%s); check nvidia-smi and "
                     "CUDA_VISIBLE_DEVICES, or use --device cpu",
                     cudaGetErrorString(status));
-    self->ordinal = ordinal_among(cards);
+    self->ordinal = local_rank % cards;
+    self->card.sharers = (int)divide_up(local_ranks - self->ordinal, cards);
     return true;
 }
 
@@ -159,7 +148,8 @@ static bool measure_free(cuda_backend *self) {
 
 __attribute__((visibility("default"))) gpu_module_open overspill_cuda_open;
 
-gpu *overspill_cuda_open(const char *version, size_t table_bytes, osp_error *error) {
+gpu *overspill_cuda_open(const char *version, size_t table_bytes, int local_rank, int local_ranks,
+                         osp_error *error) {
     if (strcmp(version, OVERSPILL_VERSION) != 0 || table_bytes != sizeof(gpu)) {
         error_set(error, OSP_ERROR_SYSTEM, "the CUDA module is from another build; build it again");
         return NULL;
@@ -182,8 +172,8 @@ gpu *overspill_cuda_open(const char *version, size_t table_bytes, osp_error *err
     cuda_add_layer_ops(&self->card.base.ops);
     cuda_add_attention_ops(&self->card.base.ops);
     cuda_add_training_ops(&self->card.base.ops);
-    if (choose_card(self) && describe_card(self) && cuda_enter(self) && cuda_queues_open(self) &&
-        cuda_blas_open(self) && measure_free(self))
+    if (choose_card(self, local_rank, local_ranks) && describe_card(self) && cuda_enter(self) &&
+        cuda_queues_open(self) && cuda_blas_open(self) && measure_free(self))
         return &self->card;
     *error = self->failure;
     close_backend(&self->card.base);

@@ -169,7 +169,7 @@ int main(void) {
     osp_error error = {0};
     arena host_memory = {0}, card_memory = {.capacity_bytes = MEMORY_BYTES};
     backend *card = cpu_backend_open(2, &error);
-    if (!card || !(card = gpu_backend_open(card, &error)) || !has_every_op(card, &error) ||
+    if (!card || !(card = gpu_backend_open(card, 1, 2, &error)) || !has_every_op(card, &error) ||
         !arena_map(&host_memory, MEMORY_BYTES, &error) ||
         !(card_memory.base = card->gpu->allocate(card->gpu, MEMORY_BYTES, &error))) {
         printf("FAILED: %s\n", error.message);
