@@ -1,6 +1,6 @@
 # Short names for the usual work. CMake does the building.
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/overspill-dev/venv
-PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 C_FILES = $(shell find include src cli examples tests bench -name '*.[ch]')
 CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
@@ -9,6 +9,7 @@ SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
     tests/test_model_folders.py tests/test_hub.py tests/test_templates.py
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
+.PHONY: lint-quick tidy
 .NOTPARALLEL:
 
 all:
@@ -28,13 +29,13 @@ demo:
 test: test-tools
 	cmake --preset release
 	cmake --build --preset release
-	ctest --preset release -j 2
+	ctest --preset release -j 4
 	$(PYTEST)
 
 test-sanitized: test-tools
 	cmake --preset sanitize
 	cmake --build --preset sanitize
-	ctest --preset sanitize -j 2
+	ctest --preset sanitize -j 4
 	OVERSPILL_BUILD=build-sanitize $(PYTEST) $(SANITIZED_TESTS)
 
 gpu-bundle:
@@ -46,12 +47,18 @@ gpu-bundle:
 gpu-check: gpu-bundle
 	build/gpu-check/run
 
-lint: test-tools
+lint: lint-quick tidy
+
+lint-quick: test-tools
 	scripts/packages.sh install lint
 	@echo clang-format; clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
+	scripts/check-includes.sh
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+
+tidy:
+	scripts/packages.sh install build test lint
 	cmake --preset release
 	@echo clang-tidy; echo $(filter %.c,$(C_FILES)) | xargs -n1 -P"$$(nproc)" \
 	    clang-tidy --quiet -p build --extra-arg=-fno-caret-diagnostics

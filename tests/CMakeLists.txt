@@ -1,4 +1,5 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+string(REGEX MATCH "-fsanitize" SANITIZED "${CMAKE_C_FLAGS}")
 
 # Tests reach the internal functions that the shared library hides.
 add_library(internals STATIC)
@@ -16,6 +17,25 @@ foreach(source ${programs})
   target_link_libraries(${name} PRIVATE unit_support)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# The code that shares memory between threads, and its tests, again under ThreadSanitizer. These
+# objects keep the linker from taking their plain namesakes.
+if(NOT SANITIZED)
+  file(GLOB threaded CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/store/*.c)
+  list(FILTER threaded EXCLUDE REGEX "/gpu_[^/]*$")
+  foreach(name base/pool io/io io/reader io/ring io/writer)
+    list(APPEND threaded ${PROJECT_SOURCE_DIR}/src/${name}.c)
+  endforeach()
+  add_library(threaded OBJECT ${threaded})
+  target_compile_options(threaded PUBLIC -O1 -g1 -fsanitize=thread)
+  target_link_options(threaded PUBLIC -fsanitize=thread)
+  target_link_libraries(threaded PUBLIC unit_support)
+  foreach(name io pool store)
+    add_executable(races_${name} unit/test_${name}.c)
+    target_link_libraries(races_${name} PRIVATE threaded)
+    add_test(NAME races_${name} COMMAND races_${name})
+  endforeach()
+endif()
 
 # drivers/NAME.c exposes one internal module to the Python tests.
 file(GLOB drivers CONFIGURE_DEPENDS drivers/*.c)

@@ -14,6 +14,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
 endif()
 add_test(NAME ops_avx2 COMMAND check_ops avx2)
 add_test(NAME ops_avx512 COMMAND check_ops avx512)
+set_tests_properties(ops_avx2 ops_avx512 PROPERTIES SKIP_RETURN_CODE 77)
 
 # Its cpu_level_avx512 keeps the linker from taking the real one.
 add_executable(check_ops_emulated $<TARGET_OBJECTS:op_checks> ops/emulated_avx512.c)
@@ -21,6 +22,9 @@ target_compile_options(check_ops_emulated PRIVATE -O1 -g1 -Wno-psabi)
 target_link_libraries(check_ops_emulated PRIVATE internals)
 add_test(NAME ops_avx512_emulated COMMAND check_ops_emulated avx512)
 
+if(SANITIZED) # the cross build would be the same as the release preset's
+  return()
+endif()
 find_program(AARCH64_CC aarch64-linux-gnu-gcc)
 find_program(AARCH64_QEMU qemu-aarch64)
 if(AARCH64_CC AND AARCH64_QEMU)
@@ -42,4 +46,4 @@ else()
   add_test(NAME ops_neon_emulated
            COMMAND sh -c "echo needs aarch64-linux-gnu-gcc and qemu-aarch64; exit 77")
 endif()
-set_tests_properties(ops_avx2 ops_avx512 ops_neon_emulated PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(ops_neon_emulated PROPERTIES SKIP_RETURN_CODE 77)
