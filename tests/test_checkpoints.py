@@ -172,6 +172,24 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_is_used(cut_short, na
         assert run.checkpoints() == ["checkpoint-2", "checkpoint-4"]
 
 
+@pytest.mark.parametrize(
+    ("first", "damaged", "second", "steps"),
+    [
+        ({"save_steps": 3}, 6, {"save_steps": 7}, [3, 6, 7]),
+        ({"save_steps": 2}, 4, {"save_steps": 7, "save_total_limit": 3}, [2, 4, 6, 7]),
+        ({"save_steps": 3}, 6, {"save_steps": 1}, [6, 7]),  # saved again, it counts
+    ],
+)
+def test_a_damaged_checkpoint_displaces_no_whole_one(
+    overspill, tmp_path, first, damaged, second, steps
+):
+    run = Run(overspill, tmp_path, max_steps=8)
+    run(save_total_limit=0, **first)
+    flip(run.output / f"checkpoint-{damaged}" / FILES[0], 0.5)
+    run(resume=True, **second)
+    assert run.checkpoints() == [f"checkpoint-{step}" for step in steps]
+
+
 def test_what_a_crash_leaves_is_put_back_or_removed(cut_short):
     run, expected = cut_short
     shutil.copytree(run.output / "checkpoint-2", run.output / "checkpoint-2.replaced")

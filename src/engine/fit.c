@@ -21,6 +21,7 @@ typedef struct {
     int lock;
     train_log *log;
     double saved_at;
+    buffer damaged; // the steps of such checkpoints, as int64_t
 } fit;
 
 static bool holds_a_run(const char *folder, bool *holds, osp_error *error) {
@@ -153,28 +154,34 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
     return engine_plan(engine, &job, error);
 }
 
+// Goes on from the newest whole checkpoint. Those that would be kept beside the next one are
+// checked as well, since a damaged one must not take a whole one's place.
 static bool resume(fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
     run_state run = engine_run_state(engine, self->training.facts.content_hash);
-    for (int64_t step = INT64_MAX; checkpoint_latest(self->folder, step, &step, error);) {
-        if (!step) {
-            notify(&engine->observer, "%s holds no whole checkpoint, so the run starts from step 1",
-                   self->folder);
-            return true;
-        }
+    int64_t whole = 0, wanted = max64(engine->options.save_total_limit - 1, 1);
+    for (int64_t step = INT64_MAX; whole < wanted;) {
+        if (!checkpoint_latest(self->folder, step, &step, error))
+            return false;
+        if (!step)
+            break;
         path_text path = checkpoint_path(self->folder, step);
-        if (checkpoint_recover(io_queue_calls(engine->io), path.text, error) &&
-            checkpoint_verify(&run, path.text, error)) {
+        if (!checkpoint_recover(io_queue_calls(engine->io), path.text, error) ||
+            !checkpoint_verify(&run, path.text, error)) {
+            if (error->status != OSP_ERROR_INPUT)
+                return false;
+            notify(&engine->observer, "Passing over %s: %s", path.text, error->message);
+            BUFFER_PUSH(&self->damaged, int64_t, step);
+        } else if (!whole++) {
             if (!checkpoint_load(&run, path.text, error))
                 return false;
             notify(&engine->observer, "Going on from %s", path.text);
-            return true;
         }
-        if (error->status != OSP_ERROR_INPUT)
-            return false;
-        notify(&engine->observer, "Passing over %s: %s", path.text, error->message);
     }
-    return false;
+    if (!whole)
+        notify(&engine->observer, "%s holds no whole checkpoint, so the run starts from step 1",
+               self->folder);
+    return buffer_check(&self->damaged, error);
 }
 
 static bool save(fit *self, osp_error *error) {
@@ -193,7 +200,7 @@ static bool save(fit *self, osp_error *error) {
            size_format(checkpoint_bytes(&engine->model)).text,
            decimal_round(engine->checkpoint_seconds, 3).text);
     return checkpoint_prune(io_queue_calls(engine->io), self->folder, step,
-                            engine->options.save_total_limit, error);
+                            engine->options.save_total_limit, &self->damaged, error);
 }
 
 static bool save_if_due(fit *self, osp_error *error) {
@@ -270,7 +277,8 @@ static bool take_steps(fit *self, osp_error *error) {
 static bool clear_leftovers(fit *self, osp_error *error) {
     return !path_exists(self->folder) ||
            (lock_folder(self, error) &&
-            checkpoint_prune(io_queue_calls(self->engine->io), self->folder, 0, 0, error));
+            checkpoint_prune(io_queue_calls(self->engine->io), self->folder, 0, 0, &self->damaged,
+                             error));
 }
 
 static bool run(fit *self, osp_error *error) {
@@ -302,6 +310,7 @@ bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows
         train_log_close(self.log);
     if (self.lock >= 0)
         close(self.lock);
+    buffer_free(&self.damaged);
     samples_close(&self.training);
     samples_close(&self.evaluation);
     return done;

@@ -36,7 +36,8 @@ path_text checkpoint_path(const char *output, int64_t step);
 // The latest step before `before` that has one, or 0.
 bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_error *error);
 // Keeps the newest `limit` up to `step`, or all if that is 0, and removes half-written ones.
+// The steps in `damaged` do not count; `step` has just been saved, and is struck from them.
 bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      osp_error *error);
+                      buffer *damaged, osp_error *error);
 // Puts back a checkpoint that was being replaced when the process died.
 bool checkpoint_recover(const io_calls *calls, const char *folder, osp_error *error);

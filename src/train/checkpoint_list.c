@@ -39,10 +39,19 @@ bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_er
     return done;
 }
 
+static int64_t *find_step(const buffer *steps, int64_t step) {
+    for (int64_t i = 0; i < BUFFER_COUNT(steps, int64_t); i++)
+        if (BUFFER_ITEMS(steps, int64_t)[i] == step)
+            return &BUFFER_ITEMS(steps, int64_t)[i];
+    return NULL;
+}
+
 bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      osp_error *error) {
-    int64_t oldest_kept = limit ? step : 0;
-    for (int64_t kept = 1; kept < limit && oldest_kept; kept++)
+                      buffer *damaged, osp_error *error) {
+    int64_t oldest_kept = limit ? step : 0, *replaced = find_step(damaged, step);
+    if (replaced)
+        *replaced = -1;
+    for (int64_t kept = 1; kept < limit && oldest_kept; kept += !find_step(damaged, oldest_kept))
         if (!checkpoint_latest(output, oldest_kept, &oldest_kept, error))
             return false;
     buffer names = {0};
