@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 
 import models
 import pytest
@@ -94,6 +95,14 @@ def test_a_bad_row_is_named_before_any_work(refusal, tmp_path, line, cause):
     assert file
     assert "41" in rest
     assert cause in rest
+
+
+@pytest.mark.parametrize(("command", "flag"), [("eval", "--data"), ("generate", "--input")])
+def test_many_rows_do_not_spill_into_ram(overspill, tmp_path, command, flag):
+    rows = models.write_rows(tmp_path / "rows.jsonl", models.rows([200] * 200))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as ram:
+        result = overspill(command, models.folder("llama"), flag, rows, offload_dir=ram, status=1)
+    assert f"{ram} is kept in RAM" in only_error(result)
 
 
 # A limit on file size fails a write just as a full disk does, and needs no mount.

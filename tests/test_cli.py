@@ -7,6 +7,7 @@ import re
 import signal
 import time
 
+import chats
 import models
 import pytest
 import tokenizers
@@ -55,7 +56,7 @@ def test_version(overspill):
         ("generate", "--temperature T", "--learning-rate"),
         ("train", "--learning-rate X", "--temperature"),
         ("eval", "--memory SIZE", "--output-dir"),
-        ("tokenize", "--input FILE", "--memory"),
+        ("tokenize", "--memory SIZE", "--dtype"),
     ],
 )
 def test_help_lists_a_commands_own_flags(overspill, command, listed, unlisted):
@@ -134,6 +135,20 @@ def test_eval_prints_what_transformers_computes(overspill, model, tmp_path):
     (score,) = overspill("eval", model, data=models.write_rows(tmp_path / "r.jsonl", [row])).rows
     expected = {"loss": loss.item(), "perplexity": loss.exp().item(), "tokens": 29}
     assert score == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.memory
+def test_tokenize_holds_a_budget_on_any_threads(overspill, tmp_path):
+    chats.write_tokenizer(tmp_path)
+    texts = [{"text": "fog " * 300}] * 500 + [{"text": "wick" * 50_000}]
+    words = ["tokenize", tmp_path, "--input", models.write_rows(tmp_path / "texts.jsonl", texts)]
+    expected, budgets = overspill(*words, threads=1).stdout, [1 << 20]
+    while (result := overspill(*words, memory=budgets[-1], threads=3, status=None)).returncode:
+        budgets.append(int(re.search(r"needs at least (\d+) bytes", result.stderr)[1]))
+        assert budgets[-1] > budgets[-2]
+    assert len(budgets) > 2  # refused at the start, and at the long row
+    assert result.stdout == expected
+    assert result.peak_bytes <= budgets[-1]
 
 
 def test_output_replaces_a_longer_file(overspill, model, rows, tmp_path):

@@ -110,6 +110,8 @@ typedef struct {
 // A bound on what reading a row of so many bytes takes.
 int64_t engine_reading_bytes(int64_t row_bytes);
 bool engine_feed(osp_engine *self, const osp_rows *rows, row_feed *feed, osp_error *error);
+// For a job with no plan, which would refuse a budget that reading has to overstep.
+bool engine_limit_feed(osp_engine *self, row_feed *feed, osp_error *error);
 // Passes on whether the reading was `done`, with the right error if not.
 bool engine_fed(osp_engine *self, const row_feed *feed, bool done, int64_t least_bytes,
                 osp_error *error);

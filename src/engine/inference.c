@@ -40,7 +40,7 @@ static bool print_tokens(void *context, const int32_t *ids, const int32_t *label
 
 bool osp_tokenize(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
     row_feed feed;
-    if (!engine_feed(self, rows, &feed, error))
+    if (!engine_feed(self, rows, &feed, error) || !engine_limit_feed(self, &feed, error))
         return false;
     dataset_source source = {&feed.rows, self->encoder, engine_max_length(self), feed.memory_bytes,
                              .observer = &self->observer};

@@ -79,7 +79,7 @@ enum {
 #define CHOICE(field, among) FIELD(field, AS_CHOICE), .choices = among
 
 static const option table[] = {
-    {PLAIN("memory", "SIZE", LOAD,
+    {PLAIN("memory", "SIZE", LOAD | OSP_FOR_TOKENIZE,
            "peak RAM of this process, such as 512MiB or 8GB (default: 80% of what is free)"),
      FIELD(memory_bytes, AS_SIZE)},
     {PLAIN("offload-dir", "DIR", RUN, "where state spills (default: under your cache folder)"),
@@ -97,7 +97,8 @@ static const option table[] = {
     {PLAIN("gpu-memory", "SIZE", RUN,
            "peak GPU memory of this process, with --device cuda (default: what the card has free)"),
      FIELD(gpu_memory_bytes, AS_SIZE)},
-    {PLAIN("threads", "N", LOAD, "compute threads (default: the cores this process may use)"),
+    {PLAIN("threads", "N", LOAD | OSP_FOR_TOKENIZE,
+           "compute threads (default: the cores this process may use)"),
      NUMBER(threads, RANGE_THREADS)},
     {PRESET("seed", "N", RUN, "42", "for sampling, shuffling and dropout"),
      NUMBER(seed, RANGE_SEED)},

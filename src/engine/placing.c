@@ -113,14 +113,11 @@ static bool check_gpu_budget(const osp_engine *self, osp_error *error) {
                 (long long)divide_up(least_bytes, MIB));
 }
 
-static bool check_spill_folder(osp_engine *self, const disk_facts *disk, osp_error *error) {
+static bool check_spill_folder(osp_engine *self, osp_error *error) {
     if (!self->plan.disk_bytes || self->options.dry_run)
         return true;
-    if (disk->in_memory)
-        return FAIL(error, OSP_ERROR_BUDGET,
-                    "%s is kept in RAM, so spilling there would break the budget; give "
-                    "--offload-dir a folder on a disk",
-                    self->spill_folder.text);
+    if (!disk_allows_spills(self->spill_folder.text, error))
+        return false;
     return disk_require(
         self->spill_folder.text, self->plan.disk_bytes - store_disk_bytes(self->store),
         self->planned.kind == JOB_GENERATE ? "the KV cache (see --offload-dir and --max-new-tokens)"
@@ -211,7 +208,7 @@ bool engine_plan(osp_engine *self, const workload *job, osp_error *error) {
         !plan_within(self, &beside_draft, self->budget_bytes - self->spare_bytes, &disk, error))
         return false;
     self->plan.minimum_bytes = minimum_bytes;
-    return check_spill_folder(self, &disk, error);
+    return check_spill_folder(self, error);
 }
 
 // A conversion works in the memory that the placement is about to take.
@@ -302,6 +299,13 @@ bool engine_feed(osp_engine *self, const osp_rows *rows, row_feed *feed, osp_err
         return false;
     feed->memory_bytes = max64(self->budget_bytes - standing_bytes(self), LEAST_READING_BYTES);
     return true;
+}
+
+bool engine_limit_feed(osp_engine *self, row_feed *feed, osp_error *error) {
+    self->reading_bytes = READER_BYTES;
+    feed->memory_bytes = self->budget_bytes - standing_bytes(self);
+    return least_to_start(self) <= self->budget_bytes ||
+           refuse_budget(self, least_to_start(self), false, error);
 }
 
 bool engine_fed(osp_engine *self, const row_feed *feed, bool done, int64_t least_bytes,

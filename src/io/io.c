@@ -257,7 +257,8 @@ io_file *io_file_create(io_queue *queue, const char *path, osp_error *error) {
 }
 
 io_file *io_file_open_spill(io_queue *queue, const char *folder, osp_error *error) {
-    return folder_make(folder, error) ? open_file(queue, folder, O_RDWR, true, error) : NULL;
+    bool usable = disk_allows_spills(folder, error) && folder_make(folder, error);
+    return usable ? open_file(queue, folder, O_RDWR, true, error) : NULL;
 }
 
 bool io_file_reserve(io_file *file, int64_t bytes, osp_error *error) {

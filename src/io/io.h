@@ -35,7 +35,8 @@ int64_t io_bytes_read(const io_queue *queue);
 int64_t io_bytes_written(const io_queue *queue);
 
 io_file *io_file_open(io_queue *queue, const char *path, osp_error *error); // to read
-// A private file that has no name, and so vanishes with the process. `folder` is made if absent.
+// A private file that has no name, and so vanishes with the process. `folder` is made if absent,
+// and refused if it is kept in RAM.
 io_file *io_file_open_spill(io_queue *queue, const char *folder, osp_error *error);
 // Makes sure that the first `bytes` of a new file can be written.
 bool io_file_reserve(io_file *file, int64_t bytes, osp_error *error);

@@ -255,6 +255,16 @@ bool disk_require(const char *path, int64_t bytes, const char *purpose, osp_erro
                 path, purpose, size_format(bytes).text, size_format(facts.free_bytes).text);
 }
 
+bool disk_allows_spills(const char *path, osp_error *error) {
+    disk_facts facts;
+    return disk_inspect(path, &facts, error) &&
+           (!facts.in_memory ||
+            FAIL(error, OSP_ERROR_BUDGET,
+                 "%s is kept in RAM, so spilling there would break the budget; give --offload-dir "
+                 "a folder on a disk",
+                 path));
+}
+
 bool user_cache_folder(const char *name, path_text *folder, osp_error *error) {
     const char *cache = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     if (cache && *cache) {

@@ -50,6 +50,8 @@ typedef struct {
 bool disk_inspect(const char *path, disk_facts *facts, osp_error *error);
 // Fails with OSP_ERROR_BUDGET unless `bytes` are free there. `purpose` is such as "the export".
 bool disk_require(const char *path, int64_t bytes, const char *purpose, osp_error *error);
+// Fails with OSP_ERROR_BUDGET if `path` is kept in RAM.
+bool disk_allows_spills(const char *path, osp_error *error);
 
 // NAME under $XDG_CACHE_HOME or ~/.cache. It is not made.
 bool user_cache_folder(const char *name, path_text *folder, osp_error *error);
