@@ -1,5 +1,6 @@
 """The budget holds as the kernel measures it, and a run leaves nothing behind."""
 
+import filecmp
 import hashlib
 import json
 import os
@@ -141,3 +142,42 @@ def test_spill_files_vanish_with_a_killed_process(overspill, job, model, disk):
     assert sum(file.st_size for file in spilled) > 50 * MIB
     assert all(file.st_mode & 0o077 == 0 for file in spilled)
     assert not list(spill.iterdir())
+
+
+def test_runs_that_share_an_offload_folder_do_not_meet(overspill, disk):
+    nvme, zero = disk / "nvme.json", {"stage": 2, "offload_optimizer": {"device": "nvme"}}
+    nvme.write_text(json.dumps({"zero_optimization": zero}))
+    model, rows = models.folder("llama"), models.write_rows(disk / "rows.jsonl", models.rows([9]))
+    flags = {"data": rows, "max_steps": 3, "deepspeed": nvme, "offload_dir": disk / "spill"}
+    alone, beside, other = (disk / name for name in ("alone", "beside", "other"))
+    overspill("train", model, output_dir=alone, **flags)
+    endless = flags | {"max_steps": 10**6, "learning_rate": 0.1}
+    with overspill.start("train", model, output_dir=other, **endless) as process:
+        assert any(line.startswith("step 1/") for line in process.stderr)
+        overspill("train", model, output_dir=beside, **flags)
+        assert process.poll() is None
+        process.kill()
+    assert filecmp.cmp(alone / "model.safetensors", beside / "model.safetensors", shallow=False)
+
+
+@pytest.mark.memory
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_logits_of_all_positions_are_never_held(overspill, disk, command):
+    tokens, vocabulary = 1000, 50_000
+    shape = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 1024}
+    folder = models.folder("llama", vocab_size=vocabulary, **shape)
+    rows = models.write_rows(disk / "rows.jsonl", models.rows([tokens]))
+    words = {
+        "generate": ["--input", rows, "--max-new-tokens", 2],
+        "train": ["--data", rows, "--output-dir", disk / "tuned", "--max-steps", 1],
+        "eval": ["--data", rows],
+    }[command]
+    budget = tokens * vocabulary  # half of those logits, even in 16 bits
+    assert overspill(command, folder, *words, memory=budget, threads=2).peak_bytes <= budget
+
+
+@pytest.mark.memory
+def test_inference_takes_no_memory_for_an_optimizer(job, model):
+    moment_bytes = 2 * (model / "model.safetensors").stat().st_size
+    for command in ("generate", "eval"):
+        assert job(command, memory="2GiB", threads=2)[0].peak_bytes < moment_bytes

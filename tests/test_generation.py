@@ -7,8 +7,10 @@ import select
 import signal
 import subprocess
 
+import chats
 import models
 import pytest
+import torch
 import transformers
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,6 +23,7 @@ def generate(overspill, tmp_path):
 
     def run(folder, rows, status=0, **flags):
         flags = {"max_new_tokens": 40, "ignore_eos": True} | flags
+        flags = {name: value for name, value in flags.items() if value is not False}
         path, report = models.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "report.json"
         report.unlink(missing_ok=True)
         result = overspill(
@@ -101,6 +104,38 @@ def test_a_shared_start_is_computed_once(generate, batch_size):
     shared, report = generate(folder, rows, batch_size=batch_size, **flags)
     assert report["run_tokens"] == 128 + 6 * (4 + 2)
     assert shared == [generate(folder, [row], **flags)[0][0] for row in rows]
+
+
+def test_each_listed_end_token_stops_its_own_row(generate, tmp_path):
+    folder, rows = models.copy(models.folder("llama"), tmp_path / "model"), models.rows([5, 9, 14])
+    endless = [row["token_ids"] for row in generate(folder, rows, max_new_tokens=9)[0]]
+    ends = [endless[0][2], endless[1][6]]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
+    outputs, _ = generate(folder, rows, max_new_tokens=9, ignore_eos=False)
+    reference = models.load(folder)
+    for row in outputs:
+        ids = reference.generate(torch.tensor([row["input_ids"]]), max_new_tokens=9)[0].tolist()
+        assert row["input_ids"] + row["token_ids"] == ids
+    assert [row["token_ids"][-1] for row in outputs[:2]] == ends
+    assert [row["finish_reason"] for row in outputs] == ["stop", "stop", "length"]
+
+
+def test_an_embedding_may_be_larger_than_its_tokenizer(generate, tmp_path):
+    folder = models.copy(models.folder("llama", vocab_size=600), tmp_path / "model")
+    tokenizer = chats.write_tokenizer(folder)
+    ((row,), _) = generate(folder, [{"prompt": "fog"}])
+    assert min(row["token_ids"]) < len(tokenizer) <= max(row["token_ids"])
+    assert row["generated_text"] == tokenizer.decode(row["token_ids"], skip_special_tokens=True)
+
+
+def test_an_embedding_may_be_smaller_than_its_tokenizer(generate, tmp_path):
+    folder = models.copy(models.folder("llama"), tmp_path / "model")
+    tokenizer = chats.write_tokenizer(folder)
+    assert max(tokenizer("fog").input_ids) < models.VOCABULARY <= tokenizer.eos_token_id
+    generate(folder, [{"prompt": "fog"}])
+    _, said = generate(folder, [{"prompt": "fog"}, {"prompt": "fog</s>"}], status=1)
+    assert "rows.jsonl:2" in said
+    assert "vocabulary" in said
 
 
 def test_finished_rows_make_room_at_once(generate):

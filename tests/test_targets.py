@@ -25,6 +25,15 @@ def test_text_ends_with_one_eos(tokenize, tmp_path, plain):
     assert rows == [labelled([], ids)] * 2
 
 
+def test_an_end_token_that_also_pads_is_a_target(tokenize, tmp_path):
+    tokenizer = chats.write_tokenizer(tmp_path)
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(tmp_path)
+    ids = tokenizer("one</s>two</s>").input_ids
+    assert ids.count(tokenizer.pad_token_id) == 2
+    assert tokenize(tmp_path, [{"text": "one</s>two"}]).rows == [labelled([], ids)]
+
+
 def test_bos_is_not_doubled(tokenize, tmp_path, plain):
     ids = plain("<s>one", add_special_tokens=False).input_ids
     rows = tokenize(tmp_path, [{"text": "<s>one"}, {"prompt": "<s>one", "completion": ""}]).rows

@@ -1,5 +1,6 @@
 """Gradients against PyTorch, and whole runs against transformers' Trainer."""
 
+import chats
 import models
 import parity
 import pytest
@@ -119,6 +120,20 @@ def test_export_keeps_the_type_and_loads_in_transformers(overspill, tmp_path, st
     assert tuned.dtype == models.DTYPES[stored]
     assert "lm_head.weight" not in parity.read_weights(tmp_path / "out")
     assert parity.mean_loss(tuned, ROWS)[0] < parity.mean_loss(models.load(folder), ROWS)[0] - 0.1
+
+
+def test_export_of_a_linked_snapshot_has_its_own_tokenizer_and_template(overspill, tmp_path):
+    blobs = models.copy(models.folder("llama", vocab_size=600), tmp_path / "blobs")
+    tokenizer = chats.write_tokenizer(blobs, chats.TEMPLATES["qwen2_5"])
+    snapshot, out = tmp_path / "snapshot", tmp_path / "out"
+    snapshot.mkdir()
+    for file in blobs.iterdir():
+        file.chmod(0o444)
+        (snapshot / file.name).symlink_to(file)
+    parity.train(overspill, snapshot, ROWS, out, max_steps=1)
+    assert not any(file.is_symlink() for file in out.iterdir())
+    exported, chat = transformers.AutoTokenizer.from_pretrained(out), [chats.says("user", "Fog?")]
+    assert exported.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
 
 
 DROPOUTS = [
