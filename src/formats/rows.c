@@ -26,8 +26,8 @@ enum {
 
 static const char blanks[] = " \t\n";
 // CSV has no lists, and some JSON exports flatten them too: these fields may hold JSON as text.
-static const char *const list_fields[] = {"messages", "conversations", "input_ids",
-                                          "labels",   "tools",         NULL};
+static const char *const list_fields[] = {
+    "messages", "conversations", "input_ids", "attention_mask", "labels", "tools", NULL};
 static const char *const text_fields[] = {"text", "prompt", "instruction", NULL};
 
 // Leaves row->fields NULL at the end.

@@ -224,10 +224,13 @@ static bool encode_plain_prompt(job *self, json_object *prompt, osp_error *error
 
 // ---- Ids as given
 
-static bool append_numbers(job *self, json_object *list, const char *name, buffer *numbers,
-                           osp_error *error) {
+// Padding, which `mask` marks with 0, is left out.
+static bool append_numbers(job *self, json_object *list, const char *name, json_object *mask,
+                           buffer *numbers, osp_error *error) {
     size_t count = json_object_array_length(list);
     for (size_t i = 0; i < count; i++) {
+        if (mask && !json_object_get_boolean(json_object_array_get_idx(mask, i)))
+            continue;
         json_object *item = json_object_array_get_idx(list, i);
         int64_t id = json_object_get_int64(item);
         if (!json_object_is_type(item, json_type_int))
@@ -245,18 +248,23 @@ static bool append_numbers(job *self, json_object *list, const char *name, buffe
 
 static bool encode_ids(job *self, json_object *ids, osp_error *error) {
     json_object *labels = self->for_training ? row_list_field(self->fields, "labels") : NULL;
+    json_object *mask = row_list_field(self->fields, "attention_mask");
     if (!require_list(ids, "input_ids", error) ||
+        (mask && !require_list(mask, "attention_mask", error)) ||
         (labels && !require_list(labels, "labels", error)))
         return false;
     size_t count = json_object_array_length(ids);
     if (labels && json_object_array_length(labels) != count)
         return FAIL(error, OSP_ERROR_INPUT, "there are %zu labels for %zu input_ids",
                     json_object_array_length(labels), count);
+    if (mask && json_object_array_length(mask) != count)
+        return FAIL(error, OSP_ERROR_INPUT, "attention_mask has %zu items for %zu input_ids",
+                    json_object_array_length(mask), count);
     if (!allow(&self->memory, HELD_BYTES_PER_ID * (int64_t)count, error) ||
-        !append_numbers(self, ids, "input_ids", &self->row->ids, error))
+        !append_numbers(self, ids, "input_ids", mask, &self->row->ids, error))
         return false;
     if (labels)
-        return append_numbers(self, labels, "labels", &self->row->labels, error);
+        return append_numbers(self, labels, "labels", mask, &self->row->labels, error);
     label_rest(self, true);
     return true;
 }
