@@ -108,12 +108,28 @@ static int on_tick(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl
     return client->failed;
 }
 
+// NULL leaves it to libcurl. The one in a wheel looks where the system that built it keeps them.
+static const char *trusted_certificates(void) {
+    static const char *const variables[] = {"CURL_CA_BUNDLE", "SSL_CERT_FILE"};
+    static const char *const places[] = {"/etc/ssl/certs/ca-certificates.crt",
+                                         "/etc/pki/tls/certs/ca-bundle.crt",
+                                         "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"};
+    for (int i = 0; i < COUNT_OF(variables); i++) {
+        const char *named = getenv(variables[i]);
+        if (named && *named)
+            return named;
+    }
+    const char *built_in = curl_version_info(CURLVERSION_NOW)->cainfo;
+    for (int i = 0; built_in && !path_exists(built_in) && i < COUNT_OF(places); i++)
+        if (path_exists(places[i]))
+            return places[i];
+    return NULL;
+}
+
 static void configure(hub_client *client) {
     CURL *curl = client->curl;
-    const char *bundle = getenv("CURL_CA_BUNDLE"), *timeout = getenv("HF_HUB_DOWNLOAD_TIMEOUT");
-    if (!bundle || !*bundle)
-        bundle = getenv("SSL_CERT_FILE");
-    if (bundle && *bundle)
+    const char *bundle = trusted_certificates(), *timeout = getenv("HF_HUB_DOWNLOAD_TIMEOUT");
+    if (bundle)
         curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
     long stall_seconds = timeout ? strtol(timeout, NULL, 10) : 0;
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, stall_seconds > 0 ? stall_seconds : 30L);
