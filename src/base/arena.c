@@ -13,6 +13,8 @@ bool arena_map(arena *memory, int64_t bytes, osp_error *error) {
         return FAIL_SYSTEM(error, "cannot map %s of memory", size_format(bytes).text);
     // Huge pages spare the TLB, and let a direct read go to the disk in fewer pieces.
     (void)madvise(base, (size_t)bytes, MADV_HUGEPAGE);
+    // A forked child, such as a data loader's worker, would keep a copy of each page that changes.
+    (void)madvise(base, (size_t)bytes, MADV_DONTFORK);
     *memory = (arena){.base = base, .capacity_bytes = bytes};
     return true;
 }
