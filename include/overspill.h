@@ -57,6 +57,9 @@ typedef struct {
 // Every option in turn; NULL past the last.
 const osp_option *osp_option_at(size_t index);
 
+// The words that an option takes, in turn; NULL past the last, or if it takes no fixed words.
+const char *osp_option_choice(const char *name, size_t index);
+
 osp_options *osp_options_new(osp_error *error);
 // `_` may stand for `-` in the name. A switch takes "true" or "false".
 bool osp_options_set(osp_options *options, const char *name, const char *value, osp_error *error);
@@ -118,6 +121,10 @@ osp_engine *osp_open(const char *model_name, const osp_options *options,
                      const osp_observer *observer, osp_error *error);
 void osp_close(osp_engine *engine);
 
+// Does now what the first job would: fetches and checks the weights' files, and reads the DeepSpeed
+// configuration. `to_train` also fixes the recipe and the compute type, and adds LoRA's factors.
+bool osp_prepare(osp_engine *engine, bool to_train, osp_error *error);
+
 // Changes a generation option, such as "max-new-tokens", for later calls. NULL restores the value
 // that the engine was opened with.
 bool osp_set_option(osp_engine *engine, const char *name, const char *value, osp_error *error);
@@ -138,6 +145,8 @@ bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows
              const char *output_dir, osp_error *error);
 // One optimizer step over all of `rows`.
 bool osp_train_batch(osp_engine *engine, const osp_rows *rows, osp_step *step, osp_error *error);
+// Optimizer steps so far, with those of a checkpoint that was loaded.
+int64_t osp_steps_taken(const osp_engine *engine);
 
 // Moves the training state to disk and gives its RAM back. Generating and evaluating do this
 // themselves, and the next training call goes on bit for bit.
@@ -163,6 +172,8 @@ bool osp_get_parameter(osp_engine *engine, const char *name, int64_t first_row, 
                        float *values, osp_error *error);
 bool osp_set_parameter(osp_engine *engine, const char *name, int64_t first_row, int64_t rows,
                        const float *values, osp_error *error);
+// Grows the token embedding and the head to `tokens` rows. A new row is the mean of the old ones.
+bool osp_resize_vocabulary(osp_engine *engine, int64_t tokens, osp_error *error);
 
 // The latest plan, as a few lines for people; and with what was measured, as one JSON object.
 // Both stay valid until the next call on the engine.

@@ -76,6 +76,7 @@ bool draft_plan(osp_engine *self, const workload *job, int64_t budget_bytes, osp
 
 // ---- loading.c: each does its work once
 
+const char *engine_text_folder(const osp_engine *self);
 bool engine_load_text(osp_engine *self, osp_error *error);
 // Resolves the settings, and ties every parameter to its place in a file.
 bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *error);
@@ -126,6 +127,8 @@ void engine_announce(osp_engine *self);
 
 // ---- training.c
 
+// For a failure that leaves the weights half changed. Returns false, as will every later job.
+bool engine_give_up(osp_engine *self, const osp_error *error);
 // Fixes the recipe and which parameters it trains. The caller then settles the recipe.
 bool engine_begin_training(osp_engine *self, osp_error *error);
 workload engine_training_workload(const osp_engine *self, const samples *all, int64_t step_samples);

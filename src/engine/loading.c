@@ -14,17 +14,24 @@ int64_t engine_max_length(const osp_engine *self) {
     return min64(self->options.max_length ? self->options.max_length : DEFAULT_MAX_LENGTH, context);
 }
 
+const char *engine_text_folder(const osp_engine *self) {
+    return *self->options.tokenizer ? self->options.tokenizer : self->folder.text;
+}
+
 bool engine_load_text(osp_engine *self, osp_error *error) {
     if (self->encoder)
         return true;
-    if (!self->tokenizer && !tokenizer_load(self->folder.text, &self->tokenizer, error))
+    const char *folder = engine_text_folder(self);
+    if (!self->tokenizer && !tokenizer_load(folder, &self->tokenizer, error))
         return false;
+    if (!self->tokenizer && *self->options.tokenizer)
+        return FAIL(error, OSP_ERROR_INPUT, "--tokenizer %s is no folder with a tokenizer", folder);
     malloc_trim(0);
     if (self->options.max_length > engine_max_length(self))
         notify(&self->observer, "--max-length is lowered to the model's context, %lld tokens",
                (long long)engine_max_length(self));
     int64_t vocabulary = self->config ? self->model.shape.vocabulary : INT32_MAX;
-    return (self->encoder = encoder_open(self->folder.text, self->tokenizer, vocabulary, error));
+    return (self->encoder = encoder_open(folder, self->tokenizer, vocabulary, error));
 }
 
 // Spilling to RAM would break the budget by another door.

@@ -106,6 +106,9 @@ static const option table[] = {
            "a DeepSpeed configuration; its \"auto\" values come from the flags"),
      FIELD(deepspeed, AS_TEXT)},
     {PLAIN("adapter", "DIR", LOAD, "a LoRA adapter in PEFT's format"), FIELD(adapter, AS_TEXT)},
+    {PLAIN("tokenizer", "DIR", LOAD | OSP_FOR_TOKENIZE,
+           "take the tokenizer and the chat template from this folder (default: the model's)"),
+     FIELD(tokenizer, AS_TEXT)},
     {PLAIN("dry-run", NULL, LOAD, "print the plan and stop"), SWITCH(dry_run)},
     {PLAIN("max-length", "N", READ_ROWS,
            "cut longer rows (default: the model's context, at most 2048)"),
@@ -346,6 +349,14 @@ bool options_override(osp_options *options, const osp_options *original, const c
 
 const osp_option *osp_option_at(size_t index) {
     return index < COUNT_OF(table) ? &table[index].public : NULL;
+}
+
+const char *osp_option_choice(const char *name, size_t index) {
+    const option *row = find_by_name(name, &(osp_error){0});
+    const choice *each = row && row->form == AS_CHOICE ? row->choices : NULL;
+    while (each && each->name && index--)
+        each++;
+    return each ? each->name : NULL;
 }
 
 osp_options *osp_options_new(osp_error *error) {

@@ -170,7 +170,8 @@ static bool describe_adapter(const osp_engine *self, json_object **config, osp_e
 }
 
 bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {
-    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error))
+    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error) ||
+        (*self->options.tokenizer && !engine_load_text(self, error)))
         return false;
     int64_t merging_bytes = exports_adapter(self) ? 0 : merger_bytes(&self->model);
     if (!engine_place_for_access(self, merging_bytes, error))
@@ -183,6 +184,8 @@ bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error)
             BUFFER_PUSH(&forms, tensor_form, form_of(self, &self->model.parameters[i]));
     export_request request = {.folder = folder,
                               .source_folder = self->folder.text,
+                              .text_folder = engine_text_folder(self),
+                              .vocabulary = self->model.shape.vocabulary,
                               .tensors = BUFFER_ITEMS(&forms, tensor_form),
                               .tensor_count = (int)BUFFER_COUNT(&forms, tensor_form),
                               .type = export_type(self),

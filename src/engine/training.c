@@ -21,8 +21,7 @@ static bool add_fresh_adapter(osp_engine *self, const lora_settings *lora, osp_e
     return false;
 }
 
-// For a failure that leaves the weights half changed.
-static bool give_up(osp_engine *self, const osp_error *error) {
+bool engine_give_up(osp_engine *self, const osp_error *error) {
     self->no_model = *error;
     error_prefix(&self->no_model, "this engine can only be closed, after an earlier failure");
     return false;
@@ -42,7 +41,7 @@ static bool split_earlier_value(osp_engine *self, parameter *target, osp_error *
                 model_write(&self->model, &(row_transfer){.target = target}, error) &&
                 engine_unplace(self, error);
     target->source = source;
-    return done || give_up(self, error);
+    return done || engine_give_up(self, error);
 }
 
 bool engine_begin_training(osp_engine *self, osp_error *error) {
@@ -87,6 +86,11 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
     return self->trains = true;
 }
 
+bool osp_prepare(osp_engine *self, bool to_train, osp_error *error) {
+    return to_train ? engine_begin_training(self, error)
+                    : engine_load_model(self, SETTINGS_FOR_INFERENCE, error);
+}
+
 workload engine_training_workload(const osp_engine *self, const samples *all,
                                   int64_t step_samples) {
     int64_t count = min64(step_samples, all->count);
@@ -104,12 +108,16 @@ run_state engine_run_state(osp_engine *self, uint64_t data_hash) {
                        engine_buffer_bytes(self)};
 }
 
-// Where the caller brings the batches, nothing tells the run's length but the options.
-static bool begin_stepping(osp_engine *self, osp_error *error) {
+static bool begin_real_training(osp_engine *self, osp_error *error) {
     if (self->options.dry_run)
         return FAIL(error, OSP_ERROR_USAGE,
                     "a dry run can only plan osp_fit, osp_generate or osp_evaluate");
-    if (!engine_begin_training(self, error))
+    return engine_begin_training(self, error);
+}
+
+// Where the caller brings the batches, nothing tells the run's length but the options.
+static bool begin_stepping(osp_engine *self, osp_error *error) {
+    if (!begin_real_training(self, error))
         return false;
     return self->settled = self->settled || recipe_settle(&self->trainer.recipe, 0, error);
 }
@@ -147,6 +155,10 @@ bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp
     return true;
 }
 
+int64_t osp_steps_taken(const osp_engine *self) {
+    return self->trainer.steps;
+}
+
 bool osp_leave_training(osp_engine *self, osp_error *error) {
     job_kind kind = self->model.job.kind;
     return (kind != JOB_TRAIN && kind != JOB_ACCESS) || engine_unplace(self, error);
@@ -178,18 +190,31 @@ bool osp_save_checkpoint(osp_engine *self, const char *folder, osp_error *error)
 }
 
 // A checkpoint can give a frozen weight a value, or take one back, so no placement outlasts it.
-bool osp_load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
-    path_text path = without_final_slashes(folder);
-    if (!begin_stepping(self, error))
-        return false;
-    run_state run = engine_run_state(self, 0);
-    if (!checkpoint_recover(io_queue_calls(self->io), path.text, error) ||
-        !checkpoint_verify(&run, path.text, error) || !engine_unplace(self, error) ||
-        !checkpoint_make_room(&self->model, path.text, error) ||
+static bool load_verified(osp_engine *self, const char *folder, osp_error *error) {
+    int64_t vocabulary;
+    if (!checkpoint_vocabulary(&self->model, folder, &vocabulary, error) ||
+        !osp_resize_vocabulary(self, vocabulary, error) || !engine_unplace(self, error) ||
+        !checkpoint_make_room(&self->model, folder, error) ||
         !engine_place_for_access(self, 0, error))
         return false;
-    run = engine_run_state(self, 0);
-    if (checkpoint_load(&run, path.text, error) && engine_unplace(self, error))
+    run_state run = engine_run_state(self, 0);
+    if (checkpoint_load(&run, folder, error) && engine_unplace(self, error))
         return true;
-    return error->status == OSP_ERROR_SYSTEM && give_up(self, error);
+    return error->status == OSP_ERROR_SYSTEM && engine_give_up(self, error);
+}
+
+bool osp_load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
+    path_text path = without_final_slashes(folder);
+    if (!begin_real_training(self, error))
+        return false;
+    run_state run = engine_run_state(self, 0);
+    recipe before = self->trainer.recipe;
+    self->trainer.recipe = self->settings.recipe;
+    if (checkpoint_recover(io_queue_calls(self->io), path.text, error) &&
+        checkpoint_verify(&run, path.text, error) &&
+        checkpoint_settle(&self->trainer.recipe, path.text, error) &&
+        load_verified(self, path.text, error))
+        return self->settled = true;
+    self->trainer.recipe = before;
+    return false;
 }

@@ -139,6 +139,8 @@ static bool stage_model_config(const exporter *self, osp_error *error) {
               keep_text_model(&config, error) &&
               set(config, "dtype", json_object_new_string(type), error) &&
               set(config, "torch_dtype", json_object_new_string(type), error);
+    if (ok && self->request.vocabulary)
+        ok = set(config, "vocab_size", json_object_new_int64(self->request.vocabulary), error);
     if (ok) { // these two name files that stay behind
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
@@ -150,7 +152,9 @@ static bool stage_model_config(const exporter *self, osp_error *error) {
 
 static bool stage_small_files(const exporter *self, int64_t total_bytes, osp_error *error) {
     for (const char *const *name = model_companions; *name; name++) {
-        path_text from = path_join(self->request.source_folder, *name);
+        bool of_text = self->request.text_folder && strcmp(*name, "generation_config.json") != 0;
+        path_text from =
+            path_join(of_text ? self->request.text_folder : self->request.source_folder, *name);
         if (path_exists(from.text) &&
             !file_copy(self->calls, from.text, path_join(self->fresh.text, *name).text, error))
             return false;

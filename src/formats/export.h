@@ -10,6 +10,8 @@ struct json_object;
 typedef struct {
     const char *folder;        // made if absent
     const char *source_folder; // gives config.json and the tokenizer's files
+    const char *text_folder;   // gives the latter instead; or NULL
+    int64_t vocabulary;        // for config.json; 0 keeps the source's
     const tensor_form *tensors;
     int tensor_count;
     dtype type;                         // for config.json

@@ -275,13 +275,48 @@ static double loss_scale_in(json_object *state) {
     return json_object_get_double(json_object_object_get(state, "loss_scale"));
 }
 
+static bool check_format(json_object *state, osp_error *error) {
+    return integer_in(state, "format") == CHECKPOINT_FORMAT ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "its format is %" PRId64 ", and this version of Overspill reads format %d",
+                integer_in(state, "format"), CHECKPOINT_FORMAT);
+}
+
+bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
+    json_object *state = NULL;
+    if (!json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error))
+        return false;
+    json_object *saved = json_object_object_get(state, "recipe");
+    bool by_epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs")) > 0;
+    how->total_steps =
+        by_epochs && !how->max_steps ? max64(integer_in(saved, "max_steps"), 0) : how->max_steps;
+    bool same = check_format(state, error) &&
+                schedule_settle(&how->schedule, how->total_steps, error) &&
+                recipe_check_unchanged(how, saved, error);
+    json_object_put(state);
+    return same || FAIL_WITHIN(error, "cannot go on from %s", folder);
+}
+
+bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *tokens,
+                           osp_error *error) {
+    weights *values = weights_open_file(path_join(folder, file_names[FILE_VALUES]).text, error);
+    if (!values)
+        return false;
+    const parameter_shape *table = &trained->parameters[trained->shape.embedding.tokens].shape;
+    *tokens = table->rows;
+    for (int64_t i = 0; i < weights_count(values); i++) {
+        const tensor_form *form = &weights_at(values, i)->form;
+        if (!strcmp(form->name, table->name) && form->columns == table->columns)
+            *tokens = max64(*tokens, form->rows);
+    }
+    weights_close(values);
+    return true;
+}
+
 static bool check_same_run(const run_state *run, json_object *state, const weights *values,
                            osp_error *error) {
-    if (integer_in(state, "format") != CHECKPOINT_FORMAT)
-        return FAIL(error, OSP_ERROR_UNSUPPORTED,
-                    "its format is %" PRId64 ", and this version of "
-                    "Overspill reads format %d",
-                    integer_in(state, "format"), CHECKPOINT_FORMAT);
+    if (!check_format(state, error))
+        return false;
     if (integer_in(state, "updates") < 0 ||
         integer_in(state, "steps") < integer_in(state, "updates") || !(loss_scale_in(state) > 0))
         return FAIL(error, OSP_ERROR_INPUT,

@@ -22,6 +22,12 @@ bool checkpoint_save(const run_state *run, const char *folder, osp_error *error)
 // Fails with OSP_ERROR_INPUT, naming the file, if any byte differs from what was saved; and with
 // OSP_ERROR_UNSUPPORTED for another program's checkpoint.
 bool checkpoint_verify(const run_state *run, const char *folder, osp_error *error);
+// Settles a recipe, and fails unless it is the checkpoint's. A run by epochs has the length that
+// its data gave it, which only the checkpoint knows.
+bool checkpoint_settle(recipe *how, const char *folder, osp_error *error);
+// What the model's vocabulary has to grow to; as it is, unless the checkpoint's is larger.
+bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *tokens,
+                           osp_error *error);
 // Lets the next placement hold all that a checkpoint brings.
 bool checkpoint_make_room(model *trained, const char *folder, osp_error *error);
 // Of a verified checkpoint. One of another recipe, model or data is refused with nothing changed.
