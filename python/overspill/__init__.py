@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from . import _native
+from .engine import Engine, Score, init_inference, initialize
 from .errors import (
     BudgetError,
     DivergedError,
@@ -14,16 +15,23 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
+from .events import Progress, Step
 
 __all__ = [
     "BudgetError",
     "DivergedError",
+    "Engine",
     "InputError",
     "OverspillError",
+    "Progress",
     "ResourceError",
+    "Score",
+    "Step",
     "StoppedError",
     "UnsupportedError",
     "UsageError",
+    "init_inference",
+    "initialize",
 ]
 __version__ = _native.from_c(_native.lib.osp_version())
 

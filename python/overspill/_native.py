@@ -7,9 +7,11 @@ from typing import Any
 
 import cffi
 
+from . import __path__ as _folders
 from . import errors
 
-PREFIX = Path(__file__).parent  # holds bin/, include/ and lib/, as an installation does
+# Holds bin/, include/ and lib/. After `pip install -e`, the sources are in another of the folders.
+PREFIX = next((Path(each) for each in _folders if Path(each, "lib").exists()), Path(_folders[0]))
 
 
 def _declarations() -> str:

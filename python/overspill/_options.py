@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ._native import call, ffi, lib, to_c
+from ._rows import plain
 from .errors import UsageError
 
 _REPEATED = "stop"  # the one flag that is given once for each value
@@ -21,7 +22,7 @@ def _text(value: object) -> str:
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
-        return json.dumps(dict(value), default=_text)
+        return json.dumps(dict(value), default=plain)
     if isinstance(value, list | tuple | set | frozenset):
         return ",".join(map(_text, value))
     if type(value).__name__ == "dtype":  # PyTorch's

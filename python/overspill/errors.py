@@ -1,8 +1,13 @@
 """The exceptions. Each stands for one `osp_status` of the C library."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class OverspillError(Exception):
     """The base of every error that Overspill raises."""
+
+    rows: Sequence[dict[str, Any]] = ()  # what `generate` had finished by then
 
 
 class UsageError(OverspillError, ValueError):

@@ -1,0 +1,15 @@
+"""The `overspill` command of a wheel: this process becomes the program in the package."""
+
+import os
+import sys
+from typing import NoReturn
+
+from ._native import PREFIX
+
+
+def main() -> NoReturn:
+    os.execv(PREFIX / "bin/overspill", ["overspill", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

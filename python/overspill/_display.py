@@ -1,0 +1,92 @@
+"""Notices and progress: on standard error, or else to a logger and a function."""
+
+import logging
+import shutil
+import sys
+import time
+from collections.abc import Callable
+
+from .events import Progress, Step
+
+_TERMINAL_PERIOD_SECONDS = 0.1
+_LOG_PERIOD_SECONDS = 30
+
+
+class Silent:
+    def __init__(self, listener: Callable[[Progress], object] | None = None) -> None:
+        self._listener = listener
+
+    def notice(self, text: str) -> None:
+        logging.getLogger("overspill").info("%s", text)
+
+    def progress(self, progress: Progress) -> None:
+        if self._listener:
+            self._listener(progress)
+
+    def step(self, step: Step) -> None:
+        pass
+
+    def finish(self) -> None:
+        pass
+
+
+class Screen(Silent):
+    """A terminal gets one line that is redrawn, and anything else a line now and then."""
+
+    def __init__(self) -> None:
+        self._plans_shown: set[str] = set()
+        self._drawn = False
+        self._loss = ""
+        self._start: tuple[Progress, float] | None = None  # of the activity
+        self._shown_at = 0.0
+
+    def notice(self, text: str) -> None:
+        # A loop that trains and samples by turns plans twice a round.
+        heading = text.partition(":")[0]
+        if heading in self._plans_shown:
+            return
+        if heading.startswith("Plan to "):
+            self._plans_shown.add(heading)
+        self._erase()
+        print(text, file=sys.stderr, flush=True)
+
+    def step(self, step: Step) -> None:
+        self._loss = f", loss {step.loss:.4f}"
+
+    def progress(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if not self._start or self._start[0].activity != progress.activity:
+            self._start, self._shown_at = (progress, now), now
+            return
+        terminal = sys.stderr.isatty()
+        period = _TERMINAL_PERIOD_SECONDS if terminal else _LOG_PERIOD_SECONDS
+        if now - self._shown_at < period and (terminal or progress.unit != "steps"):
+            return
+        self._shown_at = now
+        line = self._describe(progress, self._start[0], now - self._start[1])
+        if terminal:
+            line = f"\r{line[: shutil.get_terminal_size().columns - 1]}\033[K"
+        print(line, end="" if terminal else "\n", file=sys.stderr, flush=True)
+        self._drawn = terminal
+
+    def finish(self) -> None:
+        self._erase()
+        self._start = None
+
+    def _describe(self, progress: Progress, first: Progress, seconds: float) -> str:
+        shift, unit = (20, "MiB") if progress.unit == "bytes" else (0, progress.unit)
+        total = f"/{progress.total >> shift}" if progress.total else ""
+        line = f"{progress.activity} {progress.done >> shift}{total} {unit}"
+        if unit == "steps":
+            line += self._loss
+        if progress.tokens > first.tokens:
+            line += f", {(progress.tokens - first.tokens) / seconds:.1f} tokens/s"
+        if first.done < progress.done < progress.total:
+            left = seconds * (progress.total - progress.done) / (progress.done - first.done)
+            line += f", {int(left) // 3600}:{int(left) // 60 % 60:02}:{int(left) % 60:02} left"
+        return line
+
+    def _erase(self) -> None:
+        if self._drawn:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        self._drawn = False

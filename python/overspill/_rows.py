@@ -1,0 +1,75 @@
+"""Rows as Python programs hold them, turned into the JSON that the library reads."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from .errors import InputError
+
+Row: TypeAlias = Mapping[str, Any] | str | Iterable[int]
+Rows: TypeAlias = Iterable[Row] | Mapping[str, Any] | str | os.PathLike[str]
+
+_LIST_FIELDS = ("input_ids", "messages", "conversations")
+_TEXT_FIELDS = ("text", "prompt", "instruction")
+
+
+def plain(value: Any) -> Any:
+    """What JSON can hold of a value: None for such as a picture in a column that is not used."""
+    if hasattr(value, "tolist"):  # an array, a tensor, or a scalar of either
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else None
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
+def _batch_size(fields: Mapping[str, Any]) -> int | None:
+    """How many rows a mapping of columns holds, as a tokenizer gives it. None for a single row."""
+    for name in (*_LIST_FIELDS, *_TEXT_FIELDS):
+        column: Any = fields.get(name)
+        if _is_list(column) and len(column):
+            first = next(iter(column))
+            if _is_list(first) or (name in _TEXT_FIELDS and isinstance(first, str)):
+                return len(column)
+    return None
+
+
+def _each_row(rows: Any) -> Iterable[Any]:
+    if isinstance(rows, str):
+        return [rows]
+    if hasattr(rows, "itertuples"):  # iterating over a DataFrame gives the names of its columns
+        return (dict(zip(rows.columns, row, strict=True)) for row in rows.itertuples(index=False))
+    if not isinstance(rows, Mapping):
+        return (row for row in rows)
+    size = _batch_size(rows)
+    if size is None:
+        return [rows]
+    columns = {name: column for name, column in rows.items() if _is_list(column)}
+    for name, column in columns.items():
+        if len(column) != size:
+            raise InputError(f"the batch has {size} rows, but its {name!r} has {len(column)}")
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+def _encode(row: Any, text_field: str) -> bytes:
+    if isinstance(row, str):
+        row = {text_field: row}
+    elif _is_list(row) and len(row) and isinstance(row[0], Mapping):
+        row = {"messages": row}
+    elif _is_list(row) or isinstance(row, range):
+        row = {"input_ids": row}
+    elif not isinstance(row, Mapping):
+        raise InputError(f"a row is a mapping, a text or a list, and not {row!r:.80}")
+    # The library names the row that holds half a surrogate pair.
+    return json.dumps(row, ensure_ascii=False, default=plain).encode(errors="surrogatepass")
+
+
+def json_rows(rows: Rows, text_field: str) -> Iterator[bytes]:
+    """One row at a time. A row that is only a string becomes its `text_field`."""
+    return (_encode(row, text_field) for row in _each_row(rows))
