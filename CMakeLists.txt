@@ -19,6 +19,7 @@ set(c_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wvla -Ws
               -Wmissing-prototypes)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
@@ -32,7 +33,7 @@ target_link_libraries(objects PUBLIC PkgConfig::LIBRARIES Threads::Threads m ${C
 
 add_library(library SHARED)
 target_link_libraries(library PRIVATE objects)
-target_include_directories(library PUBLIC include)
+target_include_directories(library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(library PROPERTIES OUTPUT_NAME overspill VERSION ${PROJECT_VERSION}
                                          SOVERSION 0)
 
@@ -52,6 +53,7 @@ if(CUDAToolkit_FOUND AND TARGET CUDA::cublas)
   add_dependencies(modules cuda_module)
 endif()
 
+add_subdirectory(packaging)
 add_subdirectory(python)
 
 if(OVERSPILL_TESTS)

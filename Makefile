@@ -1,7 +1,7 @@
 # Short names for the usual work. CMake does the building.
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/overspill-dev/venv
 PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
-C_FILES = $(shell find include src cli examples tests bench -name '*.[ch]')
+C_FILES = $(shell find include src cli packaging examples tests bench -name '*.[ch]')
 CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 # The tests that are quick enough to repeat under the sanitizers.
@@ -9,13 +9,22 @@ SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
     tests/test_model_folders.py tests/test_hub.py tests/test_templates.py
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
-.PHONY: lint-quick tidy
+.PHONY: install wheel lint-quick tidy
 .NOTPARALLEL:
 
 all:
 	@scripts/packages.sh check build
 	cmake -B build -G Ninja
-	cmake --build build --target overspill modules
+	cmake --build build --target overspill modules library manual
+
+install: all
+	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
+
+wheel:
+	scripts/packages.sh install build wheel
+	python3 -m venv build/wheel-tools
+	build/wheel-tools/bin/pip install --quiet -c tests/requirements.txt auditwheel build patchelf
+	scripts/wheel.sh build/wheel-tools dist
 
 setup:
 	scripts/packages.sh install build

@@ -25,6 +25,12 @@ test  libcmocka-dev         pkg-config cmocka
 test  time                  env time --version
 test  util-linux-extra      command -v fincore
 test  python3-venv          python3 -m ensurepip --version
+test  ccache                command -v ccache
+test  git                   command -v git
+test  groff-base            command -v groff
+test  zsh                   command -v zsh
+test  fish                  command -v fish
+wheel python3-venv          python3 -m ensurepip --version
 arm   gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/include/stdio.h
 arm   qemu-user             command -v qemu-aarch64
