@@ -10,14 +10,14 @@ struct json_object;
 typedef struct {
     const char *folder;        // made if absent
     const char *source_folder; // gives config.json and the tokenizer's files
-    const char *text_folder;   // gives the latter instead; or NULL
-    int64_t vocabulary;        // for config.json; 0 keeps the source's
     const tensor_form *tensors;
     int tensor_count;
     dtype type;                         // for config.json
     struct json_object *adapter_config; // makes the export an adapter; or NULL
     int64_t memory_bytes;               // of write buffers
     int64_t shard_bytes;                // 0 for 5 GB; a larger tensor gets a shard to itself
+    const char *text_folder;            // gives the tokenizer's files instead; or NULL
+    int64_t vocabulary;                 // for config.json; 0 keeps the source's
 } export_request;
 
 typedef struct exporter exporter;
