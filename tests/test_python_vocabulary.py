@@ -101,13 +101,12 @@ def test_a_grown_model_writes_the_new_tokens(open_engine, flags, used):
 
 
 def test_a_refusal_leaves_the_vocabulary_as_it_was(open_engine):
-    engine = open_engine(
-        models.folder("large"), opener=osp.init_inference, memory="64MiB", offload_dir="/dev/shm"
-    )
+    folder = models.folder("llama")
+    engine = open_engine(folder, dtype="f32", memory="64MiB", offload_dir="/dev/shm")
     with pytest.raises(osp.BudgetError, match="kept in RAM"):
-        engine.resize_token_embeddings(200_000)
-    assert engine.vocab_size == 9001
-    expected = parity.mean_loss(models.load(models.folder("large")), OLD_ROWS)[0].item()
+        engine.resize_token_embeddings(1_000_000)
+    assert engine.vocab_size == models.VOCABULARY
+    expected = parity.mean_loss(models.load(folder), OLD_ROWS)[0].item()
     assert engine.evaluate(OLD_ROWS)["loss"] == pytest.approx(expected, rel=parity.ROUNDING)
 
 
