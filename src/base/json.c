@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "base/utf8.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -12,6 +13,8 @@
 enum { PAIR_BYTES = 12 }; // of two \u escapes
 
 static const char byte_order_mark[] = "\xef\xbb\xbf";
+
+static const char no_memory[] = "out of memory";
 
 // The character that an escaped surrogate pair at `text` stands for, or 0.
 static int32_t escaped_pair(const char *text, size_t bytes) {
@@ -48,8 +51,7 @@ static json_object *feed(json_tokener *tokener, const char *text, size_t bytes, 
     return value;
 }
 
-// Returns NULL, or what is wrong at text[*offset].
-static const char *parse(const char *text, size_t bytes, json_object **value, size_t *offset) {
+static const char *parse_once(const char *text, size_t bytes, json_object **value, size_t *offset) {
     *value = NULL;
     *offset = utf8_valid_bytes(text, bytes); // json-c lets overlong forms and surrogates through
     if (*offset < bytes)
@@ -58,7 +60,7 @@ static const char *parse(const char *text, size_t bytes, json_object **value, si
         return "the text is too long";
     json_tokener *tokener = json_tokener_new_ex(JSON_DEPTH_LIMIT);
     if (!tokener)
-        return "out of memory";
+        return no_memory;
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
     *value = feed(tokener, text, bytes, offset);
     if (json_tokener_get_error(tokener) == json_tokener_continue)
@@ -74,6 +76,37 @@ static const char *parse(const char *text, size_t bytes, json_object **value, si
     return json_tokener_error_desc(outcome ? outcome : json_tokener_error_parse_unexpected);
 }
 
+// Returns NULL, or what is wrong at text[*offset]. When json-c 0.16 runs out of memory, only errno
+// says so. A malloc that succeeds by a second means sets that too, but not twice running.
+static const char *parse(const char *text, size_t bytes, json_object **value, size_t *offset) {
+    for (int tries = 0; tries < 2; tries++) {
+        errno = 0;
+        const char *fault = parse_once(text, bytes, value, offset);
+        if (errno != ENOMEM)
+            return fault;
+        json_object_put(*value);
+        *value = NULL;
+    }
+    return no_memory;
+}
+
+const char *json_text(json_object *value, int style) {
+    for (int tries = 0; value && tries < 2; tries++) { // likewise, or pieces go missing
+        errno = 0;
+        const char *json = json_object_to_json_string_ext(value, style);
+        if (json && errno != ENOMEM)
+            return json;
+    }
+    return NULL;
+}
+
+void json_append(buffer *text, json_object *value, int style) {
+    const char *json = json_text(value, style);
+    text->failed |= !json;
+    if (json)
+        buffer_append_text(text, json);
+}
+
 static int64_t count_newlines(const char *text, size_t bytes) {
     int64_t count = 0;
     for (size_t i = 0; i < bytes; i++)
@@ -86,6 +119,8 @@ bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *
     const char *fault = parse(text + skipped, bytes - skipped, value, &offset);
     if (!fault)
         return true;
+    if (fault == no_memory)
+        return FAIL_MEMORY(error);
     int64_t line = 1 + count_newlines(text + skipped, offset);
     if (line == 1)
         return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: %s", fault);
@@ -93,6 +128,8 @@ bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *
 }
 
 static bool fail_at(const json_stream *stream, int64_t line, const char *fault, osp_error *error) {
+    if (fault == no_memory)
+        return FAIL_MEMORY(error);
     if (ferror(stream->file))
         return FAIL_SYSTEM(error, "cannot read %s", stream->path);
     return FAIL(error, OSP_ERROR_INPUT, "%s: line %" PRId64 ": invalid JSON: %s", stream->path,

@@ -13,6 +13,9 @@ enum { JSON_DEPTH_LIMIT = 64, JSON_STRING_LIMIT_BYTES = 8 << 20 };
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error);
 // A file that holds one object, such as config.json.
 bool json_read_file(const char *path, int64_t limit_bytes, json_object **object, osp_error *error);
+// In a JSON_C_TO_STRING_ style. As value or as result, NULL means that memory ran out.
+const char *json_text(json_object *value, int style); // owned by the value
+void json_append(buffer *text, json_object *value, int style);
 
 typedef struct {
     FILE *file;       // borrowed

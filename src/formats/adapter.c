@@ -64,8 +64,14 @@ static json_object *modules_to_json(const module_set *set) {
     if (set->pattern)
         return json_object_new_string(buffer_text(&set->text));
     json_object *list = set->text.size ? json_object_new_array() : NULL;
-    for (const char *name = next_name(set, NULL); list && name; name = next_name(set, name))
-        json_object_array_add(list, json_object_new_string(name));
+    for (const char *name = next_name(set, NULL); list && name; name = next_name(set, name)) {
+        json_object *item = json_object_new_string(name);
+        if (!item || json_object_array_add(list, item)) {
+            json_object_put(item);
+            json_object_put(list);
+            return NULL;
+        }
+    }
     return list;
 }
 
@@ -248,14 +254,19 @@ bool adapter_config_format(const adapter_config *self, const char *base_model, b
         {"bias", json_object_new_string("none")},
         {"inference_mode", json_object_new_boolean(true)},
     };
-    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++)
-        json_object_object_add(object, entries[i].key, entries[i].value);
-    const char *json = json_object_to_json_string_ext(
-        object, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
-    if (json)
-        buffer_format(text, "%s\n", json);
+    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
+        bool is_null = !strcmp(entries[i].key, "exclude_modules") && !self->exclusions.text.size;
+        if ((entries[i].value || is_null) &&
+            !json_object_object_add(object, entries[i].key, entries[i].value))
+            continue;
+        json_object_put(entries[i].value);
+        text->failed = true;
+    }
+    json_append(text, object,
+                JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+    buffer_append_text(text, "\n");
     json_object_put(object);
-    return json ? buffer_check(text, error) : FAIL_MEMORY(error);
+    return buffer_check(text, error);
 }
 
 double adapter_scale(const adapter_config *self) {

@@ -35,10 +35,8 @@ static checksum hash_result(const XXH3_state_t *hash) {
 
 static void append_quoted(buffer *header, const char *before, const char *text) {
     json_object *string = json_object_new_string(text);
-    const char *quoted = string ? json_object_to_json_string(string) : NULL;
-    header->failed |= !quoted;
-    if (quoted)
-        buffer_format(header, "%s%s", before, quoted);
+    buffer_append_text(header, before);
+    json_append(header, string, JSON_C_TO_STRING_PLAIN);
     json_object_put(string);
 }
 

@@ -1,6 +1,7 @@
 #include "generate/output.h"
 
 #include "base/decimal.h"
+#include "base/json.h"
 
 #include <string.h>
 
@@ -30,11 +31,8 @@ void completion_finish(completion *self, finish_reason reason, const tokenizer *
 
 static void append_string(buffer *line, const char *key, const char *text, size_t bytes) {
     json_object *string = json_object_new_string_len(text, (int)bytes);
-    const char *quoted =
-        string ? json_object_to_json_string_ext(string, JSON_C_TO_STRING_NOSLASHESCAPE) : NULL;
-    if (quoted)
-        buffer_format(line, ",\"%s\":%s", key, quoted);
-    line->failed |= !quoted;
+    buffer_format(line, ",\"%s\":", key);
+    json_append(line, string, JSON_C_TO_STRING_NOSLASHESCAPE);
     json_object_put(string);
 }
 

@@ -5,6 +5,7 @@
 #include "base/sizes.h"
 #include "formats/rows.h"
 
+#include <string.h>
 #include <xxhash.h>
 
 enum { TALLY_SLOTS = 1 << 16, TALLY_PROBES = 64 };
@@ -32,11 +33,10 @@ static bool add_prompt(prompts *self, const input_row *row, const encoded_row *e
                                           "finish_reason"};
     for (int i = 0; i < COUNT_OF(results); i++)
         json_object_object_del(row->fields, results[i]);
-    size_t bytes;
-    const char *json = json_object_to_json_string_length(
-        row->fields, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE, &bytes);
+    const char *json = json_text(row->fields, JSON_C_TO_STRING_NOSLASHESCAPE);
     if (!json)
         return FAIL_MEMORY(error);
+    size_t bytes = strlen(json);
 
     uint64_t hash = XXH3_64bits(encoded->ids.data, encoded->ids.size);
     prompt_head head = {BUFFER_COUNT(&encoded->ids, int32_t), row->line,
