@@ -120,7 +120,9 @@ static bool set_date(const fit *self, osp_error *error) {
     for (int64_t step = INT64_MAX; engine->options.resume && step && !began_at;) {
         if (!checkpoint_latest(self->folder, step, &step, error))
             return false;
-        began_at = step ? checkpoint_began_at(&run, checkpoint_path(self->folder, step).text) : 0;
+        if (step &&
+            !checkpoint_began_at(&run, checkpoint_path(self->folder, step).text, &began_at, error))
+            return false;
     }
     if (!engine_load_text(engine, error))
         return false;

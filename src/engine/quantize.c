@@ -123,8 +123,9 @@ static bool is_stale(const char *path) {
         return false;
     char *texts[2] = {NULL, NULL};
     size_t sizes[2] = {0, 0};
-    bool stale = getdelim(&texts[0], &sizes[0], 0, stream) <= 0 ||
-                 strncmp(texts[0], TITLE, strlen(TITLE)) != 0;
+    bool stale = getdelim(&texts[0], &sizes[0], 0, stream) > 0
+                     ? strncmp(texts[0], TITLE, strlen(TITLE)) != 0
+                     : feof(stream);
     while (!stale && getdelim(&texts[0], &sizes[0], 0, stream) > 1 &&
            getdelim(&texts[1], &sizes[1], 0, stream) > 1) {
         struct stat file;
@@ -133,6 +134,7 @@ static bool is_stale(const char *path) {
     }
     free(texts[0]);
     free(texts[1]);
+    stale = stale && !ferror(stream);
     fclose(stream);
     return stale;
 }
@@ -208,7 +210,8 @@ static bool make_entry(const entry *self, const model *whole, osp_error *error) 
         (!is_stale(partial.text) ||
          FAIL(error, OSP_ERROR_INPUT, "the model's files changed while they were in use")) &&
         path_rename(calls, partial.text, self->path.text, error) &&
-        folder_sync(calls, self->folder.text, error);
+        folder_sync(calls, self->folder.text, error) &&
+        folder_sync(calls, request->offload_folder, error);
     if (!done)
         (void)path_remove(partial.text, &(osp_error){0});
     return done;

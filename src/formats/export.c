@@ -39,13 +39,16 @@ static const char *config_name(bool adapter) {
 
 bool export_check_folder(const char *folder, const char *source_folder, bool adapter,
                          osp_error *error) {
+    path_text other_kind = path_join(folder, config_name(!adapter));
+    if (!path_check(other_kind.text, error))
+        return false;
     if (!*folder || (path_exists(folder) && !path_is_folder(folder)))
         return FAIL(error, OSP_ERROR_USAGE, "cannot save to \"%s\": it is not a folder", folder);
     if (path_is_same(folder, source_folder))
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot save to %s: it is the model's own folder, which is only read", folder);
     // transformers would apply the adapter to the model beside it.
-    if (path_exists(path_join(folder, config_name(!adapter)).text))
+    if (path_exists(other_kind.text))
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot save %s to %s: it holds %s; choose another folder",
                     adapter ? "an adapter" : "a model", folder, adapter ? "a model" : "an adapter");
@@ -81,10 +84,9 @@ static bool set(json_object *object, const char *key, json_object *value, osp_er
 static bool stage_json(const exporter *self, const char *name, json_object *object,
                        osp_error *error) {
     int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
-    const char *json = json_object_to_json_string_ext(object, style);
-    buffer text = {.failed = !json};
-    if (json)
-        buffer_format(&text, "%s\n", json);
+    buffer text = {0};
+    json_append(&text, object, style);
+    buffer_append_text(&text, "\n");
     bool ok = buffer_check(&text, error) &&
               file_write(self->calls, path_join(self->fresh.text, name).text, text.data, text.size,
                          error);
@@ -307,8 +309,8 @@ void export_close(exporter *self) {
     safetensors_writer_close(self->shard);
     if (self->lock >= 0) {
         osp_error ignored;
-        if (!self->keep_work)
-            (void)path_remove(self->work.text, &ignored);
+        if (!self->keep_work && path_remove(self->work.text, &ignored))
+            (void)folder_sync(&io_system_calls, self->request.folder, &ignored);
         if (self->made_folder)
             (void)rmdir(self->request.folder); // unless it now holds the export
         close(self->lock);

@@ -5,7 +5,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <linux/magic.h>
 #include <pwd.h>
 #include <stdarg.h>
@@ -58,9 +57,19 @@ bool path_stays_inside(const char *name) {
     }
 }
 
+static bool means_absent(int cause) {
+    return cause == ENOENT || cause == ENOTDIR || cause == ENAMETOOLONG;
+}
+
 bool path_exists(const char *path) {
     struct stat status;
-    return !lstat(path, &status);
+    return !lstat(path, &status) || !means_absent(errno);
+}
+
+bool path_check(const char *path, osp_error *error) {
+    struct stat status;
+    return !lstat(path, &status) || means_absent(errno) ||
+           FAIL_SYSTEM(error, "cannot use %s", path);
 }
 
 bool path_is_folder(const char *path) {
@@ -70,17 +79,37 @@ bool path_is_folder(const char *path) {
 
 bool path_is_same(const char *path, const char *other) {
     struct stat one, two;
-    return !stat(path, &one) && !stat(other, &two) && one.st_dev == two.st_dev &&
-           one.st_ino == two.st_ino;
+    if (stat(path, &one) || stat(other, &two))
+        return !means_absent(errno);
+    return one.st_dev == two.st_dev && one.st_ino == two.st_ino;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
-    (void)status, (void)kind, (void)walk;
-    return remove(path);
+// Allocates nothing, as nftw would: it also clears up after running out of memory.
+static bool remove_at(int parent, const char *name) {
+    if (!unlinkat(parent, name, 0) || errno == ENOENT)
+        return true;
+    int folder = errno == EISDIR
+                     ? openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
+                     : -1;
+    if (folder < 0)
+        return false;
+    struct dirent64 entries[2];
+    ssize_t bytes = 0;
+    bool ok = true;
+    while (ok && (bytes = getdents64(folder, entries, sizeof entries)) > 0)
+        for (const char *at = (char *)entries; ok && at < (char *)entries + bytes;) {
+            const struct dirent64 *entry = (const void *)at;
+            ok = !path_stays_inside(entry->d_name) || remove_at(folder, entry->d_name);
+            at += entry->d_reclen;
+        }
+    int cause = errno;
+    close(folder);
+    errno = cause;
+    return ok && !bytes && !unlinkat(parent, name, AT_REMOVEDIR);
 }
 
 bool path_remove(const char *path, osp_error *error) {
-    return !path_exists(path) || !nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) ||
+    return !path_exists(path) || remove_at(AT_FDCWD, path) ||
            FAIL_SYSTEM(error, "cannot remove %s", path);
 }
 
@@ -90,25 +119,26 @@ bool path_rename(const io_calls *calls, const char *from, const char *to, osp_er
 }
 
 bool folder_make(const char *path, osp_error *error) {
-    path_text prefix = path_format("%s", path);
-    for (char *at = prefix.text; *at; at++) {
-        if (*at != '/' || at == prefix.text)
-            continue;
-        *at = 0;
-        bool usable = path_exists(prefix.text) || !mkdir(prefix.text, 0777) || errno == EEXIST;
-        *at = '/';
-        if (!usable)
-            return FAIL_SYSTEM(error, "cannot make the folder %s", path);
-    }
-    if (path_is_folder(path) || !mkdir(path, 0777) || (errno == EEXIST && path_is_folder(path)))
+    if (path_is_folder(path))
         return true;
-    return FAIL_SYSTEM(error, "cannot make the folder %s", path);
+    path_text parent = path_parent(path);
+    int failed = mkdir(path, 0777);
+    if (failed && errno == ENOENT && strlen(parent.text) < strlen(path)) {
+        if (!folder_make(parent.text, error))
+            return false;
+        failed = mkdir(path, 0777);
+    }
+    if (failed)
+        return (errno == EEXIST && path_is_folder(path)) ||
+               FAIL_SYSTEM(error, "cannot make the folder %s", path);
+    // Or a power cut could take it away, with all that has been synced inside it.
+    return folder_sync(&io_system_calls, parent.text, error);
 }
 
 bool folder_sync(const io_calls *calls, const char *path, osp_error *error) {
     int descriptor = calls->open(calls->context, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
-    if (descriptor < 0)
-        return FAIL_SYSTEM(error, "cannot open the folder %s", path);
+    if (descriptor < 0) // one that may be written but not read cannot be synced
+        return errno == EACCES || FAIL_SYSTEM(error, "cannot open the folder %s", path);
     // Some network file systems cannot sync a folder, and need not.
     bool ok = !calls->fsync(calls->context, descriptor) || errno == EINVAL ||
               FAIL_SYSTEM(error, "cannot sync the folder %s", path);

@@ -18,14 +18,18 @@ path_text path_parent(const char *path);
 bool path_has_suffix(const char *path, const char *suffix);
 // Whether a name that came from a file or a server stays below the folder that it is joined to.
 bool path_stays_inside(const char *name);
-bool path_exists(const char *path); // a dangling link does
-bool path_is_folder(const char *path);
+// Each is also true where the system cannot tell, so that a failing disk makes no file optional and
+// lets none be overwritten. A dangling link exists.
+bool path_exists(const char *path);
 bool path_is_same(const char *path, const char *other);
+// Fails, with the cause, where the system cannot tell whether `path` exists.
+bool path_check(const char *path, osp_error *error);
+bool path_is_folder(const char *path);
 // Removes a file, or a folder with all that it holds. Follows no link. What is absent is no error.
 bool path_remove(const char *path, osp_error *error);
 bool path_rename(const io_calls *calls, const char *from, const char *to, osp_error *error);
 
-bool folder_make(const char *path, osp_error *error); // with its parents; it may exist
+bool folder_make(const char *path, osp_error *error); // durably, with its parents; it may exist
 bool folder_sync(const io_calls *calls, const char *path, osp_error *error);
 // Appends the folder's names in order, each ended by a NUL.
 bool folder_list(const char *path, buffer *names, osp_error *error);

@@ -136,18 +136,17 @@ static bool format_state(const run_state *run, buffer *text, osp_error *error) {
     if (!fingerprint_frozen(run->model, NULL, &frozen, error))
         return false;
     json_object *recipe_json = recipe_to_json(&state->recipe);
-    if (!recipe_json)
-        return FAIL_MEMORY(error);
     buffer_format(text,
                   "{\"format\": %d,\n \"steps\": %" PRId64 ",\n \"updates\": %" PRId64
                   ",\n \"skipped_in_a_row\": %" PRId64 ",\n \"loss_scale\": %s,\n"
                   " \"hysteresis_left\": %" PRId64 ",\n \"clean_steps\": %" PRId64 ",\n"
                   " \"data\": \"%016" PRIx64 "\",\n \"frozen_weights\": \"%016" PRIx64 "\",\n"
-                  " \"began_at\": %" PRId64 ",\n \"recipe\": %s}\n",
+                  " \"began_at\": %" PRId64 ",\n \"recipe\": ",
                   CHECKPOINT_FORMAT, state->steps, state->updates, state->skipped_in_a_row,
                   decimal_format(state->scale.scale).text, state->scale.hysteresis_left,
-                  state->scale.clean_steps, run->data_hash, frozen, state->began_at,
-                  json_object_to_json_string(recipe_json));
+                  state->scale.clean_steps, run->data_hash, frozen, state->began_at);
+    json_append(text, recipe_json, JSON_C_TO_STRING_SPACED);
+    buffer_append_text(text, "}\n");
     json_object_put(recipe_json);
     return buffer_check(text, error);
 }
@@ -222,13 +221,14 @@ static bool verify_files(const run_state *run, const char *folder, int first, os
         char line[128], ending[64];
         checksum sum = {0};
         snprintf(ending, sizeof ending, "  %s\n", file_names[file]);
-        rewind(list);
-        while (fgets(line, sizeof line, list))
+        bool rewound = !fseek(list, 0, SEEK_SET);
+        while (rewound && fgets(line, sizeof line, list))
             if (strlen(line) >= sizeof sum.text && !strcmp(line + sizeof sum.text - 1, ending))
                 memcpy(sum.text, line, sizeof sum.text - 1);
-        whole = *sum.text ? checksum_verify(run->queue, path_join(folder, file_names[file]).text,
-                                            sum.text, run->buffer_bytes, error)
-                          : FAIL(error, OSP_ERROR_INPUT, "%s is damaged", path.text);
+        whole = !rewound || ferror(list) ? FAIL_SYSTEM(error, "cannot read %s", path.text)
+                : *sum.text ? checksum_verify(run->queue, path_join(folder, file_names[file]).text,
+                                              sum.text, run->buffer_bytes, error)
+                            : FAIL(error, OSP_ERROR_INPUT, "%s is damaged", path.text);
     }
     (void)fclose(list);
     return whole || FAIL_WITHIN(error, "checking " CHECKSUM_FILE);
@@ -255,15 +255,14 @@ static int64_t integer_in(json_object *state, const char *key) {
     return json_object_get_int64(json_object_object_get(state, key));
 }
 
-int64_t checkpoint_began_at(const run_state *run, const char *folder) {
+bool checkpoint_began_at(const run_state *run, const char *folder, int64_t *began_at,
+                         osp_error *error) {
     json_object *state = NULL;
-    osp_error ignored; // it is named when the checkpoint is verified
-    if (!verify_files(run, folder, FILE_STATE, &ignored) ||
-        !json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, &ignored))
-        return 0;
-    int64_t began_at = integer_in(state, "began_at");
+    bool read = verify_files(run, folder, FILE_STATE, error) &&
+                json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
+    *began_at = integer_in(state, "began_at");
     json_object_put(state);
-    return began_at;
+    return read || error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
 }
 
 static bool agrees_on(json_object *state, const char *key, uint64_t hash) {

@@ -34,7 +34,8 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error);
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error);
 
 // When its run began, or 0 if it does not say or is damaged.
-int64_t checkpoint_began_at(const run_state *run, const char *folder);
+bool checkpoint_began_at(const run_state *run, const char *folder, int64_t *began_at,
+                         osp_error *error);
 
 // ---- The checkpoints in a run's output folder
 

@@ -63,10 +63,10 @@ bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, i
         if (whole && whole < oldest_kept)
             done = done && path_remove(doomed.text, error) &&
                    path_rename(calls, path.text, doomed.text, error) &&
-                   path_remove(doomed.text, error);
+                   folder_sync(calls, output, error) && path_remove(doomed.text, error);
         else if (step_in(name, ".partial") ||
                  (aside &&
-                  (aside < oldest_kept || path_exists(checkpoint_path(output, aside).text))))
+                  (aside < oldest_kept || path_is_folder(checkpoint_path(output, aside).text))))
             done = done && path_remove(path.text, error);
     }
     buffer_free(&names);

@@ -65,17 +65,21 @@ static bool replace_chart(const train_log *self, const buffer *svg, osp_error *e
     return ok;
 }
 
-static bool draw(train_log *self, osp_error *error) {
+static bool draw(train_log *self, bool durably, osp_error *error) {
     buffer svg = {0};
     chart_write_svg(&self->chart, &svg);
-    bool ok = buffer_check(&svg, error) && replace_chart(self, &svg, error);
+    bool ok =
+        buffer_check(&svg, error) &&
+        (durably ? file_write(&io_system_calls, self->chart_path.text, svg.data, svg.size, error)
+                 : replace_chart(self, &svg, error));
     buffer_free(&svg);
     self->drawn_at_seconds = monotonic_seconds();
     return ok;
 }
 
 static bool draw_if_due(train_log *self, osp_error *error) {
-    return monotonic_seconds() < self->drawn_at_seconds + REDRAW_SECONDS || draw(self, error);
+    return monotonic_seconds() < self->drawn_at_seconds + REDRAW_SECONDS ||
+           draw(self, false, error);
 }
 
 static double field_of(json_object *row, const char *key) {
@@ -83,10 +87,10 @@ static double field_of(json_object *row, const char *key) {
 }
 
 // Charts a row of an earlier run. False if it is torn, or later than `last_step`.
-static bool recall_row(train_log *self, const row_file *file, const char *line, int64_t last_step) {
+static bool recall_row(train_log *self, const row_file *file, const char *line, int64_t last_step,
+                       osp_error *unreadable) {
     json_object *row;
-    osp_error unreadable;
-    if (!strchr(line, '\n') || !json_parse(line, strlen(line), &row, &unreadable))
+    if (!strchr(line, '\n') || !json_parse(line, strlen(line), &row, unreadable))
         return false;
     int64_t step = json_object_get_int64(json_object_object_get(row, "step"));
     bool kept = step >= 1 && step <= last_step;
@@ -106,10 +110,13 @@ static bool cut_back(train_log *self, row_file *file, int64_t last_step, osp_err
     if (!stream)
         return errno == ENOENT || FAIL_SYSTEM(error, "cannot open %s", file->path.text);
     char line[ROW_BYTES];
-    while (fgets(line, sizeof line, stream) && recall_row(self, file, line, last_step))
+    osp_error unreadable = {0};
+    while (fgets(line, sizeof line, stream) && recall_row(self, file, line, last_step, &unreadable))
         file->bytes += (int64_t)strlen(line);
-    bool ok = (!ferror(stream) && !ftruncate(fileno(stream), file->bytes)) ||
-              FAIL_SYSTEM(error, "cannot cut %s back to step %" PRId64, file->path.text, last_step);
+    bool ok = unreadable.status != OSP_ERROR_SYSTEM || FAIL_MEMORY(error);
+    if (ok)
+        ok = (!ferror(stream) && !ftruncate(fileno(stream), file->bytes)) ||
+             FAIL_SYSTEM(error, "cannot cut %s back to step %" PRId64, file->path.text, last_step);
     fclose(stream);
     return ok;
 }
@@ -175,5 +182,7 @@ static bool sync_rows(const row_file *file, osp_error *error) {
 }
 
 bool train_log_sync(train_log *self, osp_error *error) {
-    return sync_rows(&self->steps, error) && sync_rows(&self->evals, error) && draw(self, error);
+    return sync_rows(&self->steps, error) && sync_rows(&self->evals, error) &&
+           draw(self, true, error) &&
+           folder_sync(&io_system_calls, path_parent(self->chart_path.text).text, error);
 }
