@@ -48,5 +48,6 @@ endforeach()
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)
 
+add_subdirectory(faults)
 add_subdirectory(gpu)
 include(levels.cmake)

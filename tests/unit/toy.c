@@ -10,14 +10,19 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-PRINTF_LIKE(2) static void write_text(const char *path, const char *format, ...) {
+void put_file(const char *path, const char *data, size_t bytes) {
     FILE *file = fopen(path, "we");
     assert_non_null(file);
+    assert_int_equal(fwrite(data, 1, bytes, file), bytes);
+    assert_int_equal(fclose(file), 0);
+}
+
+PRINTF_LIKE(2) static void write_text(const char *path, const char *format, ...) {
+    char text[1024];
     va_list arguments;
     va_start(arguments, format);
-    vfprintf(file, format, arguments);
+    put_file(path, text, (size_t)vsnprintf(text, sizeof text, format, arguments));
     va_end(arguments);
-    assert_int_equal(fclose(file), 0);
 }
 
 static void write_weights(osp_engine *engine, dtype type) {
@@ -67,10 +72,10 @@ osp_engine *toy_try_open(const char *options, const osp_observer *observer, cons
                          osp_error *error) {
     osp_options *parsed = osp_options_new(error);
     path_text words = path_format("offload-dir=spill learning-rate=0.01 %s", options);
-    for (char *rest = words.text, *name; (name = strtok_r(rest, "= ", &rest));)
-        if (!osp_options_set(parsed, name, strtok_r(rest, " ", &rest), error))
-            fail_msg("%s", error->message);
-    osp_engine *engine = engine_open("model", parsed, observer, calls, error);
+    bool ok = parsed;
+    for (char *rest = words.text, *name; ok && (name = strtok_r(rest, "= ", &rest));)
+        ok = osp_options_set(parsed, name, strtok_r(rest, " ", &rest), error);
+    osp_engine *engine = ok ? engine_open("model", parsed, observer, calls, error) : NULL;
     osp_options_free(parsed);
     return engine;
 }

@@ -33,5 +33,6 @@ typedef struct {
 const osp_rows *toy_rows_begin(toy_rows *self, int seed, int count);
 #define TOY_ROWS(seed, count) toy_rows_begin(&(toy_rows){0}, seed, count)
 
+void put_file(const char *path, const char *data, size_t bytes);
 uint64_t hash_of_file(const char *path);
 int entries_in(const char *folder);

@@ -1,0 +1,15 @@
+# Whole jobs under failing calls and power cuts. CTest takes a sample; with no argument, each
+# program takes everything.
+add_library(fault_jobs OBJECT jobs.c snapshot.c tap.c)
+target_include_directories(fault_jobs PUBLIC ../unit)
+target_link_libraries(fault_jobs PUBLIC unit_support)
+
+add_executable(check_sweep sweep.c)
+add_executable(check_power power.c journal.c)
+target_link_libraries(check_sweep PRIVATE fault_jobs)
+target_link_libraries(check_power PRIVATE fault_jobs)
+
+add_test(NAME faults_sweep COMMAND check_sweep 40)
+add_test(NAME faults_power COMMAND check_power 40)
+set_tests_properties(faults_sweep faults_power PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 900
+                     ENVIRONMENT ASAN_OPTIONS=detect_leaks=0) # they count leaks run by run
