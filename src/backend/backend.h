@@ -166,7 +166,11 @@ typedef struct {
     // The moments are f32.
     void (*adam)(backend *, const adam_step *step, master value, matrix first_moment,
                  matrix second_moment, matrix gradient);
-    // The same, with both moments of an element in one 16-bit word, and rows padded to whole blocks
+    // The same, for an f32 value whose 16-bit `mirror` others may change. Where the value does not
+    // round to the mirror's bits, it first becomes the mirror's. NULL but on the CPU.
+    void (*adam_mirrored)(backend *, const adam_step *step, matrix value, matrix mirror,
+                          matrix first_moment, matrix second_moment, matrix gradient);
+    // As adam, with both moments of an element in one 16-bit word, and rows padded to whole blocks
     // of PACKED_BLOCK words. Bit 15 of a block's word i is bit i of (unit << 8 | floor). Then
     //   v = the f32 whose bits are (floor << 23) + (bits 0 to 7 << 20)
     //   m = (bits 8 to 14, signed) * (the f32 whose bits are unit << 23) * sqrt(v)

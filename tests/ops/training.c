@@ -99,6 +99,32 @@ static void check_adam(bool halves) {
     free_matrices();
 }
 
+// The plain op, on a value in which the changed elements were replaced by hand, is the definition.
+static void check_adam_mirrored(dtype type, dtype gradient_type) {
+    enum { ROWS = 50, COLUMNS = 203 };
+    describe("mirrored adam, %s with gradients in %s", dtype_name(type), dtype_name(gradient_type));
+    const adam_step step = {0.7f, 0.01f, 0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.02f, 1.5f, 1e-3f, 0};
+    matrix w = random_matrix(DTYPE_F32, ROWS, COLUMNS, 1), wanted_w = copy_of(w);
+    matrix m = random_matrix(DTYPE_F32, ROWS, COLUMNS, 1), v = copy_of(m);
+    matrix mirror = random_matrix(type, ROWS, COLUMNS, 1), wanted_mirror = copy_of(mirror);
+    for (int i = 0; i < ROWS; i++)
+        for (int j = 0; j < COLUMNS; j++) {
+            put(v, i, j, 2 * get(m, i, j) * get(m, i, j));
+            if (random_below(2))
+                put(mirror, i, j, random_below(9) ? get(w, i, j) : 0);
+            if (get(mirror, i, j) != rounded(get(w, i, j), type))
+                put(wanted_w, i, j, get(mirror, i, j));
+        }
+    matrix wanted_m = copy_of(m), wanted_v = copy_of(v);
+    matrix gradient = random_matrix(gradient_type, ROWS, COLUMNS, 1);
+    RUN(threaded, adam_mirrored, &step, w, mirror, m, v, gradient);
+    RUN(serial, adam, &step, (master){wanted_w, NO_MATRIX}, wanted_m, wanted_v, gradient);
+    RUN(serial, convert, wanted_mirror, wanted_w);
+    EXPECT(same_bits(w, wanted_w) && same_bits(mirror, wanted_mirror));
+    EXPECT(same_bits(m, wanted_m) && same_bits(v, wanted_v));
+    free_matrices();
+}
+
 // The moments that backend.h says a packed word stands for.
 static void unpack(matrix words, int row, int column, double *mean, double *square) {
     const uint16_t *block = (uint16_t *)matrix_row(words, row) + round_down(column, PACKED_BLOCK);
@@ -190,6 +216,10 @@ void check_training(void) {
     check_master_halves();
     check_adam(false);
     check_adam(true);
+    for (dtype type = DTYPE_BF16; type <= DTYPE_F16; type++) {
+        check_adam_mirrored(type, type);
+        check_adam_mirrored(type, DTYPE_F32);
+    }
     check_packed_steps(false);
     check_packed_steps(true);
     check_packed_drift();

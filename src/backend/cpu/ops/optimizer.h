@@ -47,6 +47,7 @@ typedef struct {
     matrix plain; // what is stored or loaded; for Adam, the gradient
     matrix first_moment, second_moment;
     adam_step step;
+    matrix mirror; // optional
 } master_job;
 
 static void master_store_task(const void *context, int64_t first, int64_t end) {
@@ -87,26 +88,90 @@ INLINE vec adam_lanes(const adam_step *step, vec w, vec gradient, vec *m, vec *v
     return step->shrink * w - change;
 }
 
+// One row of each of Adam's operands.
+typedef struct {
+    master_row value;
+    row_view mirror, gradient, means, squares;
+} adam_row;
+
+INLINE void adam_vector(const adam_step *step, adam_row row, int64_t at) {
+    vec w = load_master(row.value, at), m = load(row.means, at), v = load(row.squares, at);
+    if (row.mirror.count) {
+        vec seen = load(row.mirror, at);
+        w = vec_select((vec_bits)((vec_bits)vec_round(w, row.mirror.type) == (vec_bits)seen), w,
+                       seen);
+    }
+    w = adam_lanes(step, w, load(row.gradient, at), &m, &v);
+    store(row.means, at, m);
+    store(row.squares, at, v);
+    store_master(row.value, at, w);
+    if (row.mirror.count)
+        store(row.mirror, at, w);
+}
+
+// A cache line's worth of f32.
+enum { ADAM_RUN = CACHE_LINE_BYTES / 4 };
+
+// The run from `at`, with constants for its length and type, which the compiler then never tests.
+INLINE row_view adam_run(row_view whole, dtype type, int64_t at) {
+    return (row_view){whole.data + at * dtype_bytes(type), type, ADAM_RUN};
+}
+
+// Adam waits for memory, and the CPU's own prefetching starts afresh at each row and each page.
+INLINE void prefetch_next_row(row_view row, int64_t stride_bytes) {
+    if (row.count)
+        __builtin_prefetch(row.data + stride_bytes);
+}
+
+// The whole runs of a row with an f32 value, whose gradient has the type of its mirror if it has
+// one, and else f32. Returns where they end.
+INLINE int64_t adam_runs(const master_job *job, adam_row row, dtype type) {
+    int64_t at = 0;
+    for (; at + ADAM_RUN <= row.gradient.count; at += ADAM_RUN) {
+        adam_row run = {.value.weight = adam_run(row.value.weight, DTYPE_F32, at),
+                        .mirror =
+                            type == DTYPE_F32 ? (row_view){0} : adam_run(row.mirror, type, at),
+                        .gradient = adam_run(row.gradient, type, at),
+                        .means = adam_run(row.means, DTYPE_F32, at),
+                        .squares = adam_run(row.squares, DTYPE_F32, at)};
+        prefetch_next_row(run.value.weight, job->value.weight.stride_bytes);
+        prefetch_next_row(run.mirror, job->mirror.stride_bytes);
+        prefetch_next_row(run.gradient, job->plain.stride_bytes);
+        prefetch_next_row(run.means, job->first_moment.stride_bytes);
+        prefetch_next_row(run.squares, job->second_moment.stride_bytes);
+        UNROLLED_FOR (int i = 0; i < ADAM_RUN; i += LANES)
+            adam_vector(&job->step, run, i);
+    }
+    return at;
+}
+
 static void adam_task(const void *context, int64_t first, int64_t end) {
-    const master_job *job = context;
-    const adam_step step = job->step;
-    for (int64_t row = first; row < end; row++) {
-        master_row value = master_row_of(job->value, row);
-        row_view gradient = row_of(job->plain, row);
-        row_view means = row_of_floats(matrix_row(job->first_moment, row), gradient.count);
-        row_view squares = row_of_floats(matrix_row(job->second_moment, row), gradient.count);
-        for (int64_t i = 0; i < gradient.count; i += LANES) {
-            vec m = load(means, i), v = load(squares, i);
-            vec w = adam_lanes(&step, load_master(value, i), load(gradient, i), &m, &v);
-            store(means, i, m);
-            store(squares, i, v);
-            store_master(value, i, w);
-        }
+    const master_job job = *(const master_job *)context;
+    const dtype type = job.mirror.columns ? job.mirror.type : DTYPE_F32;
+    const bool is_usual = job.value.weight.type == DTYPE_F32 && job.plain.type == type;
+    for (int64_t i = first; i < end; i++) {
+        adam_row row = {
+            master_row_of(job.value, i), job.mirror.columns ? row_of(job.mirror, i) : (row_view){0},
+            row_of(job.plain, i), row_of_floats(matrix_row(job.first_moment, i), job.plain.columns),
+            row_of_floats(matrix_row(job.second_moment, i), job.plain.columns)};
+        int64_t at = 0;
+        if (is_usual && type == DTYPE_F32)
+            at = adam_runs(&job, row, DTYPE_F32);
+        else if (is_usual && type == DTYPE_BF16)
+            at = adam_runs(&job, row, DTYPE_BF16);
+        for (; at < row.gradient.count; at += LANES)
+            adam_vector(&job.step, row, at);
     }
 }
 
 static void op_adam(backend *self, const adam_step *step, master value, matrix first_moment,
                     matrix second_moment, matrix gradient) {
-    master_job job = {value, gradient, first_moment, second_moment, *step};
+    master_job job = {value, gradient, first_moment, second_moment, *step, NO_MATRIX};
+    cpu_split(self, gradient.rows, 1, 4 * gradient.columns, adam_task, &job);
+}
+
+static void op_adam_mirrored(backend *self, const adam_step *step, matrix value, matrix mirror,
+                             matrix first_moment, matrix second_moment, matrix gradient) {
+    master_job job = {{value, NO_MATRIX}, gradient, first_moment, second_moment, *step, mirror};
     cpu_split(self, gradient.rows, 1, 4 * gradient.columns, adam_task, &job);
 }

@@ -40,5 +40,6 @@ static const backend_ops OPS = {
     .master_store = op_master_store,
     .master_load = op_master_load,
     .adam = op_adam,
+    .adam_mirrored = op_adam_mirrored,
     .adam_packed = op_adam_packed,
 };
