@@ -180,6 +180,76 @@ bool osp_resize_vocabulary(osp_engine *engine, int64_t tokens, osp_error *error)
 const char *osp_plan_summary(osp_engine *engine);
 const char *osp_report(osp_engine *engine);
 
+// ---- AdamW for tensors that the caller holds ----
+//
+// An optimizer keeps the two moments of flat tensors under a budget, in RAM and in spill files, and
+// fp32 master weights for those of 16 bits. It needs no engine, and serves one thread at a time.
+// A step or a load that fails midway leaves an optimizer that can only be closed.
+
+typedef struct osp_optimizer osp_optimizer;
+
+typedef enum { OSP_F32, OSP_BF16, OSP_F16 } osp_type;
+
+typedef struct {
+    int64_t elements;
+    osp_type type;
+} osp_flat_tensor;
+
+// One tensor's part in a step.
+typedef struct {
+    size_t tensor;
+    int64_t step; // of this tensor, from 1; step 1 forgets its earlier state
+    double learning_rate, beta1, beta2, epsilon, weight_decay;
+    double gradient_scale; // 1 to descend
+    // Stepped in place; a weight that the caller has changed replaces its master. If `weights` is
+    // NULL, both pass through windows.
+    void *weights;
+    const void *gradient;
+    osp_type gradient_type;
+} osp_update;
+
+// A run of one tensor's elements, in the optimizer's own buffer for the length of a callback.
+typedef struct {
+    size_t item; // in the list that the call was given
+    int64_t first, elements;
+    void *weights, *gradient;                     // in a step
+    float *first_moment, *second_moment, *master; // in a save or a load; f32 has no master
+} osp_window;
+
+// Windows come in order. False ends the call with OSP_ERROR_STOPPED.
+typedef struct {
+    void *context;
+    bool (*fill)(void *context, const osp_window *window);  // before a step, and in a load
+    bool (*drain)(void *context, const osp_window *window); // after a step, and in a save
+} osp_mover;
+
+typedef struct {
+    const char *offload_dir; // valid until the optimizer closes
+    int64_t budget_bytes;
+    int64_t memory_bytes, disk_bytes; // the most that it may hold now
+    int64_t disk_read_bytes, disk_written_bytes;
+} osp_optimizer_usage;
+
+// Heeds the options "memory", "offload-dir" and "threads", and the observer's notices. The default
+// budget leaves room for the caller, and is divided among the `ranks_on_host` that open one.
+osp_optimizer *osp_optimizer_open(const osp_options *options, int ranks_on_host,
+                                  const osp_observer *observer, osp_error *error);
+void osp_optimizer_close(osp_optimizer *optimizer);
+// Adds all or none. Tensors are numbered from 0, in the order added. Adding to an optimizer that
+// has state sends that state through the disk once.
+bool osp_optimizer_add(osp_optimizer *optimizer, const osp_flat_tensor *tensors, size_t count,
+                       osp_error *error);
+// `mover` may be NULL if every update has its weights.
+bool osp_optimizer_step(osp_optimizer *optimizer, const osp_update *updates, size_t count,
+                        const osp_mover *mover, osp_error *error);
+// Copies out the state of tensors that were stepped or loaded.
+bool osp_optimizer_save(osp_optimizer *optimizer, const size_t *tensors, size_t count,
+                        const osp_mover *mover, osp_error *error);
+// Replaces the state of tensors. A master that is filled with zeros starts from the weights.
+bool osp_optimizer_load(osp_optimizer *optimizer, const size_t *tensors, size_t count,
+                        const osp_mover *mover, osp_error *error);
+osp_optimizer_usage osp_optimizer_measure(const osp_optimizer *optimizer);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -34,19 +34,12 @@ bool engine_load_text(osp_engine *self, osp_error *error) {
     return (self->encoder = encoder_open(folder, self->tokenizer, vocabulary, error));
 }
 
-// Spilling to RAM would break the budget by another door.
 static bool choose_spill_folder(osp_engine *self, osp_error *error) {
     if (*self->settings.offload_dir) {
         self->spill_folder = path_format("%s", self->settings.offload_dir);
         return true;
     }
-    disk_facts disk;
-    if (!default_offload_folder(&self->spill_folder, error) ||
-        !disk_inspect(self->spill_folder.text, &disk, error))
-        return false;
-    if (disk.in_memory)
-        self->spill_folder = path_format("/var/tmp");
-    return true;
+    return default_offload_folder(&self->spill_folder, error);
 }
 
 // Opens the index's files, and returns where they begin among the engine's.

@@ -310,3 +310,13 @@ bool user_cache_folder(const char *name, path_text *folder, osp_error *error) {
     *folder = path_join(path_join(home, ".cache").text, name);
     return true;
 }
+
+// Spilling to RAM would break the budget by another door.
+bool default_offload_folder(path_text *folder, osp_error *error) {
+    disk_facts disk;
+    if (!user_cache_folder("overspill", folder, error) || !disk_inspect(folder->text, &disk, error))
+        return false;
+    if (disk.in_memory)
+        *folder = path_format("/var/tmp");
+    return true;
+}

@@ -59,7 +59,5 @@ bool disk_allows_spills(const char *path, osp_error *error);
 
 // NAME under $XDG_CACHE_HOME or ~/.cache. It is not made.
 bool user_cache_folder(const char *name, path_text *folder, osp_error *error);
-
-static inline bool default_offload_folder(path_text *folder, osp_error *error) {
-    return user_cache_folder("overspill", folder, error);
-}
+// Under the user's cache folder, unless that is kept in RAM.
+bool default_offload_folder(path_text *folder, osp_error *error);

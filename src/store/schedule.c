@@ -199,3 +199,7 @@ bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
 bool store_is_rehearsing(const store *self) {
     return self->rehearsing;
 }
+
+bool store_has_failed(const store *self) {
+    return has_failed(self);
+}

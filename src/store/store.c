@@ -67,6 +67,10 @@ void store_forget(store *self, state_kind kind) {
     self->lanes[kind] = (lane){0};
 }
 
+void store_take_back(store *self, const tensor *first) {
+    self->lanes[first->kind].spill_bytes = first->offset;
+}
+
 static bool reserve_spill(store *self, state_kind kind, osp_error *error) {
     lane *home = &self->lanes[kind];
     if (!home->spill_bytes)

@@ -58,6 +58,8 @@ void store_close(store *self);
 tensor store_new_tensor(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns);
 // Ends all of a kind's spilled tensors and frees their disk. None may be placed.
 void store_forget(store *self, state_kind kind);
+// Takes back a new tensor that was never placed, and all of its kind that were made after it.
+void store_take_back(store *self, const tensor *first);
 
 // What the spill files take now.
 int64_t store_disk_bytes(const store *self);
@@ -93,6 +95,8 @@ typedef void store_stage(void *context, int64_t index);
 bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
                const osp_observer *observer, osp_error *error);
 bool store_is_rehearsing(const store *self);
+// For a stage that must not let a tile of garbage reach memory that is not the store's.
+bool store_has_failed(const store *self);
 
 typedef enum {
     ACCESS_READ,
