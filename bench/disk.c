@@ -1,11 +1,13 @@
 // The disk's limit, with none of the library's code: plain direct transfers on a few threads.
 // Usage: bench_disk SOURCE [TARGET]. Reads the source, or copies it, and prints the seconds taken.
+// A target that is the source is rewritten in place.
 #include <err.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -48,7 +50,9 @@ int main(int count, char **words) {
         errx(2, "usage: bench_disk SOURCE [TARGET]");
     transfer job = {.source = open_direct(words[1], O_RDONLY), .target = -1};
     job.bytes = lseek(job.source, 0, SEEK_END);
-    if (count == 3) {
+    if (count == 3 && !strcmp(words[1], words[2])) {
+        job.target = open_direct(words[2], O_WRONLY);
+    } else if (count == 3) {
         job.target = open_direct(words[2], O_WRONLY | O_CREAT | O_EXCL);
         if (fallocate(job.target, 0, 0, job.bytes + BLOCK_BYTES))
             err(1, "%s", words[2]);

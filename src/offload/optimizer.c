@@ -4,7 +4,6 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "base/sizes.h"
-#include "engine/options.h"
 
 #include <stdlib.h>
 
@@ -17,36 +16,23 @@
 enum { MOST_TILE_ROWS = 1024 * 1024 / ROW_ELEMENTS };
 enum { TILES_IN_USE = 3 }; // one being read, one being stepped, one being written
 
-osp_optimizer *osp_optimizer_open(const osp_options *options, int ranks_on_host,
-                                  const osp_observer *observer, osp_error *error) {
-    return optimizer_open(options, ranks_on_host, observer, &io_system_calls, error);
-}
-
-static bool choose_folder(osp_optimizer *self, const osp_options *options, osp_error *error) {
-    if (!options || !*options->offload_dir)
-        return default_offload_folder(&self->folder, error);
-    self->folder = path_format("%s", options->offload_dir);
-    return true;
-}
-
-osp_optimizer *optimizer_open(const osp_options *options, int ranks_on_host,
-                              const osp_observer *observer, const io_calls *calls,
-                              osp_error *error) {
+osp_optimizer *optimizer_open(optimizer_settings given, const osp_observer *observer,
+                              const io_calls *calls, osp_error *error) {
     osp_optimizer *self = calloc(1, sizeof *self);
     if (!self) {
         (void)FAIL_MEMORY(error);
         return NULL;
     }
     machine here = machine_measure();
-    int64_t sharers = max64(ranks_on_host, 1);
-    int64_t threads =
-        options && options->threads ? options->threads : max64(here.cores / sharers, 1);
+    int64_t sharers = max64(given.ranks_on_host, 1);
+    int64_t threads = given.threads ? given.threads : max64(here.cores / sharers, 1);
     // By default, half is left for the caller's activations and gradients.
-    self->budget_bytes =
-        options && options->memory_bytes ? options->memory_bytes : here.budget_bytes / 2 / sharers;
+    self->budget_bytes = given.budget_bytes ? given.budget_bytes : here.budget_bytes / 2 / sharers;
     // Adam touches none of the threads' scratch memory.
     self->standing_bytes = OWN_BYTES + threads * POOL_STACK_BYTES;
-    if (choose_folder(self, options, error) && (self->io = io_open(calls, observer, error)) &&
+    self->folder = path_format("%s", given.folder);
+    if ((*given.folder || default_offload_folder(&self->folder, error)) &&
+        (self->io = io_open(calls, observer, error)) &&
         (self->device = cpu_backend_open((int)threads, error)) &&
         (self->store = store_open(self->io, self->device, self->folder.text, error)))
         return self;

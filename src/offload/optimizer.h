@@ -47,8 +47,13 @@ static inline flat_tensor *tensor_at(const osp_optimizer *self, size_t index) {
     return &BUFFER_ITEMS(&self->tensors, flat_tensor)[index];
 }
 
-// osp_optimizer_open, with system calls that tests can make fail.
-osp_optimizer *optimizer_open(const osp_options *options, int ranks_on_host,
-                              const osp_observer *observer, const io_calls *calls,
-                              osp_error *error);
+// Zero, or "", for a default.
+typedef struct {
+    int64_t budget_bytes, threads;
+    const char *folder;
+    int ranks_on_host;
+} optimizer_settings;
+
+osp_optimizer *optimizer_open(optimizer_settings given, const osp_observer *observer,
+                              const io_calls *calls, osp_error *error);
 bool optimizer_is_usable(const osp_optimizer *self, osp_error *error);

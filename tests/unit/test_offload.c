@@ -1,12 +1,16 @@
 // osp_optimizer against AdamW's formulas in fp64, under budgets and faults.
 #include "unit.h"
 
+#include "base/pool.h"
 #include "base/random.h"
 #include "base/sizes.h"
 #include "faults.h"
 #include "offload/optimizer.h"
 
 #include <math.h>
+
+// Besides a thread's stack, which a sanitizer makes larger.
+#define TIGHT_BYTES (3 * MIB + POOL_STACK_BYTES)
 
 enum { TENSORS = 4, MOST = 150001, STEPS = 3 };
 static const osp_flat_tensor SHAPES[TENSORS] = {
@@ -77,14 +81,10 @@ static void reset(host *self) {
         draw(self->weights[i], i, 0);
 }
 
-static osp_optimizer *open_in(const char *folder, const char *memory, const io_calls *calls) {
+static osp_optimizer *open_in(const char *folder, int64_t budget_bytes, const io_calls *calls) {
     osp_error error;
-    osp_options *options = osp_options_new(&error);
-    assert_true(osp_options_set(options, "memory", memory, &error));
-    assert_true(osp_options_set(options, "offload-dir", folder, &error));
-    assert_true(osp_options_set(options, "threads", "1", &error));
-    osp_optimizer *result = optimizer_open(options, 1, NULL, calls, &error);
-    osp_options_free(options);
+    osp_optimizer *result =
+        optimizer_open((optimizer_settings){budget_bytes, 1, folder, 1}, NULL, calls, &error);
     assert_non_null(result);
     return result;
 }
@@ -127,7 +127,7 @@ static double expected_weight(int which, int64_t i, int steps) {
 static void steps_are_adamw_in_every_placement(void **state) {
     osp_error error;
     reset(&first);
-    osp_optimizer *ample = open_in(*state, "1GiB", &io_system_calls);
+    osp_optimizer *ample = open_in(*state, GIB, &io_system_calls);
     assert_true(osp_optimizer_add(ample, SHAPES, TENSORS, &error));
     for (int number = 1; number <= STEPS; number++)
         assert_true(step(ample, &first, number, false, &error));
@@ -144,7 +144,7 @@ static void steps_are_adamw_in_every_placement(void **state) {
     // Through windows, on disk, growing, and moved to another optimizer after each step.
     reset(&second);
     for (int number = 1; number <= STEPS; number++) {
-        osp_optimizer *tight = open_in(*state, "4MiB", &io_system_calls);
+        osp_optimizer *tight = open_in(*state, TIGHT_BYTES, &io_system_calls);
         assert_true(osp_optimizer_add(tight, SHAPES, 1, &error));
         assert_true(osp_optimizer_add(tight, SHAPES + 1, TENSORS - 1, &error));
         assert_true(number == 1 || osp_optimizer_load(tight, ALL, TENSORS,
@@ -153,7 +153,7 @@ static void steps_are_adamw_in_every_placement(void **state) {
         assert_true(osp_optimizer_add(tight, SHAPES, 1, &error));
         assert_true(save(tight, &second, &error));
         osp_optimizer_usage used = osp_optimizer_measure(tight);
-        assert_true(used.disk_read_bytes > 0 && used.memory_bytes <= 4 * MIB);
+        assert_true(used.disk_read_bytes > 0 && used.memory_bytes <= TIGHT_BYTES);
         osp_optimizer_close(tight);
     }
     assert_memory_equal(first.weights, second.weights, sizeof first.weights);
@@ -163,12 +163,12 @@ static void steps_are_adamw_in_every_placement(void **state) {
 static void a_refusal_changes_nothing(void **state) {
     osp_error error;
     reset(&first);
-    osp_optimizer *optimizer = open_in(*state, "1MiB", &io_system_calls);
+    osp_optimizer *optimizer = open_in(*state, MIB, &io_system_calls);
     assert_false(osp_optimizer_add(optimizer, SHAPES, TENSORS, &error));
     assert_int_equal(error.status, OSP_ERROR_BUDGET);
     osp_optimizer_close(optimizer);
 
-    optimizer = open_in(*state, "4MiB", &io_system_calls);
+    optimizer = open_in(*state, TIGHT_BYTES, &io_system_calls);
     assert_false(step(optimizer, &first, 1, false, &error));
     assert_string_equal(error.message, "there is no tensor 0");
     assert_false(osp_optimizer_add(optimizer, &(osp_flat_tensor){0, OSP_F32}, 1, &error));
@@ -188,7 +188,7 @@ static void a_refusal_changes_nothing(void **state) {
 static void only_a_stopped_save_leaves_it_usable(void **state) {
     osp_error error;
     reset(&first);
-    osp_optimizer *optimizer = open_in(*state, "4MiB", &io_system_calls);
+    osp_optimizer *optimizer = open_in(*state, TIGHT_BYTES, &io_system_calls);
     assert_true(osp_optimizer_add(optimizer, SHAPES, TENSORS, &error));
     assert_true(step(optimizer, &first, 1, true, &error));
     first.windows_left = 1;
@@ -210,7 +210,7 @@ static void a_disk_fault_is_reported_and_spoils_no_weight(void **state) {
         faults fault = {.failing_call = failing};
         io_calls calls = faulty_calls(&fault);
         reset(&first);
-        osp_optimizer *optimizer = open_in(*state, "4MiB", &calls);
+        osp_optimizer *optimizer = open_in(*state, TIGHT_BYTES, &calls);
         int done = 0;
         bool going = osp_optimizer_add(optimizer, SHAPES, TENSORS, &error);
         while (going && done < STEPS && (going = step(optimizer, &first, done + 1, false, &error)))

@@ -1,0 +1,315 @@
+"""OffloadAdamW: the face that PyTorch knows."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT, StateDict
+
+from .._options import native_options
+from ..errors import InputError, UnsupportedError, UsageError
+from . import _ranks
+from ._state import Place, Saved, State
+from ._store import PARTS, TYPES
+
+STATE_DICT_VERSION = 1
+
+
+def _settings_of(group: Mapping[str, Any]) -> tuple[float, ...]:
+    """A parameter group's values, checked, in the order of `osp_update`."""
+    if group.get("amsgrad"):
+        raise UnsupportedError("OffloadAdamW has no amsgrad")
+    if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+        raise UnsupportedError("OffloadAdamW's weight decay is decoupled, unlike Adam's")
+    for name in "lr", "eps", "weight_decay":
+        if not math.isfinite(group[name]):
+            raise UsageError(f"{name} must be finite, not {group[name]}")
+    if len(group["betas"]) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+        raise UsageError(f"betas must be two numbers from 0 to below 1, not {group['betas']}")
+    scale = -1 if group.get("maximize") else 1
+    values = group["lr"], *group["betas"], group["eps"], group["weight_decay"], scale
+    return tuple(map(float, values))
+
+
+def _flaw(tensor: Tensor) -> str | None:
+    """Why the kernel cannot take it."""
+    if tensor.dtype not in TYPES:
+        return f"of type {tensor.dtype}; it takes float32, bfloat16 and float16"
+    if tensor.layout != torch.strided:
+        return "that is sparse"
+    if tensor.is_meta:
+        return "on the meta device"
+    if type(tensor.data) is not Tensor:
+        return f"that is a {type(tensor.data).__name__}"
+    return None
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back, so that what a handler saves is not half stepped."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
+class OffloadAdamW(torch.optim.Optimizer):
+    """`torch.optim.AdamW`, with its state under a memory budget and the rest of it on disk.
+
+    The moments are fp32, and 16-bit parameters get fp32 master weights. `self.state` holds only
+    step counts: `state_dict()` shows the rest.
+
+    Args:
+        memory: the RAM that this rank's optimizer may take, such as "256MiB". By default, half of
+            a safe share of what is free at the first step, divided among this host's ranks.
+        offload_dir: where state spills. By default, under the user's cache folder.
+        threads: for the step. By default, `torch.get_num_threads()`.
+        shard: whether the ranks of `torch.distributed`, which must then hold the same parameters
+            and gradients, each keep a share of the state.
+        process_group: those ranks, if not all.
+        foreach, fused: ignored, since they only choose among PyTorch's kernels.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        memory: int | str | None = None,
+        offload_dir: str | os.PathLike[str] | None = None,
+        threads: int | None = None,
+        shard: bool = True,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        if negative := [name for name in ("lr", "eps", "weight_decay") if defaults[name] < 0]:  # type: ignore[operator]
+            raise UsageError(f"{negative[0]} must not be negative")
+        folder = offload_dir and os.path.abspath(os.path.expanduser(offload_dir))
+        self._options = {"memory": memory, "offload_dir": folder, "threads": threads}
+        with native_options(self._options):  # a wrong one is refused now
+            pass
+        self._shard, self._process_group = shard, process_group
+        self._start_empty()
+        super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
+
+    def _start_empty(self) -> None:
+        self._kept: State | None = None
+        self._places: dict[Tensor, Place] = {}
+        self._closed = False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _settings_of(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _steps_of(self, parameter: Tensor) -> int:
+        return int(self.state.get(parameter, {}).get("step", 0))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the optimizer is closed")
+
+    def _open(self) -> State:
+        """Late, since ranks, devices and types are often settled after the optimizer is made."""
+        self._check_open()
+        if not self._kept:
+            ranks = _ranks.meet(self._process_group) if self._shard else _ranks.Alone()
+            threads = self._options["threads"] or torch.get_num_threads()
+            self._kept = State(self._options | {"threads": threads}, ranks)
+            ranks.serve(self._kept.save_share, self._kept.store.close)
+            self._leave = weakref.finalize(self, ranks.leave)
+        return self._kept
+
+    def _is_placed(self, parameter: Tensor) -> bool:
+        place = self._places.get(parameter)
+        return bool(place and place.shape == parameter.shape and place.dtype == parameter.dtype)
+
+    def _place(self, needed: Sequence[Tensor]) -> None:
+        """Adding moves all of the state, so it also takes in what may get a gradient later."""
+        if not (missing := {each for each in needed if not self._is_placed(each)}):
+            return
+        for parameter in missing:
+            if flaw := _flaw(parameter):
+                raise UnsupportedError(f"OffloadAdamW cannot step a parameter {flaw}")
+        added = [
+            each
+            for each in dict.fromkeys(self._parameters())
+            if each in missing
+            or (each.requires_grad and each not in self._places and not _flaw(each))
+        ]
+        self._places.update(zip(added, self._open().make_places(added), strict=True))
+
+    def _check_stepped(self, parameter: Tensor, gradient: Tensor) -> None:
+        if flaw := _flaw(gradient):
+            raise UnsupportedError(f"OffloadAdamW cannot use a gradient {flaw}")
+        if gradient.shape != parameter.shape or gradient.device != parameter.device:
+            raise UsageError("a gradient differs from its parameter in shape or device")
+        if not self._is_placed(parameter) and self._steps_of(parameter):
+            raise UsageError(
+                f"a parameter has changed to {parameter.dtype} of shape {list(parameter.shape)} "
+                "since it got its state; `del optimizer.state[parameter]` starts it afresh"
+            )
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Steps each parameter that has a gradient. All ranks call it."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._step()
+        return loss
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        work = {}  # a parameter that is listed twice is stepped once
+        for group in self.param_groups:
+            settings = _settings_of(group)
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    self._check_stepped(parameter, gradient)
+                    work[parameter] = gradient, self._steps_of(parameter) + 1, settings
+        kept = self._open()
+        kept.ranks.agree(
+            "which parameters have gradients",
+            lambda: [each in work for each in self._parameters()],
+        )
+        with _uninterrupted():
+            self._place(list(work))
+            kept.step([(self._places[each], each, *rest) for each, rest in work.items()])
+            for parameter, (_, step, _) in work.items():
+                self.state[parameter]["step"] = step
+                torch.autograd.graph.increment_version(parameter)
+
+    def state_dict(self) -> StateDict:
+        """A snapshot in `torch.optim.AdamW`'s form, whose tensors are mapped from a private file.
+
+        Among ranks, rank 0 gets the whole state, and needs no call on the others. Those get only
+        their own share.
+        """
+        self._check_open()
+        with self.register_state_dict_post_hook(OffloadAdamW._add_state, prepend=True):
+            return super().state_dict()
+
+    def _add_state(self: Any, packed: StateDict) -> None:
+        keys = [key for group in packed["param_groups"] for key in group["params"]]
+        named = dict(zip(keys, self._parameters(), strict=True))
+        stepped = {key: each for key, each in named.items() if self._steps_of(each)}
+        packed["overspill"] = {"version": STATE_DICT_VERSION}
+        if not stepped:
+            return
+        saved = self._kept.save([self._places[each] for each in stepped.values()])
+        for (key, parameter), (parts, elements) in zip(stepped.items(), saved, strict=True):
+            step = torch.tensor(self._steps_of(parameter), dtype=torch.float32, device="cpu")
+            share = {"share": (elements.start, elements.stop)} if self._kept.ranks.rank else {}
+            packed["state"][key] = self.state[parameter] | {"step": step} | parts | share
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Takes its own, from any number of ranks, or `torch.optim.AdamW`'s. All ranks call it."""
+        self._check_open()
+        with _uninterrupted(), self.register_load_state_dict_pre_hook(OffloadAdamW._take_state):
+            super().load_state_dict(state_dict)
+
+    def _take_state(self: Any, packed: StateDict) -> StateDict:
+        """Leaves only step counts for the base class, which would copy every tensor."""
+        if (version := packed.get("overspill", {}).get("version", 1)) != STATE_DICT_VERSION:
+            raise InputError(f"the state dict has version {version}; this Overspill reads only 1")
+        sizes = [
+            [len(group["params"]) for group in groups]
+            for groups in (packed["param_groups"], self.param_groups)
+        ]
+        if sizes[0] != sizes[1]:
+            raise InputError(f"the state dict's groups have {sizes[0]} parameters, not {sizes[1]}")
+        for group in packed["param_groups"]:
+            if missing := {"lr", "betas", "eps", "weight_decay"} - group.keys():
+                raise InputError(f"the state dict is not AdamW's: it has no {min(missing)}")
+            _settings_of(group)
+
+        keys = [key for group in packed["param_groups"] for key in group["params"]]
+        light, saved = dict(packed["state"]), {}
+        for key, parameter in dict(zip(keys, self._parameters(), strict=True)).items():
+            if entry := light.get(key):
+                saved[parameter] = _read_entry(key, entry, parameter)
+                light[key] = {name: entry[name] for name in entry.keys() - {*PARTS, "share"}}
+                light[key]["step"] = int(entry["step"])
+        if saved or self._kept:
+            kept = self._open()
+            kept.ranks.agree("their state dicts", lambda: [key for key in keys if light.get(key)])
+            self._place(list(saved))
+            kept.load([self._places[each] for each in saved], list(saved.values()))
+        return packed | {"state": light}
+
+    def usage(self) -> dict[str, Any]:
+        """The budget, and the bytes that this rank may hold and has moved. Empty before a step."""
+        self._check_open()
+        return self._kept.store.usage() if self._kept else {}
+
+    def close(self) -> None:
+        """Gives back memory, threads and disk, as dropping it also does. All ranks call it."""
+        if self._kept:
+            self._leave()
+            self._kept.ranks.linger()
+        self._start_empty()
+        self.state.clear()
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_options", "_shard", "_process_group")}
+        return super().__getstate__() | own | {"_saved": self.state_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        saved = state.pop("_saved", None)  # absent when the base class loads a state dict
+        super().__setstate__(state)
+        if saved:
+            self._start_empty()
+            self.load_state_dict(saved)
+
+
+def _read_entry(key: object, entry: Mapping[str, Any], parameter: Tensor) -> Saved:
+    if missing := {"step", *PARTS[:2]} - entry.keys():
+        raise InputError(f"the state dict is not AdamW's: parameter {key} has no {min(missing)}")
+    elements = range(*entry.get("share", [parameter.numel()]))
+    shape = [len(elements)] if "share" in entry else list(parameter.shape)
+    parts = {name: entry[name] for name in PARTS if name in entry}
+    for name, tensor in parts.items():
+        if not isinstance(tensor, Tensor) or tensor.is_meta or list(tensor.shape) != shape:
+            found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise InputError(
+                f"{name} of parameter {key} must be data of shape {shape}, not {found}"
+            )
+    if not 0 <= float(entry["step"]) < 2**63:
+        raise InputError(f"parameter {key} has had {entry['step']} steps")
+    return Saved(parts, elements)
