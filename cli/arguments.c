@@ -77,6 +77,8 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
     }
     if (!strcmp(flag->name, "dry-run"))
         self->dry_run = !strcmp(value, "true");
+    if (!strcmp(flag->name, "ranks"))
+        self->alone = strtod(value, NULL) == 1;
     if (!strcmp(flag->name, "adapter"))
         self->has_adapter = *value;
     return osp_options_set(self->options, flag->name, value, error);

@@ -11,6 +11,7 @@ typedef struct {
     size_t prompt_count;
     osp_options *options;
     bool help, version, dry_run, has_adapter;
+    bool alone; // --ranks 1
 } arguments;
 
 // `words` follow the program's name, end with NULL, and are borrowed. Free `self` either way.

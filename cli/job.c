@@ -160,8 +160,11 @@ static void finish_results(job *self) {
 
 bool job_run(const arguments *request, display *screen, osp_error *error) {
     if (!check_destination(request, FLAG_OUTPUT, error) ||
-        !check_destination(request, FLAG_REPORT, error))
+        !check_destination(request, FLAG_REPORT, error)) {
+        if (osp_ranks(NULL) > 1) // the others are waiting to join this one
+            osp_close(osp_open(request->model, request->options, NULL, &(osp_error){0}));
         return false;
+    }
     job self = {.request = request,
                 .screen = screen,
                 .results = {.path = request->dry_run ? NULL : request->given[FLAG_OUTPUT]}};
@@ -184,4 +187,23 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     osp_close(self.engine);
     free(self.prompt_row);
     return done;
+}
+
+bool job_assist(const arguments *request, display *screen, osp_error *error) {
+    const osp_observer observer = {.context = screen,
+                                   .notice = display_observer(screen).notice,
+                                   .should_stop = signals_asked_to_stop};
+    job self = {.request = request, .screen = screen, .results = {.path = "/dev/null"}};
+    if (!(self.engine = osp_open(request->model, request->options, &observer, error)))
+        return false;
+    bool done = true;
+    if (request->command->bit == OSP_FOR_CHAT && !request->dry_run)
+        while ((done = osp_generate(self.engine, NULL, &(osp_sink){0}, error)) ||
+               error->status == OSP_ERROR_INPUT)
+            ; // until rank 0 closes its engine
+    else if (request->command->bit != OSP_FOR_TOKENIZE)
+        done = run_command(&self, error);
+    output_close(&self.results, &(osp_error){0});
+    osp_close(self.engine);
+    return done || error->status == OSP_ERROR_STOPPED; // rank 0 knows whether that is a failure
 }

@@ -6,7 +6,12 @@ enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
 static int run(arguments *request, char **words, display *screen) {
     osp_error error = {0};
-    if (!arguments_parse(request, words, &error)) {
+    const bool understood = arguments_parse(request, words, &error);
+    const bool speaks = !osp_rank(NULL) || request->alone;
+    // A launcher ends all ranks when one fails, which must not be before rank 0 has spoken.
+    if (!speaks && (!understood || request->help || request->version))
+        return EXIT_DONE;
+    if (!understood) {
         display_say(screen, "overspill: ", error.message);
         if (request->command)
             fprintf(stderr, "Try 'overspill %s --help'.\n", request->command->name);
@@ -22,9 +27,9 @@ static int run(arguments *request, char **words, display *screen) {
         return fflush(stdout) ? EXIT_FAILED : EXIT_DONE;
     }
     signals_install();
-    if (job_run(request, screen, &error))
+    if (speaks ? job_run(request, screen, &error) : job_assist(request, screen, &error))
         return EXIT_DONE;
-    if (error.message[0])
+    if (speaks && error.message[0])
         display_say(screen, "overspill: ", error.message);
     return error.status == OSP_ERROR_USAGE ? EXIT_USAGE : EXIT_FAILED;
 }

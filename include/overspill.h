@@ -121,6 +121,11 @@ osp_engine *osp_open(const char *model_name, const osp_options *options,
                      const osp_observer *observer, osp_error *error);
 void osp_close(osp_engine *engine);
 
+// Under mpirun or srun, osp_open joins the other ranks. All of them then make the same calls, and a
+// call that fails on one fails on all. Without an engine, these say what the launcher does.
+int osp_rank(const osp_engine *engine);
+int osp_ranks(const osp_engine *engine);
+
 // Does now what the first job would: fetches and checks the weights' files, and reads the DeepSpeed
 // configuration. `to_train` also fixes the recipe and the compute type, and adds LoRA's factors.
 bool osp_prepare(osp_engine *engine, bool to_train, osp_error *error);
@@ -143,7 +148,7 @@ bool osp_evaluate(osp_engine *engine, const osp_rows *rows, osp_score *score, os
 // A whole training run: epochs, log, checkpoints and the export. `eval_rows` may be NULL.
 bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows,
              const char *output_dir, osp_error *error);
-// One optimizer step over all of `rows`.
+// One optimizer step over all of `rows`, and those of the other ranks.
 bool osp_train_batch(osp_engine *engine, const osp_rows *rows, osp_step *step, osp_error *error);
 // Optimizer steps so far, with those of a checkpoint that was loaded.
 int64_t osp_steps_taken(const osp_engine *engine);

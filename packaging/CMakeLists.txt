@@ -13,7 +13,7 @@ endforeach()
 set_target_properties(overspill library ${modules} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set_target_properties(library PROPERTIES EXPORT_NAME overspill)
 
-install(TARGETS overspill ${modules})
+install(TARGETS overspill ${modules} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS library EXPORT overspill LIBRARY ${namelink}
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES ${PROJECT_SOURCE_DIR}/include/overspill.h TYPE INCLUDE)

@@ -22,6 +22,9 @@ build libedit-dev           pkg-config libedit
 demo  ca-certificates       test -d /etc/ssl/certs
 demo  jq                    command -v jq
 test  libcmocka-dev         pkg-config cmocka
+test  libopenmpi-dev        command -v mpicc
+test  openmpi-bin           command -v mpirun
+test  iproute2              command -v ip
 test  time                  env time --version
 test  util-linux-extra      command -v fincore
 test  python3-venv          python3 -m ensurepip --version

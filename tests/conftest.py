@@ -123,3 +123,11 @@ def tokenize(build, overspill):
         return driver(mode, model, path, max_length, memory, threads, input=text, status=status)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def on(overspill):
+    """The command on so many ranks: see launcher.py."""
+    import launcher
+
+    return launcher.ranks_of(overspill)

@@ -1,9 +1,8 @@
 // Finds the CUDA module, which lies beside the library or the command.
 #include "backend/gpu.h"
 
-#include <dlfcn.h>
-#include <limits.h>
-#include <link.h>
+#include "base/module.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -15,18 +14,7 @@ static bool find_module(char path[PATH_MAX]) {
     if (named && *named)
         return snprintf(path, PATH_MAX, "%s", named) < PATH_MAX && !access(path, R_OK);
 
-    // The object that holds this code has no name if it is the program itself.
-    struct link_map *object;
-    char folder[PATH_MAX];
-    snprintf(path, PATH_MAX, "%s", module_name);
-    if (!dladdr1(module_name, &(Dl_info){0}, (void **)&object, RTLD_DL_LINKMAP) ||
-        !realpath(*object->l_name ? object->l_name : "/proc/self/exe", folder))
-        return false;
-    *strrchr(folder, '/') = '\0';
-    if (snprintf(path, PATH_MAX, "%s/../lib/%s", folder, module_name) < PATH_MAX &&
-        !access(path, R_OK))
-        return true;
-    return snprintf(path, PATH_MAX, "%s/%s", folder, module_name) < PATH_MAX && !access(path, R_OK);
+    return module_find(module_name, path);
 }
 
 bool gpu_seems_present(void) {
@@ -45,16 +33,10 @@ static gpu *open_module(int local_rank, int local_ranks, osp_error *error) {
                   path);
         return NULL;
     }
-    // Never unloaded: the driver's threads outlive any engine.
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-    gpu_module_open *open = module ? (gpu_module_open *)dlsym(module, GPU_MODULE_ENTRY) : NULL;
+    gpu_module_open *open = (gpu_module_open *)module_entry(path, GPU_MODULE_ENTRY, false, error);
     if (!open)
-        error_set(error, OSP_ERROR_SYSTEM,
-                  "cannot load the CUDA module: %s; put CUDA's libraries on LD_LIBRARY_PATH, or "
-                  "use --device cpu",
-                  dlerror());
-    if (module)
-        dlclose(module);
+        error_prefix(error, "cannot load the CUDA module (put CUDA's libraries on LD_LIBRARY_PATH, "
+                            "or use --device cpu)");
     return open ? open(OVERSPILL_VERSION, sizeof(gpu), local_rank, local_ranks, error) : NULL;
 }
 

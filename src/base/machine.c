@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 enum { UNKNOWN = -1 };
 
@@ -97,7 +98,7 @@ static void apply_control_groups(machine *self, const char *root) {
 }
 
 machine machine_measure_under(const char *root) {
-    cpu_set_t mask;
+    cpu_set_t mask = {0};
     int64_t available_kib = read_number(root, "proc/meminfo", "MemAvailable:", 0);
     machine self = {
         .cores = sched_getaffinity(0, sizeof mask, &mask) ? (int)sysconf(_SC_NPROCESSORS_ONLN)
@@ -105,6 +106,7 @@ machine machine_measure_under(const char *root) {
         .free_bytes = available_kib >= 0 ? available_kib * KIB
                                          : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE),
     };
+    self.core_set = XXH3_64bits(&mask, sizeof mask);
     apply_control_groups(&self, root);
     self.budget_bytes = round_down(self.free_bytes / 5 * 4, MIB);
     return self;
@@ -112,6 +114,18 @@ machine machine_measure_under(const char *root) {
 
 machine machine_measure(void) {
     return machine_measure_under("");
+}
+
+// The kernel cuts a request for all cores down to those that the control groups allow.
+int machine_unbound_cores(void) {
+    cpu_set_t bound, all;
+    memset(&all, 0xff, sizeof all);
+    bool unbound =
+        !sched_getaffinity(0, sizeof bound, &bound) && !sched_setaffinity(0, sizeof all, &all);
+    int cores = machine_measure().cores;
+    if (unbound)
+        (void)sched_setaffinity(0, sizeof bound, &bound);
+    return cores;
 }
 
 int64_t resident_bytes(void) {

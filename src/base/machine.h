@@ -5,6 +5,7 @@
 
 typedef struct {
     int cores;            // the affinity mask, capped by the control groups' CPU quotas
+    uint64_t core_set;    // a hash of that mask
     int64_t free_bytes;   // MemAvailable, capped by the room left under the control groups' limits
     int64_t budget_bytes; // a share of that which leaves room for the rest of the system
 } machine;
@@ -12,6 +13,9 @@ typedef struct {
 machine machine_measure(void);
 // The same, with /proc and /sys looked up under `root`.
 machine machine_measure_under(const char *root);
+
+// The cores that it would have if no launcher had bound it to some.
+int machine_unbound_cores(void);
 
 // VmRSS and VmHWM; 0 without /proc.
 int64_t resident_bytes(void);

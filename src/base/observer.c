@@ -21,9 +21,8 @@ void notify_progress(const osp_observer *observer, osp_progress progress) {
 }
 
 bool may_continue(const osp_observer *observer, osp_error *error) {
-    if (observer && observer->should_stop && observer->should_stop(observer->context))
-        return FAIL(error, OSP_ERROR_STOPPED, "stopped on request");
-    return true;
+    return !observer || !observer->should_stop || !observer->should_stop(observer->context) ||
+           stopped_on_request(error);
 }
 
 double monotonic_seconds(void) {

@@ -9,3 +9,8 @@ void notify_progress(const osp_observer *observer, osp_progress progress);
 bool may_continue(const osp_observer *observer, osp_error *error);
 
 double monotonic_seconds(void);
+
+// False, for a callback that asked to stop.
+static inline bool stopped_on_request(osp_error *error) {
+    return FAIL(error, OSP_ERROR_STOPPED, "stopped on request");
+}

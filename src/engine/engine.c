@@ -2,13 +2,15 @@
 #include "engine/engine.h"
 
 #include "backend/gpu.h"
-#include "base/machine.h"
 #include "base/sizes.h"
 #include "formats/hub.h"
 #include "formats/model_folder.h"
 
 #include <malloc.h>
 #include <stdlib.h>
+
+// The program and its libraries, a finished download, the I/O threads, and the heap's slack.
+#define PROCESS_BYTES (20 * MIB)
 
 const char *osp_version(void) {
     return OVERSPILL_VERSION;
@@ -36,8 +38,17 @@ static bool open_device(osp_engine *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "--gpu-memory needs --device cuda");
     self->device = cpu_backend_open(self->threads, error);
     if (self->device && options->device == DEVICE_CUDA)
-        self->device = gpu_backend_open(self->device, 0, 1, error);
-    return self->device;
+        self->device = gpu_backend_open(self->device, self->local_rank, self->local_ranks, error);
+    if (!self->device)
+        return false;
+    const gpu *card = self->device->gpu;
+    if (card) {
+        int64_t given = options->gpu_memory_bytes;
+        self->gpu_budget_bytes =
+            max64(min64(given ? given : card->free_bytes / card->sharers, card->free_bytes), 1);
+    }
+    self->process_bytes = PROCESS_BYTES + self->device->host_bytes + comm_memory_bytes(self->comm);
+    return true;
 }
 
 static osp_engine *allocate(const char *name, const osp_options *options,
@@ -58,6 +69,7 @@ static osp_engine *allocate(const char *name, const osp_options *options,
         self->observer = *observer;
     self->opened_with = self->options;
     self->opened_at = monotonic_seconds();
+    self->local_ranks = 1;
     return self;
 }
 
@@ -72,11 +84,15 @@ osp_engine *engine_open(const char *name, const osp_options *options, const osp_
     if (!self)
         return NULL;
     machine here = machine_measure();
+    bool done = engine_join(self, &here, error);
     self->budget_bytes =
         self->options.memory_bytes ? self->options.memory_bytes : here.budget_bytes;
     self->threads = self->options.threads ? (int)self->options.threads : here.cores;
-    if ((self->io = io_open(calls, &self->observer, error)) && open_device(self, error) &&
-        open_model(self, error))
+    done = done && (self->io = io_open(calls, &self->observer, error)) &&
+           open_device(self, error) && engine_agree_on_limits(self, error) &&
+           open_model(self, error);
+    self->model.comm = self->comm;
+    if (comm_conclude(self->comm, done, error))
         return self;
     osp_close(self);
     return NULL;
@@ -88,6 +104,8 @@ osp_engine *engine_open_draft(osp_engine *owner, const char *name, const osp_opt
     if (!self)
         return NULL;
     self->is_draft = true;
+    self->comm = owner->comm; // to agree on plans; each rank runs the whole draft
+    self->gpu_budget_bytes = owner->gpu_budget_bytes;
     self->io = owner->io;
     self->device = owner->device;
     if (open_model(self, error))
@@ -122,6 +140,9 @@ void osp_close(osp_engine *engine) {
     buffer_free(&engine->assumptions);
     buffer_free(&engine->forecast.advice);
     buffer_free(&engine->text);
+    if (!engine->is_draft)
+        comm_close(engine->comm);
+    free(engine->by_rank);
     free(engine);
     malloc_trim(0);
 }

@@ -1,6 +1,7 @@
 // What the files behind the public API share.
 #pragma once
 
+#include "base/machine.h"
 #include "engine/forecast.h"
 #include "engine/quantize.h"
 #include "engine/settings.h"
@@ -9,12 +10,27 @@
 #include "io/paths.h"
 #include "train/checkpoint.h"
 
+// What each rank reports at the end of a call.
+enum {
+    MEASURE_PEAK_MEMORY,
+    MEASURE_DISK_READ,
+    MEASURE_DISK_WRITTEN,
+    MEASURE_SPILLED,
+    MEASURE_SENT
+};
+
 struct osp_engine {
     osp_options options, opened_with;
     osp_observer observer;
-    int64_t budget_bytes;
+    int64_t budget_bytes, gpu_budget_bytes;
+    int64_t process_bytes; // that no job gives back: the program, its threads, and MPI
     int threads;
     double opened_at;
+
+    comm *comm; // NULL without other ranks
+    int local_rank, local_ranks, disk_sharers;
+    osp_observer callers_observer; // with ranks, `observer` stands in front of it
+    rank_note *by_rank;
 
     buffer name; // as the caller gave it
     path_text folder, spill_folder;
@@ -29,7 +45,7 @@ struct osp_engine {
     model model;
     buffer files;            // of io_file pointers
     io_file *quantized_file; // from the first placement that needs it
-    bool bound, has_weights;
+    bool bound, same_everywhere, has_weights;
     dtype stored_type; // of most of the weights
     int64_t index_bytes;
     path_text largest_file; // of weights
@@ -52,6 +68,7 @@ struct osp_engine {
     int64_t reserved_reading_bytes; // within the placement, for reading later rows
     osp_engine *draft;              // guesses for this one, within its budget
     bool is_draft;                  // then the threads and the I/O queue are borrowed
+    bool has_generated;
     generation_counts generated;
     double checkpoint_seconds; // of the latest that a run saved
     forecast forecast;         // only in a dry run
@@ -84,8 +101,30 @@ bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *er
 bool engine_adapt(osp_engine *self, osp_error *error);
 int64_t engine_max_length(const osp_engine *self);
 
+// ---- ranks.c
+
+static inline bool engine_leads(const osp_engine *self) {
+    return !comm_rank(self->comm);
+}
+
+// Joins the other ranks, if there are any, and cuts `here` down to this one's part.
+bool engine_join(osp_engine *self, machine *here, osp_error *error);
+bool engine_agree_on_limits(osp_engine *self, osp_error *error);
+bool engine_check_same_model(osp_engine *self, osp_error *error);
+bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *error);
+// Of the spill folder. Free is what the spill files of every rank could take.
+bool engine_inspect_disk(osp_engine *self, disk_facts *disk, osp_error *error);
+// Ends a public call, alike on all ranks.
+bool engine_conclude(osp_engine *self, bool done, osp_error *error);
+
 // ---- placing.c
 
+// What the engine holds between jobs.
+int64_t engine_standing_bytes(const osp_engine *self);
+// What the phases before the plan take.
+int64_t engine_least_to_start(const osp_engine *self);
+bool engine_refuse_budget(const osp_engine *self, int64_t least_bytes, bool exact,
+                          osp_error *error);
 // What a file is written or read through.
 int64_t engine_buffer_bytes(const osp_engine *self);
 // Completes a workload with the compute type, the user's wishes and the engine's own memory.
@@ -98,6 +137,13 @@ bool engine_place(osp_engine *self, const workload *job, const workload *roomy, 
 // Any placement in which parameters can be read and replaced.
 bool engine_place_for_access(osp_engine *self, int64_t other_bytes, osp_error *error);
 bool engine_unplace(osp_engine *self, osp_error *error);
+
+// ---- reading.c
+
+enum { ASSUMED_PROMPT_TOKENS = 512 };
+
+// Forgets what was assumed, and what reading took, in the job before.
+void engine_begin_job(osp_engine *self);
 
 // Rows that are read within the budget, beside the placement or in its stead.
 typedef struct {
@@ -116,9 +162,16 @@ bool engine_limit_feed(osp_engine *self, row_feed *feed, osp_error *error);
 // Passes on whether the reading was `done`, with the right error if not.
 bool engine_fed(osp_engine *self, const row_feed *feed, bool done, int64_t least_bytes,
                 osp_error *error);
-// Close them even after a failure. Without rows, in a dry run, assumes `assumed_rows` long ones.
+// With the threads that tokenize a file. The caller closes those.
+bool engine_open_source(osp_engine *self, row_feed *feed, dataset_source *source, osp_error *error);
+// Close what these read even after a failure. The first takes this rank's own rows, which may be
+// none if there are other ranks.
+bool engine_read_own_samples(osp_engine *self, const osp_rows *rows, samples *read,
+                             osp_error *error);
+// Rank 0 reads for all. Without rows, a dry run assumes some: of samples, `assumed_rows` long ones.
 bool engine_read_samples(osp_engine *self, const osp_rows *rows, bool packing, int64_t assumed_rows,
                          samples *read, osp_error *error);
+bool engine_read_prompts(osp_engine *self, const osp_rows *rows, prompts *read, osp_error *error);
 
 // ---- report.c
 
@@ -134,6 +187,11 @@ bool engine_begin_training(osp_engine *self, osp_error *error);
 workload engine_training_workload(const osp_engine *self, const samples *all, int64_t step_samples);
 run_state engine_run_state(osp_engine *self, uint64_t data_hash);
 
+// ---- vocabulary.c
+
+bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error);
+
 // ---- saving.c
 
 int64_t engine_export_bytes(const osp_engine *self);
+bool engine_export(osp_engine *self, const char *folder, osp_error *error);

@@ -1,4 +1,4 @@
-// A whole training run, from the checks before it to the export.
+// A whole training run, from the checks before it to the export. Only rank 0 touches its folder.
 #include "base/decimal.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
@@ -73,7 +73,7 @@ static int64_t whole_steps(const fit *self, double steps) {
 static int64_t steps_between_saves(const fit *self) {
     const osp_options *options = &self->engine->options;
     if (options->save_strategy == SAVE_EPOCH)
-        return divide_up(self->training.count, recipe_step_rows(&self->engine->trainer.recipe));
+        return divide_up(self->training.count, self->engine->trainer.recipe.step_rows);
     return options->save_strategy == SAVE_STEPS ? whole_steps(self, options->save_steps) : 0;
 }
 
@@ -103,8 +103,10 @@ static bool check_disk(const fit *self, osp_error *error) {
             break;
     }
     bool shared = output.device == spill.device && engine->plan.disk_bytes;
-    int64_t bytes = engine_export_bytes(engine) + checkpoints * checkpoint_bytes(&engine->model) +
-                    (shared ? engine->plan.disk_bytes - store_disk_bytes(engine->store) : 0);
+    int64_t bytes =
+        engine_export_bytes(engine) + checkpoints * checkpoint_bytes(&engine->model) +
+        (shared ? engine->disk_sharers * (engine->plan.disk_bytes - store_disk_bytes(engine->store))
+                : 0);
     char purpose[160];
     snprintf(purpose, sizeof purpose, "%sthe export%s", shared ? "the spill files and " : "",
              checkpoints ? ", with checkpoints (see --save-total-limit and --save-strategy no)"
@@ -112,22 +114,26 @@ static bool check_disk(const fit *self, osp_error *error) {
     return disk_require(self->folder, bytes, purpose, error);
 }
 
-// Some chat templates write today's date into each row. A run keeps the one that it began with.
-static bool set_date(const fit *self, osp_error *error) {
+// A run keeps the date that it began with, which some chat templates write into each row; and its
+// batch size, when nothing but the number of ranks has changed.
+static bool recall_beginning(const fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
     run_state run = engine_run_state(engine, 0);
-    int64_t began_at = 0;
-    for (int64_t step = INT64_MAX; engine->options.resume && step && !began_at;) {
+    run_origin origin = {0};
+    for (int64_t step = INT64_MAX; engine->options.resume && step && !origin.step_rows;) {
         if (!checkpoint_latest(self->folder, step, &step, error))
             return false;
         if (step &&
-            !checkpoint_began_at(&run, checkpoint_path(self->folder, step).text, &began_at, error))
+            !checkpoint_origin(&run, checkpoint_path(self->folder, step).text, &origin, error))
             return false;
     }
     if (!engine_load_text(engine, error))
         return false;
-    engine->trainer.began_at = began_at ? began_at : time(NULL);
+    engine->trainer.began_at = origin.began_at ? origin.began_at : time(NULL);
     encoder_set_time(engine->encoder, (time_t)engine->trainer.began_at);
+    if (recipe_keep_batch(&engine->trainer.recipe, origin.rank_rows, origin.step_rows))
+        notify(&engine->observer, "A step keeps the %lld rows that it had on other ranks",
+               (long long)origin.step_rows);
     return true;
 }
 
@@ -140,14 +146,19 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
         return FAIL(error, OSP_ERROR_USAGE,
                     "this engine has already trained; open a new one for a whole run");
     *how = engine->settings.recipe;
-    if ((!engine->options.dry_run && (!check_folder(self, error) || !set_date(self, error))) ||
-        !engine_read_samples(engine, rows, how->packing, ASSUMED_STEPS * recipe_step_rows(how),
+    bool has_folder = !engine->options.dry_run && engine_leads(engine);
+    if ((has_folder && (!check_folder(self, error) || !recall_beginning(self, error))) ||
+        !comm_share(engine->comm, "the batch size", &how->step_rows, sizeof how->step_rows,
+                    error) ||
+        !engine_read_samples(engine, rows, how->packing, ASSUMED_STEPS * how->step_rows,
                              &self->training, error) ||
         (eval_rows &&
          !engine_read_samples(engine, eval_rows, false, 0, &self->evaluation, error)) ||
         !(engine->settled = recipe_settle(how, self->training.count, error)))
         return false;
-    workload job = engine_training_workload(engine, &self->training, recipe_step_rows(how));
+    workload job = engine_training_workload(
+        engine, &self->training,
+        divide_up(min64(how->step_rows, self->training.count), comm_ranks(engine->comm)));
     job.evaluates = eval_rows;
     job.longest = max64(job.longest, self->evaluation.facts.longest_row);
     job.tokens = max64(job.tokens, job.longest);
@@ -156,11 +167,10 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
     return engine_plan(engine, &job, error);
 }
 
-// Goes on from the newest whole checkpoint. Those that would be kept beside the next one are
+// The newest whole checkpoint's step, or 0. Those that would be kept beside the next one are
 // checked as well, since a damaged one must not take a whole one's place.
-static bool resume(fit *self, osp_error *error) {
+static bool find_whole(fit *self, const run_state *run, int64_t *newest, osp_error *error) {
     osp_engine *engine = self->engine;
-    run_state run = engine_run_state(engine, self->training.facts.content_hash);
     int64_t whole = 0, wanted = max64(engine->options.save_total_limit - 1, 1);
     for (int64_t step = INT64_MAX; whole < wanted;) {
         if (!checkpoint_latest(self->folder, step, &step, error))
@@ -169,21 +179,34 @@ static bool resume(fit *self, osp_error *error) {
             break;
         path_text path = checkpoint_path(self->folder, step);
         if (!checkpoint_recover(io_queue_calls(engine->io), path.text, error) ||
-            !checkpoint_verify(&run, path.text, error)) {
+            !checkpoint_verify(run, path.text, error)) {
             if (error->status != OSP_ERROR_INPUT)
                 return false;
             notify(&engine->observer, "Passing over %s: %s", path.text, error->message);
             BUFFER_PUSH(&self->damaged, int64_t, step);
         } else if (!whole++) {
-            if (!checkpoint_load(&run, path.text, error))
-                return false;
-            notify(&engine->observer, "Going on from %s", path.text);
+            *newest = step;
         }
     }
-    if (!whole)
+    return buffer_check(&self->damaged, error);
+}
+
+static bool resume(fit *self, osp_error *error) {
+    osp_engine *engine = self->engine;
+    run_state run = engine_run_state(engine, self->training.facts.content_hash);
+    int64_t step = 0;
+    if ((engine_leads(engine) && !find_whole(self, &run, &step, error)) ||
+        !comm_share(engine->comm, "resuming", &step, sizeof step, error))
+        return false;
+    path_text path = checkpoint_path(self->folder, step);
+    if (!step)
         notify(&engine->observer, "%s holds no whole checkpoint, so the run starts from step 1",
                self->folder);
-    return buffer_check(&self->damaged, error);
+    else if (checkpoint_load(&run, path.text, error))
+        notify(&engine->observer, "Going on from %s", path.text);
+    else
+        return false;
+    return true;
 }
 
 static bool save(fit *self, osp_error *error) {
@@ -194,33 +217,38 @@ static bool save(fit *self, osp_error *error) {
     if (!model_flush(&engine->model, error)) // work that the next step is spared
         return false;
     double start = monotonic_seconds();
-    if (!train_log_sync(self->log, error) || !checkpoint_save(&run, path.text, error))
+    if ((self->log && !train_log_sync(self->log, error)) ||
+        !checkpoint_save(&run, path.text, error))
         return false;
     self->saved_at = monotonic_seconds();
     engine->checkpoint_seconds = self->saved_at - start;
     notify(&engine->observer, "Saved %s: %s in %s s", path.text,
            size_format(checkpoint_bytes(&engine->model)).text,
            decimal_round(engine->checkpoint_seconds, 3).text);
-    return checkpoint_prune(io_queue_calls(engine->io), self->folder, step,
+    return !engine_leads(engine) ||
+           checkpoint_prune(io_queue_calls(engine->io), self->folder, step,
                             engine->options.save_total_limit, &self->damaged, error);
 }
 
 static bool save_if_due(fit *self, osp_error *error) {
+    enum { STOPPING, BY_CLOCK };
     const osp_engine *engine = self->engine;
     const osp_options *options = &engine->options;
     bool saves = options->save_strategy != SAVE_NO;
     int64_t interval = steps_between_saves(self);
-    bool stopping = !may_continue(&engine->observer, error);
-    bool due = stopping || (interval && engine->trainer.steps % interval == 0) ||
-               (options->save_minutes > 0 &&
-                monotonic_seconds() - self->saved_at >= options->save_minutes * 60);
-    if (due && saves) {
+    int64_t any[] = {!may_continue(&engine->observer, error),
+                     options->save_minutes > 0 &&
+                         monotonic_seconds() - self->saved_at >= options->save_minutes * 60};
+    if (!comm_most(engine->comm, "whether to save", any, COUNT_OF(any), error))
+        return false;
+    if (saves &&
+        (any[STOPPING] || any[BY_CLOCK] || (interval && engine->trainer.steps % interval == 0))) {
         if (!save(self, error))
             return false;
         // A request that came during the save should not wait for another step and another save.
-        stopping = stopping || !may_continue(&engine->observer, error);
+        any[STOPPING] |= !may_continue(&engine->observer, error);
     }
-    return !stopping ||
+    return !any[STOPPING] ||
            FAIL(error, OSP_ERROR_STOPPED, "stopped after step %lld%s",
                 (long long)engine->trainer.steps, saves ? "; go on with --resume" : "");
 }
@@ -235,7 +263,7 @@ static bool evaluate_if_due(fit *self, bool last, osp_error *error) {
         return false;
     notify(&engine->observer, "Evaluation after step %lld: loss %s, perplexity %s", (long long)step,
            decimal_round(score.loss, 5).text, decimal_round(score.perplexity, 5).text);
-    return train_log_eval(self->log, step, &score, error);
+    return !self->log || train_log_eval(self->log, step, &score, error);
 }
 
 static bool take_steps(fit *self, osp_error *error) {
@@ -246,7 +274,8 @@ static bool take_steps(fit *self, osp_error *error) {
     osp_step step = {0};
     notify_progress(&engine->observer, progress);
     while (state->steps < state->recipe.total_steps) {
-        if (!batch_of_step(&engine->batch, &self->training, &state->recipe, state->steps, error))
+        if (!batch_of_step(&engine->batch, &self->training, &state->recipe, state->steps,
+                           engine->comm, error))
             return false;
         bool stepped = trainer_step(state, &engine->model, &engine->batch, &step, error);
         if (!stepped && error->status != OSP_ERROR_DIVERGED)
@@ -255,8 +284,8 @@ static bool take_steps(fit *self, osp_error *error) {
         logged_at += step.seconds;
         first_loss = progress.tokens ? first_loss : step.loss;
         progress.done = state->steps;
-        progress.tokens += engine->batch.tokens;
-        if (!train_log_step(self->log, &step, error))
+        progress.tokens += state->step_tokens;
+        if (self->log && !train_log_step(self->log, &step, error))
             return false;
         if (engine->observer.step)
             engine->observer.step(engine->observer.context, &step);
@@ -285,14 +314,16 @@ static bool clear_leftovers(fit *self, osp_error *error) {
 
 static bool run(fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
-    if (!clear_leftovers(self, error) || !check_disk(self, error))
+    bool leads = engine_leads(engine);
+    if ((leads && (!clear_leftovers(self, error) || !check_disk(self, error))) ||
+        !comm_meet(engine->comm, "checking the disk", (rank_note){0}, error))
         return false;
     engine_announce(engine);
-    if (!engine_carry_out_plan(engine, error) || !lock_folder(self, error) ||
+    if (!engine_carry_out_plan(engine, error) || (leads && !lock_folder(self, error)) ||
         (engine->options.resume && !resume(self, error)) ||
-        !(self->log = train_log_open(self->folder, engine->trainer.steps, error)) ||
-        !take_steps(self, error) || !train_log_sync(self->log, error) ||
-        !osp_save_pretrained(engine, self->folder, error))
+        (leads && !(self->log = train_log_open(self->folder, engine->trainer.steps, error))) ||
+        !take_steps(self, error) || (leads && !train_log_sync(self->log, error)) ||
+        !engine_export(engine, self->folder, error))
         return false;
     notify(&engine->observer, "Saved the %s in %s", engine->adapter.rank ? "adapter" : "model",
            self->folder);
@@ -304,8 +335,7 @@ bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows
     if (!output_dir && !engine->options.dry_run)
         return FAIL(error, OSP_ERROR_USAGE, "training needs an output folder");
     fit self = {.engine = engine, .folder = output_dir, .lock = -1};
-    engine->reading_bytes = 0;
-    buffer_truncate(&engine->assumptions, 0);
+    engine_begin_job(engine);
     bool done = prepare(&self, rows, eval_rows, error) &&
                 (engine->options.dry_run ? engine_forecast(engine, error) : run(&self, error));
     if (self.log)
@@ -315,5 +345,5 @@ bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows
     buffer_free(&self.damaged);
     samples_close(&self.training);
     samples_close(&self.evaluation);
-    return done;
+    return engine_conclude(engine, done, error);
 }

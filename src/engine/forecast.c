@@ -193,7 +193,7 @@ static bool advise_on_quantizing(osp_engine *self, osp_error *error) {
 }
 
 bool engine_forecast(osp_engine *self, osp_error *error) {
-    if (self->device->gpu) // its probes run in RAM
+    if (self->device->gpu || self->comm) // its probes know neither a GPU nor a network
         return true;
     buffer_truncate(&self->forecast.advice, 0);
     return measure_disk(self, error) &&

@@ -1,8 +1,9 @@
 // Tokenizing, generating and evaluating.
 #include "base/sizes.h"
 #include "engine/engine.h"
+#include "generate/relay.h"
 
-enum { ASSUMED_PROMPT_TOKENS = 512, ASSUMED_EVAL_ROWS = 8, USUAL_TOKEN_BYTES = 5 };
+enum { ASSUMED_EVAL_ROWS = 8, USUAL_TOKEN_BYTES = 5 };
 
 typedef struct {
     const osp_sink *sink;
@@ -35,64 +36,50 @@ static bool print_tokens(void *context, const int32_t *ids, const int32_t *label
     buffer_append_text(line, "]}");
     return buffer_check(line, error) &&
            (!printer->sink->row || printer->sink->row(printer->sink->context, line->data) ||
-            FAIL(error, OSP_ERROR_STOPPED, "stopped on request"));
+            stopped_on_request(error));
 }
 
 bool osp_tokenize(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
     row_feed feed;
-    if (!engine_feed(self, rows, &feed, error) || !engine_limit_feed(self, &feed, error))
-        return false;
-    dataset_source source = {&feed.rows, self->encoder, engine_max_length(self), feed.memory_bytes,
-                             .observer = &self->observer};
-    if (rows->path && !(source.threads = pool_open(self->threads, error)))
+    dataset_source source;
+    if (!engine_feed(self, rows, &feed, error) || !engine_limit_feed(self, &feed, error) ||
+        !engine_open_source(self, &feed, &source, error))
         return false;
     token_printer printer = {.sink = sink};
     dataset_facts facts = {0};
     bool done = dataset_stream(&source, print_tokens, &printer, &facts, error);
-    if (source.threads)
-        pool_close(source.threads);
+    pool_close(source.threads);
     buffer_free(&printer.line);
     return engine_fed(self, &feed, done, facts.minimum_memory_bytes, error);
 }
 
-static void begin_job(osp_engine *self) {
-    self->reading_bytes = 0;
-    buffer_truncate(&self->assumptions, 0);
-}
-
-static bool read_prompts(osp_engine *self, const osp_rows *rows, prompts *read, osp_error *error) {
-    if (!rows && self->options.dry_run) {
-        int64_t count = max64(self->options.batch_size, 1);
-        int64_t length = min64(ASSUMED_PROMPT_TOKENS, self->model.shape.context / 2);
-        *read = (prompts){.count = count, .tokens = count * length, .longest = length};
-        buffer_format(&self->assumptions, "%lld prompt%s of %lld tokens", (long long)count,
-                      count == 1 ? "" : "s", (long long)length);
-        return engine_load_text(self, error);
-    }
-    row_feed feed;
-    if (!engine_feed(self, rows, &feed, error))
-        return false;
-    prompt_source source = {&feed.rows, self->encoder, self->model.shape.context, feed.memory_bytes,
-                            &self->observer};
-    bool done = prompts_build(read, &source, self->io, self->spill_folder.text, error);
-    return engine_fed(self, &feed, done, read->minimum_memory_bytes, error);
+// Ranks that hold only shares of the weights work on every prompt together.
+static bool divides_prompts(const osp_engine *self) {
+    return self->comm && !self->options.tensor_parallel && self->settings.zero_stage != 3 &&
+           !self->model.shards_state;
 }
 
 static workload workload_of(const osp_engine *self, const generation *job) {
-    workload bounds = engine_workload(self, generation_workload(job, &self->model.shape));
+    bool divided = divides_prompts(self);
+    prompts most = prompts_of_rank(job->prompts, 0, comm_ranks(self->comm));
+    generation part = *job;
+    part.prompts = divided ? &most : job->prompts;
+    workload bounds = generation_workload(&part, &self->model.shape);
+    bounds.other_bytes *= divided ? 2 : 1; // finished rows go through a second spool
+    bounds.zero_stage = self->comm && !divided ? 3 : 0;
     bounds.most_batch = self->options.batch_size;
-    return bounds;
+    return engine_workload(self, bounds);
 }
 
 // A new placement reads the resident weights again, and starts with an empty KV cache. A caller who
 // has had to take one is likely to come back with yet longer prompts, so it gets room to grow.
 static bool place_for_generation(osp_engine *self, const generation *job, osp_error *error) {
     workload exact = workload_of(self, job);
-    if (!self->generated.passes && !self->options.context_length)
+    if (!self->has_generated && !self->options.context_length)
         return engine_place(self, &exact, NULL, error);
     prompts longer = *job->prompts;
     int64_t grown =
-        self->generated.passes ? 2 * longer.longest + ASSUMED_PROMPT_TOKENS : longer.longest;
+        self->has_generated ? 2 * longer.longest + ASSUMED_PROMPT_TOKENS : longer.longest;
     longer.longest = min64(max64(grown, self->options.context_length), self->model.shape.context);
     longer.tokens = longer.count * longer.longest;
     generation later = *job;
@@ -108,6 +95,17 @@ static bool place_for_generation(osp_engine *self, const generation *job, osp_er
     return true;
 }
 
+static bool run_generation(osp_engine *self, const generation *job, osp_error *error) {
+    self->has_generated = true;
+    if (!divides_prompts(self))
+        return generate(&self->model, &self->cache, job, &self->generated, error);
+    spool *waiting = spool_open(self->io, self->spill_folder.text, error);
+    bool done = waiting && generate_divided(&self->model, &self->cache, job, self->comm, waiting,
+                                            &self->generated, error);
+    spool_close(waiting);
+    return done;
+}
+
 bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
     prompts all = {0};
     generation job = {.prompts = &all,
@@ -117,12 +115,12 @@ bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
                       .guess = strcmp(self->options.draft, "none") != 0,
                       .sink = sink,
                       .observer = &self->observer};
-    const osp_observer *told_once = self->generated.passes ? NULL : &self->observer;
-    begin_job(self);
+    const osp_observer *told_once = self->has_generated ? NULL : &self->observer;
+    engine_begin_job(self);
     bool done = engine_load_model(self, SETTINGS_FOR_INFERENCE, error) &&
                 settings_resolve_sampling(&job.sampling, &self->options, self->generation_config,
                                           self->config, told_once, error) &&
-                draft_open(self, error) && read_prompts(self, rows, &all, error);
+                draft_open(self, error) && engine_read_prompts(self, rows, &all, error);
     job.tokenizer = self->tokenizer;
     if (self->draft) {
         job.draft = &self->draft->model;
@@ -132,26 +130,32 @@ bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
         done = FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
                     self->folder.text);
     done = done && place_for_generation(self, &job, error) &&
-           (self->options.dry_run ||
-            generate(&self->model, &self->cache, &job, &self->generated, error));
+           (self->options.dry_run || run_generation(self, &job, error));
     prompts_close(&all);
-    return done;
+    if (engine_conclude(self, done, error))
+        return true;
+    // The ranks may have stopped at different places, and their KV caches have to be alike.
+    if (self->comm && self->model.job.kind == JOB_GENERATE)
+        (void)engine_unplace(self, &(osp_error){0});
+    return false;
 }
 
 bool osp_evaluate(osp_engine *self, const osp_rows *rows, osp_score *score, osp_error *error) {
     samples all = {0};
-    begin_job(self);
+    engine_begin_job(self);
     bool done = engine_load_model(self, SETTINGS_FOR_INFERENCE, error) &&
                 engine_read_samples(self, rows, false, ASSUMED_EVAL_ROWS, &all, error);
     if (done) {
-        workload job = engine_workload(self, (workload){.kind = JOB_EVALUATE,
-                                                        .rows = all.facts.rows,
-                                                        .tokens = all.facts.tokens,
-                                                        .longest = all.facts.longest_row});
+        int64_t own_rows = divide_up(all.facts.rows, comm_ranks(self->comm));
+        workload job = engine_workload(
+            self, (workload){.kind = JOB_EVALUATE,
+                             .rows = own_rows,
+                             .tokens = min64(all.facts.tokens, own_rows * all.facts.longest_row),
+                             .longest = all.facts.longest_row});
         done = engine_place(self, &job, NULL, error) &&
                (self->options.dry_run ||
                 evaluate(&self->model, &all, &self->batch, &self->observer, score, error));
     }
     samples_close(&all);
-    return done;
+    return engine_conclude(self, done, error);
 }

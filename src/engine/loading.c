@@ -217,5 +217,7 @@ bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *er
             return self->resolved = false;
         self->resolved = true;
     }
-    return self->bound = self->bound || bind_all(self, error);
+    self->bound = self->bound || bind_all(self, error);
+    return self->bound &&
+           (self->same_everywhere = self->same_everywhere || engine_check_same_model(self, error));
 }

@@ -54,15 +54,14 @@ static bool copy_in(void *context, int64_t first_row, matrix rows, osp_error *er
 bool osp_get_parameter(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
                        float *values, osp_error *error) {
     parameter *target = find_rows(self, name, first_row, rows, error);
-    return target && engine_place_for_access(self, 0, error) &&
-           model_read(
-               &self->model,
-               &(row_transfer){target, PART_VALUE, DTYPE_F32, first_row, rows, copy_out, &values},
-               error);
+    row_transfer request = {target, PART_VALUE, DTYPE_F32, first_row, rows, copy_out, &values};
+    bool done = target && engine_place_for_access(self, 0, error) &&
+                model_read_on_all_ranks(&self->model, &request, error);
+    return engine_conclude(self, done, error);
 }
 
-bool osp_set_parameter(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
-                       const float *values, osp_error *error) {
+static bool set_parameter(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
+                          const float *values, osp_error *error) {
     parameter *target = find_rows(self, name, first_row, rows, error);
     if (!target || (!target->weight.tiles && !engine_unplace(self, error)))
         return false;
@@ -76,4 +75,9 @@ bool osp_set_parameter(osp_engine *self, const char *name, int64_t first_row, in
                &self->model,
                &(row_transfer){target, PART_VALUE, DTYPE_F32, first_row, rows, copy_in, &values},
                error);
+}
+
+bool osp_set_parameter(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
+                       const float *values, osp_error *error) {
+    return engine_conclude(self, set_parameter(self, name, first_row, rows, values, error), error);
 }

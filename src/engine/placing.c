@@ -1,30 +1,22 @@
-// Keeping every phase under the budget: reading rows, planning, and changing placements.
+// Keeping every phase under the budget: planning, and changing placements.
 #include "backend/gpu.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
 
 #include <malloc.h>
 
-// The program and its libraries, a finished download, the I/O threads, and the heap's slack.
-#define PROCESS_BYTES (20 * MIB)
 #define LEAST_BUFFER_BYTES MIB
-// Rows are read with at least this much, so that a refusal can name the exact minimum.
-#define LEAST_READING_BYTES (32 * MIB)
-// What reading one row beside a placement may take.
-#define READER_BYTES (4 * MIB)
-#define READER_BYTES_PER_ROW_BYTE 192
 
-static int64_t standing_bytes(const osp_engine *self) {
+int64_t engine_standing_bytes(const osp_engine *self) {
     int64_t per_parameter = 3 * sizeof(parameter) + 4 * sizeof(parameter_shape);
-    return (self->is_draft ? 0 : PROCESS_BYTES + self->device->host_bytes) + self->index_bytes +
+    return self->process_bytes + self->index_bytes +
            self->model.shape.parameter_count * per_parameter +
            (self->tokenizer ? tokenizer_describe(self->tokenizer)->held_bytes : 0);
 }
 
-// Of the phases before the plan.
-static int64_t least_to_start(const osp_engine *self) {
+int64_t engine_least_to_start(const osp_engine *self) {
     const tokenizer_facts *words = self->tokenizer ? tokenizer_describe(self->tokenizer) : NULL;
-    return standing_bytes(self) +
+    return engine_standing_bytes(self) +
            max64(self->reading_bytes, words ? words->peak_bytes - words->held_bytes : 0);
 }
 
@@ -54,7 +46,11 @@ workload engine_workload(const osp_engine *self, workload job) {
     job.optimizer_off_gpu = self->settings.optimizer_off_gpu;
     job.parameters_off_gpu = self->settings.parameters_off_gpu;
     job.unpinned = self->settings.unpinned;
-    job.other_bytes += standing_bytes(self) + LEAST_BUFFER_BYTES;
+    job.picks_stage = job.kind == JOB_TRAIN && self->settings.zero_stage == STAGE_BY_PLAN;
+    if (job.kind != JOB_ACCESS)
+        job.zero_stage =
+            job.picks_stage ? 3 : (int)max64(job.zero_stage, self->settings.zero_stage);
+    job.other_bytes += engine_standing_bytes(self) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
         job.other_bytes +=
             (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +
@@ -72,7 +68,7 @@ bool engine_unplace(osp_engine *self, osp_error *error) {
     return true;
 }
 
-static bool refuse_budget(const osp_engine *self, int64_t least_bytes, bool exact,
+bool engine_refuse_budget(const osp_engine *self, int64_t least_bytes, bool exact,
                           osp_error *error) {
     bool many_threads = !self->device->gpu && self->device->host_bytes > least_bytes / 4;
     return FAIL(
@@ -83,12 +79,10 @@ static bool refuse_budget(const osp_engine *self, int64_t least_bytes, bool exac
         many_threads ? ", or less with fewer --threads" : "");
 }
 
+// A draft's is what its owner leaves it, if that is set.
 static int64_t gpu_budget_bytes(const osp_engine *self) {
-    const gpu *card = self->device->gpu;
-    int64_t given = self->options.gpu_memory_bytes;
-    return card
-               ? max64(min64(given ? given : card->free_bytes / card->sharers, card->free_bytes), 1)
-               : 0;
+    int64_t left = self->is_draft ? self->options.gpu_memory_bytes : 0;
+    return left ? min64(left, self->gpu_budget_bytes) : self->gpu_budget_bytes;
 }
 
 static bool check_gpu_budget(const osp_engine *self, osp_error *error) {
@@ -119,7 +113,8 @@ static bool check_spill_folder(osp_engine *self, osp_error *error) {
     if (!disk_allows_spills(self->spill_folder.text, error))
         return false;
     return disk_require(
-        self->spill_folder.text, self->plan.disk_bytes - store_disk_bytes(self->store),
+        self->spill_folder.text,
+        self->disk_sharers * (self->plan.disk_bytes - store_disk_bytes(self->store)),
         self->planned.kind == JOB_GENERATE ? "the KV cache (see --offload-dir and --max-new-tokens)"
                                            : "the spill files (see --offload-dir)",
         error);
@@ -127,22 +122,20 @@ static bool check_spill_folder(osp_engine *self, osp_error *error) {
 
 static bool plan_within(osp_engine *self, const workload *job, int64_t budget_bytes,
                         const disk_facts *disk, osp_error *error) {
-    self->plan = (plan){.budget_bytes = budget_bytes,
-                        .free_disk_bytes =
-                            disk->in_memory ? 0 : disk->free_bytes + store_disk_bytes(self->store)};
+    self->plan = (plan){.budget_bytes = budget_bytes, .free_disk_bytes = disk->free_bytes};
     if (self->device->gpu)
         self->plan.gpu.budget_bytes = max64(gpu_budget_bytes(self) - self->draft_gpu_bytes, 1);
     if (!model_plan(&self->model, job, &self->plan, error))
         return false;
     self->plan.gpu.budget_bytes = gpu_budget_bytes(self);
     self->plan.gpu.minimum_bytes += self->least_draft_gpu_bytes;
-    if (!check_gpu_budget(self, error))
-        return false;
     self->plan.budget_bytes = self->budget_bytes;
-    self->plan.minimum_bytes = max64(self->plan.minimum_bytes, least_to_start(self));
+    self->plan.minimum_bytes = max64(self->plan.minimum_bytes, engine_least_to_start(self));
     self->plan.minimum_bytes =
         max64(self->plan.minimum_bytes, job->other_bytes + quantize_least_bytes(&self->model));
-    return true;
+    // No rank has more rows of a tile than rank 0, so its plan serves all.
+    return comm_share(self->comm, "the plan", &self->plan, sizeof self->plan, error) &&
+           check_gpu_budget(self, error);
 }
 
 static bool is_drafted(const osp_engine *self) {
@@ -181,8 +174,7 @@ bool engine_plan(osp_engine *self, const workload *job, osp_error *error) {
     if (!engine_unplace(self, error)) // then the placement stands, and so must what describes it
         return false;
     self->planned = *job;
-    if (!disk_inspect(self->spill_folder.text, &disk, error) ||
-        !share_gpu(self, job, &disk, error) ||
+    if (!engine_inspect_disk(self, &disk, error) || !share_gpu(self, job, &disk, error) ||
         (is_drafted(self) && !draft_plan(self, job, 0, error)))
         return false;
     workload beside_draft = *job;
@@ -192,7 +184,7 @@ bool engine_plan(osp_engine *self, const workload *job, osp_error *error) {
         return false;
     int64_t minimum_bytes = self->plan.minimum_bytes, slack = self->budget_bytes - minimum_bytes;
     if (slack < 0)
-        return refuse_budget(self, minimum_bytes, true, error);
+        return engine_refuse_budget(self, minimum_bytes, true, error);
 
     bool writes_files = job->kind == JOB_TRAIN || job->kind == JOB_ACCESS;
     int64_t most_spare = self->is_draft ? 0 : writes_files ? 24 * MIB : 8 * MIB;
@@ -208,7 +200,9 @@ bool engine_plan(osp_engine *self, const workload *job, osp_error *error) {
         !plan_within(self, &beside_draft, self->budget_bytes - self->spare_bytes, &disk, error))
         return false;
     self->plan.minimum_bytes = minimum_bytes;
-    return check_spill_folder(self, error);
+    // No rank may take its disk before the others have counted what is free.
+    return check_spill_folder(self, error) &&
+           comm_meet(self->comm, "planning", (rank_note){0}, error);
 }
 
 // A conversion works in the memory that the placement is about to take.
@@ -242,15 +236,19 @@ static bool serves(const osp_engine *self, const workload *job) {
     return self->model.workspace && placed->kind == job->kind && placed->compute == job->compute &&
            placed->rows >= job->rows && placed->tokens >= job->tokens &&
            placed->longest >= job->longest && placed->most_batch == job->most_batch &&
-           placed->guesses == job->guesses &&
+           placed->guesses == job->guesses && placed->zero_stage == job->zero_stage &&
            (job->kind != JOB_GENERATE || placed->steps >= job->steps) &&
            placed->other_bytes + self->spare_bytes / 2 >= job->other_bytes;
 }
 
 bool engine_place(osp_engine *self, const workload *job, const workload *roomy, osp_error *error) {
-    if (serves(self, job))
+    int64_t wanted = !serves(self, job);
+    if (!comm_most(self->comm, "placing", &wanted, 1, error))
+        return false;
+    if (!wanted)
         return true;
-    if (!(roomy && engine_plan(self, roomy, error)) && !engine_plan(self, job, error))
+    if (!(roomy && comm_conclude(self->comm, engine_plan(self, roomy, error), error)) &&
+        !engine_plan(self, job, error))
         return false;
     if (job->kind != JOB_ACCESS)
         engine_announce(self);
@@ -260,92 +258,14 @@ bool engine_place(osp_engine *self, const workload *job, const workload *roomy, 
 }
 
 bool engine_place_for_access(osp_engine *self, int64_t other_bytes, osp_error *error) {
-    if (self->model.workspace && self->model.job.kind == JOB_TRAIN && !other_bytes)
+    int64_t wanted = !self->model.workspace || self->model.job.kind != JOB_TRAIN || other_bytes;
+    if (!comm_most(self->comm, "placing for access", &wanted, 1, error))
+        return false;
+    if (!wanted)
         return true;
     workload job = engine_workload(
         self,
         (workload){
             .kind = JOB_ACCESS, .rows = 1, .tokens = 1, .longest = 1, .other_bytes = other_bytes});
     return engine_place(self, &job, NULL, error);
-}
-
-int64_t engine_reading_bytes(int64_t row_bytes) {
-    return READER_BYTES + READER_BYTES_PER_ROW_BYTE * row_bytes;
-}
-
-static bool fits_beside_placement(const osp_engine *self, int64_t row_bytes) {
-    return engine_reading_bytes(row_bytes) <=
-           self->budget_bytes - self->plan.memory_bytes + self->reserved_reading_bytes;
-}
-
-static bool next_row(void *context, const char **json) {
-    row_feed *feed = context;
-    if (!feed->given->next(feed->given->context, json))
-        return false;
-    return !*json || fits_beside_placement(feed->engine, (int64_t)strlen(*json)) ||
-           engine_unplace(feed->engine, &feed->failure);
-}
-
-bool engine_feed(osp_engine *self, const osp_rows *rows, row_feed *feed, osp_error *error) {
-    if (!rows || (!rows->path && !rows->next))
-        return FAIL(error, OSP_ERROR_USAGE, "no rows were given");
-    *feed = (row_feed){.rows = *rows, .engine = self, .given = rows};
-    if (!rows->path)
-        feed->rows = (osp_rows){.next = next_row, .context = feed};
-    if ((rows->path || !self->encoder || !fits_beside_placement(self, 0)) &&
-        !engine_unplace(self, error))
-        return false;
-    if (!engine_load_text(self, error))
-        return false;
-    feed->memory_bytes = max64(self->budget_bytes - standing_bytes(self), LEAST_READING_BYTES);
-    return true;
-}
-
-bool engine_limit_feed(osp_engine *self, row_feed *feed, osp_error *error) {
-    self->reading_bytes = READER_BYTES;
-    feed->memory_bytes = self->budget_bytes - standing_bytes(self);
-    return least_to_start(self) <= self->budget_bytes ||
-           refuse_budget(self, least_to_start(self), false, error);
-}
-
-bool engine_fed(osp_engine *self, const row_feed *feed, bool done, int64_t least_bytes,
-                osp_error *error) {
-    self->reading_bytes = max64(self->reading_bytes, least_bytes);
-    malloc_trim(0);
-    if (feed->failure.status != OSP_OK)
-        *error = feed->failure;
-    if (!done && error->status == OSP_ERROR_BUDGET && least_bytes > feed->memory_bytes) {
-        osp_error row = *error;
-        (void)refuse_budget(self, least_to_start(self), false, error);
-        error_prefix(error, "%s", row.message);
-    }
-    return done;
-}
-
-static bool assume_samples(osp_engine *self, int64_t rows, samples *assumed, osp_error *error) {
-    int64_t length = engine_max_length(self);
-    *assumed = (samples){.facts = {.rows = rows, .longest_row = length, .tokens = rows * length},
-                         .count = rows,
-                         .most_rows = 1,
-                         .most_tokens = length};
-    buffer_format(&self->assumptions, "%lld rows of %lld tokens", (long long)rows,
-                  (long long)length);
-    return engine_load_text(self, error);
-}
-
-bool engine_read_samples(osp_engine *self, const osp_rows *rows, bool packing, int64_t assumed_rows,
-                         samples *read, osp_error *error) {
-    if (!rows && self->options.dry_run)
-        return assume_samples(self, assumed_rows, read, error);
-    row_feed feed;
-    if (!engine_feed(self, rows, &feed, error))
-        return false;
-    dataset_source source = {&feed.rows, self->encoder, engine_max_length(self), feed.memory_bytes,
-                             .observer = &self->observer};
-    if (rows->path && !(source.threads = pool_open(self->threads, error)))
-        return false;
-    bool done = samples_build(read, &source, packing, self->io, self->spill_folder.text, error);
-    if (source.threads)
-        pool_close(source.threads);
-    return engine_fed(self, &feed, done, read->facts.minimum_memory_bytes, error);
 }

@@ -44,6 +44,27 @@ static void describe_work(const osp_engine *self, buffer *text) {
                   cut.recompute ? ", activations recomputed" : "");
 }
 
+static void describe_ranks(const osp_engine *self, buffer *text) {
+    static const char *const stages[] = {"nothing", "the optimizer and the gradients",
+                                         "the optimizer and the gradients",
+                                         "the optimizer, the gradients and the weights"};
+    const demand *work = &self->plan.demand;
+    job_kind kind = self->planned.kind;
+    int stage = work->geometry.zero_stage;
+    buffer_format(text, "  ranks:    this is one of %d, ", comm_ranks(self->comm));
+    if (kind == JOB_TRAIN)
+        buffer_format(text, "which divide %s (ZeRO stage %d)\n", stages[stage], stage);
+    else
+        buffer_format(text, "which divide %s\n",
+                      kind == JOB_GENERATE ? stage == 3 ? "the weights" : "the prompts"
+                      : stage == 3         ? "the rows and the weights"
+                                           : "the rows");
+    if (work->sent_bytes > 0)
+        buffer_format(text, "  network:  each %s sends %s, and receives as much\n",
+                      kind == JOB_TRAIN ? "step" : "pass",
+                      size_format((int64_t)work->sent_bytes).text);
+}
+
 static void warn_of_writing(const osp_engine *self, buffer *text) {
     disk_facts disk;
     if (self->plan.written_bytes * self->plan.demand.passes > HEAVY_WRITING_BYTES)
@@ -103,6 +124,8 @@ const char *osp_plan_summary(osp_engine *engine) {
     }
     buffer_format(text, ", in %s on %s with %d thread%s\n", dtype_name(job->compute),
                   engine->device->name, engine->threads, engine->threads == 1 ? "" : "s");
+    if (job->kind != JOB_ACCESS && engine->comm)
+        describe_ranks(engine, text);
     if (job->kind != JOB_ACCESS)
         describe_work(engine, text);
     plan_describe(&engine->plan, job->kind == JOB_TRAIN ? "step" : "pass", text);
@@ -158,6 +181,10 @@ static void report_plan(const osp_engine *self, buffer *text) {
     add_integer(text, "quantized_bytes", quantize_disk_bytes(&self->model));
     add_integer(text, "planned_read_bytes_per_pass", (int64_t)chosen->read_bytes);
     add_integer(text, "planned_written_bytes_per_pass", (int64_t)chosen->written_bytes);
+    if (self->comm) {
+        add_integer(text, "zero_stage", cut.zero_stage);
+        add_integer(text, "planned_sent_bytes_per_pass", (int64_t)chosen->demand.sent_bytes);
+    }
     const char *separator = "";
     buffer_append_text(text, ",\n \"state\": {");
     for (int kind = 0; kind < STATE_KINDS; kind++) {
@@ -196,6 +223,27 @@ static void report_gpu(const osp_engine *self, buffer *text) {
     add_integer(text, "gpu_downloaded_bytes", usage.downloaded_bytes);
 }
 
+static void report_ranks(const osp_engine *self, buffer *text) {
+    static const char *const names[] = {[MEASURE_PEAK_MEMORY] = "peak_memory_bytes",
+                                        [MEASURE_DISK_READ] = "disk_read_bytes",
+                                        [MEASURE_DISK_WRITTEN] = "disk_written_bytes",
+                                        [MEASURE_SPILLED] = "spill_bytes",
+                                        [MEASURE_SENT] = "sent_bytes"};
+    if (self->trainer.steps)
+        add_integer(text, "last_step_sent_bytes", self->trainer.step_sent_bytes);
+    buffer_append_text(text, ",\n \"by_rank\": [");
+    for (int rank = 0; rank < comm_ranks(self->comm); rank++) {
+        for (int i = 0; i < COUNT_OF(names); i++)
+            buffer_format(text, "%s\"%s\": %lld",
+                          i      ? ", "
+                          : rank ? ",\n  {"
+                                 : "\n  {",
+                          names[i], (long long)self->by_rank[rank].counts[i]);
+        buffer_append_text(text, "}");
+    }
+    buffer_append_text(text, "]");
+}
+
 static void report_run(const osp_engine *self, buffer *text) {
     add_integer(text, "peak_memory_bytes", peak_resident_bytes());
     add_integer(text, "disk_read_bytes", io_bytes_read(self->io));
@@ -204,6 +252,8 @@ static void report_run(const osp_engine *self, buffer *text) {
     add_real(text, "disk_wait_seconds", store_waited_seconds(self->store));
     if (self->trainer.steps)
         add_integer(text, "last_step_state_bytes", self->trainer.step_state_bytes);
+    if (self->comm)
+        report_ranks(self, text);
     if (self->checkpoint_seconds > 0)
         add_real(text, "last_checkpoint_seconds", self->checkpoint_seconds);
     if (!self->generated.passes)
@@ -223,6 +273,7 @@ const char *osp_report(osp_engine *engine) {
     buffer *text = &engine->text;
     buffer_truncate(text, 0);
     buffer_format(text, "{\"device\": \"%s\"", engine->device->name);
+    add_integer(text, "ranks", comm_ranks(engine->comm));
     add_integer(text, "threads", engine->threads);
     add_integer(text, "parameters", count_parameters(&engine->model, false));
     add_integer(text, "trained_parameters", count_parameters(&engine->model, true));

@@ -134,8 +134,8 @@ static bool export_merged(osp_engine *self, exporter *output, parameter *weight,
 
 static bool export_tensors(osp_engine *self, const export_request *request, float *merging_room,
                            osp_error *error) {
-    exporter *output = export_begin(self->io, request, error);
-    if (!output)
+    exporter *output = NULL;
+    if (engine_leads(self) && !(output = export_begin(self->io, request, error)))
         return false;
     osp_progress progress = {"saving", "bytes", .total = engine_export_bytes(self)};
     // A merge can be done again, but what was trained would be lost.
@@ -154,8 +154,9 @@ static bool export_tensors(osp_engine *self, const export_request *request, floa
         progress.done += tensor_bytes(&form);
         notify_progress(&self->observer, progress);
     }
-    done = done && export_commit(output, error);
-    export_close(output);
+    done = done && (!output || export_commit(output, error));
+    if (output)
+        export_close(output);
     return done;
 }
 
@@ -169,7 +170,7 @@ static bool describe_adapter(const osp_engine *self, json_object **config, osp_e
     return done;
 }
 
-bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {
+bool engine_export(osp_engine *self, const char *folder, osp_error *error) {
     if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error) ||
         (*self->options.tokenizer && !engine_load_text(self, error)))
         return false;
@@ -199,4 +200,8 @@ bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error)
     arena_unmap(&merging);
     buffer_free(&forms);
     return done;
+}
+
+bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {
+    return engine_conclude(self, engine_export(self, folder, error), error);
 }

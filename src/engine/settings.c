@@ -115,21 +115,23 @@ static void merge_batch(merger *self, recipe *result) {
     flag steps_flag = FLAG(self, gradient_accumulation_steps);
     double rows = merge(self, file->micro_batch_size, rows_flag);
     double steps = merge(self, file->accumulation_steps, steps_flag);
-    double total = key_or(file->train_batch_size, rows * steps);
+    double ranks = (double)max64(self->options->ranks, 1);
+    double total = key_or(file->train_batch_size, rows * steps * ranks);
     if (file->micro_batch_size.state != KEY_SET && !rows_flag.given)
-        rows = fmax(1, floor(total / steps));
+        rows = fmax(1, floor(total / steps / ranks));
     else if (file->accumulation_steps.state != KEY_SET && !steps_flag.given)
-        steps = fmax(1, floor(total / rows));
-    if (total != rows * steps)
+        steps = fmax(1, floor(total / rows / ranks));
+    if (total != rows * steps * ranks)
         REJECT(self, OSP_ERROR_INPUT,
                "%s: train_batch_size is %.0f, but must be train_micro_batch_size_per_gpu (%.0f) "
-               "times gradient_accumulation_steps (%.0f) times the number of ranks (1)",
-               source_name(self), total, rows, steps);
+               "times gradient_accumulation_steps (%.0f) times the number of ranks (%.0f)",
+               source_name(self), total, rows, steps, ranks);
     if (!range_holds(RANGE_COUNT, total))
         REJECT(self, OSP_ERROR_USAGE, "a step has %.0f rows, but that must be %s", total,
                range_rule(RANGE_COUNT));
     result->micro_batch_rows = (int64_t)rows;
     result->accumulation_steps = (int64_t)steps;
+    result->step_rows = (int64_t)total;
 }
 
 static adam_settings merge_adam(merger *self) {
@@ -244,6 +246,10 @@ static void merge_recipe(merger *self, dtype type, recipe *result) {
         .seed = options->seed,
         .max_length = options->max_length,
     };
+    if (options->ranks > 1 && self->file->only_for_one_rank)
+        REJECT(self, OSP_ERROR_UNSUPPORTED,
+               "%s: %s would change the result on several ranks, and is not supported; remove it",
+               source_name(self), self->file->only_for_one_rank);
     merge_batch(self, result);
     result->max_grad_norm = merge(self, self->file->gradient_clipping, FLAG(self, max_grad_norm));
     result->adam = merge_adam(self);
@@ -253,7 +259,10 @@ static void merge_recipe(merger *self, dtype type, recipe *result) {
 
 // ---- Placement ----
 
-static void merge_placement(const merger *self, settings *result) {
+static void merge_placement(merger *self, settings *result) {
+    flag stage = FLAG(self, zero_stage);
+    stage.value = stage.given ? stage.value : STAGE_BY_PLAN;
+    result->zero_stage = (int)merge(self, self->file->stage, stage);
     const deepspeed_offload *optimizer = &self->file->offload_optimizer;
     const deepspeed_offload *parameters = &self->file->offload_param;
     result->optimizer_on_disk = key_or(optimizer->device, DEEPSPEED_NONE) == DEEPSPEED_NVME;

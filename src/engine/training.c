@@ -70,14 +70,17 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE,
                     "--quantize is for frozen weights, and full training changes them all; add "
                     "--lora-rank, or leave out --quantize");
-    if (!self->adapter.rank && how->lora.rank && !add_fresh_adapter(self, &how->lora, error))
+    if (!engine_check_same_recipe(self, how, error) ||
+        (!self->adapter.rank && how->lora.rank && !add_fresh_adapter(self, &how->lora, error)))
         return false;
     whole->split_masters = how->compute_type == DTYPE_BF16;
+    whole->shards_state = self->comm && self->settings.zero_stage;
     whole->packs_moments = how->adam.moments == MOMENTS_8BIT;
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
         each->trainable = each->is_factor || !self->adapter.rank;
-        if (model_splits_master(whole, each) && !split_earlier_value(self, each, error))
+        if ((model_splits_master(whole, each) || model_shards(whole, each)) &&
+            !split_earlier_value(self, each, error))
             return false;
         if (!each->source.rows)
             model_make_room(whole, each, false);
@@ -87,8 +90,9 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
 }
 
 bool osp_prepare(osp_engine *self, bool to_train, osp_error *error) {
-    return to_train ? engine_begin_training(self, error)
-                    : engine_load_model(self, SETTINGS_FOR_INFERENCE, error);
+    bool done = to_train ? engine_begin_training(self, error)
+                         : engine_load_model(self, SETTINGS_FOR_INFERENCE, error);
+    return engine_conclude(self, done, error);
 }
 
 workload engine_training_workload(const osp_engine *self, const samples *all,
@@ -123,8 +127,21 @@ static bool begin_stepping(osp_engine *self, osp_error *error) {
 }
 
 // A new placement moves all resident state through the disk, so it leaves room for larger batches.
-static bool place_for_batch(osp_engine *self, const samples *all, osp_error *error) {
-    workload exact = engine_training_workload(self, all, all->count), roomy = exact;
+static bool place_for_batch(osp_engine *self, const samples *own, int64_t *rows_before,
+                            osp_error *error) {
+    enum { ROWS, TOKENS, LONGEST };
+    int64_t most[] = {own->count, own->facts.tokens, own->facts.longest_row};
+    if (!comm_most(self->comm, "the size of a batch", most, COUNT_OF(most), error))
+        return false;
+    if (!most[ROWS])
+        return FAIL(error, OSP_ERROR_INPUT, "no rank has a row with a target token");
+    for (int rank = 0; rank < comm_rank(self->comm); rank++)
+        *rows_before += comm_note(self->comm, rank)->counts[ROWS];
+    samples all = {.facts = {most[ROWS], most[LONGEST], most[TOKENS]},
+                   .count = most[ROWS],
+                   .most_rows = 1,
+                   .most_tokens = most[LONGEST]};
+    workload exact = engine_training_workload(self, &all, all.count), roomy = exact;
     bool again = self->model.job.kind == JOB_TRAIN;
     roomy.rows = max64(exact.rows, again ? self->model.job.rows : 0);
     roomy.longest =
@@ -139,15 +156,17 @@ static bool place_for_batch(osp_engine *self, const samples *all, osp_error *err
 bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp_error *error) {
     double start = monotonic_seconds();
     samples all = {0};
-    self->reading_bytes = 0;
-    bool done = begin_stepping(self, error) &&
-                engine_read_samples(self, rows, false, 0, &all, error) &&
-                place_for_batch(self, &all, error);
+    int64_t rows_before = 0;
+    engine_begin_job(self);
+    bool done = begin_stepping(self, error) && engine_read_own_samples(self, rows, &all, error) &&
+                place_for_batch(self, &all, &rows_before, error);
     batch_clear(&self->batch);
+    self->batch.next_place = rows_before;
     for (int64_t i = 0; done && i < all.count; i++)
         done = batch_add(&self->batch, all.data, i, error);
     samples_close(&all);
-    if (!done || !trainer_step(&self->trainer, &self->model, &self->batch, step, error))
+    done = done && trainer_step(&self->trainer, &self->model, &self->batch, step, error);
+    if (!engine_conclude(self, done, error))
         return false;
     step->seconds = monotonic_seconds() - start;
     if (self->observer.step)
@@ -183,17 +202,18 @@ static path_text without_final_slashes(const char *folder) {
 }
 
 bool osp_save_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
-    if (!begin_stepping(self, error) || !engine_place_for_access(self, 0, error))
-        return false;
+    bool done = begin_stepping(self, error) && engine_place_for_access(self, 0, error);
     run_state run = engine_run_state(self, 0);
-    return checkpoint_save(&run, without_final_slashes(folder).text, error);
+    done = done && checkpoint_save(&run, without_final_slashes(folder).text, error);
+    return engine_conclude(self, done, error);
 }
 
 // A checkpoint can give a frozen weight a value, or take one back, so no placement outlasts it.
 static bool load_verified(osp_engine *self, const char *folder, osp_error *error) {
-    int64_t vocabulary;
-    if (!checkpoint_vocabulary(&self->model, folder, &vocabulary, error) ||
-        !osp_resize_vocabulary(self, vocabulary, error) || !engine_unplace(self, error) ||
+    int64_t vocabulary = 0;
+    if ((engine_leads(self) && !checkpoint_vocabulary(&self->model, folder, &vocabulary, error)) ||
+        !comm_share(self->comm, "a vocabulary", &vocabulary, sizeof vocabulary, error) ||
+        !engine_resize_vocabulary(self, vocabulary, error) || !engine_unplace(self, error) ||
         !checkpoint_make_room(&self->model, folder, error) ||
         !engine_place_for_access(self, 0, error))
         return false;
@@ -203,18 +223,23 @@ static bool load_verified(osp_engine *self, const char *folder, osp_error *error
     return error->status == OSP_ERROR_SYSTEM && engine_give_up(self, error);
 }
 
-bool osp_load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
+static bool load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
     path_text path = without_final_slashes(folder);
     if (!begin_real_training(self, error))
         return false;
     run_state run = engine_run_state(self, 0);
     recipe before = self->trainer.recipe;
     self->trainer.recipe = self->settings.recipe;
-    if (checkpoint_recover(io_queue_calls(self->io), path.text, error) &&
-        checkpoint_verify(&run, path.text, error) &&
-        checkpoint_settle(&self->trainer.recipe, path.text, error) &&
+    if ((!engine_leads(self) || (checkpoint_recover(io_queue_calls(self->io), path.text, error) &&
+                                 checkpoint_verify(&run, path.text, error) &&
+                                 checkpoint_settle(&self->trainer.recipe, path.text, error))) &&
+        comm_share(self->comm, "a recipe", &self->trainer.recipe, sizeof(recipe), error) &&
         load_verified(self, path.text, error))
         return self->settled = true;
     self->trainer.recipe = before;
     return false;
+}
+
+bool osp_load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
+    return engine_conclude(self, load_checkpoint(self, folder, error), error);
 }

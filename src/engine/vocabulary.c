@@ -100,7 +100,7 @@ static bool grow(osp_engine *self, table *tables, int count, int64_t tokens, osp
     return false;
 }
 
-bool osp_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
+bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
     if (self->options.dry_run)
         return FAIL(error, OSP_ERROR_USAGE, "a dry run reads no weights");
     if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error))
@@ -135,4 +135,8 @@ bool osp_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
         notify(&self->observer, "LoRA leaves the new tokens' rows frozen, and an adapter's export "
                                 "does not hold them");
     return true;
+}
+
+bool osp_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
+    return engine_conclude(self, engine_resize_vocabulary(self, tokens, error), error);
 }

@@ -314,6 +314,17 @@ const char *deepspeed_source_name(const char *source) {
     return is_inline(source) ? "the DeepSpeed configuration" : source;
 }
 
+// In DeepSpeed the first leaves the ranks' gradients unaveraged, and the second shrinks the batch.
+static const char *key_for_one_rank(json_object *root) {
+    const char *op = json_object_get_string(json_object_object_get(root, "gradient_allreduce_op"));
+    json_object *parallel = json_object_object_get(root, "tensor_parallel");
+    if (op && !strcmp(op, "sum"))
+        return "gradient_allreduce_op";
+    return json_object_get_int64(json_object_object_get(parallel, "autotp_size")) > 1
+               ? "tensor_parallel.autotp_size"
+               : NULL;
+}
+
 bool deepspeed_read(deepspeed_config *config, const char *source, bool training,
                     const osp_observer *observer, osp_error *error) {
     *config = (deepspeed_config){0};
@@ -323,6 +334,7 @@ bool deepspeed_read(deepspeed_config *config, const char *source, bool training,
     bool ok = (is_inline(source) || read_text(source, &text, error)) &&
               hjson_parse(text.data ? text.data : source, &root, error) &&
               read_block(&self, "", root) && check_together(config, error);
+    config->only_for_one_rank = key_for_one_rank(root);
     if (ok)
         give_notice(&self, deepspeed_source_name(source), observer);
     json_object_put(root);

@@ -163,7 +163,7 @@ const key_rule deepspeed_keys[] = {
     {"torch_autocast", REFUSED_IF_ON},
     {"weight_quantization", REFUSED, ALWAYS},
 
-    // These say how ranks combine gradients, and there is one rank.
+    // These say how ranks combine gradients, which here they do in one way.
     {"communication_data_type", UNNEEDED},
     {"disable_allgather", UNNEEDED},
     {"fp32_allreduce", UNNEEDED},

@@ -229,10 +229,6 @@ static bool run_pass(scheduler *self, double filling_began, osp_error *error) {
 
 // ---- Handing rows out
 
-static bool stopped_by_sink(osp_error *error) {
-    return FAIL(error, OSP_ERROR_STOPPED, "stopped on request");
-}
-
 static bool emit_row(scheduler *self, completion *result, osp_error *error) {
     const generation *job = self->job;
     osp_error problem = {0};
@@ -248,7 +244,7 @@ static bool emit_row(scheduler *self, completion *result, osp_error *error) {
         return true;
     return prompts_read_fields(job->prompts, self->emitted, &self->line, error) &&
            completion_format(result, problem.status ? problem.message : NULL, &self->line, error) &&
-           (job->sink->row(job->sink->context, self->line.data) || stopped_by_sink(error));
+           (job->sink->row(job->sink->context, self->line.data) || stopped_on_request(error));
 }
 
 static bool emit(scheduler *self, osp_error *error) {
@@ -258,7 +254,7 @@ static bool emit(scheduler *self, osp_error *error) {
         size_t fresh = result->clear_bytes - result->shown_bytes;
         if (fresh && sink->text &&
             !sink->text(sink->context, result->text.data + result->shown_bytes, fresh))
-            return stopped_by_sink(error);
+            return stopped_on_request(error);
         result->shown_bytes += fresh;
         if (!result->finish)
             break;

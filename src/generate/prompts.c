@@ -97,16 +97,20 @@ void prompts_close(prompts *self) {
     self->records = NULL;
 }
 
+static int64_t record_of(const prompts *self, int64_t index) {
+    return 2 * (self->first + index * (self->skipped + 1));
+}
+
 bool prompts_read_head(prompts *self, int64_t index, prompt_head *head, osp_error *error) {
-    return spool_read_part(self->records, 2 * index, 0, head, sizeof *head, error);
+    return spool_read_part(self->records, record_of(self, index), 0, head, sizeof *head, error);
 }
 
 bool prompts_read_ids(prompts *self, int64_t index, int32_t *ids, int64_t tokens,
                       osp_error *error) {
-    return spool_read_part(self->records, 2 * index, sizeof(prompt_head), ids,
+    return spool_read_part(self->records, record_of(self, index), sizeof(prompt_head), ids,
                            tokens * (int64_t)sizeof *ids, error);
 }
 
 bool prompts_read_fields(prompts *self, int64_t index, buffer *json, osp_error *error) {
-    return spool_read(self->records, 2 * index + 1, json, error);
+    return spool_read(self->records, record_of(self, index) + 1, json, error);
 }

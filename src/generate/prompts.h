@@ -6,6 +6,7 @@
 
 typedef struct {
     spool *records;
+    int64_t first, skipped; // of a rank's share: where it starts, and how many lie between two
     int64_t count, tokens;
     int64_t longest;              // of those that fit the context
     int64_t longest_bytes;        // of a row's own fields, as JSON

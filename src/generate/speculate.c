@@ -82,8 +82,21 @@ static bool run_draft(scheduler *self, osp_error *error) {
     return true;
 }
 
+// Ranks that share a pass must make the same guesses, whatever their clocks say.
+static bool agree_on_seconds(scheduler *self, osp_error *error) {
+    comm *ranks = self->job->guess && model_is_in_step(self->model) ? self->model->comm : NULL;
+    double seconds[] = {self->decode_seconds, self->draft_seconds};
+    if (!comm_sum(ranks, "timing passes", seconds, COUNT_OF(seconds), error))
+        return false;
+    self->decode_seconds = seconds[0] / comm_ranks(ranks);
+    self->draft_seconds = seconds[1] / comm_ranks(ranks);
+    return true;
+}
+
 bool speculate(scheduler *self, osp_error *error) {
     int64_t decoding = 0;
+    if (!agree_on_seconds(self, error))
+        return false;
     for (int64_t i = 0; self->job->guess && i < self->seat_count; i++)
         decoding += is_decoding(&self->seats[i]);
     // One more token slows a pass by its compute time, in which every row would have made progress.

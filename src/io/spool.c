@@ -171,3 +171,22 @@ bool spool_read(spool *self, int64_t index, buffer *record, osp_error *error) {
     void *room = buffer_extend(record, (size_t)bytes);
     return buffer_check(record, error) && spool_read_part(self, index, 0, room, bytes, error);
 }
+
+bool spool_mirror(spool *self, bool is_original, spool_carrier *carry, void *context,
+                  osp_error *error) {
+    tape *tapes[] = {&self->data, &self->ends};
+    char block[2 * INDEX_BLOCK_BYTES];
+    for (int i = 0; i < COUNT_OF(tapes); i++) {
+        int64_t size = tapes[i]->size;
+        if (!carry(context, &size, sizeof size, error))
+            return false;
+        for (int64_t offset = 0; offset < size; offset += (int64_t)sizeof block) {
+            int64_t bytes = min64(sizeof block, size - offset);
+            if ((is_original && !tape_read(self, tapes[i], offset, block, bytes, error)) ||
+                !carry(context, block, bytes, error) ||
+                (!is_original && !tape_write(self, tapes[i], block, bytes, error)))
+                return false;
+        }
+    }
+    return true;
+}

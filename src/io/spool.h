@@ -25,3 +25,9 @@ bool spool_read_part(spool *self, int64_t index, int64_t offset, void *data, int
                      osp_error *error);
 // Replaces what `record` holds.
 bool spool_read(spool *self, int64_t index, buffer *record, osp_error *error);
+
+// Makes an empty spool the copy of one in another process. Both call this; `carry` is given the
+// original's bytes there, and has to fill them in here.
+typedef bool spool_carrier(void *context, void *data, int64_t bytes, osp_error *error);
+bool spool_mirror(spool *self, bool is_original, spool_carrier *carry, void *context,
+                  osp_error *error);

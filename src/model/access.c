@@ -1,12 +1,15 @@
-// Rows of a parameter's value or moments, to and from the host, a few at a time.
-#include "model/pass.h"
+// Rows of a parameter's value or moments, to and from the host, a few at a time. With ranks, they
+// go between their owners and rank 0.
+#include "model/exchange.h"
 
 typedef struct {
     model *model;
     const row_transfer *request;
-    bool write, fresh; // fresh: the tensors hold nothing yet, so every tile is written
-    int64_t first_tile, tile_rows;
-    bool failed;
+    bool write, fresh;    // fresh: the tensors hold nothing yet, so every tile is written
+    const tensor *layout; // any that is cut up like the part
+    int64_t first_tile;
+    bool shared, travels; // the ranks divide the rows; rows go from rank to rank
+    bool to_all, failed;
     osp_error *error;
 } access_run;
 
@@ -27,25 +30,67 @@ static master master_rows(master whole, int64_t first, int64_t count) {
                     whole.rest.columns ? matrix_rows(whole.rest, first, count) : NO_MATRIX};
 }
 
-static void move_rows(pass *p, access_run *run, master held, int64_t first_row) {
+static void read_rows(pass *p, access_run *run, int owner, master held, matrix host,
+                      int64_t first_row) {
     const row_transfer *request = run->request;
-    int64_t rows = held.weight.rows, columns = held.weight.columns;
-    matrix staged = matrix_dense(p->space->transfer, request->type, rows, columns);
-    matrix host = matrix_dense(p->space->host_transfer, request->type, rows, columns);
-    if (!run->write) {
+    comm *ranks = run->model->comm;
+    matrix staged = matrix_dense(p->space->transfer, host.type, host.rows, host.columns);
+    if (owner == comm_rank(ranks)) {
         if (held.rest.columns)
             OP(p, master_load, staged, held);
         else
             OP(p, convert, staged, held.weight);
-        OP(p, download, host.data, staged.data, rows * host.stride_bytes);
+        OP(p, download, host.data, staged.data, packed_bytes(host));
     }
-    run->failed = !request->handle(request->context, first_row, host, run->error);
-    if (run->write && !run->failed) {
-        OP(p, upload, staged.data, host.data, rows * host.stride_bytes);
-        if (held.rest.columns)
-            OP(p, master_store, held, staged);
-        else
-            OP(p, convert, held.weight, staged);
+    if (run->travels && run->to_all)
+        comm_broadcast(ranks, owner, host.data, packed_bytes(host));
+    else if (run->travels)
+        comm_hand_over(ranks, owner, 0, host.data, packed_bytes(host));
+    if (!run->failed && (run->to_all || !comm_rank(ranks)))
+        run->failed = !request->handle(request->context, first_row, host, run->error);
+}
+
+static void write_rows(pass *p, access_run *run, int owner, master held, matrix host,
+                       int64_t first_row) {
+    const row_transfer *request = run->request;
+    comm *ranks = run->model->comm;
+    matrix staged = matrix_dense(p->space->transfer, host.type, host.rows, host.columns);
+    if (!run->failed && !comm_rank(ranks))
+        run->failed = !request->handle(request->context, first_row, host, run->error);
+    if (run->shared)
+        comm_hand_over(ranks, 0, owner, host.data, packed_bytes(host));
+    else
+        comm_broadcast(ranks, 0, host.data, packed_bytes(host));
+    if (run->failed || owner != comm_rank(ranks))
+        return;
+    OP(p, upload, staged.data, host.data, packed_bytes(host));
+    if (held.rest.columns)
+        OP(p, master_store, held, staged);
+    else
+        OP(p, convert, held.weight, staged);
+}
+
+// Rows [from, to) of a tile.
+static void move_rows(pass *p, access_run *run, int64_t tile, master held, int64_t from,
+                      int64_t to) {
+    comm *ranks = run->model->comm;
+    if (run->travels &&
+        (run->failed = !comm_meet(ranks, "moving rows", (rank_note){0}, run->error)))
+        return;
+    int64_t columns = held.weight.columns, most = p->space->transfer_elements / columns;
+    for (int rank = 0; rank < (run->shared ? comm_ranks(ranks) : 1); rank++) {
+        int owner = run->shared ? rank : comm_rank(ranks);
+        portion owned = run->shared ? tensor_share(run->layout, tile, rank, comm_ranks(ranks))
+                                    : (portion){0, to};
+        int64_t end = min64(to, owned.first + owned.count);
+        for (int64_t row = max64(from, owned.first); row < end; row += most) {
+            int64_t count = min64(most, end - row);
+            (run->write ? write_rows : read_rows)(
+                p, run, owner,
+                owner == comm_rank(ranks) ? master_rows(held, row - owned.first, count) : held,
+                matrix_dense(p->space->host_transfer, run->request->type, count, columns),
+                tile * run->layout->tile_rows + row);
+        }
     }
 }
 
@@ -54,8 +99,8 @@ static void access_tile(void *context, int64_t stage) {
     const row_transfer *request = run->request;
     parameter *target = request->target;
     pass p = pass_begin(run->model);
-    int64_t tile = run->first_tile + stage, start = tile * run->tile_rows;
-    int64_t rows = min64(run->tile_rows, target->shape.rows - start);
+    int64_t tile = run->first_tile + stage, start = tile * run->layout->tile_rows;
+    int64_t rows = tensor_tile_rows(run->layout, tile);
     int64_t from = max64(request->first_row - start, 0);
     int64_t to = min64(request->first_row + request->rows - start, rows);
     bool whole = from == 0 && to == rows;
@@ -66,13 +111,12 @@ static void access_tile(void *context, int64_t stage) {
     tensor *plain = plain_tensor(run);
     master held = plain ? (master){.weight = store_acquire(p.store, plain, tile, access)}
                         : master_acquire(&p, target, tile, access);
-    if (run->fresh && !whole) {
+    if (run->fresh && !whole && held.weight.rows) {
         OP(&p, master_store, held, store_acquire(p.store, &target->source, tile, ACCESS_READ));
         store_release(p.store, &target->source, tile);
     }
-    int64_t piece = p.space->transfer_elements / held.weight.columns;
-    for (int64_t row = from; row < to && !p.rehearsing && !run->failed; row += piece)
-        move_rows(&p, run, master_rows(held, row, min64(piece, to - row)), start + row);
+    if (!p.rehearsing)
+        move_rows(&p, run, tile, held, from, to);
     if (plain)
         store_release(p.store, plain, tile);
     else
@@ -83,35 +127,45 @@ static bool has_failed(void *context) {
     return ((access_run *)context)->failed;
 }
 
-static bool transfer(model *self, const row_transfer *request, bool write, osp_error *error) {
+static bool transfer(model *self, const row_transfer *request, bool write, bool to_all,
+                     osp_error *error) {
     if (!model_flush(self, error))
         return false;
     parameter *target = request->target;
     access_run run = {.model = self,
                       .request = request,
                       .write = write,
+                      .to_all = to_all,
                       .fresh = write && request->part == PART_VALUE && !target->has_value,
-                      .tile_rows =
-                          (target->source.rows ? &target->source : &target->weight)->tile_rows,
+                      .layout = target->source.rows ? &target->source : &target->weight,
                       .error = error};
-    run.first_tile = run.fresh ? 0 : request->first_row / run.tile_rows;
+    run.shared = (plain_tensor(&run) ? plain_tensor(&run) : &target->weight)->shard.ranks;
+    run.travels = self->comm && (run.shared || write);
+    if (!run.travels && !to_all && comm_rank(self->comm))
+        return true;
+    run.first_tile = run.fresh ? 0 : request->first_row / run.layout->tile_rows;
     int64_t end = divide_up(run.fresh ? target->shape.rows : request->first_row + request->rows,
-                            run.tile_rows);
+                            run.layout->tile_rows);
     osp_error failure;
     if (store_run(self->store, end - run.first_tile, access_tile, &run,
                   &(osp_observer){.context = &run, .should_stop = has_failed}, &failure))
-        return true;
-    if (failure.status != OSP_ERROR_STOPPED)
+        return !run.travels || comm_meet(self->comm, "having moved rows", (rank_note){0}, error);
+    if (!run.failed || store_has_failed(self->store))
         *error = failure;
     return false;
 }
 
 bool model_read(model *self, const row_transfer *request, osp_error *error) {
-    return transfer(self, request, false, error);
+    return transfer(self, request, false, false, error);
+}
+
+bool model_read_on_all_ranks(model *self, const row_transfer *request, osp_error *error) {
+    return transfer(self, request, false, true, error);
 }
 
 bool model_write(model *self, const row_transfer *request, osp_error *error) {
-    if (!transfer(self, request, true, error))
+    forget_copies(self);
+    if (!transfer(self, request, true, false, error))
         return false;
     if (request->part == PART_VALUE)
         request->target->has_value = true;

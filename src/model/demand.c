@@ -23,6 +23,7 @@ enum {
 // Parameters that every token is multiplied by.
 typedef struct {
     double blocks, head;
+    double outputs;      // of the blocks' weights
     double trained;      // share of them
     int64_t block_tiles; // of the largest block
 } work_sizes;
@@ -39,6 +40,7 @@ static work_sizes measure_work(const model *self) {
                 &self->parameters[i < each->input_count ? each->inputs[i].weight
                                                         : each->output.weight];
             sizes.blocks += (double)(weight->shape.rows * weight->shape.columns);
+            sizes.outputs += (double)parameter_outputs(weight);
             tiles += parameter_tiles(weight);
         }
         sizes.block_tiles = max64(sizes.block_tiles, tiles);
@@ -68,6 +70,41 @@ double model_token_weights(const model *self) {
 
 double model_token_seconds(const model *self) {
     return 2 * model_token_weights(self) / nominal_flops(self);
+}
+
+// A rank sends its rows of a tile to each of the others, and their rows of a gradient.
+static double sent_bytes(const model *self, double elements) {
+    double ranks = comm_ranks(self->comm);
+    return elements * (double)dtype_bytes(self->job.compute) * (ranks - 1) / ranks;
+}
+
+// Weights that ranks share are read to be gathered, and it is their copies that are read again.
+static void weigh_sharing(const model *self, demand *offer, double groups) {
+    work_sizes sizes = measure_work(self);
+    state_demand *states = offer->states, *copies = &states[STATE_GATHERED];
+    int stage = offer->geometry.zero_stage;
+    double all = sizes.blocks + sizes.head, trained = 0;
+    for (int i = 0; i < self->parameter_count; i++) {
+        const parameter *each = &self->parameters[i];
+        trained += each->trainable ? (double)(each->shape.rows * each->shape.columns) : 0;
+    }
+    offer->sent_bytes = sent_bytes(self, stage < 3 ? 2 * trained : trained + 2 * all);
+    if (!stage)
+        return;
+    copies->moved = states[STATE_WEIGHTS].moved;
+    copies->moved_when_held = states[STATE_WEIGHTS].moved_when_held;
+    copies->holding_slots = states[STATE_WEIGHTS].holding_slots;
+    for (state_kind kind = stage < 3 ? STATE_WEIGHTS : STATE_FROZEN; kind <= STATE_WEIGHTS;
+         kind++) {
+        states[kind].moved.reads = stage < 3 ? 1 : 2;
+        states[kind].holding_slots = 0;
+    }
+    if (stage < 3)
+        return;
+    double scale = (double)dtype_bytes(self->job.compute) / (double)max64(copies->bytes, 1);
+    copies->moved = (traffic){scale * fmax(copies->moved.reads - 2, 0) * all,
+                              scale * (2 * sizes.blocks + (groups > 1 ? sizes.head : 0))};
+    copies->holding_slots = 0;
 }
 
 static void weigh_training(const model *self, demand *offer) {
@@ -110,6 +147,8 @@ static void weigh_training(const model *self, demand *offer) {
     double visits = filled * 2 * self->shape.block_count;
     states[STATE_ACTIVATIONS].moved = (traffic){filled, filled};
     states[STATE_STREAM].moved = (traffic){visits, visits};
+    if (self->comm)
+        weigh_sharing(self, offer, groups);
 }
 
 static void weigh_inference(const model *self, demand *offer) {
@@ -137,13 +176,21 @@ static void weigh_inference(const model *self, demand *offer) {
     }
     offer->multiplications = (tokens * sizes.blocks + scored * sizes.head) / offer->passes;
     offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / offer->passes);
+    if (self->workspace->in_step && job->kind == JOB_EVALUATE)
+        offer->sent_bytes = sent_bytes(self, sizes.blocks + sizes.head);
+    if (self->workspace->in_step && job->kind == JOB_GENERATE) {
+        offer->compute_seconds /= comm_ranks(self->comm);
+        offer->sent_bytes = sent_bytes(
+            self,
+            (tokens * sizes.outputs + 2 * scored * (double)self->shape.vocabulary) / offer->passes);
+    }
     offer->states[STATE_FROZEN].moved = offer->states[STATE_WEIGHTS].moved = (traffic){1, 0};
 }
 
 static bool stays_off_gpu(const model *self, state_kind kind) {
     const workload *job = &self->job;
     if (kind > STATE_GRADIENTS)
-        return false;
+        return kind == STATE_GATHERED && job->parameters_off_gpu && self->geometry.zero_stage < 3;
     if (job->kind == JOB_ACCESS)
         return true;
     if (kind >= STATE_MASTER)
@@ -158,7 +205,8 @@ static bool consider(model *self, geometry cut, plan *best, osp_error *error) {
     static const int slots_in_use[STATE_KINDS] = {
         [STATE_FROZEN] = 2,  [STATE_WEIGHTS] = 3,     [STATE_MASTER] = 1,
         [STATE_MOMENTS] = 2, [STATE_GRADIENTS] = 2,   [STATE_ACCUMULATORS] = 1,
-        [STATE_STREAM] = 1,  [STATE_ACTIVATIONS] = 1, [STATE_KV] = 1};
+        [STATE_STREAM] = 1,  [STATE_ACTIVATIONS] = 1, [STATE_KV] = 1,
+        [STATE_GATHERED] = 1};
     const workload *job = &self->job;
     const workspace *space = self->workspace;
     tensor_set set;
@@ -175,9 +223,12 @@ static bool consider(model *self, geometry cut, plan *best, osp_error *error) {
     store_measure(self->store, set, &offer);
     for (state_kind kind = 0; kind < STATE_KINDS; kind++) {
         state_demand *state = &offer.states[kind];
-        state->least_slots = state->tile_bytes ? slots_in_use[kind] : 0;
-        bool asked = kind <= STATE_WEIGHTS ? job->parameters_on_disk
-                                           : kind <= STATE_GRADIENTS && job->optimizer_on_disk;
+        // A reduction may end while a norm holds its two.
+        int in_use = slots_in_use[kind] + (kind == STATE_GRADIENTS && self->comm);
+        state->least_slots = state->tile_bytes ? in_use : 0;
+        bool asked = kind <= STATE_WEIGHTS || (kind == STATE_GATHERED && cut.zero_stage < 3)
+                         ? job->parameters_on_disk
+                         : kind <= STATE_GRADIENTS && job->optimizer_on_disk;
         // Access goes through everything once, so keeping any of it would gain nothing.
         state->on_disk =
             state->tile_bytes && (asked || (job->kind == JOB_ACCESS && kind <= STATE_MOMENTS));
@@ -205,10 +256,13 @@ static int64_t largest_tile(const model *self) {
 }
 
 static bool consider_tiles(model *self, geometry cut, plan *best, osp_error *error) {
-    for (cut.tile_elements = largest_tile(self); cut.tile_elements >= SMALLEST_TILE;
-         cut.tile_elements /= 2)
-        if (!consider(self, cut, best, error))
-            return false;
+    int highest = self->comm ? self->job.zero_stage : 0;
+    int lowest = self->comm && self->job.picks_stage ? 2 : highest;
+    for (cut.zero_stage = lowest; cut.zero_stage <= highest; cut.zero_stage++)
+        for (cut.tile_elements = largest_tile(self); cut.tile_elements >= SMALLEST_TILE;
+             cut.tile_elements /= 2)
+            if (!consider(self, cut, best, error))
+                return false;
     return true;
 }
 

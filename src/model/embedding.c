@@ -1,5 +1,5 @@
 // From token ids to the stream, and from the stream's gradient back into the tables' rows.
-#include "model/pass.h"
+#include "model/exchange.h"
 
 #include <stdlib.h>
 
@@ -14,7 +14,7 @@ bool is_lookup_only(const model *self, const parameter *which) {
            which != &self->parameters[self->shape.head.weight];
 }
 
-static int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token) {
+int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token) {
     return kind == TABLE_TOKENS ? row->ids[token]
                                 : row->position + token + self->shape.embedding.position_offset;
 }
@@ -56,7 +56,10 @@ static void look_up(pass *p, table_kind kind, matrix to) {
         return;
     int32_t *rows = p->space->host_rows;
     int64_t count = table_rows_used(p->model, kind, p->chunk.rows, p->chunk.count, rows);
-    matrix values = look_up_rows(p, table_of(p->model, kind), rows, count);
+    parameter *table = table_of(p->model, kind);
+    matrix values = updated_value(p->model, table)->shard.ranks
+                        ? look_up_fetched(p, kind, rows, count)
+                        : look_up_rows(p, table, rows, count);
     OP(p, gather_rows, to, values, index_among(p, kind, rows, count, -1));
 }
 
@@ -113,6 +116,8 @@ void embedding_sweep(pass *p, int64_t part, int64_t parts) {
         int64_t tiles = parameter_tiles(table);
         for (int64_t tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
             apply_update(p, table, tile);
+            if (!tensor_held(&table->gradient, tile).count)
+                continue;
             OP(p, zero, store_acquire(p->store, &table->gradient, tile, ACCESS_REPLACE));
             store_release(p->store, &table->gradient, tile);
         }
@@ -140,8 +145,11 @@ void embedding_backward_to_tokens(pass *p) {
 }
 
 // The rows hold zeros, or a tied head's gradient, whose squares have been counted already.
-void table_backward(pass *p, table_kind kind, const int32_t *rows, int64_t count, int64_t chunks) {
+void table_backward(pass *p, table_kind kind, int64_t part, int64_t chunks) {
     const architecture *shape = &p->model->shape;
+    int64_t limit = p->model->geometry.chunk_tokens; // of rows in the table buffers
+    int64_t count = min64(limit, p->space->rows_used[kind] - part * limit);
+    const int32_t *rows = p->space->looked_up[kind] + part * limit;
     parameter *table = table_of(p->model, kind);
     int32_t padding = kind == TABLE_TOKENS ? shape->embedding.padding_id : -1;
     matrix sums = matrix_dense(p->space->table.other, DTYPE_F32, count, table->shape.columns);
@@ -154,9 +162,11 @@ void table_backward(pass *p, table_kind kind, const int32_t *rows, int64_t count
     }
     if (kind == TABLE_TOKENS && shape->embedding.scale != 1)
         OP(p, scale, sums, sums, shape->embedding.scale);
+    if (p->model->comm && !(sums = reduce_rows(p, table, &rows, sums)).rows)
+        return;
 
     matrix stored =
-        matrix_dense(p->space->table.gradient, table->gradient.type, count, sums.columns);
+        matrix_dense(p->space->table.gradient, table->gradient.type, sums.rows, sums.columns);
     store_read_rows(p->store, &table->gradient, rows, stored);
     OP(p, sum_squares, squares_of(p, table) + 1, stored, -1);
     OP(p, add, stored, stored, sums);

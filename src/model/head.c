@@ -8,9 +8,8 @@
 
 // Tokens are scored in pairs, so that the weight's gradient pairs them alike in every chunk.
 static bool is_scored(const sequence *row, int32_t token) {
-    if (!row->targets)
-        return token >= row->count - row->wanted;
-    return row->targets[token & ~1] >= 0 || row->targets[token | 1] >= 0;
+    return token >= row->count - row->wanted ||
+           (row->targets && (row->targets[token & ~1] >= 0 || row->targets[token | 1] >= 0));
 }
 
 int64_t head_scored_tokens(const sequence *row) {
@@ -116,12 +115,13 @@ static void scan_vocabulary(pass *p, matrix hidden) {
 static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, double *loss) {
     const loss_state *state = p->space->host_states;
     OP(p, download, p->space->host_states, p->space->head.states, scored * (int64_t)sizeof *state);
-    const sequence *last = p->space->chunks[end - 1].rows + p->space->chunks[end - 1].count;
-    for (const sequence *row = p->space->chunks[first].rows; row < last; row++) {
-        for (int32_t token = 0; token < row->count; token++) {
-            if (row->targets[token] >= 0)
-                *loss += (double)state->maximum - state->target_logit + log(state->sum);
-            state += is_scored(row, token);
+    for (const chunk *each = p->space->chunks + first; each < p->space->chunks + end; each++) {
+        for (const sequence *row = each->rows; row < each->rows + each->count; row++) {
+            for (int32_t token = 0; token < row->count; token++) {
+                if (row->targets[token] >= 0)
+                    *loss += (double)state->maximum - state->target_logit + log(state->sum);
+                state += is_scored(row, token);
+            }
         }
     }
 }

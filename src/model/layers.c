@@ -1,5 +1,5 @@
 // Projections and norms, a tile at a time.
-#include "model/pass.h"
+#include "model/exchange.h"
 
 static unsigned accumulating(bool accumulate) {
     return accumulate ? MATMUL_ACCUMULATE : 0;
@@ -7,6 +7,10 @@ static unsigned accumulating(bool accumulate) {
 
 // y = x W', or x W where the weight is transposed. A tile is a run of outputs, or then of inputs.
 static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+    if (p->model->job.kind == JOB_GENERATE && multiplied_tensor(p->model, weight)->shard.ranks) {
+        multiply_in_shares(p, weight, y, accumulate, x);
+        return;
+    }
     for (int64_t tile = 0, row = 0; tile < parameter_tiles(weight); tile++) {
         matrix w = weight_acquire(p, weight, tile);
         if (weight->transposed && !weight->is_quantized)

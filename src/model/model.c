@@ -1,5 +1,5 @@
 #include "base/quantized.h"
-#include "model/pass.h"
+#include "model/exchange.h"
 
 #include <stdlib.h>
 
@@ -83,25 +83,40 @@ bool model_splits_master(const model *self, const parameter *which) {
     return self->split_masters && which->trainable && !which->shape.vector && !which->is_factor;
 }
 
+// Gathering a vector would cost more than keeping it.
+bool model_shards(const model *self, const parameter *which) {
+    return self->shards_state && which->trainable && !which->shape.vector;
+}
+
+tensor new_state(model *self, const parameter *owner, state_kind kind, dtype type,
+                 int64_t columns) {
+    const parameter_shape *shape = &owner->shape;
+    if (!model_shards(self, owner))
+        return store_new_tensor(self->store, kind, type, shape->rows, columns);
+    return store_new_shard(self->store, kind, type, shape->rows, columns,
+                           shared_tile_rows(self, shape->rows, shape->columns),
+                           comm_rank(self->comm), comm_ranks(self->comm));
+}
+
 int model_moment_tensors(const model *self, const parameter *which) {
     bool small = which->shape.vector || which->is_factor || which->shape.columns < PACKED_BLOCK;
     return self->packs_moments && !small ? 1 : 2;
 }
 
 void model_make_room(model *self, parameter *target, bool moments) {
-    int64_t rows = target->shape.rows, columns = target->shape.columns;
+    int64_t columns = target->shape.columns;
     int count = model_moment_tensors(self, target);
     for (int i = 0; i < count && moments && !target->moments[i].rows; i++)
         target->moments[i] =
-            store_new_tensor(self->store, STATE_MOMENTS, count == 1 ? DTYPE_BF16 : DTYPE_F32, rows,
-                             round_up(columns, count == 1 ? PACKED_BLOCK : 1));
+            new_state(self, target, STATE_MOMENTS, count == 1 ? DTYPE_BF16 : DTYPE_F32,
+                      round_up(columns, count == 1 ? PACKED_BLOCK : 1));
     if (target->weight.rows)
         return;
     bool split = model_splits_master(self, target);
     target->weight =
-        store_new_tensor(self->store, STATE_WEIGHTS, split ? DTYPE_BF16 : DTYPE_F32, rows, columns);
+        new_state(self, target, STATE_WEIGHTS, split ? DTYPE_BF16 : DTYPE_F32, columns);
     if (split)
-        target->rest = store_new_tensor(self->store, STATE_MASTER, DTYPE_BF16, rows, columns);
+        target->rest = new_state(self, target, STATE_MASTER, DTYPE_BF16, columns);
 }
 
 void model_forget_moments(model *self) {

@@ -9,6 +9,21 @@ enum {
     LARGEST_CHUNK = 8192,          // tokens, unless a row is longer: more gains nothing
 };
 
+// A stage is called to rehearse it and to run it; with ranks, first also to survey it. What stages
+// keep track of is kept for each turn.
+typedef enum { TURN_RUN, TURN_REHEARSAL, TURN_SURVEY, TURNS } turn;
+
+typedef struct {
+    const struct parameter *of;
+    int64_t tiles;
+} copy_contents;
+
+// Whole tiles of a weight that ranks share.
+typedef struct {
+    tensor tiles;
+    copy_contents holds[TURNS];
+} gathered_copy;
+
 typedef struct parameter {
     parameter_shape shape;
     bool trainable;
@@ -23,7 +38,8 @@ typedef struct parameter {
     // Of the current placement.
     bool is_quantized; // products use `quantized`; looking rows up still uses the source
     tensor gradient, own_accumulator, *accumulator;
-    int64_t updated_tiles[2]; // by the pending update: in the run, and in its rehearsal
+    gathered_copy own_copy, *copy;
+    int64_t updated_tiles[TURNS]; // by the pending update
 } parameter;
 
 static inline int64_t parameter_outputs(const parameter *self) {
@@ -32,7 +48,7 @@ static inline int64_t parameter_outputs(const parameter *self) {
 
 typedef enum { JOB_GENERATE, JOB_EVALUATE, JOB_TRAIN, JOB_ACCESS } job_kind;
 
-// Bounds on a job. A placement serves any work within them.
+// Bounds on one rank's part of a job. A placement serves any work within them.
 typedef struct {
     job_kind kind;
     dtype compute;
@@ -41,6 +57,8 @@ typedef struct {
     int64_t most_batch;   // generation: prompts in flight; 0 leaves it to the plan
     int64_t guesses;      // generation: most guessed tokens that follow a row in a pass
     bool evaluates;       // training: rows are also scored between steps
+    int zero_stage;       // with other ranks; where the plan picks, the highest that it may
+    bool picks_stage;
     bool recompute, optimizer_on_disk, parameters_on_disk;
     bool optimizer_off_gpu, parameters_off_gpu, unpinned;
 
@@ -56,11 +74,12 @@ typedef struct {
     architecture shape;
     store *store;
     backend *device;
+    comm *comm;            // NULL without other ranks
     parameter *parameters; // the architecture's, in its order, then LoRA factors
     int parameter_count;
     float lora_scale, lora_dropout;
-    bool split_masters; // set before any parameter gets a value of its own
-    bool packs_moments; // and this before any gets moments
+    bool split_masters, shards_state; // set before any parameter gets a value of its own
+    bool packs_moments;               // and this before any gets moments
 
     // An update waits here until each tile is next used. [1] is for parameters that decay.
     bool update_pending;
@@ -85,6 +104,8 @@ bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error);
 void model_make_room(model *self, parameter *target, bool moments);
 // Whether a value of the parameter's own is kept in two halves.
 bool model_splits_master(const model *self, const parameter *which);
+// Whether the ranks divide that value, its moments and its gradient.
+bool model_shards(const model *self, const parameter *which);
 // 1 where both moments are packed into the first tensor, and otherwise 2.
 int model_moment_tensors(const model *self, const parameter *which);
 // Drops the moments. The model must not be placed.
@@ -97,6 +118,8 @@ bool model_plan(model *self, const workload *job, plan *chosen, osp_error *error
 bool model_place(model *self, const workload *job, const plan *chosen, osp_error *error);
 // Applies the pending update, saves what has to last, and gives the memory back.
 bool model_unplace(model *self, osp_error *error);
+// Whether every rank has to take part in every pass, if need be with no rows.
+bool model_is_in_step(const model *self);
 int64_t model_kv_pages(const model *self);
 // How many tokens of a pass can have logits.
 int64_t model_logit_rows(const model *self);
@@ -131,6 +154,7 @@ void model_logits(model *self, int64_t index, float *host_logits);
 bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
                  const osp_observer *observer, osp_error *error);
 
+// Over all ranks.
 typedef struct {
     double loss;    // summed over the targets
     double squares; // of all gradients
@@ -160,5 +184,7 @@ typedef struct {
 } row_transfer;
 
 // Both need a placement for training or for access, and flush first. Moments are written whole.
+// All ranks make the call, and only rank 0's handler hears of it.
 bool model_read(model *self, const row_transfer *request, osp_error *error);
+bool model_read_on_all_ranks(model *self, const row_transfer *request, osp_error *error);
 bool model_write(model *self, const row_transfer *request, osp_error *error);

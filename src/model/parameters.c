@@ -2,7 +2,7 @@
 //
 // Clipping needs every gradient before any update. So a step only stores its gradients, and each
 // tile is updated when it is next used, while the disk's work on it hides behind that pass.
-#include "model/pass.h"
+#include "model/exchange.h"
 
 #include <assert.h>
 
@@ -72,11 +72,13 @@ static bool has_state_on_gpu(const pass *p, const parameter *self, int64_t index
 
 // It runs where the tile's state is, since that is six times the size of its weights.
 void apply_update(pass *p, parameter *self, int64_t index) {
-    int64_t *updated = &self->updated_tiles[p->rehearsing];
-    if (!awaits_update(p, self) || index < *updated)
+    int64_t *updated = &self->updated_tiles[p->turn];
+    if (!awaits_update(p, self) || index < *updated || p->turn == TURN_SURVEY)
         return;
     assert(index == *updated);
     ++*updated;
+    if (!tensor_held(&self->weight, index).count)
+        return;
 
     pass there = *p;
     if (!has_state_on_gpu(p, self, index))
@@ -89,31 +91,44 @@ void finish_update(model *self) {
     for (int i = 0; self->update_pending && i < self->parameter_count; i++) {
         parameter *each = &self->parameters[i];
         if (each->trainable) {
-            assert(each->updated_tiles[0] == parameter_tiles(each));
+            assert(each->updated_tiles[TURN_RUN] == parameter_tiles(each));
             each->has_value = each->has_moments = true;
-            each->updated_tiles[0] = each->updated_tiles[1] = 0;
+            each->updated_tiles[TURN_RUN] = each->updated_tiles[TURN_REHEARSAL] = 0;
         }
     }
     self->update_pending = false;
 }
 
-// Where the tiles are that have had the pending update.
-static tensor *updated_value(const pass *p, parameter *self) {
-    return self->has_value || awaits_update(p, self) ? &self->weight : &self->source;
+tensor *updated_value(const model *owner, parameter *self) {
+    bool own = self->has_value || !self->source.rows || (owner->update_pending && self->trainable);
+    return own ? &self->weight : &self->source;
+}
+
+tensor *multiplied_tensor(const model *owner, const parameter *self) {
+    parameter *same = &owner->parameters[self - owner->parameters];
+    return self->is_quantized ? &same->quantized : updated_value(owner, same);
 }
 
 matrix weight_acquire(pass *p, parameter *self, int64_t index) {
-    if (self->is_quantized) {
-        matrix w = store_acquire(p->store, &self->quantized, index, ACCESS_READ);
-        w.rows = min64(w.rows, parameter_outputs(self) - index * self->quantized.tile_rows);
-        return w;
+    tensor *value = multiplied_tensor(p->model, self);
+    matrix w;
+    if (value->shard.ranks) {
+        w = gathered_acquire(p, self, index);
+    } else {
+        apply_update(p, self, index);
+        w = store_acquire(p->store, value, index, ACCESS_READ);
     }
-    apply_update(p, self, index);
-    return store_acquire(p->store, updated_value(p, self), index, ACCESS_READ);
+    if (self->is_quantized)
+        w.rows = min64(w.rows, parameter_outputs(self) - index * value->tile_rows);
+    return w;
 }
 
 void weight_release(pass *p, parameter *self, int64_t index) {
-    store_release(p->store, self->is_quantized ? &self->quantized : updated_value(p, self), index);
+    tensor *value = multiplied_tensor(p->model, self);
+    if (value->shard.ranks)
+        gathered_release(p, self, index);
+    else
+        store_release(p->store, value, index);
 }
 
 static matrix rows_like(const tensor *whole, void *data, int64_t count) {
@@ -154,41 +169,50 @@ static matrix update_copies(pass *p, parameter *self, const int32_t *rows, int64
 }
 
 matrix look_up_rows(pass *p, parameter *self, const int32_t *rows, int64_t count) {
-    if (awaits_update(p, self) && !self->updated_tiles[0])
+    if (awaits_update(p, self) && !self->updated_tiles[TURN_RUN])
         return update_copies(p, self, rows, count);
-    return read_rows(p, updated_value(p, self), rows, count, p->space->table.weight);
+    return read_rows(p, updated_value(p->model, self), rows, count, p->space->table.weight);
 }
 
 double *squares_of(const pass *p, const parameter *self) {
     return p->space->squares + 3 * (self - p->model->parameters);
 }
 
-// An f32 gradient carries its own sums from stage to stage.
 static bool uses_accumulator(const pass *p, const parameter *self) {
-    return self->gradient.type != DTYPE_F32 && !(p->first && p->last);
+    return needs_accumulator(self) && !(p->first && p->last);
 }
 
 matrix gradient_acquire(pass *p, parameter *self, int64_t index) {
+    tensor *gradient = &self->gradient;
     tile_access access = p->first ? ACCESS_REPLACE : ACCESS_UPDATE;
-    if (!uses_accumulator(p, self))
-        return store_acquire(p->store, &self->gradient, index, access);
-    return store_acquire(p->store, self->accumulator, index, p->last ? ACCESS_CONSUME : access);
+    if (uses_accumulator(p, self))
+        return store_acquire(p->store, self->accumulator, index, p->last ? ACCESS_CONSUME : access);
+    if (gradient->shard.ranks)
+        return packed_like(gradient, gradient->type, p->space->exchange->gradient,
+                           tensor_tile_rows(gradient, index));
+    return store_acquire(p->store, gradient, index, access);
+}
+
+static void complete_gradient(pass *p, parameter *self, int64_t index, matrix sums) {
+    if (p->model->comm) {
+        start_reduction(p, self, index, sums);
+    } else if (uses_accumulator(p, self)) {
+        matrix rounded = store_acquire(p->store, &self->gradient, index, ACCESS_REPLACE);
+        OP(p, convert, rounded, sums);
+        OP(p, sum_squares, squares_of(p, self), rounded, 1);
+        store_release(p->store, &self->gradient, index);
+    } else {
+        OP(p, sum_squares, squares_of(p, self), sums, 1);
+    }
 }
 
 void gradient_release(pass *p, parameter *self, int64_t index, matrix sums) {
-    if (uses_accumulator(p, self)) {
-        if (p->last) {
-            matrix rounded = store_acquire(p->store, &self->gradient, index, ACCESS_REPLACE);
-            OP(p, convert, rounded, sums);
-            sums = rounded;
-        }
-        store_release(p->store, self->accumulator, index);
-        if (!p->last)
-            return;
-    }
     if (p->last)
-        OP(p, sum_squares, squares_of(p, self), sums, 1);
-    store_release(p->store, &self->gradient, index);
+        complete_gradient(p, self, index, sums);
+    if (uses_accumulator(p, self))
+        store_release(p->store, self->accumulator, index);
+    else if (!self->gradient.shard.ranks)
+        store_release(p->store, &self->gradient, index);
 }
 
 matrix vector_gradient_acquire(pass *p, parameter *self) {

@@ -7,7 +7,11 @@
 enum {
     LOGIT_COLUMNS = 512, // of the vocabulary, held at once while computing a loss
     SPAN_LIMIT = 512,    // in one call of attention
+    IDLE_TOKENS = 2,
 };
+
+// What a rank runs while others have more chunks. It has no target, and so adds only zeros.
+extern const sequence idle_row;
 
 // Consecutive sequences that go through a block together.
 typedef struct {
@@ -25,6 +29,9 @@ typedef struct workspace {
     tensor *activations; // for each block; a tile for each chunk
     tensor kv;           // a tile for each page of each attention block
     int64_t chunk_limit, head_tokens, kv_pages, attention_blocks;
+    bool one_head_group;
+    struct exchange *exchange; // NULL without other ranks
+    bool in_step;              // with them
 
     // The back end's memory.
     void *narrow, *spare_narrow; // [stream] in the compute type
@@ -58,6 +65,7 @@ typedef struct workspace {
     token_place *host_places;
     int32_t *host_index, *host_rows;
     int32_t *looked_up[2]; // the step's distinct token ids, and positions
+    int64_t rows_used[2];
     loss_state *host_states;
     attention_span *spans;
     int64_t *held_pages;
@@ -71,8 +79,9 @@ typedef struct {
     model *model;
     workspace *space;
     store *store;
-    backend *device; // the idle one in a rehearsal
+    backend *device; // the idle one in a rehearsal, and after a failure
     dtype compute;
+    turn turn;
     bool rehearsing, training;
 
     chunk chunk;
@@ -108,6 +117,11 @@ static inline dropout_form dropout_at(const pass *p, float probability, int weig
 
 enum { DROP_OUTPUT, DROP_ATTENTION, DROP_ADAPTER };
 
+// ---- model.c ----
+
+// A tensor with a row for each of a parameter's, or this rank's shard of one.
+tensor new_state(model *self, const parameter *owner, state_kind kind, dtype type, int64_t columns);
+
 // ---- passes.c ----
 
 pass pass_begin(model *self);
@@ -125,6 +139,10 @@ static inline int64_t parameter_tiles(const parameter *self) {
     return tensor_tiles(self->source.rows ? &self->source : &self->weight);
 }
 
+// Where the tiles are that have had the pending update.
+tensor *updated_value(const model *owner, parameter *self);
+// That, or its quantized form.
+tensor *multiplied_tensor(const model *owner, const parameter *self);
 // A tile's current value. Within a pass, a parameter's tiles are first asked for in order.
 matrix weight_acquire(pass *p, parameter *self, int64_t index);
 void weight_release(pass *p, parameter *self, int64_t index);
@@ -134,6 +152,11 @@ void finish_update(model *self);
 matrix look_up_rows(pass *p, parameter *self, const int32_t *rows, int64_t count);
 master master_acquire(pass *p, parameter *self, int64_t index, tile_access access);
 void master_release(pass *p, parameter *self, int64_t index);
+
+// A whole f32 gradient carries its own sums from stage to stage.
+static inline bool needs_accumulator(const parameter *self) {
+    return self->gradient.type != DTYPE_F32 || self->gradient.shard.ranks;
+}
 
 // Where this stage's share of a gradient tile goes. If p->first it holds nothing yet; it is f32
 // unless this is the only stage. Releasing it in the last stage rounds it and counts its squares.
@@ -187,6 +210,7 @@ void attention_backward(pass *p, int index, const record *saved, matrix d_inner)
 typedef enum { TABLE_TOKENS, TABLE_POSITIONS } table_kind;
 
 parameter *table_of(const model *self, table_kind kind);
+int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token);
 // Whether it is only ever read a few rows at a time.
 bool is_lookup_only(const model *self, const parameter *which);
 void embedding_forward(pass *p);
@@ -198,8 +222,8 @@ void embedding_backward_to_tokens(pass *p);
 // The distinct rows of a table that some sequences look up, in rising order.
 int64_t table_rows_used(const model *self, table_kind kind, const sequence *rows, int64_t count,
                         int32_t *used);
-// Adds to those rows' gradients, from the stream gradients of all chunks.
-void table_backward(pass *p, table_kind kind, const int32_t *rows, int64_t count, int64_t chunks);
+// Adds to the gradients of the `part`th chunk's worth of the step's rows, from all chunks' streams.
+void table_backward(pass *p, table_kind kind, int64_t part, int64_t chunks);
 
 // ---- head.c ----
 

@@ -1,5 +1,5 @@
 // The buffers that a job computes in. One function both measures and carves them.
-#include "model/pass.h"
+#include "model/exchange.h"
 
 #include <stdlib.h>
 
@@ -128,8 +128,9 @@ static void carve_host(workspace *self, arena *memory, const model *owner) {
     self->host_places = ARENA_ARRAY(memory, token_place, tokens);
     self->host_index = ARENA_ARRAY(memory, int32_t, tokens);
     self->host_rows = ARENA_ARRAY(memory, int32_t, tokens);
-    for (int i = 0; i < 2; i++)
-        self->looked_up[i] = ARENA_ARRAY(memory, int32_t, step_tokens);
+    for (table_kind kind = TABLE_TOKENS; kind <= TABLE_POSITIONS; kind++)
+        self->looked_up[kind] = ARENA_ARRAY(
+            memory, int32_t, self->in_step ? most_rows_looked_up(owner, kind) : step_tokens);
     self->host_states = ARENA_ARRAY(memory, loss_state, self->head_tokens);
     self->spans = ARENA_ARRAY(memory, attention_span, SPAN_LIMIT);
     self->held_pages = ARENA_ARRAY(memory, int64_t, SPAN_LIMIT);
@@ -142,6 +143,8 @@ void workspace_carve(workspace *self, const model *owner) {
     self->device_memory.used_bytes = self->host_memory.used_bytes = 0;
     carve_device(self, &self->device_memory, owner);
     carve_host(self, &self->host_memory, owner);
+    if (self->in_step && owner->job.kind != JOB_ACCESS)
+        exchange_carve(self, owner);
 }
 
 void workspace_upload_constants(workspace *self, const model *owner) {
@@ -164,6 +167,7 @@ void workspace_free(model *owner) {
     arena_unmap(&self->host_memory);
     buffer_free(&self->placed);
     free(self->activations);
+    free(self->exchange);
     free(self);
     owner->workspace = NULL;
 }

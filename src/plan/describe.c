@@ -9,7 +9,7 @@ const char *state_name(state_kind kind) {
         [STATE_MASTER] = "master weights", [STATE_MOMENTS] = "moments",
         [STATE_GRADIENTS] = "gradients",   [STATE_ACCUMULATORS] = "gradient sums",
         [STATE_STREAM] = "hidden states",  [STATE_ACTIVATIONS] = "activations",
-        [STATE_KV] = "KV cache",
+        [STATE_KV] = "KV cache",           [STATE_GATHERED] = "gathered weights",
     };
     return names[kind];
 }

@@ -8,6 +8,7 @@
 // A modest NVMe drive. Only its ratio to the compute time matters, and that only to speed.
 #define DISK_BYTES_PER_SECOND 2e9
 #define DISK_SECONDS_PER_REQUEST 50e-6
+#define NETWORK_BYTES_PER_SECOND 2e9
 // A write also wears the drive.
 #define WRITE_COST 1.5
 
@@ -115,7 +116,9 @@ static void estimate(plan *self) {
         disk_seconds += seconds;
         stalled_seconds += seconds * pow((double)state->least_slots / (double)place.slots, 2);
     }
-    double compute_seconds = self->demand.compute_seconds;
+    double network_seconds = self->demand.sent_bytes / NETWORK_BYTES_PER_SECOND;
+    double compute_seconds = fmax(self->demand.compute_seconds, network_seconds) +
+                             0.2 * fmin(self->demand.compute_seconds, network_seconds);
     self->seconds =
         self->demand.passes * (fmax(compute_seconds, disk_seconds) +
                                0.2 * fmin(compute_seconds, disk_seconds) + stalled_seconds);

@@ -13,6 +13,7 @@ typedef enum {
     STATE_MOMENTS,
     STATE_GRADIENTS,
     STATE_ACCUMULATORS, // fp32 gradient sums, carried from chunk to chunk
+    STATE_GATHERED,     // whole copies of weights that ranks share
     STATE_STREAM,       // the residual stream between blocks, and then its gradient
     STATE_ACTIVATIONS,  // kept for the backward pass
     STATE_KV,
@@ -24,6 +25,7 @@ typedef struct {
     int64_t chunk_tokens;  // most that go through a block at once
     int64_t batch;         // most prompts in flight
     int64_t guesses;       // most guessed tokens in a pass
+    int zero_stage;        // 0 without ranks; from 1 they share the optimizer, and at 3 the weights
     bool recompute;        // keep only each block's input for the backward pass
 } geometry;
 
@@ -54,6 +56,7 @@ typedef struct {
     bool unpinned; // the user asked that no RAM be pinned for a GPU
     state_demand states[STATE_KINDS];
     double multiplications, compute_seconds; // of one pass
+    double sent_bytes;                       // to other ranks, in one pass
     double passes;
 } demand;
 

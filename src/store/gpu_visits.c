@@ -227,7 +227,7 @@ void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix 
             move_rows(self, whole, rows + first_below,
                       matrix_rows(other, first_below, i - first_below), write);
         first_below = i + 1;
-        move_row_on_card(self, piece, rows[i] % whole->tile_rows, matrix_rows(other, i, 1), write);
+        move_row_on_card(self, piece, row_in_tile(whole, rows[i]), matrix_rows(other, i, 1), write);
         if (i + 1 == other.rows || rows[i + 1] / whole->tile_rows != rows[i] / whole->tile_rows)
             copy->used = card->mark(card, QUEUE_OPS);
     }

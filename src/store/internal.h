@@ -78,7 +78,7 @@ struct store {
     visit *visits; // a ring
     int64_t visit_capacity, stage_visits;
     int64_t next_visit, visit_count; // counted from the start of the run
-    bool rehearsing;
+    bool rehearsing, surveying;
 
     transfer transfers[TRANSFERS];
     int reads_in_flight, transfers_in_flight;
@@ -93,8 +93,14 @@ static inline bool has_failed(const store *self) {
     return self->failure.status != OSP_OK;
 }
 
-static inline int64_t tile_first_row(const tile *piece) {
-    return (piece - piece->whole->tiles) * piece->whole->tile_rows;
+// Of a row among those that its tile holds.
+static inline int64_t row_in_tile(const tensor *whole, int64_t row) {
+    return row % whole->tile_rows - tensor_held(whole, row / whole->tile_rows).first;
+}
+
+// From one tile of a packed shard to the next.
+static inline int64_t packed_tile_bytes(const tensor *whole) {
+    return round_up(tensor_held(whole, 0).count * whole->stride_bytes, IO_ALIGNMENT);
 }
 
 // Whether its value outlives a placement.
@@ -116,6 +122,7 @@ void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bo
 // ---- transfer.c ----
 
 io_file *home_of(const store *self, const tensor *whole);
+int64_t tile_offset(const tensor *whole, int64_t index);
 // Where a tile's rows start in its memory, which begins with the disk block that holds them.
 char *tile_data(const tile *piece);
 // Reads the filled rows into a tile that has memory.

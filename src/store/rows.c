@@ -16,7 +16,8 @@ typedef struct {
 
 // Rows that share a disk block share a request, or two writes of that block would race.
 static char *place_in_buffer(store *self, wave *batch, const tensor *whole, int64_t row) {
-    int64_t from = whole->offset + row * whole->stride_bytes;
+    int64_t from =
+        tile_offset(whole, row / whole->tile_rows) + row_in_tile(whole, row) * whole->stride_bytes;
     int64_t to = from + whole->columns * dtype_bytes(whole->type);
     if (batch->used_bytes + to - from + (int64_t)2 * IO_ALIGNMENT > self->row_buffer_bytes)
         return NULL;
@@ -44,7 +45,7 @@ static void gather_wave(store *self, wave *batch, tensor *whole, const int32_t *
         if (!piece->loaded && piece->memory && piece->slot < 0)
             start_read(self, piece); // it is resident, and would be read sooner or later
         char *place = piece->loaded
-                          ? tile_data(piece) + row % whole->tile_rows * whole->stride_bytes
+                          ? tile_data(piece) + row_in_tile(whole, row) * whole->stride_bytes
                           : place_in_buffer(self, batch, whole, row);
         if (!place)
             return;

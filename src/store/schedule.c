@@ -115,13 +115,15 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
 
 static matrix acquire(store *self, tensor *whole, int64_t index, tile_access access, int64_t kept,
                       int64_t filled) {
+    if (self->surveying)
+        return (matrix){self->memory.base, whole->type, filled, whole->columns,
+                        whole->stride_bytes};
     return (self->above ? gpu_tier_acquire : acquire_in_ram)(self, whole, index, access, kept,
                                                              filled);
 }
 
 matrix store_acquire(store *self, tensor *whole, int64_t index, tile_access access) {
-    int64_t rows = min64(whole->tile_rows, whole->rows - index * whole->tile_rows);
-    return acquire(self, whole, index, access, 0, rows);
+    return acquire(self, whole, index, access, 0, tensor_held(whole, index).count);
 }
 
 matrix store_fill(store *self, tensor *whole, int64_t index, int64_t kept, int64_t filled) {
@@ -174,10 +176,11 @@ static void abandon_schedule(store *self) {
     }
 }
 
-bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
-               const osp_observer *observer, osp_error *error) {
+static bool run(store *self, int64_t stages, store_stage *stage, void *context, bool through,
+                const osp_observer *observer, osp_error *error) {
     bool going = true;
-    for (int64_t index = 0, rehearsed = 0; index < stages && going && !has_failed(self); index++) {
+    for (int64_t index = 0, rehearsed = 0;
+         index < stages && going && (through || !has_failed(self)); index++) {
         self->rehearsing = true;
         while (rehearsed < stages && wants_rehearsal(self, rehearsed - index))
             stage(context, rehearsed++);
@@ -196,10 +199,35 @@ bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
     return going && !has_failed(self);
 }
 
-bool store_is_rehearsing(const store *self) {
-    return self->rehearsing;
+bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
+               const osp_observer *observer, osp_error *error) {
+    return run(self, stages, stage, context, false, observer, error);
+}
+
+bool store_run_through(store *self, int64_t stages, store_stage *stage, void *context,
+                       osp_error *error) {
+    return run(self, stages, stage, context, true, NULL, error);
+}
+
+void store_survey(store *self, int64_t stages, store_stage *stage, void *context) {
+    self->rehearsing = self->surveying = true;
+    for (int64_t index = 0; index < stages; index++)
+        stage(context, index);
+    self->rehearsing = self->surveying = false;
+}
+
+bool store_is_surveying(const store *self) {
+    return self->surveying;
 }
 
 bool store_has_failed(const store *self) {
     return has_failed(self);
+}
+
+void store_fail(store *self, const osp_error *cause) {
+    self->failure = *cause;
+}
+
+bool store_is_rehearsing(const store *self) {
+    return self->rehearsing;
 }

@@ -47,16 +47,33 @@ int64_t store_moved_bytes(const store *self, state_kind kind) {
     return self->moved_bytes[kind];
 }
 
+static tensor at_end_of_spill(const store *self, state_kind kind, dtype type, int64_t rows,
+                              int64_t columns) {
+    return (tensor){.kind = kind,
+                    .type = type,
+                    .rows = rows,
+                    .columns = columns,
+                    .stride_bytes =
+                        round_up(columns * dtype_bytes(type), IO_ALIGNMENT / TILE_ROW_UNIT),
+                    .spilled = true,
+                    .offset = self->lanes[kind].spill_bytes};
+}
+
 tensor store_new_tensor(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns) {
-    tensor result = {.kind = kind,
-                     .type = type,
-                     .rows = rows,
-                     .columns = columns,
-                     .stride_bytes =
-                         round_up(columns * dtype_bytes(type), IO_ALIGNMENT / TILE_ROW_UNIT),
-                     .spilled = true,
-                     .offset = self->lanes[kind].spill_bytes};
+    tensor result = at_end_of_spill(self, kind, type, rows, columns);
     self->lanes[kind].spill_bytes += round_up(rows * result.stride_bytes, IO_ALIGNMENT);
+    return result;
+}
+
+tensor store_new_shard(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns,
+                       int64_t tile_rows, int rank, int ranks) {
+    tensor result = at_end_of_spill(self, kind, type, rows, columns);
+    result.tile_rows = tile_rows;
+    result.shard = (shard){rank, ranks, .packed = true};
+    int64_t last = tensor_tiles(&result) - 1;
+    self->lanes[kind].spill_bytes +=
+        last * packed_tile_bytes(&result) +
+        round_up(tensor_held(&result, last).count * result.stride_bytes, IO_ALIGNMENT);
     return result;
 }
 
@@ -90,10 +107,12 @@ int64_t store_disk_bytes(const store *self) {
     return bytes;
 }
 
-// Of memory. A tile of a model file may start anywhere in a disk block.
+// Of memory. A tile of a model file, or a rank's rows of a tile, may start anywhere in a disk
+// block.
 static int64_t tile_bytes(const tensor *whole, int64_t index) {
-    int64_t rows = min64(whole->tile_rows, whole->rows - index * whole->tile_rows);
-    return round_up(rows * whole->stride_bytes, IO_ALIGNMENT) + (whole->spilled ? 0 : IO_ALIGNMENT);
+    bool aligned = whole->shard.ranks ? whole->shard.packed : whole->spilled;
+    int64_t rows = max64(tensor_held(whole, index).count, 1);
+    return round_up(rows * whole->stride_bytes, IO_ALIGNMENT) + (aligned ? 0 : IO_ALIGNMENT);
 }
 
 static int64_t all_tile_bytes(const tensor *whole) {
@@ -192,8 +211,8 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         tensor *whole = set.tensors[i];
         whole->tiles = next_tile;
         tiles_of_kind[whole->kind] += tensor_tiles(whole);
-        for (int64_t row = 0; row < whole->rows; row += whole->tile_rows) {
-            int64_t filled = whole->written ? min64(whole->tile_rows, whole->rows - row) : 0;
+        for (int64_t index = 0; index < tensor_tiles(whole); index++) {
+            int64_t filled = whole->written ? tensor_held(whole, index).count : 0;
             *next_tile++ = (tile){.whole = whole,
                                   .slot = -1,
                                   .filled_rows = (int32_t)filled,

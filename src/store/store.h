@@ -10,6 +10,9 @@
 
 #include "backend/backend.h"
 #include "base/arena.h"
+#include "base/quantized.h"
+#include "base/sizes.h"
+#include "comm/comm.h"
 #include "io/io.h"
 #include "plan/plan.h"
 
@@ -26,6 +29,12 @@ typedef enum {
     RESIDE_NEVER,  // soon replaced by another tensor
 } residence;
 
+// Of a tensor that ranks share, each has a run of the rows of every tile, which may be empty.
+typedef struct {
+    int rank, ranks; // no ranks: it is not shared
+    bool packed;     // its home holds only these rows, so its tiles can never change size
+} shard;
+
 typedef struct {
     state_kind kind;
     dtype type;
@@ -39,11 +48,30 @@ typedef struct {
     // Set before each placement.
     int64_t tile_rows;
     residence residence;
+    shard shard;
     struct tile *tiles; // the store's own
 } tensor;
 
 static inline int64_t tensor_tiles(const tensor *self) {
     return (self->rows + self->tile_rows - 1) / self->tile_rows;
+}
+
+// Over all ranks.
+static inline int64_t tensor_tile_rows(const tensor *self, int64_t index) {
+    return min64(self->tile_rows, self->rows - index * self->tile_rows);
+}
+
+// The rows of a tile that are one rank's, or would be if the tensor were shared.
+static inline portion tensor_share(const tensor *self, int64_t index, int rank, int ranks) {
+    int64_t unit = dtype_is_quantized(self->type) ? QUANTIZED_PANEL : 1;
+    portion units = share_of(tensor_tile_rows(self, index) / unit, rank, ranks);
+    return (portion){units.first * unit, units.count * unit};
+}
+
+// The rows of a tile that the store hands out.
+static inline portion tensor_held(const tensor *self, int64_t index) {
+    return self->shard.ranks ? tensor_share(self, index, self->shard.rank, self->shard.ranks)
+                             : (portion){0, tensor_tile_rows(self, index)};
 }
 
 tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, int64_t columns);
@@ -56,6 +84,9 @@ void store_close(store *self);
 
 // A tensor with no value yet, whose home is the next free place in its kind's spill file.
 tensor store_new_tensor(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns);
+// The same, with room only for one rank's rows.
+tensor store_new_shard(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns,
+                       int64_t tile_rows, int rank, int ranks);
 // Ends all of a kind's spilled tensors and frees their disk. None may be placed.
 void store_forget(store *self, state_kind kind);
 // Takes back a new tensor that was never placed, and all of its kind that were made after it.
@@ -95,8 +126,18 @@ typedef void store_stage(void *context, int64_t index);
 bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
                const osp_observer *observer, osp_error *error);
 bool store_is_rehearsing(const store *self);
+// For stages that other ranks take part in: all are run, even after a failure.
+bool store_run_through(store *self, int64_t stages, store_stage *stage, void *context,
+                       osp_error *error);
+// A rehearsal of which the store takes no note, for a caller who has a schedule of its own to
+// learn.
+void store_survey(store *self, int64_t stages, store_stage *stage, void *context);
+bool store_is_surveying(const store *self);
+
 // For a stage that must not let a tile of garbage reach memory that is not the store's.
 bool store_has_failed(const store *self);
+// Makes a failure elsewhere the store's.
+void store_fail(store *self, const osp_error *cause);
 
 typedef enum {
     ACCESS_READ,
@@ -120,7 +161,7 @@ backend *store_enter_host(store *self);
 void store_leave_host(store *self);
 
 // On demand, within a stage: copies scattered rows, listed in rising order, to or from a matrix of
-// the tensor's type.
+// the tensor's type. Of a shard, they are all this rank's.
 void store_read_rows(store *self, tensor *whole, const int32_t *rows, matrix to);
 void store_write_rows(store *self, tensor *whole, const int32_t *rows, matrix from);
 

@@ -8,13 +8,20 @@ io_file *home_of(const store *self, const tensor *whole) {
     return whole->spilled ? self->lanes[whole->kind].spill : whole->file;
 }
 
-static int64_t tile_offset(const tile *piece) {
-    return piece->whole->offset + tile_first_row(piece) * piece->whole->stride_bytes;
+int64_t tile_offset(const tensor *whole, int64_t index) {
+    if (whole->shard.packed)
+        return whole->offset + index * packed_tile_bytes(whole);
+    return whole->offset +
+           (index * whole->tile_rows + tensor_held(whole, index).first) * whole->stride_bytes;
+}
+
+static int64_t offset_of(const tile *piece) {
+    return tile_offset(piece->whole, piece - piece->whole->tiles);
 }
 
 char *tile_data(const tile *piece) {
     return piece->memory +
-           round_down(tile_offset(piece) % IO_ALIGNMENT, dtype_bytes(piece->whole->type));
+           round_down(offset_of(piece) % IO_ALIGNMENT, dtype_bytes(piece->whole->type));
 }
 
 void wait_for_request(store *self, io_request *request) {
@@ -32,7 +39,7 @@ static void finish(store *self, transfer *moving) {
     if (!moving->request.write) {
         self->reads_in_flight--;
         // A file may hold a tensor at an odd offset; kernels need whole elements aligned.
-        char *landed = piece->memory + tile_offset(piece) % IO_ALIGNMENT;
+        char *landed = piece->memory + offset_of(piece) % IO_ALIGNMENT;
         if (landed != tile_data(piece))
             memmove(tile_data(piece), landed,
                     (size_t)(piece->filled_rows * piece->whole->stride_bytes));
@@ -78,7 +85,7 @@ static void start(store *self, tile *piece, int64_t first_row, bool write) {
     while (moving->tile)
         moving++;
 
-    int64_t offset = tile_offset(piece), stride = piece->whole->stride_bytes;
+    int64_t offset = offset_of(piece), stride = piece->whole->stride_bytes;
     int64_t from = round_down(offset + first_row * stride, IO_ALIGNMENT);
     int64_t to = offset + piece->filled_rows * stride;
     *moving =

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 static void carve(batch *self, int64_t most_rows, int64_t most_tokens, int64_t longest) {
     self->memory.used_bytes = 0;
@@ -32,7 +33,7 @@ void batch_close(batch *self) {
 }
 
 void batch_clear(batch *self) {
-    self->count = self->tokens = self->target_count = 0;
+    self->count = self->tokens = self->target_count = self->next_place = 0;
 }
 
 bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error) {
@@ -49,10 +50,12 @@ bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error) {
     }
     // What follows the last target changes nothing. The row's last token is among it, and so is
     // there to make the count even.
-    self->rows[self->count++] = (sequence){.ids = ids,
-                                           .targets = targets,
-                                           .count = (int32_t)round_up(needed, 2),
-                                           .length = (int32_t)length};
+    self->rows[self->count] = (sequence){.ids = ids,
+                                         .targets = targets,
+                                         .count = (int32_t)round_up(needed, 2),
+                                         .length = (int32_t)length,
+                                         .random_key = (uint64_t)self->next_place++};
+    self->count++;
     self->tokens += round_up(needed, 2);
     return true;
 }
@@ -97,47 +100,121 @@ void samples_close(samples *self) {
     *self = (samples){0};
 }
 
-bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, osp_error *error) {
-    int64_t size = recipe_step_rows(how), epoch_steps = divide_up(all->count, size);
-    int64_t first = step % epoch_steps * size;
-    batch_clear(self);
-    for (int64_t position = first; position < min64(first + size, all->count); position++) {
-        int64_t index = how->shuffle ? dataset_shuffled(all->count, (uint64_t)how->seed,
-                                                        step / epoch_steps, position)
-                                     : position;
-        pack rows = {index, 1};
-        if (all->packs && !spool_read_part(all->packs, index, 0, &rows, sizeof rows, error))
+// A sample on its way to a rank.
+typedef struct {
+    pack rows;
+    int64_t place, tokens; // of its first row in the step
+} hand;
+
+typedef struct {
+    int64_t tokens;
+    int rank;
+} load;
+
+static int by_most_tokens(const void *a, const void *b) {
+    const hand *x = a, *y = b;
+    return x->tokens != y->tokens ? (x->tokens < y->tokens ? 1 : -1) : x->place < y->place ? -1 : 1;
+}
+
+static int by_least_load(const void *a, const void *b) {
+    const load *x = a, *y = b;
+    return x->tokens != y->tokens ? (x->tokens < y->tokens ? -1 : 1) : x->rank - y->rank;
+}
+
+static bool draw(samples *all, const recipe *how, int64_t epoch, int64_t position, hand *drawn,
+                 osp_error *error) {
+    int64_t index = how->shuffle
+                        ? dataset_shuffled(all->count, (uint64_t)how->seed, epoch, position)
+                        : position;
+    drawn->rows = (pack){index, 1};
+    drawn->tokens = 0;
+    if (all->packs && !spool_read_part(all->packs, index, 0, &drawn->rows, sizeof(pack), error))
+        return false;
+    for (int64_t i = 0, length; i < drawn->rows.rows; i++, drawn->tokens += length)
+        if (!dataset_row_length(all->data, drawn->rows.first_row + i, &length, error))
             return false;
-        for (int64_t i = 0; i < rows.rows; i++)
-            if (!batch_add(self, all->data, rows.first_row + i, error))
+    return true;
+}
+
+// Samples are dealt one to a rank, the longest to the rank that has least, since all wait for the
+// one that has most.
+static bool deal(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
+                 hand *hands, load *loads, osp_error *error) {
+    int64_t epoch_steps = divide_up(all->count, how->step_rows), place = 0;
+    int64_t position = step % epoch_steps * how->step_rows;
+    int64_t end = min64(position + how->step_rows, all->count);
+    for (int rank = 0; rank < comm_ranks(ranks); rank++)
+        loads[rank] = (load){0, rank};
+    while (position < end) {
+        int count = (int)min64(comm_ranks(ranks), end - position);
+        for (int i = 0; i < count; place += hands[i++].rows.rows) {
+            hands[i].place = place;
+            if (!draw(all, how, step / epoch_steps, position++, &hands[i], error))
                 return false;
+        }
+        qsort(hands, (size_t)count, sizeof *hands, by_most_tokens);
+        qsort(loads, (size_t)comm_ranks(ranks), sizeof *loads, by_least_load);
+        for (int i = 0; i < count; i++) {
+            loads[i].tokens += hands[i].tokens;
+            self->next_place = hands[i].place;
+            for (int64_t row = 0; loads[i].rank == comm_rank(ranks) && row < hands[i].rows.rows;
+                 row++)
+                if (!batch_add(self, all->data, hands[i].rows.first_row + row, error))
+                    return false;
+        }
+    }
+    return true;
+}
+
+bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
+                   osp_error *error) {
+    hand *hands = calloc((size_t)comm_ranks(ranks), sizeof *hands);
+    load *loads = calloc((size_t)comm_ranks(ranks), sizeof *loads);
+    batch_clear(self);
+    bool done = ((hands && loads) || FAIL_MEMORY(error)) &&
+                deal(self, all, how, step, ranks, hands, loads, error);
+    free(hands);
+    free(loads);
+    return done;
+}
+
+// Of every so many rows from *next on, as many as make a chunk.
+static bool fill_chunk(batch *room, samples *all, int64_t *next, int64_t apart, int64_t tokens,
+                       osp_error *error) {
+    batch_clear(room);
+    for (int64_t length; *next < all->facts.rows; *next += apart) {
+        if (!dataset_row_length(all->data, *next, &length, error))
+            return false;
+        if (room->tokens + length > tokens)
+            break;
+        if (!batch_add(room, all->data, *next, error))
+            return false;
     }
     return true;
 }
 
 bool evaluate(model *scorer, samples *all, batch *room, const osp_observer *observer,
               osp_score *score, osp_error *error) {
+    enum { ROWS, TOKENS, TARGETS, LOSS, SUMS };
     osp_progress progress = {"evaluating", "rows", .total = all->facts.rows};
-    double loss = 0;
-    int64_t targets = 0;
-    while (progress.done < progress.total) {
+    double own[SUMS] = {0}, total[SUMS] = {0};
+    for (int64_t next = comm_rank(scorer->comm); progress.done < progress.total;) {
         notify_progress(observer, progress);
-        batch_clear(room);
-        for (int64_t length; progress.done < progress.total; progress.done++) {
-            if (!dataset_row_length(all->data, progress.done, &length, error))
-                return false;
-            if (room->tokens + length > scorer->geometry.chunk_tokens)
-                break;
-            if (!batch_add(room, all->data, progress.done, error))
-                return false;
-        }
-        if (!model_score(scorer, room->rows, room->count, &loss, observer, error))
+        if (!fill_chunk(room, all, &next, comm_ranks(scorer->comm), scorer->geometry.chunk_tokens,
+                        error) ||
+            !model_score(scorer, room->rows, room->count, &own[LOSS], observer, error))
             return false;
-        progress.tokens += room->tokens;
-        targets += room->target_count;
+        own[ROWS] += (double)room->count;
+        own[TOKENS] += (double)room->tokens;
+        own[TARGETS] += (double)room->target_count;
+        memcpy(total, own, sizeof total);
+        if (!comm_sum(scorer->comm, "scoring", total, SUMS, error))
+            return false;
+        progress.done = (int64_t)total[ROWS];
+        progress.tokens = (int64_t)total[TOKENS];
     }
     notify_progress(observer, progress);
-    loss /= (double)targets;
-    *score = (osp_score){loss, exp(loss), targets};
+    double loss = total[LOSS] / total[TARGETS];
+    *score = (osp_score){loss, exp(loss), (int64_t)total[TARGETS]};
     return true;
 }

@@ -11,6 +11,7 @@ typedef struct {
     sequence *rows;
     int32_t *ids, *targets;
     int64_t count, tokens, target_count;
+    int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
 } batch;
 
 int64_t batch_bytes(int64_t most_rows, int64_t most_tokens, int64_t longest);
@@ -35,8 +36,10 @@ bool samples_build(samples *self, const dataset_source *source, bool packing, io
                    const char *spill_folder, osp_error *error);
 void samples_close(samples *self);
 
-// The samples of step `step`, counted from 0. It depends on nothing else, so resuming is exact.
-bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, osp_error *error);
+// This rank's samples of step `step`, counted from 0. They depend on no earlier step, so resuming
+// is exact.
+bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
+                   osp_error *error);
 
 // The mean loss of all rows. The model is placed for evaluation, or for training that evaluates.
 bool evaluate(model *scorer, samples *all, batch *room, const osp_observer *observer,

@@ -23,6 +23,10 @@ typedef struct {
     row_transfer rows;
 } entry;
 
+static bool has_files(const run_state *run) {
+    return !comm_rank(run->model->comm);
+}
+
 static parameter_part last_part(const model *owner, const parameter *target) {
     return (parameter_part)model_moment_tensors(owner, target);
 }
@@ -66,14 +70,14 @@ static bool hash_rows(void *context, int64_t first_row, matrix rows, osp_error *
 
 // A checkpoint leaves out what the model's files hold, so it remembers a sample: the first row of
 // each such parameter.
-static bool fingerprint_frozen(model *trained, const weights *saved, uint64_t *hash,
+static bool fingerprint_frozen(model *trained, const bool *saved, uint64_t *hash,
                                osp_error *error) {
     bool done = true;
     *hash = 0;
     for (int i = 0; done && i < trained->parameter_count; i++) {
         parameter *each = &trained->parameters[i];
         bool has_value = each->has_value;
-        if ((saved ? weights_has(saved, each->shape.name) : has_value) || !each->source.tiles)
+        if ((saved ? saved[i] : has_value) || !each->source.tiles)
             continue;
         each->has_value = false;
         done = model_read(
@@ -92,15 +96,17 @@ static bool append_rows(void *context, int64_t first_row, matrix rows, osp_error
 
 static bool write_entries(const run_state *run, const char *path, entry *entries,
                           tensor_form *forms, int count, checksum *sum, osp_error *error) {
-    safetensors_writer *writer = safetensors_writer_open(
-        run->queue, path, &(safetensors_contents){forms, count, NULL}, run->buffer_bytes, error);
-    bool done = writer;
+    safetensors_writer *writer = NULL;
+    bool done = !has_files(run) ||
+                (writer = safetensors_writer_open(run->queue, path,
+                                                  &(safetensors_contents){forms, count, NULL},
+                                                  run->buffer_bytes, error));
     for (int i = 0; done && i < count; i++) {
         entries[i].rows.handle = append_rows;
         entries[i].rows.context = writer;
         done = model_read(run->model, &entries[i].rows, error);
     }
-    done = done && safetensors_writer_finish(writer, sum, error);
+    done = done && (!writer || safetensors_writer_finish(writer, sum, error));
     if (writer)
         safetensors_writer_close(writer);
     return done;
@@ -141,10 +147,11 @@ static bool format_state(const run_state *run, buffer *text, osp_error *error) {
                   ",\n \"skipped_in_a_row\": %" PRId64 ",\n \"loss_scale\": %s,\n"
                   " \"hysteresis_left\": %" PRId64 ",\n \"clean_steps\": %" PRId64 ",\n"
                   " \"data\": \"%016" PRIx64 "\",\n \"frozen_weights\": \"%016" PRIx64 "\",\n"
-                  " \"began_at\": %" PRId64 ",\n \"recipe\": ",
+                  " \"began_at\": %" PRId64 ",\n \"rank_batch_size\": %" PRId64 ",\n \"recipe\": ",
                   CHECKPOINT_FORMAT, state->steps, state->updates, state->skipped_in_a_row,
                   decimal_format(state->scale.scale).text, state->scale.hysteresis_left,
-                  state->scale.clean_steps, run->data_hash, frozen, state->began_at);
+                  state->scale.clean_steps, run->data_hash, frozen, state->began_at,
+                  recipe_rank_rows(&state->recipe));
     json_append(text, recipe_json, JSON_C_TO_STRING_SPACED);
     buffer_append_text(text, "}\n");
     json_object_put(recipe_json);
@@ -154,14 +161,14 @@ static bool format_state(const run_state *run, buffer *text, osp_error *error) {
 static bool write_files(const run_state *run, const char *folder, osp_error *error) {
     checksum sums[FILE_COUNT];
     buffer text = {0};
-    bool done =
-        model_flush(run->model, error) &&
-        save_tensors(run, folder, FILE_VALUES, &sums[FILE_VALUES], error) &&
-        save_tensors(run, folder, FILE_MOMENTS, &sums[FILE_MOMENTS], error) &&
-        format_state(run, &text, error) &&
-        file_write(io_queue_calls(run->queue), path_join(folder, file_names[FILE_STATE]).text,
-                   text.data, text.size, error);
-    if (done) {
+    bool done = model_flush(run->model, error) &&
+                save_tensors(run, folder, FILE_VALUES, &sums[FILE_VALUES], error) &&
+                save_tensors(run, folder, FILE_MOMENTS, &sums[FILE_MOMENTS], error) &&
+                format_state(run, &text, error) &&
+                (!has_files(run) || file_write(io_queue_calls(run->queue),
+                                               path_join(folder, file_names[FILE_STATE]).text,
+                                               text.data, text.size, error));
+    if (done && has_files(run)) {
         XXH128_hash_t hash = XXH3_128bits(text.data, text.size);
         snprintf(sums[FILE_STATE].text, sizeof sums->text, "%016" PRIx64 "%016" PRIx64,
                  (uint64_t)hash.high64, (uint64_t)hash.low64);
@@ -195,6 +202,8 @@ static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error 
 
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error) {
     path_text staged = path_format("%s.partial", folder);
+    if (!has_files(run))
+        return write_files(run, staged.text, error);
     if (!holds_only_ours(folder, OSP_ERROR_USAGE, error) || !path_remove(staged.text, error) ||
         !disk_require(staged.text, checkpoint_bytes(run->model), "a checkpoint", error))
         return false;
@@ -238,29 +247,51 @@ bool checkpoint_verify(const run_state *run, const char *folder, osp_error *erro
     return verify_files(run, folder, 0, error);
 }
 
+// For each parameter, whether the checkpoint holds its value. Rank 0 has the file.
+static bool *list_values(model *trained, const weights *values, osp_error *error) {
+    bool *saved = calloc((size_t)trained->parameter_count, sizeof *saved);
+    for (int i = 0; saved && values && i < trained->parameter_count; i++)
+        saved[i] = weights_has(values, trained->parameters[i].shape.name);
+    if ((saved || FAIL_MEMORY(error)) &&
+        comm_share(trained->comm, "what a checkpoint holds", saved,
+                   trained->parameter_count * (int64_t)sizeof *saved, error))
+        return saved;
+    free(saved);
+    return NULL;
+}
+
 bool checkpoint_make_room(model *trained, const char *folder, osp_error *error) {
-    weights *values = weights_open_file(path_join(folder, file_names[FILE_VALUES]).text, error);
-    if (!values)
+    weights *values = NULL;
+    if (!comm_rank(trained->comm) &&
+        !(values = weights_open_file(path_join(folder, file_names[FILE_VALUES]).text, error)))
         return false;
-    for (int i = 0; i < trained->parameter_count; i++) {
-        parameter *each = &trained->parameters[i];
-        if (weights_has(values, each->shape.name))
-            model_make_room(trained, each, each->trainable);
-    }
-    weights_close(values);
-    return true;
+    bool *saved = list_values(trained, values, error), listed = saved;
+    for (int i = 0; listed && i < trained->parameter_count; i++)
+        if (saved[i])
+            model_make_room(trained, &trained->parameters[i], trained->parameters[i].trainable);
+    if (values)
+        weights_close(values);
+    free(saved);
+    return listed;
 }
 
 static int64_t integer_in(json_object *state, const char *key) {
     return json_object_get_int64(json_object_object_get(state, key));
 }
 
-bool checkpoint_began_at(const run_state *run, const char *folder, int64_t *began_at,
-                         osp_error *error) {
+static run_origin origin_in(json_object *state) {
+    int64_t step_rows = integer_in(json_object_object_get(state, "recipe"), "train_batch_size");
+    int64_t rank_rows = integer_in(state, "rank_batch_size");
+    return (run_origin){integer_in(state, "began_at"), step_rows,
+                        rank_rows ? rank_rows : step_rows};
+}
+
+bool checkpoint_origin(const run_state *run, const char *folder, run_origin *origin,
+                       osp_error *error) {
     json_object *state = NULL;
     bool read = verify_files(run, folder, FILE_STATE, error) &&
                 json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
-    *began_at = integer_in(state, "began_at");
+    *origin = origin_in(state);
     json_object_put(state);
     return read || error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
 }
@@ -289,6 +320,7 @@ bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
     bool by_epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs")) > 0;
     how->total_steps =
         by_epochs && !how->max_steps ? max64(integer_in(saved, "max_steps"), 0) : how->max_steps;
+    recipe_keep_batch(how, origin_in(state).rank_rows, origin_in(state).step_rows);
     bool same = check_format(state, error) &&
                 schedule_settle(&how->schedule, how->total_steps, error) &&
                 recipe_check_unchanged(how, saved, error);
@@ -312,7 +344,7 @@ bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *to
     return true;
 }
 
-static bool check_same_run(const run_state *run, json_object *state, const weights *values,
+static bool check_same_run(const run_state *run, json_object *state, uint64_t frozen,
                            osp_error *error) {
     if (!check_format(state, error))
         return false;
@@ -325,10 +357,8 @@ static bool check_same_run(const run_state *run, json_object *state, const weigh
         return FAIL(error, OSP_ERROR_INPUT,
                     "the training data has changed since it was saved: its rows, their order, or "
                     "their tokens (see the tokenizer, the chat template and --max-length)");
-    uint64_t frozen;
     if (!recipe_check_unchanged(&run->trainer->recipe, json_object_object_get(state, "recipe"),
-                                error) ||
-        !fingerprint_frozen(run->model, values, &frozen, error))
+                                error))
         return false;
     return agrees_on(state, "frozen_weights", frozen) ||
            FAIL(error, OSP_ERROR_INPUT, "it was trained on top of another model's weights");
@@ -341,6 +371,8 @@ static bool fill_rows(void *context, int64_t first_row, matrix rows, osp_error *
 
 static bool load_entry(const run_state *run, const weights *index, entry *wanted, bool only_check,
                        osp_error *error) {
+    if (!has_files(run))
+        return only_check || model_write(run->model, &wanted->rows, error);
     const stored_tensor *found = weights_find_form(index, &wanted->form, error);
     if (found && !wanted->rows.target->weight.tiles)
         return FAIL(error, OSP_ERROR_UNSUPPORTED,
@@ -358,13 +390,14 @@ static bool load_entry(const run_state *run, const weights *index, entry *wanted
     return done;
 }
 
-static bool load_tensors(const run_state *run, weights *const files[2], bool only_check,
-                         osp_error *error) {
-    bool has_moments = weights_count(files[FILE_MOMENTS]) > 0;
+static bool load_tensors(const run_state *run, weights *const files[2], const bool *values,
+                         bool only_check, osp_error *error) {
+    bool has_moments = has_files(run) && weights_count(files[FILE_MOMENTS]) > 0;
+    if (!comm_share(run->model->comm, "loading tensors", &has_moments, sizeof has_moments, error))
+        return false;
     for (int i = 0; i < run->model->parameter_count; i++) {
         parameter *each = &run->model->parameters[i];
-        bool has_value = weights_has(files[FILE_VALUES], each->shape.name) ||
-                         (each->trainable && has_moments) || !each->source.rows;
+        bool has_value = values[i] || (each->trainable && has_moments) || !each->source.rows;
         if (!has_value && each->has_value && !each->source.tiles)
             return FAIL(error, OSP_ERROR_INPUT, "it was saved before %s was set", each->shape.name);
         if (!only_check) {
@@ -382,23 +415,40 @@ static bool load_tensors(const run_state *run, weights *const files[2], bool onl
     return true;
 }
 
+static bool load_progress(const run_state *run, json_object *state, osp_error *error) {
+    struct {
+        int64_t steps, updates, skipped_in_a_row;
+        loss_scale scale;
+    } saved = {integer_in(state, "steps"),
+               integer_in(state, "updates"),
+               integer_in(state, "skipped_in_a_row"),
+               {loss_scale_in(state), integer_in(state, "hysteresis_left"),
+                integer_in(state, "clean_steps")}};
+    if (!comm_share(run->model->comm, "a checkpoint's step", &saved, sizeof saved, error))
+        return false;
+    run->trainer->steps = saved.steps;
+    run->trainer->updates = saved.updates;
+    run->trainer->skipped_in_a_row = saved.skipped_in_a_row;
+    run->trainer->scale = saved.scale;
+    return true;
+}
+
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error) {
     json_object *state = NULL;
     weights *files[2] = {NULL, NULL};
-    bool done = json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
-    for (int file = 0; done && file < 2; file++)
+    bool *values = NULL;
+    uint64_t frozen;
+    bool done = !has_files(run) ||
+                json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
+    for (int file = 0; done && has_files(run) && file < 2; file++)
         done = (files[file] = weights_open_file(path_join(folder, file_names[file]).text, error));
     done = done && model_flush(run->model, error) &&
-           check_same_run(run, state, files[FILE_VALUES], error) &&
-           load_tensors(run, files, true, error) && load_tensors(run, files, false, error);
-    if (done) {
-        run->trainer->steps = integer_in(state, "steps");
-        run->trainer->updates = integer_in(state, "updates");
-        run->trainer->skipped_in_a_row = integer_in(state, "skipped_in_a_row");
-        run->trainer->scale =
-            (loss_scale){loss_scale_in(state), integer_in(state, "hysteresis_left"),
-                         integer_in(state, "clean_steps")};
-    }
+           (values = list_values(run->model, files[FILE_VALUES], error)) &&
+           fingerprint_frozen(run->model, values, &frozen, error) &&
+           (!has_files(run) || check_same_run(run, state, frozen, error)) &&
+           load_tensors(run, files, values, true, error) &&
+           load_tensors(run, files, values, false, error) && load_progress(run, state, error);
+    free(values);
     for (int file = 0; file < 2; file++)
         if (files[file])
             weights_close(files[file]);

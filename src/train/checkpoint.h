@@ -7,7 +7,8 @@
 
 enum { CHECKPOINT_FORMAT = 1 };
 
-// A run's state. The model is placed for training or access.
+// A run's state. The model is placed for training or access. All ranks save and load together, and
+// only rank 0 sees the folder.
 typedef struct {
     model *model;
     trainer *trainer;
@@ -33,9 +34,14 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error);
 // Of a verified checkpoint. One of another recipe, model or data is refused with nothing changed.
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error);
 
-// When its run began, or 0 if it does not say or is damaged.
-bool checkpoint_began_at(const run_state *run, const char *folder, int64_t *began_at,
-                         osp_error *error);
+typedef struct {
+    int64_t began_at;
+    int64_t step_rows, rank_rows; // of a step; and what the flags asked for on each rank
+} run_origin;
+
+// Zero where it does not say, or is damaged.
+bool checkpoint_origin(const run_state *run, const char *folder, run_origin *origin,
+                       osp_error *error);
 
 // ---- The checkpoints in a run's output folder
 

@@ -6,11 +6,6 @@
 #include <assert.h>
 #include <stdlib.h>
 
-// A record is a row's ids, then its labels.
-struct dataset {
-    spool *records;
-};
-
 enum { ID_BYTES = sizeof(int32_t) };
 
 static bool keep_row(void *context, const int32_t *ids, const int32_t *labels, int64_t length,

@@ -6,7 +6,10 @@
 #include "io/spool.h"
 #include "text/encoder.h"
 
-typedef struct dataset dataset;
+// A record is a row's ids, then its labels.
+typedef struct {
+    spool *records;
+} dataset;
 
 enum { DATASET_MEMORY_BYTES = SPOOL_MEMORY_BYTES }; // held once it is built
 
@@ -18,6 +21,7 @@ typedef struct {
     int64_t memory_bytes; // what tokenizing may take, beside the loaded tokenizer and the pool
     pool *threads;        // may be NULL
     const osp_observer *observer;
+    bool may_be_empty; // other ranks bring rows too
 } dataset_source;
 
 // Nothing here depends on the budget or the threads.

@@ -2,14 +2,22 @@
 
 #include "base/decimal.h"
 #include "base/random.h"
+#include "base/range.h"
 #include "base/sizes.h"
 
 #include <math.h>
 
+bool recipe_keep_batch(recipe *self, int64_t rank_rows, int64_t step_rows) {
+    if (rank_rows != recipe_rank_rows(self) || step_rows == self->step_rows ||
+        !range_holds(RANGE_COUNT, (double)step_rows))
+        return false;
+    self->step_rows = step_rows;
+    return true;
+}
+
 bool recipe_settle(recipe *self, int64_t rows, osp_error *error) {
-    self->total_steps = self->max_steps
-                            ? self->max_steps
-                            : schedule_run_steps(rows, recipe_step_rows(self), self->epochs);
+    self->total_steps =
+        self->max_steps ? self->max_steps : schedule_run_steps(rows, self->step_rows, self->epochs);
     return schedule_settle(&self->schedule, self->total_steps, error);
 }
 
@@ -51,7 +59,7 @@ json_object *recipe_to_json(const recipe *self) {
         json_object *value;
     } fields[] = {
         {"dtype", json_object_new_string(dtype_name(self->compute_type))},
-        {"train_batch_size", json_object_new_int64(recipe_step_rows(self))},
+        {"train_batch_size", json_object_new_int64(self->step_rows)},
         {"max_steps", json_object_new_int64(self->total_steps)},
         {"num_train_epochs", real(self->max_steps ? 0 : self->epochs)},
         {"max_grad_norm", real(self->max_grad_norm)},

@@ -26,6 +26,7 @@ typedef struct {
     dtype compute_type;
     dtype frozen_type;                            // only if dtype_is_quantized
     int64_t micro_batch_rows, accumulation_steps; // only their product changes a result
+    int64_t step_rows;                            // that for each rank that the run began on
     int64_t max_steps;                            // 0: by epochs
     double epochs;
     int64_t total_steps;  // set by recipe_settle; 0 if unknown
@@ -39,10 +40,12 @@ typedef struct {
     int64_t max_length; // 0 until the engine puts the model's default here
 } recipe;
 
-static inline int64_t recipe_step_rows(const recipe *self) {
+static inline int64_t recipe_rank_rows(const recipe *self) {
     return self->micro_batch_rows * self->accumulation_steps;
 }
 
+// Takes over the step size of a run that had the same flags, and says whether that changed it.
+bool recipe_keep_batch(recipe *self, int64_t rank_rows, int64_t step_rows);
 // Once, before the first step: fixes the run's length and the schedule. `rows` is the number in an
 // epoch, or 0 where the caller brings each batch.
 bool recipe_settle(recipe *self, int64_t rows, osp_error *error);

@@ -237,7 +237,7 @@ static bool sum_up(tokenizing *self, osp_error *error) {
                "%s: %" PRId64 " %s cut to --max-length %" PRId64 " (first at line %" PRId64 ")",
                self->name, cut->count, cut->count == 1 ? "row was" : "rows were",
                self->source->max_length, cut->first_line);
-    if (!facts->rows && self->choice == ROWS_WITH_TARGETS) {
+    if (!facts->rows && self->choice == ROWS_WITH_TARGETS && !self->source->may_be_empty) {
         if (!bare->count)
             return FAIL(error, OSP_ERROR_INPUT, "%s: there are no rows", self->name);
         return FAIL(error, OSP_ERROR_INPUT, "%s: no row has a target token; %s", self->name,

@@ -79,22 +79,27 @@ static int64_t state_bytes_moved(const model *trained) {
 bool trainer_step(trainer *self, model *trained, batch *rows, osp_step *step, osp_error *error) {
     const recipe *how = &self->recipe;
     for (int64_t i = 0; i < rows->count; i++)
-        rows->rows[i].random_key =
-            random_derive(random_key(self, RANDOM_FOR_DROPOUT, self->steps), (uint64_t)i);
+        rows->rows[i].random_key = random_derive(random_key(self, RANDOM_FOR_DROPOUT, self->steps),
+                                                 rows->rows[i].random_key);
+    double counts[] = {(double)rows->target_count, (double)rows->tokens};
+    if (!comm_sum(trained->comm, "starting a step", counts, COUNT_OF(counts), error))
+        return false;
+    self->step_tokens = (int64_t)counts[1];
 
-    double targets = (double)rows->target_count, scale = self->scale.scale;
-    int64_t moved_before = state_bytes_moved(trained);
+    double targets = counts[0], scale = self->scale.scale;
+    int64_t moved_before = state_bytes_moved(trained), sent_before = comm_sent_bytes(trained->comm);
     gradient_totals totals;
     if (!model_differentiate(trained, rows->rows, rows->count, (float)(scale / targets), &totals,
                              error))
         return false;
     self->step_state_bytes = state_bytes_moved(trained) - moved_before;
+    self->step_sent_bytes = comm_sent_bytes(trained->comm) - sent_before;
     double norm = sqrt(totals.squares) / scale;
     *step = (osp_step){.step = ++self->steps,
                        .loss = totals.loss / targets,
                        .grad_norm = norm,
                        .learning_rate = schedule_rate(&how->schedule, self->updates + 1),
-                       .tokens = rows->target_count,
+                       .tokens = (int64_t)targets,
                        .skipped = !isfinite(norm)};
     if (!step->skipped) {
         double gradient_scale = recipe_clip_factor(how, norm) / scale;

@@ -11,6 +11,8 @@ typedef struct {
     loss_scale scale;
     int64_t began_at;         // in seconds since 1970
     int64_t step_state_bytes; // of weights and optimizer state that the latest step moved
+    int64_t step_sent_bytes;  // to other ranks
+    int64_t step_tokens;      // on all ranks
 } trainer;
 
 // The recipe is settled.

@@ -1,0 +1,90 @@
+// The ranks of one job. A NULL comm is a process on its own, and only exchanges need another.
+//
+// Ranks meet, and between meetings they may exchange data. No failure leaves one waiting:
+//
+// 1. Every run of exchanges follows a meeting, and a rank that has begun a run goes through with
+//    it. If it fails meanwhile it raises the alarm, and then all hurry through with empty messages.
+// 2. Elsewhere, a rank that fails just returns, up to comm_conclude. That is a meeting too, and
+//    stands in for whichever the others come to next. Theirs fails with this rank's error, and so
+//    does each later one until they have concluded.
+#pragma once
+
+#include "base/error.h"
+
+typedef struct comm comm;
+
+// Joins the job if a launcher started this process. `ranks` is 0, or what the user expects; if
+// `pretend`, this is rank 0 of that many, and the others say what it says.
+bool comm_open(comm **self, int64_t ranks, bool pretend, osp_error *error);
+// The others' meetings fail from then on.
+void comm_close(comm *self);
+
+// What the launcher says: both are 0 without one.
+int comm_launched_rank(void);
+int comm_launched_ranks(void);
+int comm_rank(const comm *self);
+int comm_ranks(const comm *self);
+// What MPI adds to the process.
+int64_t comm_memory_bytes(const comm *self);
+int64_t comm_sent_bytes(const comm *self);
+// False once MPI has failed.
+bool comm_is_in_touch(const comm *self);
+
+// ---- Meetings. All ranks name the same topic. ----
+
+enum { NOTE_VALUES = 8 };
+
+typedef union {
+    int64_t counts[NOTE_VALUES];
+    double reals[NOTE_VALUES];
+} rank_note;
+
+bool comm_meet(comm *self, const char *topic, rank_note mine, osp_error *error);
+// What a rank brought to the latest meeting.
+const rank_note *comm_note(const comm *self, int rank);
+bool comm_is_on_this_host(const comm *self, int rank);
+// Each replaces the values with those over all ranks. Sums are in the order of the ranks.
+bool comm_most(comm *self, const char *topic, int64_t *counts, int count, osp_error *error);
+bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error *error);
+// A meeting, after which all have rank 0's bytes.
+bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error);
+
+// A meeting that fails unless all ranks are `done`, with the error of the first to fail by itself.
+bool comm_vote(comm *self, const char *topic, bool done, osp_error *error);
+// The same, after which the ranks can meet again whatever the outcome.
+bool comm_conclude(comm *self, bool done, osp_error *error);
+void comm_raise_alarm(comm *self);
+// Whether some rank has failed since the latest meeting, as far as this one has heard.
+bool comm_is_alarmed(comm *self);
+
+// ---- Exchanges ----
+
+typedef struct {
+    int64_t first, count;
+} portion;
+
+// One rank's part of `count` things. No rank's is larger than that of rank 0.
+static inline portion share_of(int64_t count, int rank, int ranks) {
+    int64_t each = count / ranks, extra = count % ranks;
+    return (portion){rank * each + (rank < extra ? rank : extra), each + (rank < extra)};
+}
+
+// Lanes carry exchanges that go on while the caller computes. Their memory is in use until
+// comm_wait. `whole` has `count` things of so many bytes each, of which each rank has its share.
+enum { COMM_LANES = 7 };
+// Fills in the others' shares.
+void comm_start_gather(comm *self, int lane, void *whole, int64_t count, int64_t bytes);
+// Fills `parts` with this rank's share of every rank's `whole`, in the order of the ranks.
+void comm_start_scatter(comm *self, int lane, const void *whole, void *parts, int64_t count,
+                        int64_t bytes);
+void comm_wait(comm *self, int lane);
+
+// The rank `shift` places on, in a circle.
+int comm_neighbor(const comm *self, int shift);
+// Sends to that neighbor, and receives from the one as far back.
+void comm_shift(comm *self, int shift, const void *out, int64_t out_bytes, void *in,
+                int64_t in_bytes);
+
+// These two are whole even under an alarm.
+void comm_broadcast(comm *self, int from, void *data, int64_t bytes);
+void comm_hand_over(comm *self, int from, int to, void *data, int64_t bytes);

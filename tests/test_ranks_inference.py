@@ -1,0 +1,151 @@
+"""Generation and evaluation on several ranks."""
+
+import json
+import os
+
+import chats
+import models
+import parity
+import pytest
+import torch
+
+PROMPTS = models.rows([3, 70, 1, 130, 18, 9, 44])
+# Many tokens end a row, so that rows end at different times.
+UNEVEN = {"vocab_size": 401, "intermediate_size": 1201, "eos_token_id": list(range(0, 401, 13))}
+
+
+def generate(command, folder, scratch, rows=PROMPTS, status=0, **flags):
+    path = models.write_rows(scratch / "prompts.jsonl", rows)
+    flags = {"max_new_tokens": 20, "threads": 1, "report": scratch / "report.json"} | flags
+    return command("generate", folder, "--input", path, status=status, **flags)
+
+
+def report_in(scratch):
+    return json.loads((scratch / "report.json").read_text())
+
+
+@pytest.mark.parametrize("flags", [{}, {"tensor_parallel": True}, {"zero_stage": 3}])
+def test_output_is_that_of_one_process(overspill, on, tmp_path, flags):
+    folder = models.folder("llama", "bf16", **UNEVEN)
+    rows = [*PROMPTS, PROMPTS[0], {"input_ids": [5, 6, 7] * 20}]
+    expected = generate(overspill, folder, tmp_path, rows, temperature=0.8).rows
+    assert len({len(row["token_ids"]) for row in expected}) > 3
+    for ranks in (2, 3):
+        flags = flags | {"temperature": 0.8, "batch_size": ranks}
+        assert generate(on(ranks), folder, tmp_path, rows, **flags).rows == expected
+
+
+def test_prompts_are_divided(on, tmp_path):
+    generate(on(3), models.folder("llama"), tmp_path)
+    assert report_in(tmp_path)["prompt_tokens"] == 3 + 130 + 44  # rank 0's
+
+
+def test_more_ranks_than_prompts(overspill, on, tmp_path):
+    folder = models.folder("llama")
+    for rows in (PROMPTS[:2], PROMPTS[:1]):
+        expected = generate(overspill, folder, tmp_path, rows).rows
+        assert generate(on(3), folder, tmp_path, rows).rows == expected
+
+
+def test_a_long_prompt_on_another_rank_spares_the_rest(on, tmp_path):
+    rows = [PROMPTS[0], *models.rows([300]), *PROMPTS[1:3]]
+    result = generate(on(2), models.folder("llama"), tmp_path, rows, status=1, ignore_eos=True)
+    assert [row["finish_reason"] for row in result.rows] == ["length", "error", "length", "length"]
+    assert result.stderr.count("prompts.jsonl:2: the prompt has 300 tokens") == 1
+
+
+@pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m"])
+def test_tensor_parallel_matches_transformers(on, tmp_path, name):
+    folder = models.folder(name)
+    outputs = parity.generate(on(3), folder, PROMPTS[:4], tmp_path, 5, tensor_parallel=True)
+    assert len(outputs) == 4
+    parity.assert_greedy(models.load(folder), outputs, 5)
+
+
+@pytest.mark.parametrize("flags", [{"quantize": "int4"}, {"draft": "self"}])
+def test_tensor_parallel_with_quantized_weights(overspill, on, tmp_path, flags):
+    folder = models.folder("llama", "bf16", tie_word_embeddings=True, **UNEVEN)
+    expected = generate(overspill, folder, tmp_path, **flags).rows
+    assert generate(on(3), folder, tmp_path, tensor_parallel=True, **flags).rows == expected
+
+
+@pytest.mark.memory
+def test_tensor_parallel_reads_and_holds_a_share(overspill, on, tmp_path):
+    folder = models.folder("large", "bf16", hidden_size=720)
+    share = (folder / "model.safetensors").stat().st_size / 2
+    expected = generate(on(2), folder, tmp_path, tensor_parallel=True).rows
+    report = report_in(tmp_path)
+    assert report["state"]["weights"]["bytes"] < 1.1 * share
+    assert all(0.9 * share < rank["disk_read_bytes"] < 1.1 * share for rank in report["by_rank"])
+    least = report["minimum_memory_bytes"]
+    assert generate(on(2), folder, tmp_path, tensor_parallel=True, memory=least).rows == expected
+    assert all(rank["peak_memory_bytes"] <= least for rank in report_in(tmp_path)["by_rank"])
+
+
+@pytest.mark.parametrize("flags", [{}, {"zero_stage": 3}])
+@pytest.mark.parametrize("count", [2, 7])
+def test_evaluation_counts_each_row_once(on, tmp_path, count, flags):
+    folder = models.folder("gpt2")
+    rows = parity.mask_prompts(models.rows([90, 7, 33, 65, 2, 120, 41][:count]))
+    with torch.no_grad():
+        loss, targets = parity.mean_loss(models.load(folder), rows)
+    parity.evaluate(on(3), folder, rows, tmp_path, report=tmp_path / "report.json", **flags)
+    least = report_in(tmp_path)["minimum_memory_bytes"]
+    ours = parity.evaluate(on(3), folder, rows, tmp_path, memory=least, **flags)
+    assert ours["tokens"] == targets
+    assert ours["loss"] == pytest.approx(float(loss), rel=parity.ROUNDING)
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    models.copy(models.folder("llama", vocab_size=258), folder)
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
+    chats.write_tokenizer(folder, turns)
+    return folder
+
+
+@pytest.mark.parametrize("flags", [{}, {"tensor_parallel": True}])
+def test_text_comes_once_and_standard_input_reaches_all(overspill, on, talker, flags):
+    jobs = [
+        (("generate", talker, "--prompt", "One"), ""),
+        (("generate", talker, "--prompt", "One", "--prompt", "Two", "--prompt", "Three"), ""),
+        (("generate", talker, "--input", "-"), '{"prompt": "One"}\n{"prompt": "Two"}\n'),
+        (("chat", talker), "Hello\nAnd again\n"),
+    ]
+    for words, typed in jobs:
+        expected = overspill(*words, input=typed, max_new_tokens=6).stdout
+        assert expected.strip()
+        assert on(2)(*words, input=typed, max_new_tokens=6, **flags).stdout == expected
+
+
+def test_only_rank_0_speaks(overspill, on, talker, tmp_path):
+    typed = '{"text": "One two"}\n'
+    expected = overspill("tokenize", talker, "--input", "-", input=typed).stdout
+    assert on(2)("tokenize", talker, "--input", "-", input=typed).stdout == expected
+    assert on(2)("--version").stdout == overspill("--version").stdout
+    assert on(3)("eval", talker, "--nonsense", status=2).stderr.count("overspill: ") == 1
+    assert generate(on(3), talker, tmp_path).stderr.count("Plan to generate") == 1
+
+
+def test_ranks_1_works_alone(on, talker):
+    lines = on(2)("generate", talker, dry_run=True, ranks=1).stdout
+    assert lines.count("Plan to generate") == 2
+    assert "ranks:" not in lines
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_ranks_divide_the_host(overspill, on, talker, tmp_path):
+    def plan(command):
+        result = command("generate", talker, dry_run=True, report=tmp_path / "report.json")
+        return report_in(tmp_path), result.stderr
+
+    alone, _ = plan(overspill)
+    shared, notices = plan(on(2))
+    assert shared["threads"] == (alone["threads"] + 1) // 2
+    assert shared["memory_budget_bytes"] < 0.7 * alone["memory_budget_bytes"]
+    assert "--bind-to none" not in notices
+    core = min(os.sched_getaffinity(0))
+    bound = f'set -- taskset -c {core} "$@"'
+    for ranks in (1, 2):
+        assert "--bind-to none" in plan(on(ranks, each=bound))[1]
