@@ -38,6 +38,8 @@ static bool set_pattern(module_set *set, const char *expression, osp_error *erro
                                  PCRE2_ANCHORED | PCRE2_ENDANCHORED, &code, &offset, NULL);
     if (set->pattern)
         return true;
+    if (code == PCRE2_ERROR_HEAP_FAILED)
+        return FAIL_MEMORY(error);
     PCRE2_UCHAR cause[128];
     pcre2_get_error_message(code, cause, sizeof cause);
     return FAIL(error, OSP_ERROR_INPUT, "\"%.200s\" is not a regular expression: %s", expression,

@@ -192,11 +192,10 @@ const char *check_whole(const baseline *clean, const snapshot *left, const promi
     int newest = 0;
     for (int step = 1; step < 4; step++) {
         path_text folder = path_format(OUT "/checkpoint-%d", step);
-        if (is_checkpoint(left, folder.text))
-            newest = step;
-        else if (snapshot_find(left, "%s", folder.text))
+        bool whole = is_checkpoint(left, folder.text);
+        if (!whole && snapshot_find(left, "%s", folder.text))
             return "a checkpoint is not whole";
-        else if (is_checkpoint(left, path_format("%s.replaced", folder.text).text))
+        if (whole || is_checkpoint(left, path_format("%s.replaced", folder.text).text))
             newest = step;
     }
     if (newest < told->saved_step)

@@ -15,8 +15,8 @@ typedef struct {
 } snapshot;
 
 #define FOR_EACH_ENTRY(entry, self)                                                                \
-    for (const snapshot_entry *entry = (self)->entries; (entry) < (self)->entries + (self)->count; \
-         (entry)++)
+    for (const snapshot_entry *(entry) = (self)->entries;                                          \
+         (entry) < (self)->entries + (self)->count; (entry)++)
 
 snapshot_entry *snapshot_add(snapshot *self, const char *path, bool is_folder);
 // The content of a file, or NULL.

@@ -167,7 +167,7 @@ static int sweep(baseline *clean, const fault *what) {
     }
     print_message("%s, %s: %d runs, of which %d failed\n", clean->of->name, what->name, runs,
                   errors);
-    return wrongs + (what->strikes == any_call && !errors);
+    return wrongs + (what->lasts && runs > 2 && !errors); // then the tap has come loose
 }
 
 static void each_run_ends_right_or_says_why(void **state) {

@@ -89,6 +89,8 @@ static bool compile(pattern *self, const buffer *translated, osp_error *error) {
     uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
     self->regex = pcre2_compile((PCRE2_SPTR)buffer_text(translated), translated->size, options,
                                 &fault, &offset, NULL);
+    if (!self->regex && fault == PCRE2_ERROR_HEAP_FAILED)
+        return FAIL_MEMORY(error);
     if (!self->regex) {
         PCRE2_UCHAR cause[128];
         pcre2_get_error_message(fault, cause, sizeof cause);
