@@ -1,6 +1,6 @@
 """Real DeepSpeed on the CPU, in a process of its own because it patches PyTorch.
 
-    python deepspeed_reference.py JOBS RESULTS
+    python deepspeed_reference.py JOBS RESULTS RANK RANKS
 
 JOBS is a pickle of {name: (function's name, keyword arguments)}; RESULTS gets {name: result}.
 """
@@ -34,9 +34,9 @@ def train(model, rows, config, steps):
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=list(model.parameters()), config=config
     )
-    batches = iter(
-        torch.utils.data.BatchSampler(rows, engine.train_micro_batch_size_per_gpu(), True)
-    )
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    own = rows[rank::ranks]
+    batches = iter(torch.utils.data.BatchSampler(own, engine.train_micro_batch_size_per_gpu(), True))
     log = []
     for _ in range(steps):
         rate, losses = engine.get_lr()[0], []
@@ -45,7 +45,9 @@ def train(model, rows, config, steps):
             losses.append(loss.item())
             engine.backward(loss)
             engine.step()
-        log.append({"learning_rate": rate, "loss": sum(losses) / len(losses)})
+        mean = torch.tensor(sum(losses) / len(losses) / ranks, dtype=torch.float64)
+        torch.distributed.all_reduce(mean)
+        log.append({"learning_rate": rate, "loss": mean.item()})
         if (norm := engine.get_global_grad_norm()) is not None:
             log[-1]["grad_norm"] = float(norm)
     return recipes.Run(log, full_weights(model))
@@ -86,21 +88,22 @@ def scales(fp16, overflows):
     return result
 
 
-def main(jobs_path, results_path):
-    # Its shared-memory collectives would take a minute to compile, and one rank needs none.
+def main(jobs_path, results_path, rank, ranks):
+    # Its shared-memory collectives would take a minute to compile, and gloo does the same.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
     deepspeed.init_distributed(
         "gloo",
         auto_mpi_discovery=False,
         init_method=f"file://{results_path}.store",
-        rank=0,
-        world_size=1,
+        rank=rank,
+        world_size=ranks,
     )
     jobs = pickle.loads(jobs_path.read_bytes())
     results = {name: globals()[job](**arguments) for name, (job, arguments) in jobs.items()}
-    results_path.write_bytes(pickle.dumps(results))
+    if rank == 0:
+        results_path.write_bytes(pickle.dumps(results))
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*map(Path, sys.argv[1:3]), *map(int, sys.argv[3:]))

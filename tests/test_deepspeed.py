@@ -144,6 +144,20 @@ def model():
     return models.folder("llama")
 
 
+def ask_deepspeed(jobs, folder, ranks=1):
+    (folder / "jobs").write_bytes(pickle.dumps(jobs))
+    script = Path(__file__).with_name("deepspeed_reference.py")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for ninja
+    settings = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
+    line = [sys.executable, script, folder / "jobs", folder / "results"]
+    processes = [
+        subprocess.Popen([*line, str(rank), str(ranks)], env=os.environ | settings | {"PATH": path})
+        for rank in range(ranks)
+    ]
+    assert [process.wait() for process in processes] == [0] * ranks
+    return pickle.loads((folder / "results").read_bytes())
+
+
 @pytest.fixture(scope="module")
 def reference(model, tmp_path_factory):
     jobs = {}
@@ -156,17 +170,7 @@ def reference(model, tmp_path_factory):
     for name, keys in AUTO_CONFIGS.items():
         arguments = {"model": model, "rows": UNEVEN_ROWS, "config": keys, "flags": AUTO_FLAGS}
         jobs[name] = "train_with_trainer", arguments
-    folder = tmp_path_factory.mktemp("deepspeed")
-    (folder / "jobs").write_bytes(pickle.dumps(jobs))
-    script = Path(__file__).with_name("deepspeed_reference.py")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for ninja
-    settings = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [sys.executable, script, folder / "jobs", folder / "results"],
-        env=os.environ | settings | {"PATH": path},
-        check=True,
-    )
-    return pickle.loads((folder / "results").read_bytes())
+    return ask_deepspeed(jobs, tmp_path_factory.mktemp("deepspeed"))
 
 
 def write_config(folder, keys):
@@ -184,6 +188,21 @@ def test_ten_steps_match_deepspeed(overspill, model, reference, tmp_path, name):
         flags["lr_scheduler_type"] = "constant"  # the default is Trainer's, which decays
     ours = recipes.run_overspill(overspill, model, ROWS, tmp_path, **flags)
     recipes.assert_same_run(ours, reference[name], model)
+
+
+def test_two_ranks_match_deepspeed_on_two(on, model, tmp_path):
+    configs = {
+        stage: config(OPTIMIZERS["AdamW"], SCHEDULERS["WarmupCosineLR"], stage)
+        for stage in range(4)
+    }
+    arguments = {"model": model, "rows": ROWS, "steps": STEPS}
+    jobs = {stage: ("train", arguments | {"config": keys}) for stage, keys in configs.items()}
+    for stage, theirs in ask_deepspeed(jobs, tmp_path, ranks=2).items():
+        folder = tmp_path / str(stage)
+        folder.mkdir()
+        flags = {"deepspeed": write_config(folder, configs[stage]), "max_steps": STEPS}
+        ours = recipes.run_overspill(on(2), model, ROWS, folder, **flags)
+        recipes.assert_same_run(ours, theirs, model)
 
 
 @pytest.mark.parametrize("name", AUTO_CONFIGS)

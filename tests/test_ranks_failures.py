@@ -132,6 +132,16 @@ def test_hosts_with_different_files_are_refused(on, data, tmp_path):
     assert complaint().startswith("overspill: rank 1: ")
 
 
+def test_checkpoints_on_the_wrong_host_are_noticed(on, data, tmp_path):
+    ranks = on(2, each=own_copies(models.folder("llama"), tmp_path, 2))
+    flags = {"data": data, "output_dir": "out", "max_steps": 2, "save_steps": 1, "resume": True}
+    ranks("train", "model", **flags)
+    assert not (tmp_path / "host1/out").exists()
+    os.rename(tmp_path / "host0/out", tmp_path / "host1/out")
+    (error,) = errors_in(ranks("train", "model", status=1, **flags).stderr)
+    assert "rank 1 sees out/checkpoint-1 and rank 0 does not" in error
+
+
 def test_ranks_with_different_flags_are_refused(on, data, tmp_path):
     ranks = on(2, each='set -- "$@" --seed $RANK')
     result = ranks("train", models.folder("llama"), data=data, output_dir=tmp_path / "o", status=1)

@@ -137,6 +137,25 @@ static bool recall_beginning(const fit *self, osp_error *error) {
     return true;
 }
 
+// Without this, a job whose hosts come in another order would quietly start again.
+static bool check_leader_has_checkpoints(const fit *self, osp_error *error) {
+    comm *ranks = self->engine->comm;
+    rank_note mine = {0};
+    if (!ranks || !self->engine->options.resume || self->engine->options.dry_run)
+        return true;
+    if (!checkpoint_latest(self->folder, INT64_MAX, &mine.counts[0], error) ||
+        !comm_meet(ranks, "finding checkpoints", mine, error))
+        return false;
+    for (int rank = 1; rank < comm_ranks(ranks); rank++)
+        if (comm_note(ranks, rank)->counts[0] > comm_note(ranks, 0)->counts[0])
+            return FAIL(error, OSP_ERROR_INPUT,
+                        "rank %d sees %s and rank 0 does not; copy the folder to rank 0's host, or "
+                        "list that host first",
+                        rank,
+                        checkpoint_path(self->folder, comm_note(ranks, rank)->counts[0]).text);
+    return true;
+}
+
 static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, osp_error *error) {
     osp_engine *engine = self->engine;
     recipe *how = &engine->trainer.recipe;
@@ -147,7 +166,8 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
                     "this engine has already trained; open a new one for a whole run");
     *how = engine->settings.recipe;
     bool has_folder = !engine->options.dry_run && engine_leads(engine);
-    if ((has_folder && (!check_folder(self, error) || !recall_beginning(self, error))) ||
+    if (!check_leader_has_checkpoints(self, error) ||
+        (has_folder && (!check_folder(self, error) || !recall_beginning(self, error))) ||
         !comm_share(engine->comm, "the batch size", &how->step_rows, sizeof how->step_rows,
                     error) ||
         !engine_read_samples(engine, rows, how->packing, ASSUMED_STEPS * how->step_rows,
