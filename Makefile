@@ -9,7 +9,7 @@ SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
     tests/test_model_folders.py tests/test_hub.py tests/test_templates.py
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
-.PHONY: install wheel lint-quick tidy
+.PHONY: install wheel lint-quick tidy bench
 .NOTPARALLEL:
 
 all:
@@ -46,6 +46,14 @@ test-sanitized: test-tools
 	cmake --build --preset sanitize
 	ctest --preset sanitize -j 4
 	OVERSPILL_BUILD=build-sanitize $(PYTEST) $(SANITIZED_TESTS)
+
+# For example: make bench BENCH=--short
+bench:
+	scripts/packages.sh install build test bench
+	scripts/venv.sh "$(VENV)"
+	cmake --preset release
+	cmake --build --preset release --target overspill bench_disk bench_memory bench_ops
+	$(VENV)/bin/python bench/compare.py $(BENCH)
 
 gpu-bundle:
 	scripts/packages.sh install build test

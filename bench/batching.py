@@ -1,13 +1,11 @@
 """Decoding a batch, against the bound that the disk or the cores set, and against the forecast.
 
 The disk's bound is a plain direct read of all that the budget cannot hold. The cores' bound is two
-operations a parameter a token, at the rate that PyTorch sustains on a large product.
+operations a parameter a token, at the best rate that PyTorch or we sustain on a large product.
 """
 
-import time
-
-import torch
-from harness import HAS_BF16, Bench, check_budget, verdict
+from harness import Bench, check_budget, verdict
+from jobs import matrix_rate
 
 bench = Bench(__doc__, shape="7B", memory="6GiB", prompts=8, tokens=200, share=0.9)
 flags = bench.flags
@@ -17,27 +15,14 @@ job = {
     "memory": flags.memory,
     "draft": "none",
 }
-
-
-def matrix_rate():
-    a = torch.randn(2048, 2048).to(torch.bfloat16 if HAS_BF16 else torch.float32)
-    start, count = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - start) < 4:
-        a @ a.T
-        count += 1
-    return count * 2 * 2048**3 / seconds
-
-
 runs = bench.interleave(
     forecast=lambda: bench.overspill("generate", bench.model, dry_run="true", **job),
     ours=lambda: bench.overspill("generate", bench.model, ignore_eos="true", **job),
     read=bench.disk_seconds,
-    flops=matrix_rate,
+    flops=lambda: matrix_rate(bench),
 )
 size = bench.weights.stat().st_size
-multiplied = bench.shape.parameters - (
-    0 if bench.shape.tie_word_embeddings else bench.shape.vocab_size * bench.shape.hidden_size
-)
+multiplied = bench.shape.multiplied
 disk = flags.prompts * size / runs.read / max(2 * multiplied - runs.ours["memory_budget_bytes"], 1)
 cores = runs.flops / (2 * multiplied)
 rate = runs.ours["decode_tokens"] / runs.ours["decode_seconds"]

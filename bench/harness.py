@@ -20,6 +20,7 @@ MIB = 1 << 20
 CPU_INFO = Path("/proc/cpuinfo").read_text()
 HAS_BF16 = "avx512_bf16" in CPU_INFO
 ROW_TOKENS = 512
+THREADS = len(os.sched_getaffinity(0))
 
 
 class Bench:
@@ -34,13 +35,14 @@ class Bench:
         parser.add_argument("--scratch", default=BUILD, help="a folder on the disk to measure")
         parser.add_argument("--keep", help="a folder in which the model stays for later runs")
         for name, default in defaults.items():
-            parser.add_argument("--" + name, type=type(default), default=default, help=" ")
+            kind = {"action": "store_true"} if default is False else {"type": type(default)}
+            parser.add_argument("--" + name, default=default, help=" ", **kind)
         self.flags = parser.parse_args()
-        self.shape = shapes.SHAPES[self.flags.shape]
+        self.shape = shapes.SHAPES.get(self.flags.shape)
         self._scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=self.flags.scratch)
         self.folder = Path(self._scratch.name)
         self.tuned = self.folder / "tuned"
-        print(f"{len(os.sched_getaffinity(0))} cores, AVX-512 BF16: {HAS_BF16}, {vars(self.flags)}")
+        print(f"{THREADS} cores, AVX-512 BF16: {HAS_BF16}, {vars(self.flags)}")
 
     @functools.cached_property
     def model(self):
@@ -88,19 +90,23 @@ class Bench:
             "moved": run["planned_read_bytes_per_pass"],
         }
 
-    def train(self, model, **flags):
+    def train(self, model, *words, **flags):
         """A run into a fresh `self.tuned`; `log` holds its steps."""
         shutil.rmtree(self.tuned, ignore_errors=True)
-        run = self.overspill("train", model, output_dir=self.tuned, **flags)
+        run = self.overspill("train", model, *words, output_dir=self.tuned, **flags)
         lines = (self.tuned / "log.jsonl").read_text().splitlines()
         return run | {"log": [json.loads(line) for line in lines]}
 
     def train_steps(self, tokens, steps, **flags):
-        """Adds `step_seconds`. The first two steps are left out: they have less state to read."""
+        """Adds `step_seconds`. The first two steps have less state to read, so they are left out,
+        and their rows are short."""
         count = -(-tokens // ROW_TOKENS)
-        data = self.rows(count * steps, tokens // count)
+        data = self.folder / "steps.jsonl"
+        # The plan goes by the usual row, so the file has many more than the run takes.
+        parts = [self.rows(2 * count, 4), self.rows(100 * count * steps, tokens // count)]
+        data.write_text("".join(part.read_text() for part in parts))
         flags = {"save_strategy": "no", "per_device_train_batch_size": count} | flags
-        run = self.train(self.model, data=data, max_steps=steps, **flags)
+        run = self.train(self.model, "--no-shuffle", data=data, max_steps=steps, **flags)
         return run | {"step_seconds": statistics.median(row["seconds"] for row in run["log"][2:])}
 
     def disk_seconds(self, copy=False):
@@ -113,26 +119,13 @@ class Bench:
     def cached_bytes(self, path):
         return int(self.measure("fincore", "--bytes", "--noheadings", "-o", "RES", path)["stdout"])
 
-    def interleave(self, **jobs):
+    def interleave(self, repeats=None, **jobs):
         """Takes turns, since a disk's rate drifts. Gives the median of each job's figures."""
         runs = {name: [] for name in jobs}
-        for _ in range(self.flags.repeats):
+        for _ in range(min(repeats or self.flags.repeats, self.flags.repeats)):
             for name, job in jobs.items():
                 runs[name].append(job())
         return argparse.Namespace(**{name: medians(results) for name, results in runs.items()})
-
-    def compare_with_ample(self, tokens, share, **flags):
-        """Training under --memory against training with all there is. Returns the former."""
-        step = functools.partial(self.train_steps, tokens, self.flags.steps, **flags)
-        runs = self.interleave(
-            tight=lambda: step(memory=self.flags.memory), ample=lambda: step(memory=ample_memory())
-        )
-        for name, run in vars(runs).items():
-            show_training(name, tokens, run)
-        speed = runs.ample["step_seconds"] / runs.tight["step_seconds"]
-        verdict("speed against ample memory", speed, at_least=share)
-        check_budget(runs.tight)
-        return runs.tight
 
     def moved_per_parameter(self, run):
         return run["last_step_state_bytes"] / self.shape.parameters
@@ -159,11 +152,6 @@ def english():
 def write_texts(path, texts):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
-
-
-def show_training(name, tokens, run):
-    seconds, peak = run["step_seconds"], run["peak"] / MIB
-    print(f"{name}: {seconds:.2f} s a step, {tokens / seconds:.1f} tokens/s, peak {peak:.0f} MiB")
 
 
 def verdict(name, value, at_least=None, at_most=None):

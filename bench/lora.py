@@ -3,7 +3,7 @@
 With --tokens 0, a trial finds the step size whose disk time is half of its compute time.
 """
 
-from harness import Bench, ample_memory
+from harness import MIB, Bench, ample_memory, check_budget, verdict
 
 TRIAL_TOKENS = 64
 
@@ -14,4 +14,17 @@ if not tokens:
     disk_seconds = 2 * bench.disk_seconds()  # the weights pass by forward, then backward
     tokens = max(8, round(TRIAL_TOKENS * 2 * disk_seconds / trial["step_seconds"]))
     print(f"{tokens} tokens a step, for {disk_seconds:.1f} s of reading")
-bench.compare_with_ample(tokens, share=0.9, lora_rank=bench.flags.rank)
+
+
+def steps(memory):
+    return bench.train_steps(tokens, bench.flags.steps, memory=memory, lora_rank=bench.flags.rank)
+
+
+runs = bench.interleave(
+    tight=lambda: steps(bench.flags.memory), ample=lambda: steps(ample_memory())
+)
+for name, run in vars(runs).items():
+    print(f"{name}: {tokens / run['step_seconds']:.1f} tokens/s, peak {run['peak'] / MIB:.0f} MiB")
+speed = runs.ample["step_seconds"] / runs.tight["step_seconds"]
+verdict("speed against ample memory", speed, at_least=0.9)
+check_budget(runs.tight)

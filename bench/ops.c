@@ -87,6 +87,18 @@ static void time_training(int outputs, int inputs, int tile_elements) {
     }
 }
 
+// A large product, in laps long enough to show the rate that the cores sustain.
+static void time_sustained(void) {
+    enum { SIDE = 4096, LAPS = 3 };
+    if (!CHOSEN("sustained %dx%dx%d", 2 * TOKENS, SIDE, SIDE))
+        return;
+    matrix w = filled(type, SIDE, SIDE), x = filled(type, 2 * TOKENS, SIDE);
+    matrix y = filled(type, 2 * TOKENS, SIDE);
+    MEASURE (LAPS * 4.0 * TOKENS * SIDE * SIDE, "GFLOP/s")
+        for (int i = 0; i < LAPS; i++)
+            RUN(matmul, y, x, w, MATMUL_TRANSPOSE_B);
+}
+
 // With weights stored [out, in], or [in, out] as GPT-2's are.
 static void time_decode(int tokens, int columns, bool in_out) {
     if (!CHOSEN("decode %s %d tokens, width %d", in_out ? "in-out" : "out-in", tokens, columns))
@@ -201,6 +213,7 @@ int main(int count, char **arguments) {
         {1536, 576}, {576, 1536}, {8192, 2048}, {4096, 4096}, {2048, 11008}};
     for (int i = 0; i < 2 * COUNT_OF(shapes); i++)
         time_training(shapes[i / 2][0], shapes[i / 2][1], i % 2 ? 128 * KIB : 2 * MIB);
+    time_sustained();
     static const int tokens[] = {1, 2, 4, 8, 16, 32, 48};
     for (int i = 0; i < 3 * COUNT_OF(tokens); i++)
         time_decode(tokens[i / 3], (int[]){576, 4096, 3072}[i % 3], i % 3 == 2);

@@ -43,6 +43,12 @@ class Shape(NamedTuple):
     def parameters(self):
         return sum(math.prod(sizes) for _, sizes in self.tensors())
 
+    @property
+    def multiplied(self):
+        """The parameters that a token meets: all but those of a table that is only looked up."""
+        table = self.vocab_size * self.hidden_size
+        return self.parameters - (0 if self.tie_word_embeddings else table)
+
 
 SHAPES = {
     "toy": Shape(128, 352, 2, 2, 1, 1024, True),
@@ -54,6 +60,7 @@ SHAPES = {
     "13B": Shape(5120, 13824, 40, 40, 40, 32000, False),
 }
 PIECE = 1 << 22  # values written at a time
+CONTEXT = 16384
 
 
 def bf16(values):
@@ -77,28 +84,33 @@ def drop_from_page_cache(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def tensor_pieces(shape):
+    """Each tensor's name, sizes and runs of bf16 values, the same at every call. Matrices are cut
+    from one pool of random values, since drawing billions takes minutes."""
+    random = np.random.default_rng(0)
+    pool = bf16(random.normal(0, 0.02, 2 * PIECE))
+    for name, sizes in shape.tensors():
+        if len(sizes) == 1:
+            yield name, sizes, [bf16(np.ones(sizes))]
+            continue
+        lefts = range(math.prod(sizes), 0, -PIECE)
+        yield name, sizes, [pool[random.integers(PIECE) :][: min(left, PIECE)] for left in lefts]
+
+
 def write_model(folder, shape):
-    """Matrices are cut from one pool of random values, since drawing billions takes minutes."""
     folder.mkdir()
     config = shape._asdict() | {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "max_position_embeddings": 4096,
+        "max_position_embeddings": CONTEXT,
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    random = np.random.default_rng(0)
-    pool = bf16(random.normal(0, 0.02, 2 * PIECE))
     with (folder / "model.safetensors").open("wb") as file:
         file.write(safetensors_header(shape))
-        for _, sizes in shape.tensors():
-            if len(sizes) == 1:
-                file.write(bf16(np.ones(sizes)))
-                continue
-            for left in range(math.prod(sizes), 0, -PIECE):
-                start = random.integers(PIECE)
-                file.write(pool[start : start + min(left, PIECE)])
+        for _, _, pieces in tensor_pieces(shape):
+            file.writelines(pieces)
     drop_from_page_cache(folder / "model.safetensors")
     return folder

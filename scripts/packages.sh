@@ -34,6 +34,7 @@ test  groff-base            command -v groff
 test  zsh                   command -v zsh
 test  fish                  command -v fish
 wheel python3-venv          python3 -m ensurepip --version
+bench libaio-dev            test -e /usr/include/libaio.h
 arm   gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/include/stdio.h
 arm   qemu-user             command -v qemu-aarch64

@@ -1,0 +1,66 @@
+"""DeepSpeed's side of the comparison, on the CPU. See peers.py for how it is called."""
+
+import os
+
+import deepspeed
+import peers
+import torch
+from harness import HAS_BF16
+from peer_torch import load, seconds_of, step_ids
+
+
+def compile_ops():
+    from deepspeed.ops import op_builder
+
+    for name in ["AsyncIOBuilder", "CPUAdamBuilder", "FusedAdamBuilder"]:
+        getattr(op_builder, name)().load()
+
+
+def nvme_settings(model, scratch):
+    """Stage 3 with parameters and optimizer on disk, and reads and writes beside the updates."""
+    largest = max(parameter.numel() for parameter in model.parameters())
+    on_disk = {"device": "nvme", "nvme_path": scratch}
+    return {
+        "zero_optimization": {
+            "stage": 3,
+            "sub_group_size": 10**8,
+            "offload_param": on_disk | {"buffer_size": largest + (1 << 20), "buffer_count": 5},
+            "offload_optimizer": on_disk | {"buffer_count": 4},
+        },
+        "aio": {"block_size": 4 << 20, "queue_depth": 8, "intra_op_parallelism": 2},
+    }
+
+
+def train(folder, tokens, scratch, nvme):
+    """The seconds of a step, after a short one. All rows go at once, so state moves only once."""
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # one rank needs none
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
+    deepspeed.init_distributed(
+        "gloo",
+        auto_mpi_discovery=False,
+        init_method=f"file://{scratch}/ranks",
+        rank=0,
+        world_size=1,
+    )
+    model = load(folder, torch.bfloat16 if HAS_BF16 else torch.float32).train()
+    ids = step_ids(model, tokens)
+    config = {
+        "train_micro_batch_size_per_gpu": len(ids),
+        "optimizer": {"type": "AdamW", "params": {"lr": 5e-5, "weight_decay": 0}},
+        "gradient_clipping": 1.0,
+        "bf16": {"enabled": HAS_BF16},
+    } | (nvme_settings(model, scratch) if nvme else {"zero_optimization": {"stage": 1}})
+    engine, *_ = deepspeed.initialize(
+        model=model, model_parameters=list(model.parameters()), config=config
+    )
+
+    def step(ids):
+        engine.backward(engine(ids, labels=ids, use_cache=False).loss)
+        engine.step()
+
+    step(ids[:, :4])
+    return seconds_of(step, ids)
+
+
+if __name__ == "__main__":
+    peers.serve(globals())
