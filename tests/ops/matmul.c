@@ -28,7 +28,7 @@ static void expect_product(matrix c, matrix start, operands of) {
 // The same product in pieces of c and of the sum, so that other kernels and blocks compute it.
 static void multiply_in_pieces(matrix sums, operands of) {
     const bool turn_a = of.flags & MATMUL_TRANSPOSE_A, turn_b = of.flags & MATMUL_TRANSPOSE_B;
-    static const int heights[] = {1, 2, 3, 4, 5, 8, 11, 26, 50, 63};
+    static const int heights[] = {1, 2, 3, 4, 5, 6, 8, 11, 26, 50, 63};
     for (int64_t i = 0, rows; i < sums.rows; i += rows) {
         rows = min64(heights[random_below(COUNT_OF(heights))], sums.rows - i);
         for (int64_t j = 0, columns; j < sums.columns; j += columns) {
@@ -72,13 +72,15 @@ void check_matmul(void) {
     static const int small[][3] = {{1, 1, 1},   {1, 67, 131}, {2, 32, 64}, {3, 35, 97},
                                    {7, 49, 40}, {21, 33, 70}, {33, 5, 2},  {67, 47, 35}};
     // Each passes some block size. With the gaps, 1021 columns put rows whole pages apart.
-    static const int large[][3] = {{1, 40, 8300},  {2, 700, 150}, {32, 4200, 3},  {530, 270, 9},
-                                   {62, 40, 1031}, {3, 70, 1021}, {14, 33, 4201}, {1100, 20, 20}};
+    static const int large[][3] = {{1, 40, 8300},  {2, 700, 150},  {32, 4200, 3},  {530, 270, 9},
+                                   {62, 40, 1031}, {3, 70, 1021},  {14, 33, 4201}, {1100, 20, 20},
+                                   {1, 70, 1088},  {2, 50, 16448}, {6, 45, 544},   {7, 520, 1056}};
     for (unsigned form = 0; form < 3; form++) {
         for (int i = 0; i < 9 * COUNT_OF(small); i++)
             check_product(small[i / 9][0], small[i / 9][1], small[i / 9][2],
                           form | (random_below(2) ? MATMUL_ACCUMULATE : 0), (dtype)(i % 3),
                           (dtype)(i / 3 % 3));
+        check_product(1 + (int)form, 70, 1088, form, DTYPE_F16, DTYPE_F16);
         for (int i = 0; i < 2 * COUNT_OF(large); i++)
             check_product(large[i / 2][0], large[i / 2][1], large[i / 2][2], form, (dtype)(i % 2),
                           (dtype)(i % 2));

@@ -32,6 +32,7 @@ typedef struct {
     alignas(CACHE_LINE_BYTES) float packed[PACKED_FLOATS]; // a product's operands, reordered
     float staged[STAGED_FLOATS];                           // and on their way there
     float work[WORK_FLOATS];                               // the op's own
+    uint64_t last_product;                                 // that this thread had a part of
 } cpu_scratch;
 
 typedef struct {
@@ -40,6 +41,7 @@ typedef struct {
     int threads;
     arena memory;
     cpu_scratch *scratch; // by thread
+    uint64_t products;    // so far
 } cpu_backend;
 
 static inline cpu_backend *cpu_of(backend *self) {

@@ -9,7 +9,6 @@ enum {
     // Where a has few rows, all of them are packed at once, this many cells of each.
     STREAM_DEPTH = 2048,
     STREAM_STRIDE = STREAM_DEPTH + LINE_CELLS,
-    DIRECT_ROWS = 4, // of them can use a cell of b as soon as it is read
 };
 
 // sums = a b, or sums += a b, in f32.
@@ -70,6 +69,34 @@ INLINE vec add_product(vec sum, vec a, vec b, bool paired) {
 
 INLINE bool needs_rounding(dtype type, dtype a_type) {
     return a_type != DTYPE_F32 && a_type != type;
+}
+
+// What a 32-bit word of a b that runs along the sum is.
+typedef enum { WORD_F32, WORD_TWO_BF16, WORD_TWO_F16, WORD_PAIR } word_kind;
+
+INLINE word_kind cell_kind(dtype a_type) {
+    return is_paired(a_type) ? WORD_PAIR : WORD_F32;
+}
+
+INLINE word_kind word_kind_of(dtype type, dtype a_type) {
+    if (type == DTYPE_F16)
+        return WORD_TWO_F16;
+    return type == DTYPE_BF16 && !is_paired(a_type) ? WORD_TWO_BF16 : cell_kind(a_type);
+}
+
+INLINE int word_cells(word_kind kind) {
+    return kind == WORD_TWO_BF16 || kind == WORD_TWO_F16 ? 2 : 1;
+}
+
+INLINE vec cell_of(const vec words[4], int k, word_kind kind) {
+    if (word_cells(kind) == 1)
+        return words[k];
+    const vec_bits two = (vec_bits)words[k / 2];
+    if (kind == WORD_TWO_BF16)
+        return (vec)(k % 2 ? two & 0xffff0000 : two << 16);
+    uint16_t halves[LANES];
+    vec_store_u16(halves, k % 2 ? two >> 16 : two & 0xffff);
+    return vec_load_f16(halves);
 }
 
 INLINE vec load_rounded(row_view row, int64_t at, dtype a_type) {

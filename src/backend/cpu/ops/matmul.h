@@ -4,9 +4,11 @@
 
 #include "backend/cpu/ops/product_across.h"
 #include "backend/cpu/ops/product_along.h"
+#include "backend/cpu/ops/product_direct.h"
 #include "backend/cpu/ops/product_packed.h"
 
 enum {
+    PIECE_ELEMENTS = 128 * 1024, // of b, at least
     BLOCK_ROWS = WORK_FLOATS / BLOCK_COLUMNS,
     TASK_PRODUCTS = 32 * 1024, // fewer are not worth handing to another thread
 };
@@ -16,25 +18,29 @@ static bool is_streamed(int64_t rows, unsigned flags) {
            rows <= (flags & MATMUL_TRANSPOSE_B ? ALONG_ROWS : ACROSS_ROWS);
 }
 
-static void multiply_streamed(product job, cpu_scratch *scratch) {
-    const int64_t count = summed_count(&job), step = STREAM_DEPTH * cell_values(job.a.type);
+// `again` says that this thread's last product had the same a.
+static void multiply_streamed(product job, bool again, cpu_scratch *scratch) {
+    const bool along = job.flags & MATMUL_TRANSPOSE_B, direct = along && job.a.rows <= DIRECT_ROWS;
+    const int64_t count = summed_count(&job);
+    const int64_t step = (direct ? DIRECT_DEPTH : STREAM_DEPTH) * cell_values(job.a.type);
+    const bool is_packed = again && count <= step;
     for (int64_t first = 0; first < count; first += step) {
         product part = product_depth(job, first, min64(step, count - first));
-        read_along(scratch->packed, STREAM_STRIDE, part.a, part.a.type);
-        if (job.flags & MATMUL_TRANSPOSE_B)
-            multiply_along(part, scratch);
-        else
-            multiply_across(part, scratch);
+        if (!is_packed && direct)
+            pack_direct(scratch->packed, part.a);
+        else if (!is_packed)
+            read_along(scratch->packed, STREAM_STRIDE, part.a, part.a.type);
+        (direct ? multiply_direct : along ? multiply_along : multiply_across)(part, scratch);
     }
 }
 
 // On one thread. It leaves scratch->work alone. The sums also go to `result`, if there is one.
-static void multiply_into(matrix result, product job, cpu_scratch *scratch) {
+static void multiply_into(matrix result, product job, bool again, cpu_scratch *scratch) {
     if (summed_count(&job) == 0) {
         if (!(job.flags & MATMUL_ACCUMULATE))
             zero_matrix(job.sums);
     } else if (is_streamed(job.sums.rows, job.flags)) {
-        multiply_streamed(job, scratch);
+        multiply_streamed(job, again, scratch);
     } else {
         multiply_packed(job, result, scratch);
         return;
@@ -43,13 +49,17 @@ static void multiply_into(matrix result, product job, cpu_scratch *scratch) {
 }
 
 static void multiply(product job, cpu_scratch *scratch) {
-    multiply_into(NO_MATRIX, job, scratch);
+    multiply_into(NO_MATRIX, job, false, scratch);
 }
 
 // A grid of tasks over c, which may be of any type here.
 typedef struct {
     product whole;
     int64_t row_parts, column_parts;
+    // The last few parts are cut into pieces that halve in size, so that the threads finish
+    // together even if one of them is held up.
+    int64_t last_parts, pieces;
+    uint64_t serial;
     cpu_scratch *scratch;
 } matmul_job;
 
@@ -60,23 +70,49 @@ static int64_t part_start(int64_t count, int64_t unit, int64_t parts, int64_t in
 
 enum { ROW_UNIT = TILE_ROWS, COLUMN_UNIT = TILE_COLUMNS };
 
-static void matmul_task(void *context, int64_t task, int thread) {
-    const matmul_job *job = context;
+static product piece_of(product part, int64_t index, int64_t pieces) {
+    const int64_t whole = (int64_t)1 << pieces, first = whole - (whole >> index);
+    const int64_t end = index + 1 < pieces ? whole - (whole >> (index + 1)) : whole;
+    const bool by_rows =
+        !is_streamed(part.sums.rows, part.flags) && part.sums.rows > part.sums.columns;
+    const int64_t count = by_rows ? part.sums.rows : part.sums.columns;
+    const int64_t unit = by_rows ? ROW_UNIT : COLUMN_UNIT;
+    const int64_t from = part_start(count, unit, whole, first);
+    return (by_rows ? product_rows : product_columns)(part, from,
+                                                      part_start(count, unit, whole, end) - from);
+}
+
+static product part_of(const matmul_job *job, int64_t index) {
     const int64_t rows = job->whole.sums.rows, columns = job->whole.sums.columns;
-    int64_t down = task % job->row_parts, across = task / job->row_parts;
+    int64_t down = index % job->row_parts, across = index / job->row_parts;
     int64_t row = part_start(rows, ROW_UNIT, job->row_parts, down);
     int64_t row_end = part_start(rows, ROW_UNIT, job->row_parts, down + 1);
     int64_t column = part_start(columns, COLUMN_UNIT, job->column_parts, across);
     int64_t column_end = part_start(columns, COLUMN_UNIT, job->column_parts, across + 1);
-    product part =
-        product_columns(product_rows(job->whole, row, row_end - row), column, column_end - column);
+    return product_columns(product_rows(job->whole, row, row_end - row), column,
+                           column_end - column);
+}
+
+static void matmul_task(void *context, int64_t task, int thread) {
+    const matmul_job *job = context;
+    cpu_scratch *scratch = &job->scratch[thread];
+    const int64_t uncut = job->row_parts * job->column_parts - job->last_parts, late = task - uncut;
+    product part = late < 0 ? part_of(job, task)
+                            : piece_of(part_of(job, uncut + late % job->last_parts),
+                                       late / job->last_parts, job->pieces);
+    if (!part.sums.rows || !part.sums.columns)
+        return;
     matrix result = NO_MATRIX;
     if (part.sums.type != DTYPE_F32) {
         result = part.sums;
         assert(result.rows * result.columns <= WORK_FLOATS);
-        part.sums = matrix_dense(job->scratch[thread].work, DTYPE_F32, result.rows, result.columns);
+        part.sums = matrix_dense(scratch->work, DTYPE_F32, result.rows, result.columns);
     }
-    multiply_into(result, part, &job->scratch[thread]);
+    // Only a streamed product gives all its parts the whole of a.
+    const bool again =
+        scratch->last_product == job->serial && is_streamed(job->whole.sums.rows, part.flags);
+    scratch->last_product = job->serial;
+    multiply_into(result, part, again, scratch);
 }
 
 // The fewest tasks whose sums fit scratch->work and that keep all threads busy to the end. Every
@@ -108,6 +144,17 @@ static void choose_grid(matmul_job *job, int threads) {
     }
 }
 
+// Each piece of a packed product packs one operand again, so it gets fewer.
+static void choose_pieces(matmul_job *job, int threads) {
+    const int64_t part_elements = job->whole.b.rows * job->whole.b.columns / job->column_parts;
+    const int most = is_streamed(job->whole.sums.rows, job->whole.flags) ? 5 : 3;
+    job->last_parts = min64(job->row_parts * job->column_parts, threads);
+    job->pieces = 1;
+    while (job->last_parts > 1 && job->pieces < most &&
+           part_elements >> job->pieces >= PIECE_ELEMENTS)
+        job->pieces++;
+}
+
 static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
     cpu_backend *cpu = cpu_of(self);
     matmul_job job = {.whole = {c, a, b, flags}, .scratch = cpu->scratch};
@@ -118,5 +165,8 @@ static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flag
     if (c.rows == 0 || c.columns == 0)
         return;
     choose_grid(&job, cpu->threads);
-    pool_run(cpu->pool, job.row_parts * job.column_parts, matmul_task, &job);
+    choose_pieces(&job, cpu->threads);
+    job.serial = ++cpu->products;
+    pool_run(cpu->pool, job.row_parts * job.column_parts + job.last_parts * (job.pieces - 1),
+             matmul_task, &job);
 }

@@ -6,13 +6,14 @@
 
 enum {
     ACROSS_ROWS = 8,  // of a, at most
+    ACROSS_GROUP = 4, // of them use a cell of b as soon as it is read
     ACROSS_DEPTH = 8, // cells; rows of b that are a page apart still fit one set of the L1 cache
 };
 _Static_assert((STREAM_STRIDE * ACROSS_ROWS) <= PACKED_FLOATS, "a fits");
 
 INLINE void across_columns(matrix sums, const float *a, matrix b, dtype a_type, int64_t depth,
                            int rows, int vectors) {
-    vec sum[DIRECT_ROWS][4];
+    vec sum[ACROSS_GROUP][4];
     sums.type = DTYPE_F32;
     UNROLLED_FOR (int i = 0; i < rows; i++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
@@ -52,8 +53,8 @@ INLINE void across_kernel(matrix sums, const float *a, matrix b, dtype a_type, i
 }
 
 INLINE void across_rows(matrix sums, const float *a, matrix b, dtype a_type) {
-    for (int64_t row = 0; row < sums.rows; row += DIRECT_ROWS, a += DIRECT_ROWS * STREAM_STRIDE) {
-        matrix group = matrix_rows(sums, row, min64(DIRECT_ROWS, sums.rows - row));
+    for (int64_t row = 0; row < sums.rows; row += ACROSS_GROUP, a += ACROSS_GROUP * STREAM_STRIDE) {
+        matrix group = matrix_rows(sums, row, min64(ACROSS_GROUP, sums.rows - row));
         if (group.rows > 2)
             across_kernel(group, a, b, a_type, 4);
         else if (group.rows > 1)
@@ -74,7 +75,6 @@ static void multiply_across(product job, cpu_scratch *scratch) {
         matrix b = matrix_rows(job.b, first, min64(step, job.b.rows - first));
         // The same call three times: the compiler drops the tests of types that it knows.
         if (b.type == DTYPE_F32 && type == DTYPE_F32)
-
             across_rows(job.sums, a, b, DTYPE_F32); // NOLINT(bugprone-branch-clone)
         else if (b.type == DTYPE_BF16 && !is_paired(type) && type != DTYPE_F16)
             across_rows(job.sums, a, b, DTYPE_F32);

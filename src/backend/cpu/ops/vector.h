@@ -131,9 +131,14 @@ INLINE void convert_as(matrix to, dtype to_type, matrix from, dtype from_type) {
     to.type = to_type;
     from.type = from_type;
     from.columns = to.columns;
-    for (int64_t row = 0; row < to.rows; row++)
-        for (int64_t i = 0; i < to.columns; i += LANES)
-            store(row_of(to, row), i, load(row_of(from, row), i));
+    for (int64_t row = 0; row < to.rows; row++) {
+        const row_view target = row_of(to, row), source = row_of(from, row);
+        int64_t i = 0;
+        for (; i + LANES <= to.columns; i += LANES)
+            store_whole(target.data, to_type, i, load_whole(source.data, from_type, i));
+        if (i < to.columns)
+            store(target, i, load(source, i));
+    }
 }
 
 static void convert_matrix(matrix to, matrix from) {
