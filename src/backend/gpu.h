@@ -35,6 +35,9 @@ struct gpu {
     void (*follow)(gpu *, gpu_queue queue, gpu_mark mark);
     bool (*has_passed)(gpu *, gpu_mark mark);
     void (*wait)(gpu *, gpu_mark mark);
+    // An op: copies the rows host_rows[i] - first_row of a tile to dense[i], or with `write` back.
+    void (*move_rows)(gpu *, matrix tile, int64_t first_row, const int32_t *host_rows, matrix dense,
+                      bool write);
     bool (*check)(gpu *, osp_error *error);
 };
 

@@ -167,6 +167,7 @@ gpu *overspill_cuda_open(const char *version, size_t table_bytes, int local_rank
                        .release = release,
                        .pin = pin,
                        .unpin = unpin,
+                       .move_rows = cuda_move_rows,
                        .check = check};
     cuda_add_row_ops(&self->card.base.ops);
     cuda_add_layer_ops(&self->card.base.ops);

@@ -71,6 +71,8 @@ void cuda_add_row_ops(backend_ops *ops);
 void cuda_add_layer_ops(backend_ops *ops);
 void cuda_add_attention_ops(backend_ops *ops);
 void cuda_add_training_ops(backend_ops *ops);
+void cuda_move_rows(gpu *card, matrix tile, int64_t first_row, const int32_t *host_rows,
+                    matrix dense, bool write);
 // c = a b' for at most FEW_ROWS rows, reading b once, in whatever type it has.
 void cuda_multiply_few_rows(backend *self, matrix c, matrix a, matrix b, bool accumulate);
 void cuda_multiply_quantized(backend *self, matrix c, matrix a, matrix b, bool accumulate);

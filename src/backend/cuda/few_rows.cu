@@ -10,13 +10,20 @@ static inline __device__ float rounded_to(float value, dtype type) {
 void cuda_multiply_few_rows(backend *self, matrix c, matrix a, matrix b, bool accumulate) {
     each_warp(self, c.columns, [=] __device__(int64_t column, int lane) {
         float sums[FEW_ROWS] = {};
-        for (int64_t k = lane; k < a.columns; k += WARP) {
-            float weight = rounded_to(load(b, column, k), a.type);
-            for (int row = 0; row < FEW_ROWS; row++)
-                if (row < c.rows)
-                    sums[row] += load(a, row, k) * weight;
+        FOR_LANE (k, lane, a.columns) {
+            octet weights = load_octet(b, column, k);
+            if (b.type != a.type)
+                FOR_OCTET (i)
+                    weights[i] = rounded_to(weights[i], a.type);
+            UNROLLED_FOR (int row = 0; row < FEW_ROWS; row++) {
+                if (row >= c.rows)
+                    break;
+                const octet inputs = load_octet(a, row, k);
+                FOR_OCTET (i)
+                    sums[row] += inputs[i] * weights[i];
+            }
         }
-        for (int row = 0; row < FEW_ROWS; row++) {
+        UNROLLED_FOR (int row = 0; row < FEW_ROWS; row++) {
             float sum = row < c.rows ? lane_sum(sums[row]) : 0;
             if (row < c.rows && !lane)
                 store(c, row, column, accumulate ? at<float>(c, row, column) + sum : sum);

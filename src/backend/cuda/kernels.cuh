@@ -1,4 +1,4 @@
-// What the kernels share: reading and writing any type, and three ways to spread work over threads.
+// What the kernels share: reading and writing any type, and four ways to spread work over threads.
 // None of them uses an atomic, so a call repeats bit for bit.
 #pragma once
 
@@ -19,11 +19,13 @@
 #undef inline
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/instructions.cuh"
 
 enum { WARP = 32, BLOCK_THREADS = 256, GRID_LIMIT = 65535 };
 
 // An array stays in registers only if every index into it is a constant.
 #define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("unroll 1") for
 
 template <class... Parameters, class... Arguments>
 static void launch(backend *base, void (*kernel)(Parameters...), dim3 grid, dim3 block,
@@ -41,7 +43,7 @@ static inline __device__ float load(const void *row, dtype type, int64_t column)
     if (type == DTYPE_F32)
         return ((const float *)row)[column];
     uint16_t half = ((const uint16_t *)row)[column];
-    return type == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
+    return type == DTYPE_BF16 ? bf16_to_float(half) : widen_f16(half);
 }
 
 static inline __device__ float load(const matrix &from, int64_t row, int64_t column) {
@@ -49,7 +51,12 @@ static inline __device__ float load(const matrix &from, int64_t row, int64_t col
 }
 
 static inline __device__ uint16_t narrow(float value, dtype type) {
-    return type == DTYPE_BF16 ? bf16_from_float(value) : f16_from_float(value);
+    return type == DTYPE_BF16 ? bf16_from_float(value) : narrow_to_f16(value);
+}
+
+static inline __device__ uint32_t narrow_pair(float low, float high, dtype type) {
+    return type == DTYPE_BF16 ? narrow_to_bf16_pair(low, high)
+                              : narrow_to_f16(low) | (uint32_t)narrow_to_f16(high) << 16;
 }
 
 template <class Type>
@@ -63,6 +70,94 @@ static inline __device__ void store(const matrix &to, int64_t row, int64_t colum
     else
         at<uint16_t>(to, row, column) = narrow(value, to.type);
 }
+
+// ---- Eight elements of a row. With less in flight for each thread, memory would stand idle.
+
+enum { OCTET = 8, VECTOR_BYTES = 16 };
+
+#define FOR_OCTET(i) UNROLLED_FOR (int i = 0; i < OCTET; i++)
+
+struct octet {
+    float values[OCTET];
+
+    __device__ float &operator[](int i) {
+        return values[i];
+    }
+    __device__ float operator[](int i) const {
+        return values[i];
+    }
+};
+
+// The part of a row from some column on.
+struct row_tail {
+    char *start;
+    int bytes; // up to those of an octet
+
+    __device__ row_tail(const matrix &of, int64_t row, int64_t column)
+        : start((char *)matrix_row(of, row) + column * dtype_bytes(of.type)),
+          bytes((int)(min64(of.columns - column, OCTET) * dtype_bytes(of.type))) {
+    }
+
+    __device__ bool has_vector(int offset) const {
+        return bytes >= offset + VECTOR_BYTES && (uintptr_t)start % VECTOR_BYTES == 0;
+    }
+    // Zero past the row's end.
+    __device__ uint4 read(int offset) const {
+        if (has_vector(offset))
+            return *(const uint4 *)(start + offset);
+        uint64_t low = 0, high = 0;
+        ROLLED_FOR (int at = (int)min64(bytes - offset, VECTOR_BYTES) - 2; at >= 0; at -= 2) {
+            high = high << 16 | low >> 48;
+            low = low << 16 | *(const uint16_t *)(start + offset + at);
+        }
+        return {(uint32_t)low, (uint32_t)(low >> 32), (uint32_t)high, (uint32_t)(high >> 32)};
+    }
+    __device__ void write(int offset, uint4 words) const {
+        if (has_vector(offset)) {
+            *(uint4 *)(start + offset) = words;
+            return;
+        }
+        uint64_t low = words.x | (uint64_t)words.y << 32, high = words.z | (uint64_t)words.w << 32;
+        ROLLED_FOR (int at = 0; at < min64(bytes - offset, VECTOR_BYTES); at += 2) {
+            *(uint16_t *)(start + offset + at) = (uint16_t)low;
+            low = low >> 16 | high << 48;
+            high >>= 16;
+        }
+    }
+};
+
+static inline __device__ octet load_octet(const matrix &from, int64_t row, int64_t column) {
+    const row_tail tail(from, row, column);
+    const uint4 front = tail.read(0);
+    const uint4 back = from.type == DTYPE_F32 ? tail.read(VECTOR_BYTES) : uint4{};
+    const uint32_t words[] = {front.x, front.y, front.z, front.w, back.x, back.y, back.z, back.w};
+    octet result;
+    if (from.type == DTYPE_F32)
+        FOR_OCTET (i)
+            result[i] = float_from_bits(words[i]);
+    else if (from.type == DTYPE_BF16)
+        FOR_OCTET (i)
+            result[i] = bf16_to_float((uint16_t)(words[i / 2] >> i % 2 * 16));
+    else
+        FOR_OCTET (i)
+            result[i] = widen_f16((uint16_t)(words[i / 2] >> i % 2 * 16));
+    return result;
+}
+
+static inline __device__ void store_octet(const matrix &to, int64_t row, int64_t column,
+                                          const octet &values) {
+    const row_tail tail(to, row, column);
+    uint32_t words[OCTET / 2];
+    UNROLLED_FOR (int i = 0; i < OCTET / 2; i++)
+        words[i] = to.type == DTYPE_F32 ? float_bits(values[i])
+                                        : narrow_pair(values[2 * i], values[2 * i + 1], to.type);
+    tail.write(0, {words[0], words[1], words[2], words[3]});
+    if (to.type == DTYPE_F32)
+        tail.write(VECTOR_BYTES, {float_bits(values[4]), float_bits(values[5]),
+                                  float_bits(values[6]), float_bits(values[7])});
+}
+
+// ---- Across lanes
 
 // Over each aligned run of `lanes` threads; all of them get the result.
 template <class Number> static inline __device__ Number lane_sum(Number value, int lanes = WARP) {
@@ -97,14 +192,32 @@ template <class Work> __global__ void element_kernel(int64_t rows, int64_t colum
 template <class Work>
 static void each_element(backend *self, int64_t rows, int64_t columns, Work work) {
     int64_t width = WARP;
-    while (width < min64(columns, BLOCK_THREADS))
+    while (width < min64(columns, BLOCK_THREADS / 2))
         width *= 2;
     int64_t height = min64(BLOCK_THREADS / width, max64(rows, 1));
     dim3 grid(divide_up(columns, width), min64(divide_up(rows, height), GRID_LIMIT));
     launch(self, element_kernel<Work>, grid, dim3(width, height), rows, columns, work);
 }
 
+// ---- A thread for each octet: work(row, its first column)
+
+template <class Work> struct by_octets {
+    Work work;
+    __device__ void operator()(int64_t row, int64_t index) const {
+        work(row, index * OCTET);
+    }
+};
+
+template <class Work>
+static void each_octet(backend *self, int64_t rows, int64_t columns, Work work) {
+    each_element(self, rows, divide_up(columns, OCTET), by_octets<Work>{work});
+}
+
 // ---- A warp for each item: work(item, lane)
+
+// The first columns of a lane's share of a row's octets.
+#define FOR_LANE(column, lane, columns)                                                            \
+    for (int64_t column = (lane)*OCTET; column < (columns); column += WARP * OCTET)
 
 template <class Work> __global__ void warp_kernel(int64_t items, Work work) {
     int64_t item = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
@@ -117,28 +230,29 @@ template <class Work> static void each_warp(backend *self, int64_t items, Work w
     launch(self, warp_kernel<Work>, dim3(divide_up(items, warps)), dim3(WARP, warps), items, work);
 }
 
-// ---- to[0][column] += term(row, column) over all rows: slab by slab, then over the slabs
+// ---- to[0] += the octets term(row, column) of all rows: slab by slab, then over the slabs
 
 template <class Term> struct slab_sums {
-    float *sums;
-    int64_t rows, columns, slab_rows;
+    matrix sums;
+    int64_t rows, slab_rows;
     Term term;
     __device__ void operator()(int64_t slab, int64_t column) const {
-        float sum = 0;
-        for (int64_t row = slab * slab_rows; row < min64((slab + 1) * slab_rows, rows); row++)
-            sum += term(row, column);
-        sums[slab * columns + column] = sum;
+        octet sum = {};
+        for (int64_t row = slab * slab_rows; row < min64((slab + 1) * slab_rows, rows); row++) {
+            const octet terms = term(row, column);
+            FOR_OCTET (i)
+                sum[i] += terms[i];
+        }
+        store_octet(sums, slab, column, sum);
     }
 };
 
 struct slab_total {
-    matrix to;
-    const float *sums;
-    int64_t slabs;
+    matrix to, sums;
     __device__ void operator()(int64_t, int64_t column) const {
         float sum = 0;
-        for (int64_t slab = 0; slab < slabs; slab++)
-            sum += sums[slab * to.columns + column];
+        for (int64_t slab = 0; slab < sums.rows; slab++)
+            sum += at<float>(sums, slab, column);
         at<float>(to, 0, column) += sum;
     }
 };
@@ -147,8 +261,8 @@ template <class Term>
 static void add_column_sums(backend *self, matrix to, int64_t rows, Term term) {
     assert(to.type == DTYPE_F32 && to.columns * 4 <= SCRATCH_BYTES);
     int64_t most_slabs = min64(512, SCRATCH_BYTES / (to.columns * 4));
-    int64_t slab_rows = max64(divide_up(rows, most_slabs), 32), slabs = divide_up(rows, slab_rows);
-    float *sums = (float *)cuda_of(self)->scratch;
-    each_element(self, slabs, to.columns, slab_sums<Term>{sums, rows, to.columns, slab_rows, term});
-    each_element(self, 1, to.columns, slab_total{to, sums, slabs});
+    int64_t slab_rows = max64(divide_up(rows, most_slabs), 16), slabs = divide_up(rows, slab_rows);
+    matrix sums = matrix_dense(cuda_of(self)->scratch, DTYPE_F32, slabs, to.columns);
+    each_octet(self, slabs, to.columns, slab_sums<Term>{sums, rows, slab_rows, term});
+    each_element(self, 1, to.columns, slab_total{to, sums});
 }

@@ -18,21 +18,36 @@ struct runs {
 struct run_moments {
     float mean, inverse_deviation;
 
-    __device__ float standardize(const matrix &x, int64_t column) const {
-        return (load(x, 0, column) - mean) * inverse_deviation;
+    __device__ octet standardize(const matrix &x, int64_t column) const {
+        octet values = load_octet(x, 0, column);
+        FOR_OCTET (i)
+            values[i] = column + i < x.columns ? (values[i] - mean) * inverse_deviation : 0;
+        return values;
     }
 };
 
 static __device__ run_moments measure(norm_form form, const matrix &x, int lane) {
     float sum = 0, squares = 0;
-    for (int64_t i = lane; form.centered && i < x.columns; i += WARP)
-        sum += load(x, 0, i);
-    float mean = form.centered ? lane_sum(sum) / (float)x.columns : 0;
-    for (int64_t i = lane; i < x.columns; i += WARP) {
-        float deviation = load(x, 0, i) - mean;
-        squares += deviation * deviation;
+    FOR_LANE (column, lane, form.centered ? x.columns : 0) {
+        const octet values = load_octet(x, 0, column);
+        FOR_OCTET (i)
+            sum += values[i];
+    }
+    const float mean = form.centered ? lane_sum(sum) / (float)x.columns : 0;
+    FOR_LANE (column, lane, x.columns) {
+        const octet deviations = run_moments{mean, 1}.standardize(x, column);
+        FOR_OCTET (i)
+            squares += deviations[i] * deviations[i];
     }
     return {mean, 1 / sqrtf(lane_sum(squares) / (float)x.columns + form.epsilon)};
+}
+
+static __device__ octet weighted(norm_form form, octet values, const matrix &weight,
+                                 int64_t column) {
+    const octet weights = load_octet(weight, 0, column);
+    FOR_OCTET (i)
+        values[i] *= weights[i] + form.weight_offset;
+    return values;
 }
 
 static void normalize(backend *self, norm_form form, matrix y, matrix x, matrix weight,
@@ -41,14 +56,39 @@ static void normalize(backend *self, norm_form form, matrix y, matrix x, matrix 
     each_warp(self, inputs.count(), [=] __device__(int64_t run, int lane) {
         const matrix from = inputs[run], to = outputs[run];
         const run_moments moments = measure(form, from, lane);
-        for (int64_t i = lane; i < from.columns; i += WARP) {
-            float value = moments.standardize(from, i) * (load(weight, 0, i) + form.weight_offset);
-            store(to, 0, i, bias.columns ? value + load(bias, 0, i) : value);
+        FOR_LANE (column, lane, from.columns) {
+            octet values = weighted(form, moments.standardize(from, column), weight, column);
+            const octet shifts = bias.columns ? load_octet(bias, 0, column) : octet{};
+            FOR_OCTET (i)
+                values[i] += shifts[i];
+            store_octet(to, 0, column, values);
         }
     });
 }
 
 // With g = dy * weight and s = standardized(x): dx = (g - mean(g) - s * mean(g s)) / deviation.
+static __device__ void differentiate(norm_form form, const matrix &slope, const matrix &x,
+                                     const matrix &weight, run_moments moments, int lane) {
+    float sum = 0, dot = 0;
+    FOR_LANE (column, lane, x.columns) {
+        const octet g = weighted(form, load_octet(slope, 0, column), weight, column);
+        const octet s = moments.standardize(x, column);
+        FOR_OCTET (i) {
+            sum += g[i];
+            dot += g[i] * s[i];
+        }
+    }
+    const float mean = form.centered ? lane_sum(sum) / (float)x.columns : 0;
+    const float along = lane_sum(dot) / (float)x.columns;
+    FOR_LANE (column, lane, x.columns) {
+        octet g = weighted(form, load_octet(slope, 0, column), weight, column);
+        const octet s = moments.standardize(x, column);
+        FOR_OCTET (i)
+            g[i] = (g[i] - mean - s[i] * along) * moments.inverse_deviation;
+        store_octet(slope, 0, column, g);
+    }
+}
+
 static void norm_backward(backend *self, norm_form form, matrix gradient, matrix x, matrix weight,
                           matrix d_weight, matrix d_bias, float *scratch) {
     const runs inputs = {x, weight.columns}, slopes = {gradient, weight.columns};
@@ -59,28 +99,20 @@ static void norm_backward(backend *self, norm_form form, matrix gradient, matrix
             moments[run] = measured;
     });
     if (d_weight.columns)
-        add_column_sums(self, d_weight, inputs.count(), [=] __device__(int64_t run, int64_t i) {
-            return at<float>(slopes[run], 0, i) * moments[run].standardize(inputs[run], i);
-        });
+        add_column_sums(self, d_weight, inputs.count(),
+                        [=] __device__(int64_t run, int64_t column) {
+                            octet terms = load_octet(slopes[run], 0, column);
+                            const octet s = moments[run].standardize(inputs[run], column);
+                            FOR_OCTET (i)
+                                terms[i] *= s[i];
+                            return terms;
+                        });
     if (d_bias.columns)
-        add_column_sums(self, d_bias, inputs.count(), [=] __device__(int64_t run, int64_t i) {
-            return at<float>(slopes[run], 0, i);
+        add_column_sums(self, d_bias, inputs.count(), [=] __device__(int64_t run, int64_t column) {
+            return load_octet(slopes[run], 0, column);
         });
     each_warp(self, inputs.count(), [=] __device__(int64_t run, int lane) {
-        const matrix from = inputs[run], slope = slopes[run];
-        const run_moments own = moments[run];
-        float sum = 0, dot = 0;
-        for (int64_t i = lane; i < from.columns; i += WARP) {
-            float g = at<float>(slope, 0, i) *= load(weight, 0, i) + form.weight_offset;
-            sum += g;
-            dot += g * own.standardize(from, i);
-        }
-        float mean = form.centered ? lane_sum(sum) / (float)from.columns : 0;
-        float along = lane_sum(dot) / (float)from.columns;
-        for (int64_t i = lane; i < from.columns; i += WARP)
-            at<float>(slope, 0, i) =
-                (at<float>(slope, 0, i) - mean - own.standardize(from, i) * along) *
-                own.inverse_deviation;
+        differentiate(form, slopes[run], inputs[run], weight, moments[run], lane);
     });
 }
 
@@ -96,32 +128,54 @@ static __device__ activated sigmoid_gate(float x, float u, float du) {
 
 static __device__ activated apply(activation function, float x) {
     const float linear = 2 * 0.79788456f, cubic = linear * 0.044715f; // tanh(u) = 2 sigmoid(2u) - 1
-    if (function == ACTIVATION_SILU)
-        return sigmoid_gate(x, x, 1);
-    if (function == ACTIVATION_GELU_TANH)
-        return sigmoid_gate(x, x * (linear + cubic * x * x), linear + 3 * cubic * x * x);
+    const bool silu = function == ACTIVATION_SILU;
+    if (silu || function == ACTIVATION_GELU_TANH)
+        return sigmoid_gate(x, silu ? x : x * (linear + cubic * x * x),
+                            silu ? 1 : linear + 3 * cubic * x * x);
     if (function == ACTIVATION_RELU)
         return x <= 0 ? activated{0, 0} : activated{x, 1};
     float below = 0.5f * erfcf(-0.70710678f * x);
     return {x * below, below + x * expf(-0.5f * x * x) * 0.39894228f};
 }
 
+// x = [gate | up], where there may be no up.
+struct gated {
+    matrix gate, up;
+
+    gated(matrix x, int64_t width)
+        : gate(matrix_columns(x, 0, width)), up(matrix_columns(x, width, x.columns - width)) {
+    }
+
+    __device__ octet factors(int64_t row, int64_t column) const {
+        return up.columns ? load_octet(up, row, column) : octet{{1, 1, 1, 1, 1, 1, 1, 1}};
+    }
+};
+
 static void activate(backend *self, activation function, matrix y, matrix x) {
-    each_element(self, y.rows, y.columns, [=] __device__(int64_t row, int64_t i) {
-        float value = apply(function, load(x, row, i)).value;
-        store(y, row, i, x.columns > y.columns ? value * load(x, row, y.columns + i) : value);
+    const gated inputs(x, y.columns);
+    each_octet(self, y.rows, y.columns, [=] __device__(int64_t row, int64_t column) {
+        octet values = load_octet(inputs.gate, row, column);
+        const octet factors = inputs.factors(row, column);
+        FOR_OCTET (i)
+            values[i] = apply(function, values[i]).value * factors[i];
+        store_octet(y, row, column, values);
     });
 }
 
 static void activate_backward(backend *self, activation function, matrix dx, matrix dy, matrix x) {
-    each_element(self, dy.rows, dy.columns, [=] __device__(int64_t row, int64_t i) {
-        activated f = apply(function, load(x, row, i));
-        float gradient = load(dy, row, i);
-        if (x.columns > dy.columns) {
-            f.slope *= load(x, row, dy.columns + i);
-            store(dx, row, dy.columns + i, gradient * f.value);
+    const gated inputs(x, dy.columns), slopes(dx, dy.columns);
+    each_octet(self, dy.rows, dy.columns, [=] __device__(int64_t row, int64_t column) {
+        const octet gates = load_octet(inputs.gate, row, column);
+        const octet factors = inputs.factors(row, column), gradient = load_octet(dy, row, column);
+        octet d_gate, d_up;
+        FOR_OCTET (i) {
+            const activated f = apply(function, gates[i]);
+            d_gate[i] = gradient[i] * (f.slope * factors[i]);
+            d_up[i] = gradient[i] * f.value;
         }
-        store(dx, row, i, gradient * f.slope);
+        store_octet(slopes.gate, row, column, d_gate);
+        if (slopes.up.columns)
+            store_octet(slopes.up, row, column, d_up);
     });
 }
 
@@ -145,9 +199,12 @@ static void rotate(backend *self, matrix x, int head_size, matrix frequencies, f
 }
 
 static void dropout(backend *self, dropout_form form, matrix x, const token_place *places) {
-    each_element(self, x.rows, x.columns, [=] __device__(int64_t row, int64_t i) {
-        uint64_t key = random_derive(places[row].random_key, form.site);
-        store(x, row, i, load(x, row, i) * dropout_factor(key, i, form.probability));
+    each_octet(self, x.rows, x.columns, [=] __device__(int64_t row, int64_t column) {
+        const uint64_t key = random_derive(places[row].random_key, form.site);
+        octet values = load_octet(x, row, column);
+        FOR_OCTET (i)
+            values[i] *= dropout_factor(key, column + i, form.probability);
+        store_octet(x, row, column, values);
     });
 }
 

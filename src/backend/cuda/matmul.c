@@ -87,7 +87,9 @@ static void matmul(backend *base, matrix c, matrix a, matrix b, unsigned flags) 
     if (!c.rows || !c.columns)
         return;
     bool few = c.rows <= FEW_ROWS && (flags & ~MATMUL_ACCUMULATE) == MATMUL_TRANSPOSE_B;
-    if (a.type == b.type)
+    // On Turing, cuBLAS has only a kernel for large matrices to offer bf16.
+    bool has_kernel = a.type != DTYPE_BF16 || cuda_of(base)->capability >= 80;
+    if (a.type == b.type && (has_kernel || !few))
         multiply_into_any(cuda_of(base), c, a, b, flags);
     else if (few && dtype_is_quantized(b.type))
         cuda_multiply_quantized(base, c, a, b, flags & MATMUL_ACCUMULATE);

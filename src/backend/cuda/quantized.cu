@@ -19,19 +19,32 @@ template <dtype TYPE> struct codes {
         scale = float_from_bits(((uint32_t)(headers[lane] >> 6) << 18) + ((127 - 22) << 23));
         zero = (float)(headers[lane] & 63) * (TYPE == DTYPE_INT4 ? 0.25f : 4);
     }
-    __device__ float steps(int column) const {
-        const int i = column % IN_WORD;
-        const int shift = TYPE == DTYPE_INT4 ? i % 4 * 8 + i / 4 * 4 : i % 2 * 16 + i / 2 * 8;
-        uint32_t code = words[column / IN_WORD * QUANTIZED_PANEL] >> shift;
-        return (float)(code & (TYPE == DTYPE_INT4 ? 15 : 255)) - zero;
+    // Codes less the zero. Each is set into the fraction of a float, where a conversion from an
+    // integer would run at a quarter of the speed.
+    __device__ octet steps(int first_column) const {
+        const uint32_t *own = words + first_column / IN_WORD * QUANTIZED_PANEL;
+        const uint32_t mask = TYPE == DTYPE_INT4 ? 15 : 255;
+        octet result;
+        FOR_OCTET (column) {
+            const int i = column % IN_WORD;
+            const int shift = TYPE == DTYPE_INT4 ? i % 4 * 8 + i / 4 * 4 : i % 2 * 16 + i / 2 * 8;
+            const uint32_t word = own[column / IN_WORD * QUANTIZED_PANEL];
+            const uint32_t moved = shift < 8 ? word << (8 - shift) : word >> (shift - 8);
+            result[column] =
+                float_from_bits(float_bits(0x1p15f) | (moved & mask << 8)) - (0x1p15f + zero);
+        }
+        return result;
     }
 };
 
 template <dtype TYPE> static void dequantize(backend *self, matrix to, matrix from) {
-    each_element(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
+    each_octet(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
         const int within = (int)(column % QUANTIZED_BLOCK);
         const codes<TYPE> block(from, row, column - within);
-        store(to, row, column, block.scale * block.steps(within));
+        octet weights = block.steps(within);
+        FOR_OCTET (i)
+            weights[i] *= block.scale;
+        store_octet(to, row, column, weights);
     });
 }
 
@@ -45,20 +58,21 @@ __global__ void panel_kernel(matrix c, matrix a, matrix b, bool accumulate) {
     __shared__ float sums[SLICES][QUANTIZED_PANEL];
     const int64_t token = blockIdx.x % c.rows;
     const int64_t row = blockIdx.x / c.rows * QUANTIZED_PANEL + threadIdx.x;
-    const void *inputs = matrix_row(a, token);
+    a.type = A; // now a constant
     float sum = 0;
     for (int first = (int)threadIdx.y * QUANTIZED_BLOCK; first < a.columns;
          first += SLICES * QUANTIZED_BLOCK) {
         const codes<B> block(b, row, first);
-        float steps = 0;
-        if (first + QUANTIZED_BLOCK <= a.columns) {
-            UNROLLED_FOR (int i = 0; i < QUANTIZED_BLOCK; i++)
-                steps += load(inputs, A, first + i) * block.steps(i);
-        } else {
-            for (int i = 0; first + i < a.columns; i++)
-                steps += load(inputs, A, first + i) * block.steps(i);
+        octet steps[QUANTIZED_BLOCK / OCTET]; // all read before any input is waited for
+        UNROLLED_FOR (int part = 0; part < QUANTIZED_BLOCK / OCTET; part++)
+            steps[part] = block.steps(part * OCTET);
+        float dot = 0;
+        UNROLLED_FOR (int part = 0; part < QUANTIZED_BLOCK / OCTET; part++) {
+            const octet inputs = load_octet(a, token, first + part * OCTET);
+            FOR_OCTET (i)
+                dot += inputs[i] * steps[part][i];
         }
-        sum += block.scale * steps;
+        sum += block.scale * dot;
     }
     sums[threadIdx.y][threadIdx.x] = sum;
     __syncthreads();

@@ -2,19 +2,23 @@
 #include "backend/cuda/kernels.cuh"
 
 static void zero(backend *self, matrix to) {
-    each_element(self, to.rows, to.columns,
-                 [=] __device__(int64_t row, int64_t column) { store(to, row, column, 0); });
+    each_octet(self, to.rows, to.columns,
+               [=] __device__(int64_t row, int64_t column) { store_octet(to, row, column, {}); });
+}
+
+static __device__ void copy_octet(const matrix &to, int64_t to_row, const matrix &from,
+                                  int64_t from_row, int64_t column) {
+    if (to.type == from.type && to.type != DTYPE_F32) // which may hold anything but numbers
+        row_tail(to, to_row, column).write(0, row_tail(from, from_row, column).read(0));
+    else
+        store_octet(to, to_row, column, load_octet(from, from_row, column));
 }
 
 static void gather_rows(backend *self, matrix to, matrix from, const int32_t *index) {
-    each_element(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
+    each_octet(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
         int64_t source = index ? index[row] : row;
-        if (source < 0)
-            return;
-        if (to.type == from.type && to.type != DTYPE_F32)
-            at<uint16_t>(to, row, column) = at<uint16_t>(from, source, column);
-        else
-            store(to, row, column, load(from, source, column));
+        if (source >= 0)
+            copy_octet(to, row, from, source, column);
     });
 }
 
@@ -22,15 +26,35 @@ static void convert(backend *self, matrix to, matrix from) {
     gather_rows(self, to, from, nullptr);
 }
 
+void cuda_move_rows(gpu *card, matrix tile, int64_t first_row, const int32_t *host_rows,
+                    matrix dense, bool write) {
+    backend *self = &card->base;
+    int32_t *rows = (int32_t *)cuda_of(self)->scratch;
+    assert(dense.rows * sizeof *rows <= SCRATCH_BYTES);
+    self->ops.upload(self, rows, host_rows, dense.rows * sizeof *rows);
+    each_octet(self, dense.rows, dense.columns, [=] __device__(int64_t i, int64_t column) {
+        const int64_t row = rows[i] - first_row;
+        copy_octet(write ? tile : dense, write ? row : i, write ? dense : tile, write ? i : row,
+                   column);
+    });
+}
+
 static void scale(backend *self, matrix to, matrix from, float factor) {
-    each_element(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
-        store(to, row, column, load(from, row, column) * factor);
+    each_octet(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
+        octet values = load_octet(from, row, column);
+        FOR_OCTET (i)
+            values[i] *= factor;
+        store_octet(to, row, column, values);
     });
 }
 
 static void add(backend *self, matrix to, matrix a, matrix b) {
-    each_element(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
-        store(to, row, column, load(a, row, column) + load(b, b.rows == 1 ? 0 : row, column));
+    each_octet(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
+        octet sums = load_octet(a, row, column);
+        const octet terms = load_octet(b, b.rows == 1 ? 0 : row, column);
+        FOR_OCTET (i)
+            sums[i] += terms[i];
+        store_octet(to, row, column, sums);
     });
 }
 
@@ -46,7 +70,7 @@ static void scatter_add_rows(backend *self, matrix to, matrix from, const int32_
 
 static void sum_rows(backend *self, matrix to, matrix from) {
     add_column_sums(self, to, from.rows, [=] __device__(int64_t row, int64_t column) {
-        return load(from, row, column);
+        return load_octet(from, row, column);
     });
 }
 
@@ -56,9 +80,10 @@ static void sum_squares(backend *self, double *total, matrix from, double sign) 
     each_warp(self, count, [=] __device__(int64_t part, int lane) {
         double sum = 0;
         for (int64_t row = part; row < from.rows; row += count) {
-            for (int64_t column = lane; column < from.columns; column += WARP) {
-                double value = load(from, row, column);
-                sum += value * value;
+            FOR_LANE (column, lane, from.columns) {
+                const octet values = load_octet(from, row, column);
+                FOR_OCTET (i)
+                    sum += (double)values[i] * values[i];
             }
         }
         sum = lane_sum(sum);

@@ -26,12 +26,16 @@ static void loss_scan(backend *self, loss_state *states, matrix logits, int64_t 
 
 static void loss_backward(backend *self, matrix d_logits, matrix logits, int64_t first_id,
                           const int32_t *targets, const loss_state *states, float scale) {
-    each_element(self, logits.rows, logits.columns, [=] __device__(int64_t row, int64_t i) {
-        float slope = 0;
-        if (targets && targets[row] >= 0)
-            slope = expf(load(logits, row, i) - states[row].maximum) / (float)states[row].sum -
-                    (targets[row] == first_id + i ? 1.0f : 0.0f);
-        store(d_logits, row, i, slope * scale);
+    each_octet(self, logits.rows, logits.columns, [=] __device__(int64_t row, int64_t column) {
+        octet slopes = {};
+        if (targets && targets[row] >= 0) {
+            const float maximum = states[row].maximum, sum = (float)states[row].sum;
+            const int64_t target = targets[row] - first_id - column;
+            slopes = load_octet(logits, row, column);
+            FOR_OCTET (i)
+                slopes[i] = scale * (expf(slopes[i] - maximum) / sum - (i == target ? 1.0f : 0.0f));
+        }
+        store_octet(d_logits, row, column, slopes);
     });
 }
 

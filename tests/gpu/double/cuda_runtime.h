@@ -12,7 +12,7 @@
 #undef __shared__
 #undef __launch_bounds__
 #undef __grid_constant__
-#define __global__ static
+#define __global__
 #define __device__
 #define __host__
 #define __shared__ static // blocks run one after another

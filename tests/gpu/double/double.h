@@ -41,7 +41,16 @@ void run_grid(dim3 grid, dim3 block, bool backwards, const std::function<void()>
 void block_barrier();
 // Waits for the whole warp, and returns what the lane at own ^ mask offered.
 uint64_t exchange(uint64_t offer, int mask);
-int own_lane();
+// Waits for the whole warp, which then does `work` once, on what each lane has brought.
+void with_warp(void (*work)(void *const *lanes), void *own);
+int own_thread();
+
+// ---- instructions.cpp
+
+void copy_later(void *to, const void *from, bool zeros);
+void finish_copies();
+void load_matrices(uint32_t to[4], const uint16_t *row, bool transposed);
+void multiply_m16n8k16(float c[4], const uint32_t a[4], uint32_t b0, uint32_t b1, bool bf16);
 
 } // namespace cuda_double
 

@@ -11,7 +11,7 @@ namespace cuda_double {
 namespace {
 
 enum { WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 64 * 1024 + 192 };
-enum stop { NOT_BEGUN, AT_SHUFFLE, AT_BARRIER, ENDED };
+enum stop { NOT_BEGUN, AT_WARP_WORK, AT_BARRIER, ENDED };
 
 struct fiber {
     void *place[5];
@@ -22,7 +22,8 @@ struct thread {
     uint3 index;
     stop state;
     fiber *runner;
-    uint64_t offer, published;
+    void (*warp_work)(void *const *lanes);
+    void *brought;
 };
 
 fiber fibers[MOST_THREADS];
@@ -75,18 +76,21 @@ __attribute__((noipa)) void resume(thread *next) {
     jump(current->runner->place);
 }
 
-// Through all its shuffles, to the next barrier or the end.
+// Through all its shuffles and other joint work, to the next barrier or the end.
 stop run_warp(thread *lanes, bool backwards) {
     for (;;) {
         for (int i = 0; i < WARP; i++)
             resume(&lanes[backwards ? WARP - 1 - i : i]);
+        void *brought[WARP];
         for (int i = 0; i < WARP; i++) {
-            if (lanes[i].state != lanes[0].state)
+            if (lanes[i].state != lanes[0].state ||
+                (lanes[i].state == AT_WARP_WORK && lanes[i].warp_work != lanes[0].warp_work))
                 misuse("only some lanes of a warp reached a shuffle or a barrier");
-            lanes[i].published = lanes[i].offer;
+            brought[i] = lanes[i].brought;
         }
-        if (lanes[0].state != AT_SHUFFLE)
+        if (lanes[0].state != AT_WARP_WORK)
             return lanes[0].state;
+        lanes[0].warp_work(brought);
     }
 }
 
@@ -129,14 +133,28 @@ void block_barrier() {
     pause_at(AT_BARRIER);
 }
 
-uint64_t exchange(uint64_t offer, int mask) {
-    current->offer = offer;
-    pause_at(AT_SHUFFLE);
-    return threads[(current - threads) ^ mask].published;
+void with_warp(void (*work)(void *const *lanes), void *own) {
+    current->warp_work = work;
+    current->brought = own;
+    pause_at(AT_WARP_WORK);
 }
 
-int own_lane() {
-    return int(current - threads) % WARP;
+uint64_t exchange(uint64_t offer, int mask) {
+    struct swap {
+        uint64_t offer, received;
+        int mask;
+    } own = {offer, 0, mask};
+    with_warp(
+        [](void *const *lanes) {
+            for (int i = 0; i < WARP; i++)
+                ((swap *)lanes[i])->received = ((swap *)lanes[i ^ ((swap *)lanes[i])->mask])->offer;
+        },
+        &own);
+    return own.received;
+}
+
+int own_thread() {
+    return int(current - threads);
 }
 
 } // namespace cuda_double
