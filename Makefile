@@ -6,7 +6,9 @@ CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cp
 
 # The tests that are quick enough to repeat under the sanitizers.
 SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
-    tests/test_model_folders.py tests/test_hub.py tests/test_templates.py
+    tests/test_model_folders.py tests/test_hub.py tests/test_templates.py \
+    tests/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
+    tests/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
 .PHONY: install wheel lint-quick tidy bench
@@ -45,7 +47,9 @@ test-sanitized: test-tools
 	cmake --preset sanitize
 	cmake --build --preset sanitize
 	ctest --preset sanitize -j 4
-	OVERSPILL_BUILD=build-sanitize $(PYTEST) $(SANITIZED_TESTS)
+	cmake --preset release
+	cmake --build --preset release --target doubles
+	OVERSPILL_BUILD=build-sanitize OVERSPILL_DOUBLES=build $(PYTEST) $(SANITIZED_TESTS)
 
 # For example: make bench BENCH=--short
 bench:

@@ -22,6 +22,7 @@ RECIPE = {
     "adam_epsilon": 1e-3,
     "weight_decay": 0.1,
 }
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8}}
 OPS, UPLOADS, DOWNLOADS = 1, 2, 3  # the streams, in the order in which they are made
 
 
@@ -87,7 +88,10 @@ class Card:
 
 @pytest.fixture
 def card(overspill, build, tmp_path):
-    module = build / "tests/gpu/libcuda_double.so"
+    """A sanitized command takes the double of another build."""
+    module = Path(
+        os.environ.get("OVERSPILL_DOUBLES", build), "tests/gpu/libcuda_double.so"
+    ).resolve()
     if not module.exists():
         pytest.skip("the double needs the CUDA toolkit's headers")
     return Card(overspill, module, tmp_path)
@@ -127,11 +131,13 @@ def test_dropout_drops_what_the_cpu_does(card, overspill):
 @pytest.mark.parametrize(("dtype", "capability"), [("bf16", 86), ("f16", 86), ("bf16", 75)])
 def test_16_bits_are_as_near_to_f32_as_on_the_cpu(card, overspill, dtype, capability):
     folder = models.folder("llama", dtype)
-    scale = {"deepspeed": json.dumps({"fp16": {"enabled": True, "initial_scale_power": 8}})}
+    scale = {"deepspeed": json.dumps(FP16)}
     flags = {"dtype": dtype} | (scale if dtype == "f16" else {})
     _, exact = card.train(folder, on=overspill)
     _, theirs = card.train(folder, on=overspill, **flags)
     _, ours = card.train(folder, double={"capability": capability}, **flags)
+    assert ("mma" in card.counts) == (capability > 75)
+    assert "unaligned_products" not in card.counts
     assert parity.distance(theirs, exact) < 0.1 * parity.norm(exact.values())
     assert parity.distance(ours, exact) < 1.5 * parity.distance(theirs, exact)
 
@@ -235,14 +241,15 @@ def test_a_checkpoint_goes_on_under_another_budget(card, overspill):
     assert_same_training(resumed, card.train(folder, on=overspill))
 
 
-@pytest.mark.parametrize("stage", [1, 2])
-def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage):
+@pytest.mark.parametrize(("stage", "dtype"), [(1, "bf16"), (2, "f16")])
+def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     folder = models.folder(
         "large", "bf16", hidden_size=384, intermediate_size=1536, vocab_size=16000
     )
     config = zero(stage=stage, offload_optimizer={"device": "cpu"})
+    config = json.dumps(json.loads(config) | (FP16 if dtype == "f16" else {}))
     rows = models.rows([8, 8])
-    card.train(folder, rows, dtype="bf16", save_dtype="bf16", max_steps=2, deepspeed=config)
+    card.train(folder, rows, dtype=dtype, save_dtype="bf16", max_steps=2, deepspeed=config)
     weights = 2 * card.report["parameters"]
     activations = card.report["gpu_workspace_bytes"]
     activations += resident(card, "activations") + resident(card, "hidden states")
@@ -252,6 +259,8 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage):
     # Up: the first step's two sweeps, then each update. Down: each step's gradients.
     assert card.report["gpu_uploaded_bytes"] < 1.3 * 4 * weights
     assert card.report["gpu_downloaded_bytes"] < 1.1 * 2 * weights
+    # Of 14 or 16 bytes a parameter in RAM, only the weights and their gradients are pinned.
+    assert 2 * weights <= card.report["pinned_bytes"] < 1.2 * 2 * weights
 
 
 def test_offload_param_takes_only_the_working_set(card):
@@ -265,11 +274,31 @@ def test_offload_param_takes_only_the_working_set(card):
 @pytest.mark.parametrize("cause", ["asked", "refused"])
 def test_pageable_memory_works(card, overspill, cause):
     config = zero(stage=2, offload_optimizer={"device": "cpu", "pin_memory": cause != "asked"})
-    folder, double = models.folder("llama"), {"no_pinning": int(cause == "refused")}
+    folder, double = models.folder("llama"), {"pinnable_bytes": 0} if cause == "refused" else {}
     ours = card.train(folder, deepspeed=config, double=double)
     assert card.report["pinned_bytes"] == 0
     assert card.counts["pageable_bytes"] >= card.report["gpu_uploaded_bytes"]
     assert_same_training(ours, card.train(folder, on=overspill))
+
+
+def test_the_slots_are_pinned_first_where_little_may_be(card, overspill):
+    folder, config = medium(), zero(stage=3, offload_param={"device": "cpu"})
+    expected, double = card.generate(folder, overspill), {"pinnable_bytes": 7 * MIB}
+    assert_same_text(card.generate(folder, deepspeed=config, double=double), expected)
+    assert 0 < card.report["pinned_bytes"] < 5 * MIB  # the back end has 2 MiB of its own
+    assert 0.2 < card.counts["pageable_bytes"] / card.counts["uploaded_bytes"] < 0.8
+    flags = tight(card, folder, False, 0)  # now the weights come from the disk
+    assert_same_text(card.generate(folder, double=double, **flags), expected)
+    assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_calls_to_the_card_do_not_grow_with_the_rows_looked_up(card, offload):
+    config, calls = zero(stage=2, offload_optimizer={"device": offload}), []
+    for ids in ([5, 6] * 40, list(range(5, 85))):
+        card.train(models.folder("llama"), [{"input_ids": ids}], deepspeed=config, max_steps=2)
+        calls.append(card.counts["copies"] + card.counts["launches"])
+    assert calls[1] < calls[0] + 20
 
 
 # ---- Streams

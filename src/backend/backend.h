@@ -80,8 +80,8 @@ typedef struct {
     uint32_t salt; // of the random rounding of packed moments
 } adam_step;
 
-// An fp32 value whole in `weight`, or, where there is a `rest`, in two 16-bit halves: the weight
-// is the bf16 (bits + 0x8000) >> 16, and the rest holds the low 16 bits. NaN stays NaN.
+// An fp32 value: whole in `weight`; whole in an f32 `rest`, which the weight is rounded from; or in
+// halves, the bf16 weight (bits + 0x8000) >> 16 and the low 16 bits in the rest. NaN stays NaN.
 typedef struct {
     matrix weight, rest;
 } master;

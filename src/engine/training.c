@@ -73,7 +73,10 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
     if (!engine_check_same_recipe(self, how, error) ||
         (!self->adapter.rank && how->lora.rank && !add_fresh_adapter(self, &how->lora, error)))
         return false;
-    whole->split_masters = how->compute_type == DTYPE_BF16;
+    // A copy in f16 takes two bytes more, and pays only where it crosses a bus.
+    whole->split_type = how->compute_type;
+    whole->split_masters =
+        how->compute_type == DTYPE_BF16 || (how->compute_type == DTYPE_F16 && self->device->gpu);
     whole->shards_state = self->comm && self->settings.zero_stage;
     whole->packs_moments = how->adam.moments == MOMENTS_8BIT;
     for (int i = 0; i < whole->parameter_count; i++) {

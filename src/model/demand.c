@@ -193,11 +193,7 @@ static bool stays_off_gpu(const model *self, state_kind kind) {
         return kind == STATE_GATHERED && job->parameters_off_gpu && self->geometry.zero_stage < 3;
     if (job->kind == JOB_ACCESS)
         return true;
-    if (kind >= STATE_MASTER)
-        return job->optimizer_off_gpu;
-    // In f16 the trained weights are their own fp32 masters, which are the optimizer's.
-    bool masters = kind == STATE_WEIGHTS && job->kind == JOB_TRAIN && job->compute == DTYPE_F16;
-    return job->parameters_off_gpu || (masters && job->optimizer_off_gpu);
+    return kind >= STATE_MASTER ? job->optimizer_off_gpu : job->parameters_off_gpu;
 }
 
 static bool consider(model *self, geometry cut, plan *best, osp_error *error) {

@@ -114,9 +114,9 @@ void model_make_room(model *self, parameter *target, bool moments) {
         return;
     bool split = model_splits_master(self, target);
     target->weight =
-        new_state(self, target, STATE_WEIGHTS, split ? DTYPE_BF16 : DTYPE_F32, columns);
+        new_state(self, target, STATE_WEIGHTS, split ? self->split_type : DTYPE_F32, columns);
     if (split)
-        target->rest = new_state(self, target, STATE_MASTER, DTYPE_BF16, columns);
+        target->rest = new_state(self, target, STATE_MASTER, rest_type(self), columns);
 }
 
 void model_forget_moments(model *self) {

@@ -80,6 +80,7 @@ typedef struct {
     float lora_scale, lora_dropout;
     bool split_masters, shards_state; // set before any parameter gets a value of its own
     bool packs_moments;               // and this before any gets moments
+    dtype split_type; // of a split master's weight; f16 is no half of an fp32, so its rest is whole
 
     // An update waits here until each tile is next used. [1] is for parameters that decay.
     bool update_pending;

@@ -57,7 +57,7 @@ typedef struct workspace {
     } head;
     struct {
         float *weight, *other, *moments[2], *gradient; // each [table columns] of any type
-        uint16_t *rest;
+        void *rest;
     } table;
     float *transfer;
 
@@ -93,6 +93,10 @@ typedef struct {
 
 static inline parameter *parameter_at(const pass *p, int index) {
     return index == NO_PARAMETER ? NULL : &p->model->parameters[index];
+}
+
+static inline dtype rest_type(const model *self) {
+    return self->split_type == DTYPE_F16 ? DTYPE_F32 : DTYPE_BF16;
 }
 
 // A buffer as one row for each token of the chunk.

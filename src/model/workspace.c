@@ -55,7 +55,7 @@ static void carve_table(workspace *self, arena *memory, const model *owner) {
     self->table.weight = take(memory, elements, DTYPE_F32);
     self->table.other = take(memory, elements, DTYPE_F32);
     if (owner->job.kind == JOB_TRAIN && table_of(owner, TABLE_TOKENS)->trainable) {
-        self->table.rest = take(memory, elements, DTYPE_BF16);
+        self->table.rest = take(memory, elements, rest_type(owner));
         self->table.gradient = take(memory, elements, owner->job.compute);
         for (int i = 0; i < 2; i++)
             self->table.moments[i] = take(memory, elements, DTYPE_F32);

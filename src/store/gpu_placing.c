@@ -6,8 +6,14 @@ void gpu_tier_carve(store *self, arena *memory) {
     gpu_tier *above = self->above = ARENA_ARRAY(memory, gpu_tier, 1);
     gpu_tile *tiles = ARENA_ARRAY(memory, gpu_tile, self->tile_count);
     slot *slots = ARENA_ARRAY(memory, slot, self->tile_count);
+    arena *pinned = ARENA_ARRAY(memory, arena, self->tile_count + STATE_KINDS);
+    char *packed_rows = arena_take(memory, self->row_buffer_bytes, CACHE_LINE_BYTES);
     if (above)
-        *above = (gpu_tier){.card = self->device->gpu, .tiles = tiles, .lanes[0].slots = slots};
+        *above = (gpu_tier){.card = self->device->gpu,
+                            .tiles = tiles,
+                            .lanes[0].slots = slots,
+                            .pinned = pinned,
+                            .packed_rows = packed_rows};
 }
 
 static void keep_on_card(store *self, tile *piece, int64_t bytes) {
@@ -48,12 +54,8 @@ bool gpu_tier_place(store *self, tensor_set set, const plan *chosen, osp_error *
     for (int kind = 0; kind < STATE_KINDS; slots += above->lanes[kind++].slot_count)
         place_kind(self, set, chosen, kind, slots);
     above->weights_stay_below = chosen->gpu.updates_on_host;
-    above->pinned = !chosen->demand.unpinned &&
-                    above->card->pin(above->card, self->memory.base, self->memory.capacity_bytes);
-    gpu_usage *usage = &self->gpu_usage;
-    usage->pinned_bytes =
-        max64(usage->pinned_bytes, above->pinned ? self->memory.capacity_bytes : 0);
-    usage->peak_bytes = max64(usage->peak_bytes, chosen->gpu.memory_bytes);
+    above->may_pin = !chosen->demand.unpinned;
+    self->gpu_usage.peak_bytes = max64(self->gpu_usage.peak_bytes, chosen->gpu.memory_bytes);
     return true;
 }
 
@@ -61,8 +63,7 @@ void gpu_tier_unplace(store *self) {
     gpu_tier *above = self->above;
     if (above->memory.base)
         above->card->release(above->card, above->memory.base);
-    if (above->pinned)
-        above->card->unpin(above->card, self->memory.base);
+    gpu_tier_unpin(self);
     self->above = NULL;
 }
 

@@ -20,6 +20,8 @@
 void gpu_tier_carve(store *self, arena *memory);
 // After the tiles are listed, and before any gets RAM.
 bool gpu_tier_place(store *self, tensor_set set, const plan *chosen, osp_error *error);
+// After they have it.
+void gpu_tier_pin(store *self);
 void gpu_tier_unplace(store *self);
 // Whether a tile needs no RAM of its own.
 bool gpu_tier_keeps(const store *self, const tile *piece);
@@ -40,7 +42,7 @@ void gpu_tier_check(store *self);
 void gpu_tier_end_run(store *self);
 void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write);
 
-// ---- Shared by gpu_placing.c and gpu_visits.c
+// ---- Shared by the tier's own files
 
 enum { LOANS = 256 };
 
@@ -68,12 +70,17 @@ typedef struct {
 typedef struct gpu_tier {
     gpu *card;
     arena memory;
-    bool pinned, weights_stay_below;
+    bool may_pin, weights_stay_below;
+    arena *pinned; // runs of the store's RAM
+    int64_t pinned_count;
+    char *packed_rows; // as large as the store's row buffer
     gpu_lane lanes[STATE_KINDS];
     gpu_tile *tiles;   // beside the store's
     loan loans[LOANS]; // oldest first
     int loan_count;
 } gpu_tier;
+
+void gpu_tier_unpin(store *self);
 
 static inline gpu_tile *copy_of(const store *self, const tile *piece) {
     return &self->above->tiles[piece - self->tiles];

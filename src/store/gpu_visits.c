@@ -199,22 +199,45 @@ int64_t gpu_tier_hold_limit(const store *self, state_kind kind) {
     return slots ? max64(slots / 2, 1) : INT64_MAX;
 }
 
-// ---- Rows on demand
+// ---- Rows on demand. A step asks for thousands, and a call to the card for each would show.
 
-static void move_row_on_card(store *self, tile *piece, int64_t row, matrix other, bool write) {
+static void move_rows_on_card(store *self, tile *piece, const int32_t *rows, matrix other,
+                              bool write) {
+    gpu *card = self->above->card;
     gpu_tile *copy = copy_of(self, piece);
-    matrix own = other;
-    own.data = copy->memory + row * piece->whole->stride_bytes;
-    self->device->ops.convert(self->device, write ? own : other, write ? other : own);
+    const tensor *whole = piece->whole;
+    matrix held = {copy->memory, whole->type, whole->tile_rows, whole->columns,
+                   whole->stride_bytes};
+    card->move_rows(card, held, rows[0] - row_in_tile(whole, rows[0]), rows, other, write);
     copy->changed_row = write ? 0 : copy->changed_row;
+    copy->used = card->mark(card, QUEUE_OPS);
+}
+
+static void move_rows_below(store *self, tensor *whole, const int32_t *rows, matrix other,
+                            bool write) {
+    backend *device = self->device;
+    assert(other.stride_bytes == other.columns * dtype_bytes(other.type));
+    matrix packed = matrix_dense(self->above->packed_rows, other.type, 0, other.columns);
+    for (int64_t first = 0; first < other.rows; first += packed.rows) {
+        packed.rows = min64(self->row_buffer_bytes / packed.stride_bytes, other.rows - first);
+        int64_t bytes = packed.rows * packed.stride_bytes;
+        if (write)
+            device->ops.download(device, packed.data, matrix_row(other, first), bytes);
+        gpu_tier_check(self);
+        move_rows(self, whole, rows + first, packed, write);
+        if (!write)
+            device->ops.upload(device, matrix_row(other, first), packed.data, bytes);
+    }
 }
 
 void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write) {
     gpu *card = self->above->card;
     int64_t first_below = 0;
-    for (int64_t i = 0; i < other.rows; i++) {
-        tile *piece = &whole->tiles[rows[i] / whole->tile_rows];
-        gpu_tile *copy = copy_of(self, piece);
+    for (int64_t first = 0, end = 0; first < other.rows; first = end) {
+        int64_t index = rows[first] / whole->tile_rows;
+        while (end < other.rows && rows[end] / whole->tile_rows == index)
+            end++;
+        gpu_tile *copy = copy_of(self, &whole->tiles[index]);
         if (!copy->resident || !copy->current[0]) {
             card->wait(card, copy->downloaded);
             if (write) {
@@ -223,14 +246,12 @@ void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix 
             }
             continue;
         }
-        if (first_below < i)
-            move_rows(self, whole, rows + first_below,
-                      matrix_rows(other, first_below, i - first_below), write);
-        first_below = i + 1;
-        move_row_on_card(self, piece, row_in_tile(whole, rows[i]), matrix_rows(other, i, 1), write);
-        if (i + 1 == other.rows || rows[i + 1] / whole->tile_rows != rows[i] / whole->tile_rows)
-            copy->used = card->mark(card, QUEUE_OPS);
+        move_rows_below(self, whole, rows + first_below,
+                        matrix_rows(other, first_below, first - first_below), write);
+        move_rows_on_card(self, &whole->tiles[index], rows + first,
+                          matrix_rows(other, first, end - first), write);
+        first_below = end;
     }
-    move_rows(self, whole, rows + first_below,
-              matrix_rows(other, first_below, other.rows - first_below), write);
+    move_rows_below(self, whole, rows + first_below,
+                    matrix_rows(other, first_below, other.rows - first_below), write);
 }

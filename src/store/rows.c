@@ -66,7 +66,6 @@ static void move_wave(store *self, wave *batch, bool write) {
 
 void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write) {
     assert(other.type == whole->type && other.columns == whole->columns);
-    backend *device = self->device;
     int64_t row_bytes = whole->columns * dtype_bytes(whole->type);
     wave batch;
     for (int64_t first = 0; first < other.rows && !self->rehearsing; first += batch.rows) {
@@ -77,11 +76,10 @@ void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bo
             tile *piece = &whole->tiles[rows[first + i] / whole->tile_rows];
             wait_for_tile(self, piece);
             if (!write) {
-                device->ops.upload(device, matrix_row(other, first + i), batch.places[i],
-                                   row_bytes);
+                memcpy(matrix_row(other, first + i), batch.places[i], (size_t)row_bytes);
                 continue;
             }
-            device->ops.download(device, batch.places[i], matrix_row(other, first + i), row_bytes);
+            memcpy(batch.places[i], matrix_row(other, first + i), (size_t)row_bytes);
             if (piece->loaded)
                 piece->changed_row = 0;
         }

@@ -234,6 +234,8 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         for (int order = 0; order < RESIDE_NEVER; order++)
             room_bytes = choose_resident(self, set, kind, order, true, room_bytes, keep_in_ram);
     }
+    if (self->above)
+        gpu_tier_pin(self);
     return true;
 }
 

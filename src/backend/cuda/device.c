@@ -17,14 +17,24 @@ enum { OLDEST_CAPABILITY = 75, OPS_BYTES = SCRATCH_BYTES + BLAS_WORKSPACE_BYTES 
 // The driver rounds an allocation up to 2 MiB, and a draft model makes a second.
 #define ROUNDING_BYTES (4 * MIB)
 
+static const char *advice_for(cudaError_t status) {
+    if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion)
+        return "; this build has no code for the card, so build again without CUDAARCHS";
+    if (status == cudaErrorMemoryAllocation || status == cudaErrorDevicesUnavailable)
+        return "; end the other programs that use it, or choose another with CUDA_VISIBLE_DEVICES";
+    return "";
+}
+
 bool cuda_succeeds(cuda_backend *self, cudaError_t status, const char *call) {
-    return status == cudaSuccess ||
-           FAIL(&self->failure, OSP_ERROR_SYSTEM, "the GPU failed in %s: %s", call,
-                cudaGetErrorString(status));
+    if (status != cudaSuccess && self->failure.status == OSP_OK)
+        error_set(&self->failure, OSP_ERROR_SYSTEM, "the GPU failed in %s: %s%s", call,
+                  cudaGetErrorString(status), advice_for(status));
+    return status == cudaSuccess;
 }
 
 bool cuda_enter(cuda_backend *self) {
-    return CUDA(self, cudaSetDevice, self->ordinal);
+    return cuda_succeeds(self, cudaSetDevice(self->ordinal), "cudaSetDevice") &&
+           self->failure.status == OSP_OK;
 }
 
 static bool check(gpu *card, osp_error *error) {
@@ -75,7 +85,7 @@ static bool pin(gpu *card, void *host_memory, int64_t bytes) {
 }
 
 static void unpin(gpu *card, void *host_memory) {
-    cudaSetDevice(cuda_of(card)->ordinal);
+    cuda_enter(cuda_of(card));
     cudaHostUnregister(host_memory);
 }
 
@@ -83,6 +93,8 @@ static void unpin(gpu *card, void *host_memory) {
 static void close_backend(backend *base) {
     cuda_backend *self = cuda_of(base);
     assert(!self->scratch);
+    if (self->queues[QUEUE_OPS].stream)
+        cuda_enter(self);
     cuda_blas_close(self);
     cuda_queues_close(self);
     if (self->card.host)
@@ -115,7 +127,8 @@ static bool choose_card(cuda_backend *self, int local_rank, int local_ranks) {
 
 static bool describe_card(cuda_backend *self) {
     struct cudaDeviceProp facts;
-    if (!CUDA(self, cudaGetDeviceProperties, &facts, self->ordinal))
+    if (!cuda_succeeds(self, cudaGetDeviceProperties(&facts, self->ordinal),
+                       "cudaGetDeviceProperties"))
         return false;
     self->capability = 10 * facts.major + facts.minor;
     if (self->capability < OLDEST_CAPABILITY)
@@ -173,7 +186,7 @@ gpu *overspill_cuda_open(const char *version, size_t table_bytes, int local_rank
     cuda_add_layer_ops(&self->card.base.ops);
     cuda_add_attention_ops(&self->card.base.ops);
     cuda_add_training_ops(&self->card.base.ops);
-    if (choose_card(self, local_rank, local_ranks) && describe_card(self) && cuda_enter(self) &&
+    if (choose_card(self, local_rank, local_ranks) && describe_card(self) &&
         cuda_queues_open(self) && cuda_blas_open(self) && measure_free(self))
         return &self->card;
     *error = self->failure;

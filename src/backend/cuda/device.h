@@ -48,11 +48,10 @@ static inline cuda_backend *cuda_of(const void *backend_or_gpu) {
 
 // Keeps the first failure.
 bool cuda_succeeds(cuda_backend *self, cudaError_t status, const char *call);
-// Skips the call once anything has failed.
-#define CUDA(self, call, ...)                                                                      \
-    ((self)->failure.status == OSP_OK && cuda_succeeds(self, call(__VA_ARGS__), #call))
-// Comes before every launch, since the current device belongs to the calling thread.
+// Comes before every call. The current card belongs to the calling thread, and a new thread would
+// make a context on card 0. False once anything has failed.
 bool cuda_enter(cuda_backend *self);
+#define CUDA(self, call, ...) (cuda_enter(self) && cuda_succeeds(self, call(__VA_ARGS__), #call))
 
 // ---- queues.c
 

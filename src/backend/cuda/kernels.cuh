@@ -35,7 +35,7 @@ static void launch(backend *base, void (*kernel)(Parameters...), dim3 grid, dim3
     config.gridDim = grid;
     config.blockDim = block;
     config.stream = self->queues[QUEUE_OPS].stream;
-    if (grid.x && grid.y && grid.z && cuda_enter(self))
+    if (grid.x && grid.y && grid.z)
         (void)CUDA(self, cudaLaunchKernelEx, &config, kernel, arguments...);
 }
 

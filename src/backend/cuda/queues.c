@@ -20,7 +20,7 @@ static void wait_for(gpu *card, gpu_mark mark) {
 }
 
 static bool has_passed(gpu *card, gpu_mark mark) {
-    if (is_known_past(card, mark))
+    if (is_known_past(card, mark) || !cuda_enter(cuda_of(card)))
         return true;
     cudaError_t status = cudaEventQuery(event_of(card, mark));
     if (status == cudaErrorNotReady)
@@ -47,7 +47,7 @@ static void follow(gpu *card, gpu_queue queue, gpu_mark mark) {
 
 static void copy(gpu *card, gpu_queue queue, void *to, const void *from, int64_t bytes) {
     cuda_backend *self = cuda_of(card);
-    if (bytes > 0 && cuda_enter(self))
+    if (bytes > 0)
         (void)CUDA(self, cudaMemcpyAsync, to, from, (size_t)bytes,
                    queue == QUEUE_DOWNLOADS ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice,
                    self->queues[queue].stream);
@@ -76,8 +76,7 @@ static void upload(backend *base, void *to, const void *host_from, int64_t bytes
 static void download(backend *base, void *host_to, const void *from, int64_t bytes) {
     cuda_backend *self = cuda_of(base);
     cudaStream_t stream = self->queues[QUEUE_OPS].stream;
-    if (!cuda_enter(self) ||
-        !CUDA(self, cudaMemcpyAsync, host_to, from, (size_t)bytes, cudaMemcpyDeviceToHost,
+    if (!CUDA(self, cudaMemcpyAsync, host_to, from, (size_t)bytes, cudaMemcpyDeviceToHost,
               stream) ||
         !CUDA(self, cudaStreamSynchronize, stream))
         memset(host_to, 0, (size_t)bytes);

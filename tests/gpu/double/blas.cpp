@@ -9,6 +9,7 @@ using namespace cuda_double;
 struct cublasContext {
     cudaStream_t stream;
     void *workspace;
+    cublasMath_t mode;
 };
 
 namespace {
@@ -27,6 +28,10 @@ struct operand {
         return rows > 0 && columns > 0 && leading >= (turned ? columns : rows) &&
                (uintptr_t)data % bytes == 0 &&
                is_on_device(data, (index(rows - 1, columns - 1) + 1) * bytes);
+    }
+    // As the quickest kernels need it.
+    bool is_aligned() const {
+        return (uintptr_t)data % 16 == 0 && leading % (type == CUDA_R_32F ? 4 : 8) == 0;
     }
     float get(int64_t row, int64_t column) const {
         int64_t at = index(row, column);
@@ -69,18 +74,20 @@ const char *cublasGetStatusString(cublasStatus_t status) {
 }
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle) {
+    use_context();
     *handle = new cublasContext{};
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    use_context();
     delete handle;
     return CUBLAS_STATUS_SUCCESS;
 }
 
 // Which also goes back to the default workspace.
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
-    *handle = {stream, nullptr};
+    *handle = {stream, nullptr, handle->mode};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -91,7 +98,8 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void *workspace, size_t
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t) {
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+    handle->mode = mode;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -101,6 +109,9 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t turn_a,
                             const void *b_data, cudaDataType b_type, int b_leading,
                             const void *beta, void *c_data, cudaDataType c_type, int c_leading,
                             cublasComputeType_t compute, cublasGemmAlgo_t) {
+    use_context();
+    if (handle->mode != CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+        misuse("cuBLAS would be free to sum in less than f32");
     if (!is_on_device(handle->workspace, 1))
         misuse("cuBLAS would use a workspace outside the budget");
     if (compute != CUBLAS_COMPUTE_32F || a_type != b_type ||
@@ -111,6 +122,8 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t turn_a,
     const operand c = {c_data, c_type, m, n, c_leading, false};
     if (!a.is_valid() || !b.is_valid() || !c.is_valid())
         return CUBLAS_STATUS_INVALID_VALUE;
+    if (!a.is_aligned() || !b.is_aligned() || !c.is_aligned())
+        count("unaligned_products");
     const float scale = *(const float *)alpha, kept = *(const float *)beta;
     enqueue(handle->stream, 2.0 * m * n * k / FLOPS_PER_TICK,
             [=] { multiply(c, a, b, scale, kept); });

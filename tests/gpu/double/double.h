@@ -5,13 +5,15 @@
 //   kernel that is handed a pointer to host memory ends the process.
 // - Nothing runs until the host waits. With an even seed, only what that wait needs runs; with an
 //   odd one, the streams take turns at random. A copy reads its source only when it runs.
-// - A kernel's threads run one at a time, each as far as its next barrier or shuffle.
+// - A kernel's threads run one at a time, each as far as its next barrier or shuffle. A
+//   misaligned access ends the process.
+// - Each host thread starts on card 0, and a process must keep to one card.
 //
 // It is set up through the environment, each name after CUDA_DOUBLE_:
 //
 //   SEED, CARDS, CAPABILITY (86 for 8.6), DRIVER (13000 for 13.0; 0 for none), FREE_BYTES
 //   TAKEN_BYTES  of those, what another program takes before the first allocation
-//   NO_PINNING   1: host memory cannot be registered
+//   PINNABLE_BYTES  the most host memory that can be pinned, as on WSL2
 //   DEAF_STREAM  the stream, counted from 1, that ignores cudaStreamWaitEvent
 //   FAULT_AT     the launch, counted from 1, from which on every wait reports a fault
 //   COUNTS       a file for what was allocated and copied, as JSON, at exit
@@ -25,6 +27,8 @@ namespace cuda_double {
 
 [[noreturn]] __attribute__((format(printf, 1, 2))) void misuse(const char *format, ...);
 int64_t setting(const char *name, int64_t otherwise);
+void use_context();
+void count(const char *what);
 bool is_on_device(const void *start, size_t bytes);
 
 // The streams also keep a model clock, in which a copied byte and this many flops take one tick,

@@ -50,6 +50,7 @@ void load_for_warp(void *const *lanes) {
 }
 
 void multiply_for_warp(void *const *lanes) {
+    count("mma");
     float a[16][16], b[16][8], c[16][8] = {};
     for (int lane = 0; lane < WARP; lane++) {
         const product *own = (const product *)lanes[lane];

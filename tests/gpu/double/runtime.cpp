@@ -74,6 +74,12 @@ bool holds(const regions &all, const void *start, size_t bytes) {
            (--region, (char *)start + bytes <= region->first + region->second);
 }
 
+bool is_partly_pinned(const void *start, size_t bytes) {
+    auto next = state.pinned.upper_bound((char *)start);
+    return holds(state.pinned, start, 1) ||
+           (next != state.pinned.end() && next->first < (char *)start + bytes);
+}
+
 bool has_happened(const CUevent_st &event) {
     return !event.stream || event.stream->done >= event.tasks;
 }
@@ -121,7 +127,18 @@ int64_t free_bytes() {
     return setting("FREE_BYTES", int64_t(2) << 30) - state.counts["device_bytes"];
 }
 
+thread_local int current_card;
+
 } // namespace
+
+void use_context() {
+    if (state.counts.try_emplace("card", current_card).first->second != current_card)
+        misuse("a second context would be made, on card %d", current_card);
+}
+
+void count(const char *what) {
+    state.counts[what]++;
+}
 
 void misuse(const char *format, ...) {
     va_list arguments;
@@ -165,11 +182,12 @@ void check_pointers(const void *argument, size_t bytes) {
 }
 
 cudaError_t launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
+    use_context();
     dim3 grid = config.gridDim, block = config.blockDim;
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || std::max(grid.y, grid.z) > 65535 ||
         block.x * block.y * block.z - 1 >= 1024 || block.z > 64)
         return cudaErrorInvalidConfiguration;
-    state.counts["launches"]++;
+    count("launches");
     enqueue(config.stream, 0, [=] { run_grid(grid, block, state.random() % 2, thread); });
     return cudaSuccess;
 }
@@ -198,7 +216,10 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-    return device >= 0 && device < setting("CARDS", 1) ? cudaSuccess : cudaErrorInvalidDevice;
+    if (device < 0 || device >= setting("CARDS", 1))
+        return cudaErrorInvalidDevice;
+    current_card = device;
+    return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *facts, int device) {
@@ -207,18 +228,20 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *facts, int device) {
     facts->major = int(setting("CAPABILITY", 86) / 10);
     facts->minor = int(setting("CAPABILITY", 86) % 10);
     facts->multiProcessorCount = 40;
-    return cudaSetDevice(device);
+    return device < setting("CARDS", 1) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 // ---- Memory
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    use_context();
     *free = free_bytes();
     *total = *free + state.counts["device_bytes"];
     return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void **start, size_t bytes) {
+    use_context();
     if (int64_t(bytes) > free_bytes() - setting("TAKEN_BYTES", 0))
         return cudaErrorMemoryAllocation;
     char *memory = GUARD_BYTES + (char *)mmap(nullptr, bytes + 2 * GUARD_BYTES, PROT_NONE,
@@ -235,6 +258,7 @@ cudaError_t cudaMalloc(void **start, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *start) {
+    use_context();
     auto region = state.device.find((char *)start);
     if (region == state.device.end())
         return start ? cudaErrorInvalidValue : cudaSuccess;
@@ -248,9 +272,12 @@ cudaError_t cudaFree(void *start) {
 }
 
 cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned) {
-    if (setting("NO_PINNING", 0))
+    use_context();
+    if (!bytes)
+        return cudaErrorInvalidValue;
+    if (state.counts["pinned_bytes"] + int64_t(bytes) > setting("PINNABLE_BYTES", INT64_MAX))
         return cudaErrorMemoryAllocation;
-    if (holds(state.pinned, start, 1))
+    if (is_partly_pinned(start, bytes))
         return cudaErrorHostMemoryAlreadyRegistered;
     state.pinned[(char *)start] = bytes;
     count_held("pinned_bytes", bytes);
@@ -258,6 +285,7 @@ cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned) {
 }
 
 cudaError_t cudaHostUnregister(void *start) {
+    use_context();
     auto region = state.pinned.find((char *)start);
     if (region == state.pinned.end())
         return cudaErrorHostMemoryNotRegistered;
@@ -270,6 +298,7 @@ cudaError_t cudaHostUnregister(void *start) {
 }
 
 cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned) {
+    use_context();
     state.pinned[(char *)(*start = malloc(bytes))] = bytes;
     count_held("pinned_bytes", bytes);
     return cudaSuccess;
@@ -282,6 +311,7 @@ cudaError_t cudaFreeHost(void *start) {
 }
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stream) {
+    use_context();
     if (!is_on_device(to, bytes))
         return cudaErrorInvalidValue;
     enqueue(stream, 0, [=] { memset(to, value, bytes); });
@@ -290,11 +320,13 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t bytes, cudaStream_t stre
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+    use_context();
     const bool up = kind == cudaMemcpyHostToDevice;
     const void *device = up ? to : from, *host = up ? from : to;
     if ((!up && kind != cudaMemcpyDeviceToHost) || !is_on_device(device, bytes) ||
-        is_on_device(host, 1) || holds(state.pinned, host, 1) != holds(state.pinned, host, bytes))
+        is_on_device(host, 1) || is_partly_pinned(host, bytes) != holds(state.pinned, host, bytes))
         return cudaErrorInvalidValue;
+    count("copies");
     state.counts[up ? "uploaded_bytes" : "downloaded_bytes"] += bytes;
     state.counts["pageable_bytes"] += holds(state.pinned, host, bytes) ? 0 : bytes;
     enqueue(stream, double(bytes), [=] { memcpy(to, from, bytes); });
@@ -304,6 +336,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 // ---- Streams and events
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    use_context();
     *stream = &state.streams.emplace_back();
     (*stream)->number = int64_t(state.streams.size());
     count_held("handles", 1);
@@ -311,15 +344,18 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t) {
+    use_context();
     count_held("handles", -1);
     return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    use_context();
     return await(stream->end());
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    use_context();
     if (stream->number == setting("DEAF_STREAM", 0))
         return cudaSuccess;
     stream->tick = std::max(stream->tick, event->tick);
@@ -328,26 +364,31 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+    use_context();
     *event = new CUevent_st{};
     count_held("handles", 1);
     return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    use_context();
     delete event;
     count_held("handles", -1);
     return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    use_context();
     *event = stream->end();
     return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    use_context();
     return await(*event);
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+    use_context();
     return has_happened(*event) && event->tick <= state.host_tick ? cudaSuccess : cudaErrorNotReady;
 }

@@ -138,7 +138,8 @@ static void rotation_and_dropout(int variant) {
 }
 
 static attention_form random_form(int variant, int64_t rows) {
-    static const int sizes[] = {8, 64, 80, 128, 6, 256, 16};
+    static const int sizes[] = {8, 64, 80, 128, 6, 256, 136};
+    rows_are_aligned = variant % 8;
     attention_form form = {.key_heads = 1 + variant % 2, .head_size = sizes[variant % 7]};
     form.heads = form.key_heads * (1 + (int)random_below(3));
     form.scale = 3 / sqrtf((float)form.head_size);
@@ -236,11 +237,13 @@ static void losses(int variant) {
 static const adam_step some_step = {0.7f,   0.01f, 0.9f, 0.1f,  0.99f, 0.01f,
                                     0.999f, 1e-2f, 3,    1e-8f, 77};
 
-static master random_master(bool split, matrix from) {
-    master value = {random_matrix(split ? DTYPE_BF16 : DTYPE_F32, from.rows, from.columns, 1),
-                    NO_MATRIX};
-    if (split)
-        value.rest = random_matrix(DTYPE_BF16, from.rows, from.columns, 1);
+// Whole, in halves, or whole beside a copy in f16.
+static master random_master(int variant, matrix from) {
+    const dtype type = variant % 3;
+    master value = {random_matrix(type, from.rows, from.columns, 1), NO_MATRIX};
+    if (type != DTYPE_F32)
+        value.rest =
+            random_matrix(type == DTYPE_BF16 ? type : DTYPE_F32, from.rows, from.columns, 1);
     RUN(master_store, value, from);
     return value;
 }
@@ -248,7 +251,7 @@ static master random_master(bool split, matrix from) {
 // A row that is updated on both sides, as an embedding's is, must come out the same.
 static void updates(int variant) {
     matrix plain = any_shape(1), moments[2];
-    master value = random_master(variant % 2, plain);
+    master value = random_master(variant, plain);
     for (int i = 0; i < 2; i++) {
         moments[i] = random_matrix(DTYPE_F32, plain.rows, plain.columns, 1);
         RUN(zero, moments[i]);
@@ -265,13 +268,13 @@ static void updates(int variant) {
 
 static void packed_updates(int variant) {
     matrix plain = any_shape(1);
-    master value = random_master(variant % 2, plain);
+    master value = random_master(variant, plain);
     matrix moments =
         random_matrix(DTYPE_BF16, plain.rows, round_up(plain.columns, PACKED_BLOCK), 1);
     RUN(zero, moments);
     for (int step = 0; step < 3; step++)
         RUN(adam_packed, &some_step, value, moments,
-            any_matrix(plain.rows, plain.columns, variant % 3 ? 2 : 1e-4));
+            any_matrix(plain.rows, plain.columns, variant % 4 ? 2 : 1e-4));
     expect_same_bits("the weight", value.weight);
     matrix copy = random_matrix(DTYPE_BF16, moments.rows, moments.columns, 1);
     RUN(convert, copy, moments);

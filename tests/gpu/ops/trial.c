@@ -8,12 +8,15 @@
 #include "base/random.h"
 
 #include <math.h>
+#include <pthread.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #define MEMORY_BYTES (96 * MIB)
 
 backend *device;
+bool rows_are_aligned;
 static arena memory;
 static uint64_t seed, draws;
 static buffer kept; // of doubles: the CPU's results
@@ -51,7 +54,7 @@ void *on_device(const void *host, int64_t bytes) {
 }
 
 matrix random_matrix(dtype type, int64_t rows, int64_t columns, double range) {
-    int64_t stride = random_below(2) ? columns + 3 : round_up(columns + 1, 8);
+    int64_t stride = random_below(2) && !rows_are_aligned ? columns + 3 : round_up(columns + 1, 8);
     matrix values = {NULL, type, rows, columns, stride * dtype_bytes(type)};
     char *host = values.data = allocate(rows * values.stride_bytes);
     memset(host, 0xff, (size_t)(rows * values.stride_bytes));
@@ -153,6 +156,7 @@ static void run_variant(backend *on, arena where, int variant) {
     memory = where;
     seed = (uint64_t)variant;
     draws = compared = 0;
+    rows_are_aligned = false;
     current->run(variant);
 }
 
@@ -160,34 +164,49 @@ static bool has_every_op(const backend *card, osp_error *error) {
     void (*ops[sizeof card->ops / sizeof card->ops.zero])(void);
     memcpy(ops, &card->ops, sizeof ops);
     for (int i = 0; i < COUNT_OF(ops); i++)
-        if (!ops[i])
+        if (!ops[i] && i * sizeof *ops != offsetof(backend_ops, adam_mirrored)) // the CPU's alone
             return FAIL(error, OSP_ERROR_UNSUPPORTED, "op %d of the table is missing", i);
     return true;
 }
 
+typedef struct {
+    backend *card;
+    arena host_memory, card_memory;
+} rig;
+
+static void *run_trial(void *context) {
+    const rig *on = context;
+    osp_error error;
+    for (int variant = 0; variant < current->variants; variant++) {
+        buffer_truncate(&kept, 0);
+        run_variant(on->card->gpu->host, on->host_memory, variant);
+        run_variant(on->card, on->card_memory, variant);
+        if (!compared || !on->card->gpu->check(on->card->gpu, &error))
+            fail("the count of results", 0, (double)compared, 1);
+    }
+    printf("%s: %d cases agree with the CPU\n", current->name, current->variants);
+    return NULL;
+}
+
+// On the second card if there is one, and from a new thread each time, which starts on the first.
 int main(void) {
     osp_error error = {0};
-    arena host_memory = {0}, card_memory = {.capacity_bytes = MEMORY_BYTES};
+    rig on = {.card_memory.capacity_bytes = MEMORY_BYTES};
     backend *card = cpu_backend_open(2, &error);
-    if (!card || !(card = gpu_backend_open(card, 1, 2, &error)) || !has_every_op(card, &error) ||
-        !arena_map(&host_memory, MEMORY_BYTES, &error) ||
-        !(card_memory.base = card->gpu->allocate(card->gpu, MEMORY_BYTES, &error))) {
+    if (!card || !(on.card = card = gpu_backend_open(card, 1, 2, &error)) ||
+        !has_every_op(card, &error) || !arena_map(&on.host_memory, MEMORY_BYTES, &error) ||
+        !(on.card_memory.base = card->gpu->allocate(card->gpu, MEMORY_BYTES, &error))) {
         printf("FAILED: %s\n", error.message);
         return 1;
     }
     for (current = trials; current->name; current++) {
-        for (int variant = 0; variant < current->variants; variant++) {
-            buffer_truncate(&kept, 0);
-            run_variant(card->gpu->host, host_memory, variant);
-            run_variant(card, card_memory, variant);
-            if (!compared || !card->gpu->check(card->gpu, &error))
-                fail("the count of results", 0, (double)compared, 1);
-        }
-        printf("%s: %d cases agree with the CPU\n", current->name, current->variants);
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, run_trial, &on) || pthread_join(thread, NULL))
+            abort();
     }
-    card->gpu->release(card->gpu, card_memory.base);
+    card->gpu->release(card->gpu, on.card_memory.base);
     card->close(card);
-    arena_unmap(&host_memory);
+    arena_unmap(&on.host_memory);
     buffer_free(&kept);
     return 0;
 }

@@ -6,6 +6,8 @@
 #include "base/sizes.h"
 
 extern backend *device; // of the current run
+// A case sets it if all are to be, as attention on tensor cores needs.
+extern bool rows_are_aligned;
 
 #define RUN(op, ...) device->ops.op(device, __VA_ARGS__)
 

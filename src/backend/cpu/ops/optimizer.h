@@ -5,13 +5,16 @@
 
 // Both halves are read as bf16, which puts their bits in the upper half of a lane, unchanged.
 typedef struct {
-    row_view weight, rest;
+    row_view weight, rest, rounded;
 } master_row;
 
 INLINE master_row master_row_of(master whole, int64_t row) {
+    if (whole.rest.columns && whole.rest.type == DTYPE_F32)
+        return (master_row){
+            row_of(whole.rest, row), {NULL, DTYPE_BF16, 0}, row_of(whole.weight, row)};
     row_view rest = {whole.rest.columns ? matrix_row(whole.rest, row) : NULL, DTYPE_BF16,
                      whole.rest.columns};
-    return (master_row){row_of(whole.weight, row), rest};
+    return (master_row){row_of(whole.weight, row), rest, {0}};
 }
 
 INLINE vec load_master(master_row row, int64_t at) {
@@ -35,6 +38,8 @@ INLINE void store_halves(row_view row, int64_t at, vec_bits halves) {
 INLINE void store_master(master_row row, int64_t at, vec value) {
     if (!row.rest.count) {
         store(row.weight, at, value);
+        if (row.rounded.count)
+            store(row.rounded, at, value);
         return;
     }
     vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_splat(NAN), value);
