@@ -17,6 +17,9 @@ from harness import BUILD, MIB, ROW_TOKENS, Bench
 
 START, LAST_START_SECONDS = time.monotonic(), 480
 CUDA = {"device": "cuda"}
+# With a loss scale that skips no step.
+F16 = {"dtype": "f16", "deepspeed": json.dumps({"fp16": {"enabled": True, "loss_scale": 256}})}
+DECODED_TOKENS = 25
 
 bench = Bench(__doc__, shape="3B", decoded="13B", tokens=16384, probe=1 << 30, small="tiny")
 small = shapes.write_model(bench.folder / "small", shapes.SHAPES[bench.flags.small])
@@ -58,6 +61,14 @@ def find_libraries():
     folders = [BUILD.parent / "libraries", *(f.parent for f in nvidia.glob("*/lib/libcublas.so.*"))]
     folders += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
     os.environ["LD_LIBRARY_PATH"] = ":".join(map(str, folders))
+
+
+def require_a_card():
+    """Or every check would fail, each for the same reason."""
+    try:
+        generate(**CUDA, dry_run="true")
+    except SystemExit as failure:
+        sys.exit(str(failure).strip().splitlines()[-1])
 
 
 def within_budgets(name, job, *arguments, **flags):
@@ -134,9 +145,10 @@ def check_decoding(name):
     flags["memory"] = harness.ample_memory()
     with large_model(shape, 2.3 * shape.parameters, 2.1 * shape.parameters) as folder:
         words = ("generate", folder, "--ignore-eos")
-        short = bench.overspill(*words, max_new_tokens=1, **flags)
-        long = within_budgets(name, bench.overspill, *words, max_new_tokens=49, **flags)
-        seconds, sent = ((long[key] - short[key]) / 48 for key in ("seconds", "gpu_uploaded_bytes"))
+        run = within_budgets(name, bench.overspill, *words, max_new_tokens=DECODED_TOKENS, **flags)
+        seconds = run["decode_seconds"] / run["decode_passes"]  # after the one that loads
+        kept = run["gpu_state"]["weights"]["resident_bytes"]
+        sent = max(run["gpu_uploaded_bytes"] - kept, 0) / DECODED_TOKENS
         rate = peers.bus_rate(bench.flags.probe)
         note(name, f"{seconds:.3f} s and {sent / 1e9:.2f} GB a token; bus {rate / 1e9:.1f} GB/s")
         aim(f"{name}: share of the bus", sent / seconds / rate, 0.9)
@@ -152,6 +164,7 @@ def compare_with_pytorch(name, ours):
 def check_training(name):
     count, tokens, probe = bench.shape.parameters, bench.flags.tokens, bench.flags.probe
     flags = CUDA | {"gpu_memory": "8GiB", "memory": harness.ample_memory()}
+    flags |= F16 if peers.IS_TURING else {}
     with large_model(bench.shape, 17 * count, 5 * count) as bench.model:
         run = within_budgets(name, bench.train_steps, tokens, 5, **flags)
     # A weight goes up twice. An update reads 14 bytes and writes 12, and the copies touch 6.
@@ -167,12 +180,14 @@ def check_training(name):
 
 
 find_libraries()
+require_a_card()
 attempt("ops", check_ops)
 attempt("generate f32", check_job, generate, 1e-4, {"dtype": "f32"})
 attempt("generate int4 bf16", check_job, generate, 0.05, {"quantize": "int4"})
 attempt("train f32", check_job, train, 1e-3, {"dtype": "f32"})
 attempt("train bf16", check_job, train, 0.03, {"dtype": "bf16"})
-attempt("LoRA f16", check_job, train, 0.03, {"dtype": "f16", "lora_rank": 8})
+attempt("train f16", check_job, train, 0.03, F16)
+attempt("LoRA bf16", check_job, train, 0.03, {"dtype": "bf16", "lora_rank": 8})
 attempt(f"decode {bench.flags.decoded}", check_decoding)
 attempt(f"train {bench.flags.shape}", check_training)
 

@@ -8,6 +8,8 @@ from torch.nn import functional
 
 # Without a card, as when the check itself is tested, PyTorch stays on the CPU.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+IS_TURING = DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0)
+HALF = torch.float16 if IS_TURING else torch.bfloat16  # whichever has tensor cores
 
 
 def seconds(work, repeats=5):
@@ -36,7 +38,7 @@ def memory_rate(size):
 
 
 def product_rate(side):
-    square = torch.randn(side, side, device=DEVICE, dtype=torch.bfloat16)
+    square = torch.randn(side, side, device=DEVICE, dtype=HALF)
     return 2 * side**3 / seconds(lambda: square @ square)
 
 
@@ -84,7 +86,7 @@ def resident_step_seconds(shape, rows, length):
 
     def step():
         for ids in torch.randint(shape.vocab_size, (rows, length), device=DEVICE).split(4):
-            with torch.autocast(DEVICE, torch.bfloat16):
+            with torch.autocast(DEVICE, HALF):
                 loss = llama_loss(weights, shape, ids)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
@@ -100,7 +102,7 @@ def accelerate_token_seconds(folder, gpu_bytes, ram_bytes):
 
     limits = {"cpu": ram_bytes} | ({0: gpu_bytes} if DEVICE == "cuda" else {})
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, device_map="auto", max_memory=limits
+        folder, dtype=HALF, device_map="auto", max_memory=limits
     )
     ids = torch.full((1, 1), 5, device=DEVICE)
     with torch.inference_mode():

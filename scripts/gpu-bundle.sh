@@ -21,7 +21,12 @@ done
 cat >"$bundle/run" <<'END'
 #!/bin/sh
 here=$(dirname "$(readlink -f "$0")")
-OVERSPILL_BUILD=$here/bin PATH=$here/bin:$PATH exec "${PYTHON:-python3}" "$here/gpu_check.py" "$@"
+python=${PYTHON:-python3}
+if ! "$python" -c 'import importlib.util as u; exit(not all(map(u.find_spec, ["numpy", "torch"])))'; then
+    echo "gpu-check needs PyTorch and NumPy; set PYTHON to an interpreter that has them" >&2
+    exit 1
+fi
+OVERSPILL_BUILD=$here/bin PATH=$here/bin:$PATH exec "$python" "$here/gpu_check.py" "$@"
 END
 chmod +x "$bundle/run"
 tar -czf "$bundle.tar.gz" -C "$build" gpu-check

@@ -263,6 +263,17 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     assert 2 * weights <= card.report["pinned_bytes"] < 1.2 * 2 * weights
 
 
+def test_a_13b_model_in_int4_is_resident_on_a_12_gb_card(card):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40}
+    sizes |= {"num_attention_heads": 40, "vocab_size": 32000, "max_position_embeddings": 4096}
+    config = {"model_type": "llama", "dtype": "float16"} | sizes
+    (card.scratch / "config.json").write_text(json.dumps(config))
+    double = {"free_bytes": 11_000_000_000, "capability": 75}
+    card.least(card.scratch, False, dtype="f16", quantize="int4", memory="2GiB", double=double)
+    assert resident(card, "weights") > 12.8e9 / 2
+    assert card.report["planned_read_bytes_per_pass"] == 0
+
+
 def test_offload_param_takes_only_the_working_set(card):
     config = zero(stage=3, offload_param={"device": "cpu"})
     card.generate(medium(), deepspeed=config)
