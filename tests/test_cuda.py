@@ -130,7 +130,8 @@ def test_dropout_drops_what_the_cpu_does(card, overspill):
 
 @pytest.mark.parametrize(("dtype", "capability"), [("bf16", 86), ("f16", 86), ("bf16", 75)])
 def test_16_bits_are_as_near_to_f32_as_on_the_cpu(card, overspill, dtype, capability):
-    folder = models.folder("llama", dtype)
+    sizes = {"hidden_size": 96, "intermediate_size": 80, "vocab_size": 216}  # as tensor cores like
+    folder = models.folder("llama", dtype, **sizes)
     scale = {"deepspeed": json.dumps(FP16)}
     flags = {"dtype": dtype} | (scale if dtype == "f16" else {})
     _, exact = card.train(folder, on=overspill)
@@ -256,8 +257,9 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     assert resident(card, "trained weights") >= weights
     ops = 64 * MIB  # scratch space and cuBLAS's workspace, whatever the model
     assert card.counts["peak_device_bytes"] - ops <= 1.1 * weights + activations
-    # Up: the first step's two sweeps, then each update. Down: each step's gradients.
-    assert card.report["gpu_uploaded_bytes"] < 1.3 * 4 * weights
+    # Up: the first step's two sweeps, the second's update, and the masters for the export, which in
+    # f16 lie beside the weights. Down: each step's gradients.
+    assert card.report["gpu_uploaded_bytes"] < 1.04 * (3 + {"bf16": 2, "f16": 3}[dtype]) * weights
     assert card.report["gpu_downloaded_bytes"] < 1.1 * 2 * weights
     # Of 14 or 16 bytes a parameter in RAM, only the weights and their gradients are pinned.
     assert 2 * weights <= card.report["pinned_bytes"] < 1.2 * 2 * weights
@@ -334,6 +336,49 @@ def test_the_double_catches_a_removed_event_wait(card, overspill, stream):
     with pytest.raises(AssertionError):
         ours = card.train(folder, deepspeed=config, double={"deaf_stream": stream})
         assert_same_training(ours, expected)
+
+
+# ---- Ranks
+
+TWO_CARDS = {"cards": 2}
+
+
+@pytest.fixture
+def pair(card, on):
+    """Two ranks. The second keeps its counts apart."""
+    own_counts = '[ $RANK = 0 ] || export CUDA_DOUBLE_COUNTS="$CUDA_DOUBLE_COUNTS.$RANK"'
+    return Card(on(2, each=own_counts), card.module, card.scratch)
+
+
+@pytest.mark.parametrize(("stage", "extra"), [(0, None), (2, None), (3, 0)])
+def test_each_rank_trains_on_its_own_card(pair, overspill, stage, extra):
+    folder = models.folder("llama", vocab_size=2503, intermediate_size=1201)
+    flags = {"per_device_train_batch_size": 2, "zero_stage": stage, "threads": 1}
+    if extra is not None:
+        flags = tight(pair, folder, True, extra, double=TWO_CARDS, **flags)
+    ours = pair.train(folder, **{"double": TWO_CARDS} | flags)
+    second = json.loads((pair.scratch / "counts.json.1").read_text())
+    assert (pair.counts["card"], second["card"]) == (0, 1)
+    assert second["launches"] > 0
+    assert_same_training(ours, pair.train(folder, on=overspill))
+
+
+def test_ranks_on_unlike_cards_make_one_plan(pair):
+    pair.overspill.each += "; export CUDA_DOUBLE_MULTIPROCESSORS=$((40 + 60 * RANK))"
+    report = pair.least(medium(), True, double=TWO_CARDS)
+    assert report["gpu_context_bytes"] == (320 + 3 * 100 + 68) * MIB  # the second card's
+
+
+def test_ranks_generate_in_tensor_parallel(pair, overspill):
+    folder = models.folder("llama")
+    ours = pair.generate(folder, tensor_parallel=True, double=TWO_CARDS)
+    assert_same_text(ours, pair.generate(folder, overspill))
+
+
+def test_ranks_that_share_a_card_divide_it(pair):
+    own = pair.least(medium(), False, double=TWO_CARDS)["gpu_memory_budget_bytes"]
+    assert pair.least(medium(), False)["gpu_memory_budget_bytes"] == own // 2
+    assert "one rank for each card" in refusal(pair, double={"free_bytes": 500 * MIB})
 
 
 # ---- Cards and errors

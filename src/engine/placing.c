@@ -96,10 +96,9 @@ static bool check_gpu_budget(const osp_engine *self, osp_error *error) {
                     size_format(least_bytes).text, size_format(self->device->gpu->free_bytes).text);
     if (!self->options.gpu_memory_bytes)
         return FAIL(error, OSP_ERROR_BUDGET,
-                    "each rank needs %s of GPU memory, and %d share a card that has %s free; start "
-                    "one rank for each card",
-                    size_format(least_bytes).text, self->device->gpu->sharers,
-                    size_format(self->device->gpu->free_bytes).text);
+                    "each rank needs %s of GPU memory, and one has only %s; start one rank for "
+                    "each card, and end the other programs that use them",
+                    size_format(least_bytes).text, size_format(gpu_budget_bytes(self)).text);
     return FAIL(error, OSP_ERROR_BUDGET,
                 "this job needs %lld bytes of GPU memory, and the budget is %lld; --gpu-memory "
                 "%lldMiB would do",

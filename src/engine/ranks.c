@@ -111,6 +111,20 @@ static uint64_t hash_text(const char *text) {
     return XXH3_64bits(text, strlen(text));
 }
 
+// Cards of different kinds would each get a plan of their own.
+static bool agree_on_card(osp_engine *self, gpu *card, osp_error *error) {
+    enum { TYPES = COUNT_OF(card->base.flops) };
+    int64_t most[TYPES + 1] = {[TYPES] = card->own_bytes};
+    for (int i = 0; i < TYPES; i++)
+        most[i] = -(int64_t)card->base.flops[i];
+    if (!comm_most(self->comm, "cards", most, COUNT_OF(most), error))
+        return false;
+    for (int i = 0; i < TYPES; i++)
+        card->base.flops[i] = (double)-most[i];
+    card->own_bytes = most[TYPES];
+    return true;
+}
+
 // All ranks carry out one plan, so it is made for the one that has least.
 bool engine_agree_on_limits(osp_engine *self, osp_error *error) {
     if (!self->comm)
@@ -126,7 +140,8 @@ bool engine_agree_on_limits(osp_engine *self, osp_error *error) {
                       "their device or their CPUs' instructions, and would round apart",
                       "give all the same --device, and set OVERSPILL_CPU to a level that all "
                       "have, such as avx2",
-                      error);
+                      error) &&
+           (!self->device->gpu || agree_on_card(self, self->device->gpu, error));
 }
 
 // ---- The model

@@ -11,7 +11,7 @@
 //
 // It is set up through the environment, each name after CUDA_DOUBLE_:
 //
-//   SEED, CARDS, CAPABILITY (86 for 8.6), DRIVER (13000 for 13.0; 0 for none), FREE_BYTES
+//   SEED, CARDS, MULTIPROCESSORS, CAPABILITY (86 for 8.6), DRIVER (13000, or 0), FREE_BYTES
 //   TAKEN_BYTES  of those, what another program takes before the first allocation
 //   PINNABLE_BYTES  the most host memory that can be pinned, as on WSL2
 //   DEAF_STREAM  the stream, counted from 1, that ignores cudaStreamWaitEvent

@@ -227,7 +227,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *facts, int device) {
     strcpy(facts->name, "test double");
     facts->major = int(setting("CAPABILITY", 86) / 10);
     facts->minor = int(setting("CAPABILITY", 86) % 10);
-    facts->multiProcessorCount = 40;
+    facts->multiProcessorCount = int(setting("MULTIPROCESSORS", 40));
     return device < setting("CARDS", 1) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
