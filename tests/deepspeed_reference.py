@@ -36,7 +36,9 @@ def train(model, rows, config, steps):
     )
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     own = rows[rank::ranks]
-    batches = iter(torch.utils.data.BatchSampler(own, engine.train_micro_batch_size_per_gpu(), True))
+    batches = iter(
+        torch.utils.data.BatchSampler(own, engine.train_micro_batch_size_per_gpu(), True)
+    )
     log = []
     for _ in range(steps):
         rate, losses = engine.get_lr()[0], []
@@ -91,7 +93,9 @@ def scales(fp16, overflows):
 def main(jobs_path, results_path, rank, ranks):
     # Its shared-memory collectives would take a minute to compile, and gloo does the same.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo"
+    )
     deepspeed.init_distributed(
         "gloo",
         auto_mpi_discovery=False,

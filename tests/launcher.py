@@ -1,7 +1,7 @@
 """The command under Open MPI's mpirun, with ranks that talk only within this machine.
 
-    on(3)("eval", folder, data=path).rows       # `on` is a fixture; as `overspill`, on 3 ranks
-    on(2, each="ulimit -f 9")(...)              # shell code that each rank runs first, with $RANK
+on(3)("eval", folder, data=path).rows       # `on` is a fixture; as `overspill`, on 3 ranks
+on(2, each="ulimit -f 9")(...)              # shell code that each rank runs first, with $RANK
 """
 
 import dataclasses
@@ -33,6 +33,9 @@ class Launched(Command):
 
 
 def ranks_of(overspill):
-    if not shutil.which("mpirun") or not overspill.program.with_name("liboverspill-mpi.so").exists():
+    if (
+        not shutil.which("mpirun")
+        or not overspill.program.with_name("liboverspill-mpi.so").exists()
+    ):
         pytest.skip("this build has no MPI")
     return lambda ranks, **how: Launched(overspill.program, overspill.cache, ranks, **how)

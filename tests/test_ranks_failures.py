@@ -40,7 +40,9 @@ def assert_resumes(on, folder, data, output, **flags):
 def test_a_killed_rank_ends_the_job_and_spares_the_checkpoint(on, data, tmp_path, victim):
     folder, output = models.folder("llama"), tmp_path / "out"
     ranks = on(3, each=f"echo $$ >{tmp_path}/pid$RANK")
-    with ranks.start("train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN) as job:
+    with ranks.start(
+        "train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN
+    ) as job:
         read_until(job.stderr, "checkpoint-4")
         os.kill(int((tmp_path / f"pid{victim}").read_text()), signal.SIGKILL)
         assert f"rank {victim}" in job.stderr.read()
@@ -71,7 +73,9 @@ def test_no_room_for_one_ranks_spill_files(on, data, tmp_path):
 def test_no_room_for_a_checkpoint_spares_the_one_before(on, data, tmp_path):
     folder, output = models.folder("llama"), tmp_path / "out"
     ranks = on(2, each=f"echo $$ >{tmp_path}/pid$RANK")
-    with ranks.start("train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN) as job:
+    with ranks.start(
+        "train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN
+    ) as job:
         read_until(job.stderr, "checkpoint-2")
         leader = (tmp_path / "pid0").read_text().strip()
         subprocess.run(["prlimit", "--pid", leader, "--fsize=300000"], check=True)
@@ -121,7 +125,9 @@ def test_hosts_with_different_files_are_refused(on, data, tmp_path):
 
     def complaint():
         output = tmp_path / "out"
-        (error,) = errors_in(ranks("train", "./model", data=data, output_dir=output, status=1).stderr)
+        (error,) = errors_in(
+            ranks("train", "./model", data=data, output_dir=output, status=1).stderr
+        )
         assert not output.exists()
         return error
 
@@ -203,7 +209,11 @@ def two_hosts():
 
 
 def test_two_hosts_over_tcp(overspill, on, two_hosts, tmp_path):
-    folder, private, agent = models.folder("large", "bf16"), tmp_path / "private", tmp_path / "agent"
+    folder, private, agent = (
+        models.folder("large", "bf16"),
+        tmp_path / "private",
+        tmp_path / "agent",
+    )
     private.mkdir()
     agent.write_text(AGENT.format(namespace=two_hosts[1], private=private))
     agent.chmod(0o755)

@@ -190,7 +190,9 @@ def test_each_rank_holds_reads_and_sends_its_share(overspill, on, run, tmp_path,
 
 def test_stage_3_reads_only_a_share_of_the_files(on, run):
     folder = models.folder("large", "bf16")
-    run(on(4), folder, models.rows([8] * 4), 4, lora_rank=1, max_steps=2, zero_stage=3, memory=AMPLE)
+    run(
+        on(4), folder, models.rows([8] * 4), 4, lora_rank=1, max_steps=2, zero_stage=3, memory=AMPLE
+    )
     share = (folder / "model.safetensors").stat().st_size / 4
     for rank in run.report["by_rank"]:
         assert 0.8 * share < rank["disk_read_bytes"] < 1.25 * share
