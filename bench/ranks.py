@@ -59,7 +59,7 @@ def speed(bench):
 
 
 def traffic(bench):
-    """Bytes sent for each parameter, with ample memory and with the least, which has many chunks."""
+    """Bytes sent a parameter, with ample memory and with the least, which has many chunks."""
     rows, length = 32, 64
     for stage, allowed in ((2, 4), (3, 6)):
         bench.ranks = 1

@@ -1,4 +1,4 @@
-"""One rank's failure ends the job with its error; and a job runs across hosts that share nothing."""
+"""One rank's failure ends the job with its error, and hosts need share no files."""
 
 import json
 import os
@@ -182,7 +182,8 @@ SUBNET = "10.213.0"
 # What mpirun calls in place of ssh. The second host has its own name, and sees none of `private`.
 AGENT = """#!/bin/sh
 shift
-exec ip netns exec {namespace} unshare --uts sh -c "hostname second; mount -t tmpfs none {private}; $*"
+apart="hostname second; mount -t tmpfs none {private}"
+exec ip netns exec {namespace} unshare --uts sh -c "$apart; $*"
 """
 
 

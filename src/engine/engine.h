@@ -60,14 +60,13 @@ struct osp_engine {
     trainer trainer;
 
     plan plan;
-    workload planned;               // what the plan is for
-    int64_t reading_bytes;          // the least that reading the latest rows took
-    int64_t spare_bytes;            // of the budget, kept out of the plan for files and later rows
-    kv_cache cache;                 // while placed for generation
-    batch batch;                    // while placed for training or evaluation
-    int64_t reserved_reading_bytes; // within the placement, for reading later rows
-    osp_engine *draft;              // guesses for this one, within its budget
-    bool is_draft;                  // then the threads and the I/O queue are borrowed
+    workload planned;      // what the plan is for
+    int64_t reading_bytes; // the least that reading the latest rows took
+    int64_t spare_bytes;   // of the budget, kept out of the plan for files and later rows
+    kv_cache cache;        // while placed for generation
+    batch batch;           // while placed for training or evaluation
+    osp_engine *draft;     // guesses for this one, within its budget
+    bool is_draft;         // then the threads and the I/O queue are borrowed
     bool has_generated;
     generation_counts generated;
     double checkpoint_seconds; // of the latest that a run saved

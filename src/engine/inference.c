@@ -85,14 +85,10 @@ static bool place_for_generation(osp_engine *self, const generation *job, osp_er
     generation later = *job;
     later.prompts = &longer;
     workload roomy = workload_of(self, &later);
-    int64_t reading_bytes = engine_reading_bytes(USUAL_TOKEN_BYTES * longer.longest);
-    roomy.other_bytes += reading_bytes;
+    roomy.reading_bytes = engine_reading_bytes(USUAL_TOKEN_BYTES * longer.longest);
+    roomy.other_bytes += roomy.reading_bytes;
     roomy.usual_tokens = exact.tokens; // pages that are still empty must not displace weights
-    if (!engine_place(self, &exact, &roomy, error))
-        return false;
-    if (self->planned.other_bytes == roomy.other_bytes)
-        self->reserved_reading_bytes = reading_bytes;
-    return true;
+    return engine_place(self, &exact, &roomy, error);
 }
 
 static bool run_generation(osp_engine *self, const generation *job, osp_error *error) {

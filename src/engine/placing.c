@@ -61,7 +61,6 @@ workload engine_workload(const osp_engine *self, workload job) {
 bool engine_unplace(osp_engine *self, osp_error *error) {
     if (!model_unplace(&self->model, error) || (self->draft && !engine_unplace(self->draft, error)))
         return false;
-    self->reserved_reading_bytes = 0;
     kv_cache_close(&self->cache);
     batch_close(&self->batch);
     malloc_trim(0);

@@ -21,7 +21,7 @@ int64_t engine_reading_bytes(int64_t row_bytes) {
 
 static bool fits_beside_placement(const osp_engine *self, int64_t row_bytes) {
     return engine_reading_bytes(row_bytes) <=
-           self->budget_bytes - self->plan.memory_bytes + self->reserved_reading_bytes;
+           self->budget_bytes - self->plan.memory_bytes + self->planned.reading_bytes;
 }
 
 static bool next_row(void *context, const char **json) {

@@ -68,6 +68,7 @@ typedef struct {
 
     // RAM that the caller holds meanwhile.
     int64_t other_bytes, other_bytes_per_prompt;
+    int64_t reading_bytes; // of the former, for reading the rows of later jobs
 } workload;
 
 typedef struct {
