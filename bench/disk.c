@@ -1,10 +1,11 @@
 // The disk's limit, with none of the library's code: plain direct transfers on a few threads.
 // Usage: bench_disk SOURCE [TARGET]. Reads the source, or copies it, and prints the seconds taken.
-// A target that is the source is rewritten in place.
+// A target that is the source is rewritten in place, and not synced, as a spill file is.
 #include <err.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -50,7 +51,8 @@ int main(int count, char **words) {
         errx(2, "usage: bench_disk SOURCE [TARGET]");
     transfer job = {.source = open_direct(words[1], O_RDONLY), .target = -1};
     job.bytes = lseek(job.source, 0, SEEK_END);
-    if (count == 3 && !strcmp(words[1], words[2])) {
+    const bool in_place = count == 3 && !strcmp(words[1], words[2]);
+    if (in_place) {
         job.target = open_direct(words[2], O_WRONLY);
     } else if (count == 3) {
         job.target = open_direct(words[2], O_WRONLY | O_CREAT | O_EXCL);
@@ -66,7 +68,7 @@ int main(int count, char **words) {
             errx(1, "cannot start a thread");
     for (int i = 0; i < THREADS; i++)
         pthread_join(threads[i], NULL);
-    if (job.target >= 0 && fsync(job.target))
+    if (job.target >= 0 && !in_place && fsync(job.target))
         err(1, "fsync");
     clock_gettime(CLOCK_MONOTONIC, &end);
     printf("%.6f\n", (double)(end.tv_sec - start.tv_sec) + 1e-9 * (end.tv_nsec - start.tv_nsec));

@@ -171,7 +171,8 @@ def test_it_goes_on_from_the_state_dict_of_adamw(dtype):
     run(plain := torch.optim.AdamW(ours, lr=1e-2, betas=(0.7, 0.9)), range(3))
     optimizer, reference = OffloadAdamW(ours, **TIGHT), torch.optim.AdamW(in_f32(ours))
     optimizer.load_state_dict(plain.state_dict())
-    reference.load_state_dict(plain.state_dict())
+    with torch.optim.preserve_state_dtype_on_load(False):
+        reference.load_state_dict(plain.state_dict())
     run(optimizer, range(3, 6), dtype)
     run(reference, range(3, 6), dtype)
     assert_follows(optimizer, reference)

@@ -14,7 +14,9 @@
 // Nominal: what it costs to wake the threads for a tile, and to wait for the last of them.
 #define SECONDS_PER_TILE 20e-6
 enum { MOST_TILE_ROWS = 1024 * 1024 / ROW_ELEMENTS };
-enum { TILES_IN_USE = 3 }; // one being read, one being stepped, one being written
+// A tile is soon stepped, so its slot is mostly with the disk. The plan deepens the queue by
+// multiples of this; half as many left the I/O threads idle, and cost a tenth of the speed.
+enum { TILES_IN_USE = 6 };
 
 osp_optimizer *optimizer_open(optimizer_settings given, const osp_observer *observer,
                               const io_calls *calls, osp_error *error) {
@@ -40,16 +42,16 @@ osp_optimizer *optimizer_open(optimizer_settings given, const osp_observer *obse
     return NULL;
 }
 
-void osp_optimizer_close(osp_optimizer *self) {
-    if (!self)
+void osp_optimizer_close(osp_optimizer *optimizer) {
+    if (!optimizer)
         return;
-    store_close(self->store);
-    if (self->device)
-        self->device->close(self->device);
-    io_close(self->io);
-    arena_unmap(&self->window);
-    buffer_free(&self->tensors);
-    free(self);
+    store_close(optimizer->store);
+    if (optimizer->device)
+        optimizer->device->close(optimizer->device);
+    io_close(optimizer->io);
+    arena_unmap(&optimizer->window);
+    buffer_free(&optimizer->tensors);
+    free(optimizer);
 }
 
 bool optimizer_is_usable(const osp_optimizer *self, osp_error *error) {
@@ -58,13 +60,13 @@ bool optimizer_is_usable(const osp_optimizer *self, osp_error *error) {
                 self->failure.message);
 }
 
-osp_optimizer_usage osp_optimizer_measure(const osp_optimizer *self) {
-    return (osp_optimizer_usage){.offload_dir = self->folder.text,
-                                 .budget_bytes = self->budget_bytes,
-                                 .memory_bytes = self->plan.memory_bytes,
-                                 .disk_bytes = store_disk_bytes(self->store),
-                                 .disk_read_bytes = io_bytes_read(self->io),
-                                 .disk_written_bytes = io_bytes_written(self->io)};
+osp_optimizer_usage osp_optimizer_measure(const osp_optimizer *optimizer) {
+    return (osp_optimizer_usage){.offload_dir = optimizer->folder.text,
+                                 .budget_bytes = optimizer->budget_bytes,
+                                 .memory_bytes = optimizer->plan.memory_bytes,
+                                 .disk_bytes = store_disk_bytes(optimizer->store),
+                                 .disk_read_bytes = io_bytes_read(optimizer->io),
+                                 .disk_written_bytes = io_bytes_written(optimizer->io)};
 }
 
 static bool append_tensor(osp_optimizer *self, buffer *list, osp_flat_tensor given,

@@ -15,6 +15,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -83,8 +84,9 @@ class Ranks(Alone):
         # A line of our own: it carries CPU tensors beside NCCL, and outlives the user's group.
         store = group.get_group_store()
         prefix = f"overspill/{store.add(f'overspill/opened/{self.rank}', 1)}"
-        self._line = dist.ProcessGroupGloo(
-            dist.PrefixStore(prefix, store), self.rank, self.size, dist.default_pg_timeout
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+        self._line: Any = dist.ProcessGroupGloo(
+            store, self.rank, self.size, dist.default_pg_timeout
         )
         hosts = self._gather(zlib.crc32(socket.gethostname().encode()))
         self.on_host = hosts.count(hosts[self.rank])
@@ -162,7 +164,7 @@ class Ranks(Alone):
 
     def _take_answer(self, rank: int, take: Visitor) -> None:
         room = torch.empty(_MESSAGE_ELEMENTS, dtype=torch.float32, device="cpu")
-        failure = None
+        failure: OSError | None = None
         while True:
             item, part, start, length = self._receive(rank, _integers([0] * 4)).tolist()
             if item == _FAILED:

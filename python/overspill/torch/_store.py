@@ -81,7 +81,7 @@ class Store:
         self._count = 0
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._handle, self._owner)
-        self._finalizer.atexit = False  # type: ignore[misc]  # rank 0 may still ask for the state
+        self._finalizer.atexit = False  # rank 0 may still ask for the state
 
     def close(self) -> None:
         if os.getpid() == self._owner:
@@ -117,9 +117,13 @@ class Store:
         failures: list[BaseException] = []
 
         def wrap(callback: Callable[[Any], None]) -> Any:
+            def go_on(_context: Any, window: Any) -> bool:
+                callback(window)
+                return True
+
             return ffi.callback(
                 "bool(void *, const osp_window *)",
-                lambda _, window: callback(window) is None,
+                go_on,
                 error=False,
                 onerror=lambda _kind, failure, _trace: failures.append(failure),
             )
