@@ -29,6 +29,33 @@ INLINE int direct_vectors(int height) {
     return height <= 2 || REGISTERS > 16 ? 2 : 1;
 }
 
+// With one vector, every product would need a load of its own. So the cells of two rows of a are
+// interleaved and loaded together, for alternate lanes, and b's lanes meet them twice: as they are,
+// and swapped. Each output is still one chain, but in a lane that this function moves it to or
+// from.
+INLINE void twist(vec sums[2], bool back) {
+    const vec_bits even = (vec_bits)((__builtin_convertvector(vec_lanes(), vec_ints) & 1) == 0);
+    const vec first = sums[0], second = back ? vec_swap_neighbours(sums[1]) : sums[1];
+    const vec crossed = vec_select(even, second, first);
+    sums[0] = vec_select(even, first, second);
+    sums[1] = back ? crossed : vec_swap_neighbours(crossed);
+}
+
+// Adds cell k of a line of each row.
+INLINE void add_cell(vec *sum, const float *line, int k, vec b, int height, bool paired) {
+    if (direct_vectors(height) == 2) {
+        UNROLLED_FOR (int i = 0; i < height; i++)
+            sum[i] = add_product(sum[i], vec_splat(line[i * LINE_CELLS + k]), b, paired);
+        return;
+    }
+    const vec swapped = vec_swap_neighbours(b);
+    UNROLLED_FOR (int i = 0; i < height; i += 2) {
+        const vec two = vec_splat_two(line + i * LINE_CELLS + 2 * k);
+        sum[i] = add_product(sum[i], two, b, paired);
+        sum[i + 1] = add_product(sum[i + 1], two, swapped, paired);
+    }
+}
+
 // What the kernel adds in one call. Each vector has LANES rows of b, and its own place along them.
 typedef struct {
     vec sums[2][DIRECT_ROWS];
@@ -59,10 +86,8 @@ INLINE void stretch_kernel(stretch *job, int64_t words, int height, word_kind ki
                 if (k == cells / 2)
                     vec_load_columns(next, following + (turn + 1) / vectors * 16, stride);
                 const float *line = a[v] + (first + k) / LINE_CELLS * LINE_CELLS * height;
-                UNROLLED_FOR (int i = 0; i < height; i++)
-                    sum[v][i] = add_product(
-                        sum[v][i], vec_splat(line[i * LINE_CELLS + (first + k) % LINE_CELLS]),
-                        cell_of(these, k, kind), kind == WORD_PAIR);
+                add_cell(sum[v], line, (first + k) % LINE_CELLS, cell_of(these, k, kind), height,
+                         kind == WORD_PAIR);
             }
         }
         UNROLLED_FOR (int v = 0; v < vectors; v++) {
@@ -88,6 +113,9 @@ INLINE void stretch_of_height(stretch *job, int64_t words, int height, word_kind
 
 static __attribute__((noinline)) void add_words(stretch *job, int64_t words, int height,
                                                 word_kind kind) {
+    const int twisted = direct_vectors(height) == 1 ? height : 0;
+    for (int i = 0; i < twisted; i += 2)
+        twist(&job->sums[0][i], false);
     if (height == 1)
         stretch_of_height(job, words, 1, kind);
     else if (height == 2)
@@ -98,6 +126,8 @@ static __attribute__((noinline)) void add_words(stretch *job, int64_t words, int
         stretch_of_height(job, words, 6, kind);
     else
         stretch_of_height(job, words, 8, kind);
+    for (int i = 0; i < twisted; i += 2)
+        twist(&job->sums[0][i], true);
 }
 
 // Some rows of b, and their sums. Lane i of vector v takes `run` rows from (v * LANES + i) * run.
@@ -230,6 +260,16 @@ static void pack_direct(float *to, matrix a) {
     if (a.columns % line)
         read_along(to + lines * stride, LINE_CELLS,
                    matrix_columns(a, lines * line, a.columns % line), a.type);
+    if (direct_vectors(direct_height(a.rows)) == 2)
+        return;
+    for (float *end = to + divide_up(a.columns, line) * stride; to < end; to += 2 * LINE_CELLS) {
+        float rows[2][LINE_CELLS];
+        memcpy(rows, to, sizeof rows);
+        for (int k = 0; k < LINE_CELLS; k++) {
+            to[2 * k] = rows[0][k];
+            to[2 * k + 1] = rows[1][k];
+        }
+    }
 }
 
 // pack_direct has put a in scratch->packed.

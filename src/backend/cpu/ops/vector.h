@@ -31,6 +31,21 @@ INLINE vec vec_lanes(void) {
     return vec_load(lanes);
 }
 
+// from[0], from[1], from[0] and so on.
+INLINE vec vec_splat_two(const float *from) {
+    typedef uint64_t vec_twos __attribute__((vector_size(4 * LANES)));
+    uint64_t two;
+    memcpy(&two, from, sizeof two);
+    return (vec)((vec_twos){0} | two);
+}
+
+INLINE vec vec_swap_neighbours(vec value) {
+    vec swapped = value;
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++)
+        swapped[lane] = value[lane ^ 1];
+    return swapped;
+}
+
 // The first `count` lanes of `value`, and then those of `rest`.
 INLINE vec vec_first(int64_t count, vec value, vec rest) {
     return LIKELY(count >= LANES) ? value
