@@ -180,20 +180,27 @@ def train_3b(bench):
 def train_135m(bench, tokens=2048):
     use_model(bench, "135M")
     job = f"Fine-tune 135M in memory, {tokens} tokens a step"
-    runs = {"PyTorch": peers.run(bench, "torch", "train", bench.model, tokens)}
-    flops, ours = matrix_rate(bench), train(bench, tokens, ample_memory(), steps=4)
-    runs["DeepSpeed"] = peers.run(
+    pytorch = peers.run(bench, "torch", "train", bench.model, tokens)
+    flops, seconds = matrix_rate(bench), train(bench, tokens, ample_memory())["step_seconds"]
+    deepspeed = peers.run(
         bench, "deepspeed", "train", bench.model, tokens, peers.scratch(bench), False
     )
-    seconds = ours["step_seconds"]
-    faster, slower = by_speed([against_peer(job, tokens, seconds, *x, 1.3) for x in runs.items()])
+    faster, slower = by_speed(
+        against_peer(job, tokens, seconds, "PyTorch", pytorch, 1.3, case=0),
+        against_peer(job, tokens, seconds, "DeepSpeed stage 1", deepspeed, 1.3),
+    )
     yield from either(
         faster, against_matrix_rate(job, 6 * bench.shape.parameters * tokens, seconds, flops, 0.8)
     )
     yield slower | {"at_least": None}
+    if pytorch:
+        half = pytorch["result"][1] // 2
+        job = f"Fine-tune 135M in {size(half)}, half of PyTorch's least"
+        seconds = train(bench, tokens, half)["step_seconds"]
+        yield against_peer(job, tokens, seconds, "PyTorch", pytorch, 1, case=0)
 
 
-def by_speed(figures):
+def by_speed(*figures):
     """From the fastest peer to the slowest, and then those that failed."""
     return sorted(figures, key=lambda each: each["ratio"] or float("inf"))
 

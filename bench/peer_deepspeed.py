@@ -12,12 +12,12 @@ from peer_torch import load, seconds_of, step_ids
 def compile_ops():
     from deepspeed.ops import op_builder
 
-    for name in ["AsyncIOBuilder", "CPUAdamBuilder", "FusedAdamBuilder"]:
+    for name in ["AsyncIOBuilder", "CPUAdamBuilder"]:
         getattr(op_builder, name)().load()
 
 
 def nvme_settings(model, scratch):
-    """Stage 3 with parameters and optimizer on disk, and reads and writes beside the updates."""
+    """Stage 3 with parameters and optimizer on disk."""
     largest = max(parameter.numel() for parameter in model.parameters())
     on_disk = {"device": "nvme", "nvme_path": scratch}
     return {
@@ -46,12 +46,17 @@ def train(folder, tokens, scratch, nvme):
     ids = step_ids(model, tokens)
     config = {
         "train_micro_batch_size_per_gpu": len(ids),
-        "optimizer": {"type": "AdamW", "params": {"lr": 5e-5, "weight_decay": 0}},
         "gradient_clipping": 1.0,
         "bf16": {"enabled": HAS_BF16},
-    } | (nvme_settings(model, scratch) if nvme else {"zero_optimization": {"stage": 1}})
+    }
+    recipe, optimizer = {"lr": 5e-5, "weight_decay": 0}, None
+    if nvme:
+        config |= nvme_settings(model, scratch) | {"optimizer": {"type": "AdamW", "params": recipe}}
+    else:
+        config["zero_optimization"] = {"stage": 1}
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True, **recipe)
     engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=list(model.parameters()), config=config
+        model=model, model_parameters=list(model.parameters()), optimizer=optimizer, config=config
     )
 
     def step(ids):

@@ -1,5 +1,6 @@
 """The side of PyTorch, transformers and accelerate. See peers.py for how it is called."""
 
+import resource
 import statistics
 import time
 
@@ -74,7 +75,8 @@ def step_ids(model, tokens):
 
 
 def train(folder, tokens):
-    """The seconds of a step with fused AdamW: the faster of a row at a time and all at once."""
+    """The seconds of a step with fused AdamW: the faster of a row at a time and all at once. Also
+    the peak memory of the former, which is the lower."""
     model = load(folder, torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0, fused=True)
 
@@ -89,7 +91,9 @@ def train(folder, tokens):
 
     ids = step_ids(model, tokens)
     step([ids[:1]])
-    return min(seconds_of(step, ids.split(1)), seconds_of(step, [ids]))
+    by_rows = seconds_of(step, ids.split(1))
+    lean_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return min(by_rows, seconds_of(step, [ids])), lean_peak
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Installing the peers, and calling a function of a peer_NAME.py in a process of its own."""
 
+import functools
 import hashlib
 import importlib.metadata
 import json
@@ -7,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from harness import CPU_INFO, THREADS
@@ -19,9 +21,11 @@ LIMIT_SECONDS = 900
 CPU_FLAGS = next(line for line in CPU_INFO.splitlines() if line.startswith(("flags", "Features")))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "overspill-bench")
 BUILT = CACHE / hashlib.sha256((CPU_FLAGS + PINS.read_text()).encode()).hexdigest()[:12]
-PACKAGES = BUILT / "packages"
+PACKAGES, LLAMA = BUILT / "packages", BUILT / "llama"
 ENVIRONMENT = {
     "PYTHONPATH": PACKAGES,
+    "LLAMA_CPP_LIB_PATH": LLAMA / "bin",
+    "LD_LIBRARY_PATH": LLAMA / "bin",
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
     "OMP_NUM_THREADS": THREADS,
     "DS_ACCELERATOR": "cpu",
@@ -43,6 +47,22 @@ def serve(functions):
     os._exit(0)  # exit handlers would print after it
 
 
+def install_llama():
+    """From the package's source, but only libllama: pip would compile twice as much."""
+    helper, package = PINS.read_text().split()
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    with tempfile.TemporaryDirectory() as folder:
+        run = functools.partial(subprocess.run, cwd=folder, check=True)
+        run([*pip, "install", "--no-deps", "--upgrade", "--target", PACKAGES, helper])
+        run([*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", package])
+        run(["tar", "--strip-components=1", "-xf", *Path(folder).iterdir()])
+        shutil.copytree(Path(folder, "llama_cpp"), PACKAGES / "llama_cpp", dirs_exist_ok=True)
+        options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_BUILD_COMMON=OFF"]
+        run(["cmake", "-GNinja", "-Svendor/llama.cpp", "-Bbuilt", *(f"-D{x}" for x in options)])
+        run(["cmake", "--build", "built", "--target", "llama"])
+        shutil.copytree(Path(folder, "built/bin"), LLAMA / "bin", dirs_exist_ok=True)
+
+
 def install(peer):
     """The others are among the tests' references."""
     done = BUILT / f"{peer}.installed"
@@ -50,10 +70,7 @@ def install(peer):
         return
     print(f"Compiling {peer} into {BUILT}, which takes some minutes", flush=True)
     if peer == "llama":
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
-        where = ["--no-binary=llama-cpp-python", "--upgrade", "--target", PACKAGES, "-r", PINS]
-        options = "-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"
-        subprocess.run([*pip, *where], env=os.environ | {"CMAKE_ARGS": options}, check=True)
+        install_llama()
     else:
         subprocess.run(command(peer, "compile_ops"), check=True)
     done.touch()
