@@ -123,10 +123,9 @@ static bool is_stale(const char *path) {
         return false;
     char *texts[2] = {NULL, NULL};
     size_t sizes[2] = {0, 0};
-    bool stale = getdelim(&texts[0], &sizes[0], 0, stream) > 0
-                     ? strncmp(texts[0], TITLE, strlen(TITLE)) != 0
-                     : feof(stream);
-    while (!stale && getdelim(&texts[0], &sizes[0], 0, stream) > 1 &&
+    bool begun = getdelim(&texts[0], &sizes[0], 0, stream) > 0;
+    bool stale = begun ? strncmp(texts[0], TITLE, strlen(TITLE)) != 0 : feof(stream);
+    while (begun && !stale && getdelim(&texts[0], &sizes[0], 0, stream) > 1 &&
            getdelim(&texts[1], &sizes[1], 0, stream) > 1) {
         struct stat file;
         stale = stat(texts[1], &file) ? errno == ENOENT || errno == ENOTDIR

@@ -37,22 +37,26 @@ static const char *config_name(bool adapter) {
     return adapter ? "adapter_config.json" : "config.json";
 }
 
-bool export_check_folder(const char *folder, const char *source_folder, bool adapter,
+static bool check_folder(const char *folder, const char *source_folder, bool adapter,
                          osp_error *error) {
-    path_text other_kind = path_join(folder, config_name(!adapter));
-    if (!path_check(other_kind.text, error))
-        return false;
     if (!*folder || (path_exists(folder) && !path_is_folder(folder)))
         return FAIL(error, OSP_ERROR_USAGE, "cannot save to \"%s\": it is not a folder", folder);
     if (path_is_same(folder, source_folder))
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot save to %s: it is the model's own folder, which is only read", folder);
     // transformers would apply the adapter to the model beside it.
-    if (path_exists(other_kind.text))
+    if (path_exists(path_join(folder, config_name(!adapter)).text))
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot save %s to %s: it holds %s; choose another folder",
                     adapter ? "an adapter" : "a model", folder, adapter ? "a model" : "an adapter");
     return true;
+}
+
+// A folder that cannot be looked into is refused too, and then that is the cause to name.
+bool export_check_folder(const char *folder, const char *source_folder, bool adapter,
+                         osp_error *error) {
+    bool allowed = check_folder(folder, source_folder, adapter, error);
+    return path_check(path_join(folder, config_name(adapter)).text, error) && allowed;
 }
 
 // Returns the tensor after the last of the shard that starts with `first`.
