@@ -114,6 +114,8 @@ static const char *check_error(const trial *self, const osp_error *error) {
 static bool could_tidy(const trial *self, const outcome *result, const snapshot *left) {
     if (result->told.done)
         return !self->struck || !snapshot_find(left, OUT "/.export");
+    if (self->lasts && snapshot_find(left, OUT "/.export/old/config.json"))
+        return false; // an earlier export that cannot be put back is kept
     const char *message = result->error.message;
     return !(self->lasts && self->what->cause == EIO) && !strstr(message, "cannot remove") &&
            !strstr(message, "the folder " OUT ":");
