@@ -74,27 +74,32 @@ static long strike_file(void *context, file_call call) {
     return -self->what->cause;
 }
 
-static bool is_in_json_c(const void *code) {
+// The name of the function of json-c that holds `code`, "" if it has none, or NULL.
+static const char *place_in_json_c(const void *code) {
     Dl_info place;
-    return dladdr(code, &place) && strstr(place.dli_fname, "libjson-c");
+    if (!dladdr(code, &place) || !strstr(place.dli_fname, "libjson-c"))
+        return NULL;
+    return place.dli_sname ? place.dli_sname : "";
 }
 
-// json-c 0.16 goes on without a key or a piece of text that it found no memory for, and leaks when
-// it gives up. So there, memory stays out, and the heap is not counted.
+// json-c 0.16 crashes without its parser's copy of a key, goes on without a piece of text that it
+// found no memory for, and leaks when it gives up. So it gets the copy, memory stays out after the
+// piece, and the heap is not counted.
 static bool strike_memory(void *context, const char *name, const void *caller) {
     trial *self = context;
     if (self->what->strikes)
         return false;
     // Memory that runs out inside json-c is tried by the fault that does not last.
-    if (self->what->lasts && self->count + 1 == self->target && is_in_json_c(caller))
+    if (self->what->lasts && self->count + 1 == self->target && place_in_json_c(caller))
         self->target++;
     if (!is_struck(self, name))
         return false;
-    if (is_in_json_c(caller)) {
-        self->may_leak = true;
-        self->lasts = self->lasts || !strcmp(name, "strdup") || !strcmp(name, "realloc");
-    }
-    return true;
+    const char *place = place_in_json_c(caller);
+    if (!place)
+        return true;
+    self->may_leak = true;
+    self->lasts = self->lasts || !strcmp(name, "realloc");
+    return strcmp(name, "strdup") != 0 || strcmp(place, "json_tokener_parse_ex") != 0;
 }
 
 static const char *check_error(const trial *self, const osp_error *error) {
