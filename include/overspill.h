@@ -145,6 +145,10 @@ bool osp_tokenize(osp_engine *engine, const osp_rows *rows, const osp_sink *sink
 bool osp_generate(osp_engine *engine, const osp_rows *rows, const osp_sink *sink, osp_error *error);
 bool osp_evaluate(osp_engine *engine, const osp_rows *rows, osp_score *score, osp_error *error);
 
+// Optional, before a user is asked for a first message: finds the tokenizer, the chat template and
+// the weights that osp_generate needs for "messages", and fails as it would without them.
+bool osp_prepare_chat(osp_engine *engine, osp_error *error);
+
 // A whole training run: epochs, log, checkpoints and the export. `eval_rows` may be NULL.
 bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows,
              const char *output_dir, osp_error *error);

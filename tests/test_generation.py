@@ -226,6 +226,12 @@ def talker(tmp_path_factory):
     return folder
 
 
+def test_chat_without_a_template_fails_before_the_first_message(overspill, talker, tmp_path):
+    folder = models.copy(talker, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    assert "no chat template" in overspill("chat", folder, input="", status=1).stderr
+
+
 def test_a_full_context_drops_the_oldest_exchanges(overspill, talker):
     lines = ["one two three " * 20] * 5 + ["far too long " * 200, "/clear", "hello"]
     said = overspill("chat", talker, input="\n".join(lines), max_new_tokens=3, ignore_eos=True)

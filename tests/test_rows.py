@@ -89,6 +89,11 @@ def test_a_space_after_each_comma_is_not_text(tokenize, model):
     assert tokenize(model, 'prompt,completion\na,b\na," c,"\n').rows == expected
 
 
+def test_ids_may_be_whole_numbers_with_a_point(tokenize, model):
+    row = {"input_ids": [5, 6], "labels": [-100, 6]}
+    assert tokenize(model, '{"input_ids": [5.0, 6.0], "labels": [-100.0, 6.0]}').rows == [row]
+
+
 GOOD = '{"text": "a"}'
 FAULTS = {
     "open.jsonl": (f'{GOOD}\n\n{{"text": "b"\n{GOOD}\n', ":3: invalid JSON"),
@@ -101,6 +106,11 @@ FAULTS = {
     "deep.jsonl": ('{"a":' + "[" * 9999, ":1: invalid JSON: nesting too deep"),
     "cut.json": (f"[\n{GOOD},\n{GOOD}", ":3: invalid JSON"),
     "comma.json": (f"[\n{GOOD}\n{GOOD}]", ":3: invalid JSON: expected ','"),
+    "last.json": (f"[{GOOD},\n]", ":2: invalid JSON: a comma follows the last item"),
+    "commas.jsonl": (f"{GOOD},\n{GOOD}", ":1: invalid JSON: a comma follows the last item"),
+    "comment.jsonl": (f"// rows\n{GOOD}", ":1: invalid JSON: comments are not allowed"),
+    "fence.jsonl": (f"```json\n{GOOD}\n```", ":1: invalid JSON: remove the Markdown fence"),
+    "python.jsonl": ("{'text': 'a'}", ":1: invalid JSON: strings need double quotes"),
     "more.json": (f"[{GOOD}]\n[{GOOD}]", ":2: invalid JSON: text follows"),
     "strings.json": ('[\n"a"]', ":2: a row must be a JSON object"),
     "wide.csv": ('text\n"a\nb"\nc,d\n', ":4: the row has 2 cells and the header has 1"),

@@ -337,8 +337,9 @@ def test_vocab_and_merges(ours, name, model_type):
     check_against_transformers(ours)
     merges = (ours.folder / "merges.txt").read_text()
     expected = ours.ask([{"text": " ".join(vocabularies.WORDS)}])
-    ours.write("merges.txt", "\ufeff" + merges.replace("\n", "\r\n") + "\r\n")
-    assert ours.ask([{"text": " ".join(vocabularies.WORDS)}]) == expected
+    for ending in ["\r\n", "\r"]:
+        ours.write("merges.txt", "\ufeff" + merges.replace("\n", ending) + ending)
+        assert ours.ask([{"text": " ".join(vocabularies.WORDS)}]) == expected
     ours.write("merges.txt", "")
     assert "merges.txt is empty" in ours.refusal()
 
@@ -416,7 +417,7 @@ def test_damaged_files(ours, name):
     assert "Git LFS pointer" in ours.refusal()
     (ours.folder / name).unlink()
     (ours.folder / name).symlink_to("gone")
-    assert f"{name}: No such file" in ours.refusal()
+    assert f"{name} is a dangling link" in ours.refusal()
 
 
 def test_stages_that_run_away_are_stopped(ours):

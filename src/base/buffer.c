@@ -47,6 +47,15 @@ void buffer_format(buffer *self, const char *format, ...) {
     free(text);
 }
 
+void buffer_append_file(buffer *self, FILE *file, size_t limit_bytes) {
+    char part[4096];
+    for (size_t bytes = sizeof part;
+         bytes == sizeof part && !self->failed && self->size <= limit_bytes;) {
+        bytes = fread(part, 1, sizeof part, file);
+        buffer_append(self, part, bytes);
+    }
+}
+
 void buffer_truncate(buffer *self, size_t size) {
     assert(size <= self->size);
     self->size = size;

@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include "base/model_file.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
 
@@ -12,7 +13,22 @@
 
 enum { PAIR_BYTES = 12 }; // of two \u escapes
 
-static const char byte_order_mark[] = "\xef\xbb\xbf";
+// ---- Whole texts
+
+int64_t json_tree_bytes(const char *text, size_t bytes) {
+    int64_t cost = JSON_ITEM_BYTES;
+    for (size_t i = 0; i < bytes; i++) {
+        char c = text[i];
+        if (c == '"' || c == '\'') // json-c takes keys in single quotes
+            for (i++; i < bytes && text[i] != c; i++)
+                i += text[i] == '\\';
+        cost += c == ',' ? JSON_ITEM_BYTES : c == ':' ? JSON_KEY_BYTES : 0;
+        cost += c == '{'   ? JSON_OBJECT_BYTES + JSON_ITEM_BYTES
+                : c == '[' ? JSON_ARRAY_BYTES + JSON_ITEM_BYTES
+                           : 0;
+    }
+    return cost;
+}
 
 static const char no_memory[] = "out of memory";
 
@@ -51,6 +67,28 @@ static json_object *feed(json_tokener *tokener, const char *text, size_t bytes, 
     return value;
 }
 
+static bool is_space(int c) {
+    return c == ' ' || c == '\n' || c == '\r' || c == '\t';
+}
+
+// What people mean by a character that is out of place, or NULL.
+static const char *usual_mistake(int c) {
+    return c == '/' || c == '#' ? "comments are not allowed"
+           : c == '`'           ? "remove the Markdown fence around it"
+           : c == '\''          ? "strings need double quotes"
+                                : NULL;
+}
+
+static const char *explain_unexpected(const char *text, size_t bytes, size_t offset) {
+    int c = offset < bytes ? text[offset] : 0;
+    while (offset && is_space(text[offset - 1]))
+        offset--;
+    int before = offset ? text[offset - 1] : 0;
+    if ((before == ',' && (c == '}' || c == ']')) || (before == '}' && c == ','))
+        return JSON_LAST_COMMA;
+    return usual_mistake(c) ? usual_mistake(c) : "unexpected character";
+}
+
 static const char *parse_once(const char *text, size_t bytes, json_object **value, size_t *offset) {
     *value = NULL;
     *offset = utf8_valid_bytes(text, bytes); // json-c lets overlong forms and surrogates through
@@ -73,7 +111,9 @@ static const char *parse_once(const char *text, size_t bytes, json_object **valu
     *value = NULL;
     if (outcome == json_tokener_continue)
         return "the text ends too soon";
-    return json_tokener_error_desc(outcome ? outcome : json_tokener_error_parse_unexpected);
+    bool unexpected = !outcome || outcome == json_tokener_error_parse_unexpected ||
+                      (*offset < bytes && usual_mistake(text[*offset]));
+    return unexpected ? explain_unexpected(text, bytes, *offset) : json_tokener_error_desc(outcome);
 }
 
 // Returns NULL, or what is wrong at text[*offset]. When json-c 0.16 runs out of memory, only errno
@@ -115,7 +155,7 @@ static int64_t count_newlines(const char *text, size_t bytes) {
 }
 
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error) {
-    size_t offset, skipped = bytes >= 3 && !memcmp(text, byte_order_mark, 3) ? 3 : 0;
+    size_t offset, skipped = utf8_mark_bytes(text, bytes);
     const char *fault = parse(text + skipped, bytes - skipped, value, &offset);
     if (!fault)
         return true;
@@ -126,6 +166,8 @@ bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *
         return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: %s", fault);
     return FAIL(error, OSP_ERROR_INPUT, "line %" PRId64 ": invalid JSON: %s", line, fault);
 }
+
+// ---- Streams
 
 static bool fail_at(const json_stream *stream, int64_t line, const char *fault, osp_error *error) {
     if (fault == no_memory)
@@ -138,9 +180,9 @@ static bool fail_at(const json_stream *stream, int64_t line, const char *fault, 
 
 static bool fail_expecting(json_stream *stream, const char *wanted, osp_error *error) {
     char fault[80];
-    snprintf(fault, sizeof fault, "expected %s%s", wanted,
-             json_stream_peek(stream) == EOF ? ", but the file ends" : "");
-    return fail_at(stream, stream->line, fault, error);
+    int c = json_stream_peek(stream);
+    snprintf(fault, sizeof fault, "expected %s%s", wanted, c == EOF ? ", but the file ends" : "");
+    return fail_at(stream, stream->line, usual_mistake(c) ? usual_mistake(c) : fault, error);
 }
 
 json_stream json_stream_begin(FILE *file, const char *path) {
@@ -153,10 +195,7 @@ json_stream json_stream_begin(FILE *file, const char *path) {
 
 void json_stream_end(json_stream *stream) {
     buffer_free(&stream->text);
-}
-
-static bool is_space(int c) {
-    return c == ' ' || c == '\n' || c == '\r' || c == '\t';
+    buffer_free(&stream->key);
 }
 
 static int take_after_space(json_stream *stream) {
@@ -177,27 +216,27 @@ static bool accept(json_stream *stream, char wanted) {
     return c == wanted;
 }
 
-bool json_stream_enter(json_stream *stream, char bracket, osp_error *error) {
-    stream->fresh = true;
-    return accept(stream, bracket) ||
-           fail_expecting(stream, bracket == '{' ? "an object" : "an array", error);
+bool json_stream_finish(json_stream *stream, osp_error *error) {
+    return json_stream_peek(stream) == EOF || fail_expecting(stream, "the end of the file", error);
 }
 
-bool json_stream_next(json_stream *stream, char closing, bool *more, osp_error *error) {
-    bool fresh = stream->fresh;
-    stream->fresh = false;
-    *more = fresh ? !accept(stream, closing) : accept(stream, ',');
-    return fresh || *more || accept(stream, closing) ||
-           fail_expecting(stream, closing == '}' ? "',' or '}'" : "',' or ']'", error);
+bool json_stream_item(json_stream *stream, json_walk *walk, osp_error *error) {
+    bool object = walk->bracket == '{', first = !walk->begun;
+    walk->begun = true;
+    if (first && !accept(stream, walk->bracket))
+        return fail_expecting(stream, object ? "an object" : "an array", error);
+    if ((walk->done = accept(stream, object ? '}' : ']')))
+        return false;
+    if (!first && !accept(stream, ','))
+        return fail_expecting(stream, object ? "',' or '}'" : "',' or ']'", error);
+    if (json_stream_peek(stream) == (object ? '}' : ']'))
+        return fail_at(stream, stream->line, JSON_LAST_COMMA, error);
+    return !object || (json_stream_string(stream, &stream->key, error) &&
+                       (accept(stream, ':') || fail_expecting(stream, "':'", error)));
 }
 
-static inline void keep(buffer *text, int c) {
-    if (text->size + 1 < text->capacity) {
-        text->data[text->size++] = (char)c;
-        text->data[text->size] = 0;
-    } else {
-        buffer_append(text, &(char){(char)c}, 1);
-    }
+bool json_stream_key_is(const json_stream *stream, const char *name) {
+    return !strcmp(buffer_text(&stream->key), name);
 }
 
 // Copies up to the closing quote, a raw line break, the end of the file or the limit, and says
@@ -208,7 +247,7 @@ static bool copy_string(json_stream *stream, size_t limit_bytes) {
         int c = getc_unlocked(stream->file);
         if (c == EOF || c == '\n')
             break;
-        keep(&stream->text, c);
+        buffer_append_byte(&stream->text, (char)c);
         if (c == '"' && !escaped)
             return true;
         escaped = c == '\\' && !escaped;
@@ -226,7 +265,7 @@ static const char *copy_value(json_stream *stream, size_t limit_bytes) {
         }
         if (c == EOF)
             return "the file ends inside a value";
-        keep(&stream->text, c);
+        buffer_append_byte(&stream->text, (char)c);
         stream->line += c == '\n';
         depth += (c == '[' || c == '{') - (c == ']' || c == '}');
         if (depth > JSON_DEPTH_LIMIT)
@@ -240,6 +279,11 @@ static const char *copy_value(json_stream *stream, size_t limit_bytes) {
 
 static bool parse_text(json_stream *stream, json_object **value, osp_error *error) {
     const buffer *text = &stream->text;
+    if (json_tree_bytes(text->data, text->size) > JSON_TREE_LIMIT_BYTES)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s: line %" PRId64
+                    ": a value has so many parts that it would take more than %s",
+                    stream->path, stream->line, size_format(JSON_TREE_LIMIT_BYTES).text);
     size_t offset;
     const char *fault = parse(text->data, text->size, value, &offset);
     if (!fault)
@@ -266,7 +310,7 @@ bool json_stream_value(json_stream *stream, int64_t limit_bytes, json_object **v
 bool json_stream_string(json_stream *stream, buffer *string, osp_error *error) {
     if (json_stream_peek(stream) != '"')
         return fail_expecting(stream, "a string", error);
-    if (!json_stream_value(stream, JSON_STRING_LIMIT_BYTES, NULL, error))
+    if (!json_stream_value(stream, JSON_VALUE_LIMIT_BYTES, NULL, error))
         return false;
     const char *inside = stream->text.data + 1;
     size_t bytes = stream->text.size - 2;
@@ -283,32 +327,35 @@ bool json_stream_string(json_stream *stream, buffer *string, osp_error *error) {
     return buffer_check(string, error);
 }
 
-bool json_stream_key(json_stream *stream, buffer *key, osp_error *error) {
-    return json_stream_string(stream, key, error) &&
-           (accept(stream, ':') || fail_expecting(stream, "':'", error));
+static bool skip(json_stream *stream, int depth, osp_error *error) {
+    json_walk walk = {.bracket = (char)json_stream_peek(stream)};
+    if (walk.bracket != '{' && walk.bracket != '[')
+        return json_stream_value(stream, JSON_VALUE_LIMIT_BYTES, NULL, error);
+    if (depth == JSON_DEPTH_LIMIT)
+        return fail_at(stream, stream->line, "nesting too deep", error);
+    while (json_stream_item(stream, &walk, error) && skip(stream, depth + 1, error))
+        continue;
+    return walk.done;
 }
 
-static bool read_only_object(json_stream *stream, int64_t limit_bytes, json_object **object,
-                             osp_error *error) {
-    if (json_stream_peek(stream) != '{')
-        return fail_expecting(stream, "an object", error);
-    if (!json_stream_value(stream, limit_bytes, object, error))
-        return false;
-    if (json_stream_peek(stream) == EOF)
-        return true;
-    json_object_put(*object);
-    *object = NULL;
-    return fail_expecting(stream, "the end of the file", error);
+bool json_stream_skip(json_stream *stream, osp_error *error) {
+    return skip(stream, 0, error);
 }
 
 bool json_read_file(const char *path, int64_t limit_bytes, json_object **object, osp_error *error) {
     *object = NULL;
-    FILE *file = fopen(path, "rbe");
+    FILE *file = model_file_open(path, NULL, error);
     if (!file)
-        return FAIL_SYSTEM(error, "cannot open %s", path);
+        return false;
     json_stream stream = json_stream_begin(file, path);
-    bool ok = read_only_object(&stream, limit_bytes, object, error);
+    bool ok = (json_stream_peek(&stream) == '{' || fail_expecting(&stream, "an object", error)) &&
+              json_stream_value(&stream, limit_bytes, object, error) &&
+              json_stream_finish(&stream, error);
     json_stream_end(&stream);
     fclose(file);
+    if (!ok) {
+        json_object_put(*object);
+        *object = NULL;
+    }
     return ok;
 }

@@ -7,8 +7,24 @@
 #include <json.h>
 #include <stdio.h>
 
-enum { JSON_DEPTH_LIMIT = 64, JSON_STRING_LIMIT_BYTES = 8 << 20 };
+enum {
+    JSON_DEPTH_LIMIT = 64,
+    JSON_VALUE_LIMIT_BYTES = 1 << 20, // of the text of a string, or of a file that is read whole
+    JSON_TREE_LIMIT_BYTES = 2 << 20,  // json_tree_bytes of a value that a stream parses
+};
 
+#define JSON_LAST_COMMA "a comma follows the last item"
+
+// Upper bounds on what json-c takes, with malloc's overhead and a table's old copy as it grows.
+enum {
+    JSON_OBJECT_BYTES = 1024,
+    JSON_ARRAY_BYTES = 448,
+    JSON_ITEM_BYTES = 128,
+    JSON_KEY_BYTES = 256
+};
+
+// An upper bound on the tree of a text, its strings aside. It can be 400 times the text's length.
+int64_t json_tree_bytes(const char *text, size_t bytes);
 // Strict JSON in valid UTF-8; NaN and Infinity pass, as in Python. A null gives *value = NULL.
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error);
 // A file that holds one object, such as config.json.
@@ -21,21 +37,36 @@ typedef struct {
     FILE *file;       // borrowed
     const char *path; // borrowed, for messages
     int64_t line;
-    bool fresh;  // a bracket was just opened, so no comma comes before the next item
-    buffer text; // of the latest value or key
+    buffer text; // of the latest value
+    buffer key;  // the latest, unescaped
 } json_stream;
 
 json_stream json_stream_begin(FILE *file, const char *path);
 void json_stream_end(json_stream *stream);
 // The next character after white space, or EOF; it is not consumed.
 int json_stream_peek(json_stream *stream);
-// Consumes '{' or '['.
-bool json_stream_enter(json_stream *stream, char bracket, osp_error *error);
-// Moves to the next item, or consumes the `closing` bracket and sets *more to false.
-bool json_stream_next(json_stream *stream, char closing, bool *more, osp_error *error);
-// Replaces `string` with the next string, unescaped; json_stream_key also consumes the colon.
+// Checks that nothing but white space is left.
+bool json_stream_finish(json_stream *stream, osp_error *error);
+
+// A walk over an array or an object:
+//
+//     json_walk walk = {.bracket = '{'};
+//     while (json_stream_item(stream, &walk, error) && read_one_value(stream, error))
+//         continue;
+//     return walk.done;
+typedef struct {
+    char bracket;
+    bool begun, done;
+} json_walk;
+
+// Moves to the next value, past its key if it has one. False after the last, and on a failure.
+bool json_stream_item(json_stream *stream, json_walk *walk, osp_error *error);
+bool json_stream_key_is(const json_stream *stream, const char *name);
+
+// Passes a value of any length, in little memory.
+bool json_stream_skip(json_stream *stream, osp_error *error);
+// Replaces `string` with the next string, unescaped.
 bool json_stream_string(json_stream *stream, buffer *string, osp_error *error);
-bool json_stream_key(json_stream *stream, buffer *key, osp_error *error);
 // Reads a value whose text is at most `limit_bytes` long into stream->text, and parses it unless
 // `value` is NULL.
 bool json_stream_value(json_stream *stream, int64_t limit_bytes, json_object **value,

@@ -3,6 +3,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 #include <utf8proc.h>
 
 // The length of the text's longest start that is valid UTF-8.
@@ -18,6 +19,11 @@ static inline size_t utf8_valid_bytes(const char *text, size_t bytes) {
         at += (size_t)length;
     }
     return at;
+}
+
+// The length of the byte order mark with which the text begins, if any.
+static inline size_t utf8_mark_bytes(const char *text, size_t bytes) {
+    return bytes >= 3 && !memcmp(text, "\xef\xbb\xbf", 3) ? 3 : 0;
 }
 
 static inline bool utf8_is_continuation(char byte) {

@@ -153,6 +153,8 @@ typedef struct {
     osp_error failure;
 } row_feed;
 
+// What loading the tokenizer, or reading rows with nothing placed, may take.
+int64_t engine_loading_bytes(const osp_engine *self);
 // A bound on what reading a row of so many bytes takes.
 int64_t engine_reading_bytes(int64_t row_bytes);
 bool engine_feed(osp_engine *self, const osp_rows *rows, row_feed *feed, osp_error *error);

@@ -136,6 +136,12 @@ bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
     return false;
 }
 
+bool osp_prepare_chat(osp_engine *self, osp_error *error) {
+    bool done = engine_load_text(self, error) && encoder_check_chat(self->encoder, error) &&
+                engine_load_model(self, SETTINGS_FOR_INFERENCE, error);
+    return engine_conclude(self, done, error);
+}
+
 bool osp_evaluate(osp_engine *self, const osp_rows *rows, osp_score *score, osp_error *error) {
     samples all = {0};
     engine_begin_job(self);

@@ -22,7 +22,8 @@ bool engine_load_text(osp_engine *self, osp_error *error) {
     if (self->encoder)
         return true;
     const char *folder = engine_text_folder(self);
-    if (!self->tokenizer && !tokenizer_load(folder, &self->tokenizer, error))
+    if (!self->tokenizer &&
+        !tokenizer_load(folder, engine_loading_bytes(self), &self->tokenizer, error))
         return false;
     if (!self->tokenizer && *self->options.tokenizer)
         return FAIL(error, OSP_ERROR_INPUT, "--tokenizer %s is no folder with a tokenizer", folder);
@@ -143,6 +144,8 @@ bool engine_adapt(osp_engine *self, osp_error *error) {
                         shape->name);
         targets += targeted;
     }
+    if (!adapter_check_targets(&self->adapter, error))
+        return false;
     if (!targets)
         return FAIL(error, OSP_ERROR_USAGE,
                     "LoRA's target modules match none of this model's, such as that of %s",

@@ -15,6 +15,10 @@ void engine_begin_job(osp_engine *self) {
     buffer_truncate(&self->assumptions, 0);
 }
 
+int64_t engine_loading_bytes(const osp_engine *self) {
+    return max64(self->budget_bytes - engine_standing_bytes(self), LEAST_READING_BYTES);
+}
+
 int64_t engine_reading_bytes(int64_t row_bytes) {
     return READER_BYTES + READER_BYTES_PER_ROW_BYTE * row_bytes;
 }
@@ -43,8 +47,7 @@ bool engine_feed(osp_engine *self, const osp_rows *rows, row_feed *feed, osp_err
         return false;
     if (!engine_load_text(self, error))
         return false;
-    feed->memory_bytes =
-        max64(self->budget_bytes - engine_standing_bytes(self), LEAST_READING_BYTES);
+    feed->memory_bytes = engine_loading_bytes(self);
     return true;
 }
 

@@ -8,7 +8,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
-enum { CONFIG_LIMIT_BYTES = 1 << 20 };
+enum { MATCH_STEP_LIMIT = 100000, MATCH_HEAP_LIMIT_KIB = 1024 }; // for one name
 
 // ---- Sets of modules ----
 
@@ -46,13 +46,24 @@ static bool set_pattern(module_set *set, const char *expression, osp_error *erro
                 (const char *)cause);
 }
 
-static bool has_module(const module_set *set, const char *module, size_t bytes) {
-    if (set->pattern) {
-        pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-        const int found = pcre2_match(set->pattern, (PCRE2_SPTR)module, bytes, 0, 0, match, NULL);
-        pcre2_match_data_free(match);
-        return found >= 0;
+static bool matches(module_set *set, const char *module, size_t bytes) {
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    pcre2_match_context *limits = pcre2_match_context_create(NULL);
+    int outcome = PCRE2_ERROR_NOMEMORY;
+    if (match && limits) {
+        pcre2_set_match_limit(limits, MATCH_STEP_LIMIT);
+        pcre2_set_heap_limit(limits, MATCH_HEAP_LIMIT_KIB);
+        outcome = pcre2_match(set->pattern, (PCRE2_SPTR)module, bytes, 0, 0, match, limits);
     }
+    pcre2_match_context_free(limits);
+    pcre2_match_data_free(match);
+    set->fault = outcome < PCRE2_ERROR_NOMATCH ? outcome : 0;
+    return outcome >= 0;
+}
+
+static bool has_module(module_set *set, const char *module, size_t bytes) {
+    if (set->pattern)
+        return !set->fault && matches(set, module, bytes);
     for (const char *name = next_name(set, NULL); name; name = next_name(set, name)) {
         const size_t length = strlen(name);
         if (length <= bytes && memcmp(module + bytes - length, name, length) == 0 &&
@@ -214,7 +225,7 @@ bool adapter_config_read(adapter_config *self, const char *folder, const char *f
     json_object *object = NULL;
     buffer_format(&path, "%s/" ADAPTER_CONFIG_FILE, folder);
     const bool ok = buffer_check(&path, error) &&
-                    json_read_file(path.data, CONFIG_LIMIT_BYTES, &object, error) &&
+                    json_read_file(path.data, JSON_VALUE_LIMIT_BYTES, &object, error) &&
                     (read_object(self, object, error) || FAIL_WITHIN(error, "%s", path.data));
     json_object_put(object);
     buffer_free(&path);
@@ -279,10 +290,19 @@ static size_t module_bytes(const char *weight_name) {
     return (size_t)(strrchr(weight_name, '.') - weight_name);
 }
 
-bool adapter_targets(const adapter_config *self, const char *weight_name, bool is_projection) {
+bool adapter_targets(adapter_config *self, const char *weight_name, bool is_projection) {
     const size_t bytes = module_bytes(weight_name);
     return (self->all_linear ? is_projection : has_module(&self->targets, weight_name, bytes)) &&
            !has_module(&self->exclusions, weight_name, bytes);
+}
+
+bool adapter_check_targets(const adapter_config *self, osp_error *error) {
+    const module_set *set = self->targets.fault ? &self->targets : &self->exclusions;
+    if (set->fault == PCRE2_ERROR_NOMEMORY)
+        return FAIL_MEMORY(error);
+    return !set->fault ||
+           FAIL(error, OSP_ERROR_INPUT, "LoRA's regular expression \"%.200s\" backtracks too much",
+                set->text.data);
 }
 
 void adapter_tensor_name(char name[ADAPTER_NAME_BYTES], const char *weight_name, char factor) {

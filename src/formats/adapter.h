@@ -14,6 +14,7 @@ enum { ADAPTER_NAME_BYTES = 160, ADAPTER_RANK_LIMIT = 4096 };
 typedef struct {
     buffer text;   // the names, each with its NUL; or the expression
     void *pattern; // the compiled expression, or NULL
+    int fault;     // PCRE2's error code, once a search has been given up
 } module_set;
 
 typedef struct {
@@ -42,7 +43,9 @@ double adapter_scale(const adapter_config *self);
 
 // Whether the module of a weight such as "model.layers.0.mlp.up_proj.weight" is a target.
 // `is_projection` is false for embeddings, norms and the head, which "all-linear" leaves alone.
-bool adapter_targets(const adapter_config *self, const char *weight_name, bool is_projection);
+bool adapter_targets(adapter_config *self, const char *weight_name, bool is_projection);
+// Fails if any of those answers could not be found.
+bool adapter_check_targets(const adapter_config *self, osp_error *error);
 
 // The name in PEFT's file of that weight's factor 'A' or 'B'.
 void adapter_tensor_name(char name[ADAPTER_NAME_BYTES], const char *weight_name, char factor);

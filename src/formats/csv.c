@@ -15,7 +15,7 @@ char csv_separator(const char *header) {
 }
 
 static bool keep(csv_reader *self, int c, osp_error *error) {
-    buffer_append(&self->cells, &(char){(char)c}, 1);
+    buffer_append_byte(&self->cells, (char)c);
     return c ? buffer_check(&self->cells, error)
              : FAIL(error, OSP_ERROR_INPUT, "a cell holds a NUL byte; save the file as UTF-8 text");
 }

@@ -290,20 +290,17 @@ static void give_notice(reader *self, const char *name, const osp_observer *obse
 }
 
 static bool read_text(const char *path, buffer *text, osp_error *error) {
-    char *room = buffer_extend(text, FILE_LIMIT_BYTES + 1);
-    if (!room)
-        return FAIL_MEMORY(error);
     FILE *file = fopen(path, "rbe");
     if (!file)
         return FAIL_SYSTEM(error, "cannot open it");
-    buffer_truncate(text, fread(room, 1, FILE_LIMIT_BYTES + 1, file));
-    bool ok = !ferror(file) || FAIL_SYSTEM(error, "cannot read it");
+    buffer_append_file(text, file, FILE_LIMIT_BYTES);
+    bool ok = (!ferror(file) || FAIL_SYSTEM(error, "cannot read it")) && buffer_check(text, error);
     fclose(file);
     if (ok && text->size > FILE_LIMIT_BYTES)
         return FAIL(error, OSP_ERROR_INPUT, "it is longer than %s",
                     size_format(FILE_LIMIT_BYTES).text);
-    return ok &&
-           (strlen(room) == text->size || FAIL(error, OSP_ERROR_INPUT, "it is not UTF-8 text"));
+    return ok && (strlen(text->data) == text->size ||
+                  FAIL(error, OSP_ERROR_INPUT, "it is not UTF-8 text"));
 }
 
 static bool is_inline(const char *source) {

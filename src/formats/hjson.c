@@ -1,7 +1,7 @@
 #include "formats/hjson.h"
 
 #include "base/decimal.h"
-#include "base/sizes.h"
+#include "base/utf8.h"
 
 #include <string.h>
 
@@ -231,9 +231,7 @@ static bool parse_root(parser *self, json_object **object) {
 }
 
 bool hjson_parse(const char *text, json_object **object, osp_error *error) {
-    parser self = {.start = text, .at = text, .error = error};
-    if (starts_with(text, "\xef\xbb\xbf"))
-        self.at += 3;
+    parser self = {.start = text, .at = text + utf8_mark_bytes(text, strlen(text)), .error = error};
     *object = NULL;
     bool ok = parse_root(&self, object);
     buffer_free(&self.path);

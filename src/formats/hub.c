@@ -76,8 +76,8 @@ static path_text url_escape(const char *text, bool keep_slashes) {
 }
 
 static bool read_siblings(json_stream *stream, buffer *listing, osp_error *error) {
-    bool more = true, ok = json_stream_enter(stream, '[', error);
-    while (ok && (ok = json_stream_next(stream, ']', &more, error)) && more) {
+    json_walk walk = {.bracket = '['};
+    for (bool ok = true; ok && json_stream_item(stream, &walk, error);) {
         json_object *sibling = NULL;
         ok = json_stream_value(stream, 16 * KIB, &sibling, error);
         const char *name = json_object_get_string(json_object_object_get(sibling, "rfilename"));
@@ -85,25 +85,24 @@ static bool read_siblings(json_stream *stream, buffer *listing, osp_error *error
             buffer_append(listing, name, strlen(name) + 1);
         json_object_put(sibling);
     }
-    return ok && buffer_check(listing, error);
+    return walk.done && buffer_check(listing, error);
 }
 
 static bool read_description(resolution *self, json_stream *stream, osp_error *error) {
-    buffer key = {0}, commit = {0};
-    bool more = true, ok = json_stream_enter(stream, '{', error);
-    while (ok && (ok = json_stream_next(stream, '}', &more, error)) && more &&
-           (ok = json_stream_key(stream, &key, error))) {
-        if (!strcmp(key.data, "sha"))
-            ok = json_stream_string(stream, &commit, error);
-        else if (!strcmp(key.data, "siblings"))
-            ok = read_siblings(stream, &self->listing, error);
+    buffer commit = {0};
+    json_walk walk = {.bracket = '{'};
+    for (bool read = true; read && json_stream_item(stream, &walk, error);) {
+        if (json_stream_key_is(stream, "sha"))
+            read = json_stream_string(stream, &commit, error);
+        else if (json_stream_key_is(stream, "siblings"))
+            read = read_siblings(stream, &self->listing, error);
         else
-            ok = json_stream_value(stream, 4 * MIB, NULL, error);
+            read = json_stream_skip(stream, error);
     }
-    ok = ok &&
-         ((hub_is_commit(buffer_text(&commit)) && hub_cache_recall(&self->cache, commit.data)) ||
-          FAIL(error, OSP_ERROR_SYSTEM, "the hub's answer names no commit"));
-    buffer_free(&key);
+    bool ok =
+        walk.done &&
+        ((hub_is_commit(buffer_text(&commit)) && hub_cache_recall(&self->cache, commit.data)) ||
+         FAIL(error, OSP_ERROR_SYSTEM, "the hub's answer names no commit"));
     buffer_free(&commit);
     return ok;
 }
@@ -277,8 +276,7 @@ bool hub_resolve(const char *model, hub_need need, const osp_observer *observer,
     if (path_is_folder(model))
         return true;
     if (path_exists(model))
-        return model_file_check(model, &(int64_t){0}, error) &&
-               model_refuse_foreign_file(model, error) &&
+        return model_file_check(model, NULL, error) && model_refuse_foreign_file(model, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
                     model);
     int length = (int)strcspn(model, "@");

@@ -1,13 +1,11 @@
 #include "formats/model_folder.h"
 
-#include "base/sizes.h"
+#include "formats/weight_file.h"
 #include "io/paths.h"
 
-#include <errno.h>
 #include <fnmatch.h>
-#include <sys/stat.h>
 
-enum { CONFIG_LIMIT_BYTES = 1 << 20, SHARD_LIMIT = 1024 };
+enum { SHARD_LIMIT = 1024 };
 
 const char *const model_companions[] = {
     "generation_config.json",
@@ -24,38 +22,6 @@ const char *const model_companions[] = {
 };
 
 const char *const model_weight_names[WEIGHT_FORMATS] = {"model.safetensors", "pytorch_model.bin"};
-
-static bool is_lfs_pointer(const char *path) {
-    static const char mark[] = "version https://git-lfs";
-    char start[sizeof mark - 1];
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return false;
-    bool found = fread(start, sizeof start, 1, file) && !memcmp(start, mark, sizeof start);
-    fclose(file);
-    return found;
-}
-
-bool model_file_check(const char *path, int64_t *bytes, osp_error *error) {
-    struct stat status;
-    if (stat(path, &status)) {
-        if (errno != ENOENT)
-            return FAIL_SYSTEM(error, "cannot open %s", path);
-        if (!path_exists(path))
-            return FAIL(error, OSP_ERROR_INPUT, "%s is missing", path);
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "%s is a dangling link; download the model again, or copy it with `cp -rL`",
-                    path);
-    }
-    if (!S_ISREG(status.st_mode))
-        return FAIL(error, OSP_ERROR_INPUT, "%s is not a regular file", path);
-    if (status.st_size < KIB && is_lfs_pointer(path))
-        return FAIL(
-            error, OSP_ERROR_INPUT,
-            "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", path);
-    *bytes = status.st_size;
-    return true;
-}
 
 typedef struct {
     const char *pattern, *verdict;
@@ -145,9 +111,7 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
         return refuse_in_folder(foreign, folder, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is not a model folder: it has no config.json",
                     folder);
-    int64_t bytes;
-    if (model_file_check(path.text, &bytes, error) &&
-        json_read_file(path.text, CONFIG_LIMIT_BYTES, config, error) &&
+    if (json_read_file(path.text, JSON_VALUE_LIMIT_BYTES, config, error) &&
         refuse_quantized(path.text, *config, error))
         return true;
     json_object_put(*config);
@@ -171,31 +135,29 @@ static bool add_shard(const char *path, const buffer *shard, buffer *names, osp_
     return buffer_check(names, error);
 }
 
-static bool read_weight_map(json_stream *stream, buffer *text, buffer *names, osp_error *error) {
-    bool more = true, ok = json_stream_enter(stream, '{', error);
-    while (ok && (ok = json_stream_next(stream, '}', &more, error)) && more)
-        ok = json_stream_key(stream, text, error) && json_stream_string(stream, text, error) &&
-             add_shard(stream->path, text, names, error);
-    return ok;
+static bool read_weight_map(json_stream *stream, buffer *names, osp_error *error) {
+    json_walk walk = {.bracket = '{'};
+    buffer shard = {0};
+    for (int count = 1; json_stream_item(stream, &walk, error); count++)
+        if (!tensor_count_check(stream->path, count, error) ||
+            !json_stream_string(stream, &shard, error) ||
+            !add_shard(stream->path, &shard, names, error))
+            break;
+    buffer_free(&shard);
+    return walk.done;
 }
 
 bool model_index_shards(const char *path, buffer *names, osp_error *error) {
-    int64_t bytes;
-    if (!model_file_check(path, &bytes, error))
-        return false;
-    FILE *file = fopen(path, "rbe");
+    FILE *file = model_file_open(path, NULL, error);
     if (!file)
-        return FAIL_SYSTEM(error, "cannot open %s", path);
+        return false;
     json_stream stream = json_stream_begin(file, path);
-    buffer key = {0};
-    bool more = true, ok = json_stream_enter(&stream, '{', error);
-    while (ok && (ok = json_stream_next(&stream, '}', &more, error)) && more)
-        ok = json_stream_key(&stream, &key, error) &&
-             (strcmp(key.data, "weight_map") != 0
-                  ? json_stream_value(&stream, CONFIG_LIMIT_BYTES, NULL, error)
-                  : read_weight_map(&stream, &key, names, error));
-    buffer_free(&key);
+    json_walk walk = {.bracket = '{'};
+    while (json_stream_item(&stream, &walk, error) &&
+           (json_stream_key_is(&stream, "weight_map") ? read_weight_map(&stream, names, error)
+                                                      : json_stream_skip(&stream, error)))
+        continue;
     json_stream_end(&stream);
     fclose(file);
-    return ok && (names->size || FAIL(error, OSP_ERROR_INPUT, "%s has no weight_map", path));
+    return walk.done && (names->size || FAIL(error, OSP_ERROR_INPUT, "%s has no weight_map", path));
 }

@@ -2,8 +2,9 @@
 
 #include "base/sizes.h"
 
-// Enough for over 10,000 tensors in one file.
-enum { PICKLE_LIMIT_BYTES = 2 << 20, ARRAY_LIMIT_BYTES = 5 << 20, KEY_LIMIT_BYTES = 64 };
+// For all the pickles of a file. Both are enough for over 10,000 tensors.
+enum { PICKLE_LIMIT_BYTES = 2 << 20, HELD_LIMIT_BYTES = 12 << 20 };
+enum { KEY_LIMIT_BYTES = 64 };
 
 enum opcode {
     MARK = '(',
@@ -81,7 +82,6 @@ static const struct {
 typedef struct {
     pickle *store;
     const weight_file *file;
-    int64_t read_bytes;
     bool failed;
     osp_error *error;
 } machine;
@@ -105,8 +105,9 @@ static bool within_limit(machine *self, bool condition) {
 }
 
 static int take_byte(machine *self) {
-    int byte =
-        within_limit(self, ++self->read_bytes <= PICKLE_LIMIT_BYTES) ? getc(self->file->stream) : 0;
+    int byte = within_limit(self, ++self->store->read_bytes <= PICKLE_LIMIT_BYTES)
+                   ? getc(self->file->stream)
+                   : 0;
     if (byte == EOF)
         fail(self, OSP_ERROR_INPUT, "is truncated; download or copy it again");
     return byte == EOF ? 0 : byte;
@@ -119,9 +120,14 @@ static int64_t take_unsigned(machine *self, int bytes) {
     return (int64_t)value;
 }
 
+static size_t held_bytes(const pickle *self) {
+    return self->values.size + self->links.size + self->text.size + self->tensors.size +
+           self->stack.size + self->marks.size + self->memo.size;
+}
+
 // Returns the new item's index, or 0.
 static int add(machine *self, buffer *array, const void *item, size_t bytes) {
-    if (self->failed || !within_limit(self, array->size < ARRAY_LIMIT_BYTES))
+    if (self->failed || !within_limit(self, held_bytes(self->store) < HELD_LIMIT_BYTES))
         return 0;
     buffer_append(array, item, bytes);
     self->failed = !buffer_check(array, self->error);
@@ -215,6 +221,7 @@ static void remember(machine *self, int64_t slot) {
     buffer *memo = &self->store->memo;
     int value = pop(self);
     push(self, value);
+    expect(self, slot <= self->store->read_bytes); // slots are given out in turn
     while (!self->failed && BUFFER_COUNT(memo, int) <= slot)
         add(self, memo, &(int){0}, sizeof(int));
     if (!self->failed)

@@ -37,6 +37,7 @@ typedef struct {
 typedef struct {
     buffer values, links, text, tensors;
     buffer stack, marks, memo; // of int
+    int64_t read_bytes;
 } pickle;
 
 // Reads one pickle from the file's position, and leaves the position after it. A zeroed `self` is

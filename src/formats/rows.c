@@ -10,16 +10,8 @@
 #include <string.h>
 #include <strings.h>
 
-// Upper bounds on what json-c takes, with malloc's overhead and a table's old copy as it grows.
 enum {
     COST_OF_BYTE = 6, // our copy and the parser's, each with room to grow, and the tree's
-    COST_OF_OBJECT = 1024,
-    COST_OF_ARRAY = 448,
-    COST_OF_ITEM = 128,
-    COST_OF_KEY = 256,
-};
-
-enum {
     PIECE_BYTES = 16 * 1024,
     KEPT_TEXT_BYTES = 48 * 1024, // a larger buffer is freed once its row is parsed
 };
@@ -42,7 +34,7 @@ struct row_reader {
     bool ended;
     buffer text;
     json_stream json;
-    bool in_array;
+    json_walk array; // without a bracket if the rows are not in one
     csv_reader csv;
     buffer header; // the names of the columns, each followed by a NUL
     int64_t column_count;
@@ -80,32 +72,17 @@ static bool charge_text(row_reader *self, input_row *row, size_t bytes, osp_erro
            ((int64_t)bytes <= GIB || FAIL(error, OSP_ERROR_INPUT, "the row is longer than 1 GiB"));
 }
 
-static int64_t tree_bytes(const char *text, size_t bytes) {
-    int64_t cost = COST_OF_ITEM;
-    for (size_t i = 0; i < bytes; i++) {
-        char c = text[i];
-        if (c == '"' || c == '\'') // json-c takes keys in single quotes
-            for (i++; i < bytes && text[i] != c; i++)
-                i += text[i] == '\\';
-        cost += c == ',' ? COST_OF_ITEM : c == ':' ? COST_OF_KEY : 0;
-        cost += c == '{'   ? COST_OF_OBJECT + COST_OF_ITEM
-                : c == '[' ? COST_OF_ARRAY + COST_OF_ITEM
-                           : 0;
-    }
-    return cost;
-}
-
 static bool parse(row_reader *self, input_row *row, const char *text, size_t bytes,
                   json_object **value, osp_error *error) {
     return charge_text(self, row, bytes, error) &&
-           charge(self, row, tree_bytes(text, bytes), error) &&
+           charge(self, row, json_tree_bytes(text, bytes), error) &&
            json_parse(text, bytes, value, error);
 }
 
 static bool add_text(row_reader *self, input_row *row, const char *key, const char *text,
                      size_t bytes, osp_error *error) {
-    int64_t cost =
-        COST_OF_ITEM + COST_OF_KEY + (int64_t)strlen(key) + (row->fields ? 0 : COST_OF_OBJECT);
+    int64_t cost = JSON_ITEM_BYTES + JSON_KEY_BYTES + (int64_t)strlen(key) +
+                   (row->fields ? 0 : JSON_OBJECT_BYTES);
     if (!charge(self, row, cost, error) || !charge_text(self, row, bytes, error))
         return false;
     size_t valid_bytes = utf8_valid_bytes(text, bytes);
@@ -193,14 +170,15 @@ static bool read_json_line(row_reader *self, input_row *row, osp_error *error) {
 // Moves to the next item of the array, or to the next of several indented objects.
 static bool find_json_value(row_reader *self, bool *more, osp_error *error) {
     json_stream *json = &self->json;
-    if (!self->in_array) {
+    if (!self->array.bracket) {
         *more = json_stream_peek(json) != EOF;
         return true;
     }
-    if (!self->count && !json_stream_enter(json, '[', error))
-        return false;
-    if (!json_stream_next(json, ']', more, error))
-        return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: expected ',' or ']' after a row");
+    *more = json_stream_item(json, &self->array, error);
+    if (!*more && !self->array.done)
+        return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: %s",
+                    json_stream_peek(json) == ']' ? JSON_LAST_COMMA
+                                                  : "expected ',' or ']' after a row");
     return *more || json_stream_peek(json) == EOF ||
            FAIL(error, OSP_ERROR_INPUT, "invalid JSON: text follows the array of rows");
 }
@@ -323,7 +301,8 @@ static bool read_header(row_reader *self, input_row *row, osp_error *error) {
         return FAIL(error, OSP_ERROR_INPUT, "the text is not UTF-8; save the file as UTF-8");
     return known || FAIL(error, OSP_ERROR_INPUT,
                          "expected a JSON row, or a CSV header with a column named text, prompt, "
-                         "messages, conversations, instruction or input_ids; plain text is read "
+                         "messages, conversations, instruction or input_ids, and no title above "
+                         "it; plain text is read "
                          "from a file whose name ends in .txt");
 }
 
@@ -373,7 +352,7 @@ static void choose_format(row_reader *self, text_reading reading) {
         self->read = reading == TEXT_AS_PROMPTS ? read_prompt : read_piece;
     } else if (*start == '[' || indented) {
         self->read = read_json_value;
-        self->in_array = !indented;
+        self->array.bracket = indented ? 0 : '[';
         self->json = json_stream_begin(self->file.stream, self->file.name);
     } else if (*start == '{' || !*start || has_suffix(path, ".jsonl") ||
                has_suffix(path, ".json")) {

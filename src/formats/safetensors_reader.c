@@ -1,15 +1,13 @@
 // A safetensors file is the length of its header in 8 bytes, the header in JSON, and the data.
 #include "base/json.h"
-#include "base/sizes.h"
 #include "formats/weight_file.h"
 
-enum { ENTRY_LIMIT_BYTES = 4 << 10, METADATA_LIMIT_BYTES = 1 << 20 };
+enum { ENTRY_LIMIT_BYTES = 4 << 10, HEADER_LIMIT_BYTES = 100 << 20 };
 
 typedef struct {
     const weight_file *file;
     json_stream stream;
     int64_t data_offset;
-    buffer key;
 } header;
 
 static json_object *member(json_object *object, const char *key, json_type type) {
@@ -17,11 +15,11 @@ static json_object *member(json_object *object, const char *key, json_type type)
     return json_object_is_type(value, type) ? value : NULL;
 }
 
-// Negative unless the item is a sane size.
+// -1 unless the item is a sane size.
 static int64_t size_at(json_object *array, size_t index) {
     json_object *item = json_object_array_get_idx(array, index);
     int64_t size = json_object_is_type(item, json_type_int) ? json_object_get_int64(item) : -1;
-    return size < INT64_MAX / 4 ? size : -1;
+    return size >= 0 && size < INT64_MAX / 4 ? size : -1;
 }
 
 static bool parse_entry(json_object *entry, stored_tensor *tensor) {
@@ -49,41 +47,22 @@ static bool read_tensor(header *self, tensor_list *list, osp_error *error) {
     json_object_put(entry);
     if (!sound)
         return FAIL(error, OSP_ERROR_INPUT, "%s: the type, shape and offsets of %s do not agree",
-                    self->file->path, self->key.data);
+                    self->file->path, self->stream.key.data);
     tensor.offset += self->data_offset;
-    return tensor_list_add(list, self->file, self->key.data, self->key.size, tensor, error);
-}
-
-static bool read_metadata(header *self, buffer *metadata, osp_error *error) {
-    json_object *object;
-    if (!json_stream_value(&self->stream, METADATA_LIMIT_BYTES, &object, error))
-        return false;
-    if (json_object_is_type(object, json_type_object) && !metadata->size) {
-        json_object_object_foreach(object, key, value) {
-            if (json_object_is_type(value, json_type_string))
-                buffer_format(metadata, "%s%c%s%c", key, 0, json_object_get_string(value), 0);
-        }
-    }
-    json_object_put(object);
-    return buffer_check(metadata, error);
+    return tensor_list_add(list, self->file, self->stream.key.data, self->stream.key.size, tensor,
+                           error);
 }
 
 static bool read_header(header *self, tensor_list *list, osp_error *error) {
-    if (!json_stream_enter(&self->stream, '{', error))
-        return false;
-    for (bool more; json_stream_next(&self->stream, '}', &more, error);) {
-        if (!more)
-            return ftello(self->file->stream) <= self->data_offset ||
-                   FAIL(error, OSP_ERROR_INPUT, "%s: the header runs into the data",
-                        self->file->path);
-        if (!json_stream_key(&self->stream, &self->key, error))
-            return false;
-        bool is_metadata = !strcmp(self->key.data, "__metadata__");
-        if (!(is_metadata ? read_metadata(self, &list->metadata, error)
-                          : read_tensor(self, list, error)))
-            return false;
-    }
-    return false;
+    json_stream *stream = &self->stream;
+    json_walk walk = {.bracket = '{'};
+    while (json_stream_item(stream, &walk, error) &&
+           (json_stream_key_is(stream, "__metadata__") ? json_stream_skip(stream, error)
+                                                       : read_tensor(self, list, error)))
+        continue;
+    return walk.done &&
+           (ftello(stream->file) <= self->data_offset ||
+            FAIL(error, OSP_ERROR_INPUT, "%s: the header runs into the data", stream->path));
 }
 
 bool safetensors_read(const weight_file *file, tensor_list *list, osp_error *error) {
@@ -91,7 +70,7 @@ bool safetensors_read(const weight_file *file, tensor_list *list, osp_error *err
     if (!weight_file_read(file, 0, start, sizeof start, error))
         return false;
     uint64_t header_bytes = little_endian(start, 8);
-    if (header_bytes < 2 || header_bytes > 100 * MIB)
+    if (header_bytes < 2 || header_bytes > HEADER_LIMIT_BYTES)
         return FAIL(error, OSP_ERROR_INPUT, "%s is not a safetensors file", file->path);
     header self = {.file = file, .data_offset = 8 + (int64_t)header_bytes};
     if (!weight_file_holds(file, self.data_offset, error))
@@ -99,6 +78,5 @@ bool safetensors_read(const weight_file *file, tensor_list *list, osp_error *err
     self.stream = json_stream_begin(file->stream, file->path);
     bool ok = read_header(&self, list, error);
     json_stream_end(&self.stream);
-    buffer_free(&self.key);
     return ok;
 }

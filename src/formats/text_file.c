@@ -1,6 +1,7 @@
 #include "formats/text_file.h"
 
 #include "base/sizes.h"
+#include "base/utf8.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -96,10 +97,9 @@ static bool read_head(text_file *self, osp_error *error) {
     if (self->head_bytes >= 2 && !(self->head[0] && self->head[1]))
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s is binary or UTF-16; save it as UTF-8 text",
                     self->name);
-    if (head_begins_with(self, MAGIC("\xef\xbb\xbf"))) {
-        self->head_bytes -= 3;
-        memmove(self->head, self->head + 3, self->head_bytes);
-    }
+    size_t mark_bytes = utf8_mark_bytes(self->head, self->head_bytes);
+    self->head_bytes -= mark_bytes;
+    memmove(self->head, self->head + mark_bytes, self->head_bytes);
     self->head_bytes = unify_line_ends(self, self->head, self->head_bytes);
     self->head[self->head_bytes] = 0;
     return true;

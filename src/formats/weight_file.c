@@ -1,5 +1,7 @@
 #include "formats/weight_file.h"
 
+#include "base/sizes.h"
+
 #include <inttypes.h>
 
 enum { TENSOR_LIMIT = 100000, NAMES_LIMIT_BYTES = 8 << 20 };
@@ -22,12 +24,18 @@ bool weight_file_read(const weight_file *file, int64_t offset, void *data, size_
            FAIL_SYSTEM(error, "cannot read %s", file->path);
 }
 
+bool tensor_count_check(const char *path, int64_t count, osp_error *error) {
+    return count <= TENSOR_LIMIT || FAIL(error, OSP_ERROR_UNSUPPORTED,
+                                         "%s: there are more than %d tensors", path, TENSOR_LIMIT);
+}
+
 bool tensor_list_add(tensor_list *list, const weight_file *file, const char *name,
                      size_t name_bytes, stored_tensor tensor, osp_error *error) {
-    if (BUFFER_COUNT(&list->tensors, stored_tensor) == TENSOR_LIMIT ||
-        list->names.size + name_bytes > NAMES_LIMIT_BYTES)
-        return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: more than %d tensors, or 8 MiB of names",
-                    file->path, TENSOR_LIMIT);
+    if (!tensor_count_check(file->path, BUFFER_COUNT(&list->tensors, stored_tensor) + 1, error))
+        return false;
+    if (list->names.size + name_bytes > NAMES_LIMIT_BYTES)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: the tensors' names are longer than %s",
+                    file->path, size_format(NAMES_LIMIT_BYTES).text);
     if (memchr(name, 0, name_bytes))
         return FAIL(error, OSP_ERROR_INPUT, "%s: a tensor's name holds a NUL", file->path);
     if (!tensor.strided &&

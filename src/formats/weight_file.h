@@ -14,11 +14,12 @@ typedef struct {
 
 // What the readers fill. Each tensor has one name in `names`, in the same order.
 typedef struct {
-    buffer tensors;  // stored_tensor, with no name and no file yet
-    buffer names;    // each ended by a NUL
-    buffer metadata; // key, value, key, value, likewise
+    buffer tensors; // stored_tensor, with no name and no file yet
+    buffer names;   // each ended by a NUL
 } tensor_list;
 
+// Refuses more tensors than a model may have.
+bool tensor_count_check(const char *path, int64_t count, osp_error *error);
 // Refuses a tensor that lies past the end of the file, and a list that grows past its limits.
 bool tensor_list_add(tensor_list *list, const weight_file *file, const char *name,
                      size_t name_bytes, stored_tensor tensor, osp_error *error);

@@ -40,11 +40,8 @@ static int compare_tensors(const void *one, const void *other) {
 
 static bool add_file(weights *index, const char *path, osp_error *error) {
     weight_file file = {.path = path};
-    if (!model_file_check(path, &file.bytes, error))
+    if (!(file.stream = model_file_open(path, &file.bytes, error)))
         return false;
-    file.stream = fopen(path, "rbe");
-    if (!file.stream)
-        return FAIL_SYSTEM(error, "cannot open %s", path);
     // Else each small read would pull megabytes of weights into the page cache.
     (void)posix_fadvise(fileno(file.stream), 0, 0, POSIX_FADV_RANDOM);
     int64_t first = weights_count(index);
@@ -118,14 +115,13 @@ void weights_close(weights *index) {
     buffer_free(&index->paths);
     buffer_free(&index->list.tensors);
     buffer_free(&index->list.names);
-    buffer_free(&index->list.metadata);
     free(index);
 }
 
 int64_t weights_memory_bytes(const weights *index) {
     const tensor_list *list = &index->list;
-    size_t bytes = sizeof *index + index->paths.capacity + list->tensors.capacity +
-                   list->names.capacity + list->metadata.capacity;
+    size_t bytes =
+        sizeof *index + index->paths.capacity + list->tensors.capacity + list->names.capacity;
     for (int file = 0; file < weights_file_count(index); file++)
         bytes += strlen(weights_file_path(index, file)) + 1;
     return (int64_t)bytes;
@@ -137,17 +133,6 @@ int weights_file_count(const weights *index) {
 
 const char *weights_file_path(const weights *index, int file) {
     return BUFFER_ITEMS(&index->paths, char *)[file];
-}
-
-const char *weights_metadata(const weights *index, const char *key) {
-    const buffer *pairs = &index->list.metadata;
-    for (size_t at = 0; at < pairs->size;) {
-        const char *name = pairs->data + at, *value = name + strlen(name) + 1;
-        if (!strcmp(name, key))
-            return value;
-        at += strlen(name) + strlen(value) + 2;
-    }
-    return NULL;
 }
 
 int64_t weights_count(const weights *index) {

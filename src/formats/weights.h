@@ -16,8 +16,6 @@ int64_t weights_memory_bytes(const weights *index);
 
 int weights_file_count(const weights *index);
 const char *weights_file_path(const weights *index, int file);
-// A string in the __metadata__ of the first file, or NULL.
-const char *weights_metadata(const weights *index, const char *key);
 
 // All tensors, in no useful order.
 int64_t weights_count(const weights *index);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-
-enum { EOS_ID_LIMIT = 32 };
+#include "text/tokenizer.h"
 
 typedef struct {
     int64_t max_new_tokens;

@@ -1,17 +1,16 @@
 #include "text/chat_template.h"
 
+#include "base/model_file.h"
 #include "base/sizes.h"
+#include "base/utf8.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { SETTING_LIMIT_BYTES = 8 << 20 }; // Gemma 3 lists 1 MB of added tokens
 
 typedef struct {
     chat_template *result;
     const char *folder, *name;
-    buffer path, key, source;
+    buffer path, source;
     json_stream json;
 } loading;
 
@@ -20,16 +19,20 @@ static bool open_file(loading *self, const char *name, FILE **file, osp_error *e
     self->name = name;
     buffer_truncate(&self->path, 0);
     buffer_format(&self->path, "%s/%s", self->folder, name);
-    *file = self->path.failed ? NULL : fopen(self->path.data, "rbe");
+    *file = NULL;
     return buffer_check(&self->path, error) &&
-           (*file || errno == ENOENT || FAIL_SYSTEM(error, "cannot open %s", self->path.data));
+           (!model_file_exists(self->path.data) ||
+            (*file = model_file_open(self->path.data, NULL, error)));
 }
 
 static void parse_source(loading *self, chat_variant *variant) {
     if (variant->file)
         return;
     variant->file = self->name;
-    variant->parsed = jinja_parse(buffer_text(&self->source), self->source.size, &variant->fault);
+    const char *source = buffer_text(&self->source);
+    size_t mark_bytes = utf8_mark_bytes(source, self->source.size);
+    variant->parsed =
+        jinja_parse(source + mark_bytes, self->source.size - mark_bytes, &variant->fault);
     // A failed parse may have taken all that the parser allows.
     self->result->memory_bytes +=
         variant->parsed ? jinja_held_bytes(variant->parsed) : JINJA_TREE_LIMIT_BYTES;
@@ -41,14 +44,8 @@ static bool read_jinja(loading *self, const char *name, chat_variant *variant, o
         return false;
     if (!file)
         return true;
-    char part[4096];
     buffer_truncate(&self->source, 0);
-    for (size_t got = 1;
-         got && !self->source.failed && self->source.size <= JINJA_SOURCE_LIMIT_BYTES;) {
-        got = fread(part, 1, sizeof part, file);
-        size_t mark = !self->source.size && got >= 3 && !memcmp(part, "\xef\xbb\xbf", 3) ? 3 : 0;
-        buffer_append(&self->source, part + mark, got - mark);
-    }
+    buffer_append_file(&self->source, file, JINJA_SOURCE_LIMIT_BYTES + 3); // and a byte order mark
     bool ok = (!ferror(file) || FAIL_SYSTEM(error, "cannot read %s", self->path.data)) &&
               buffer_check(&self->source, error);
     fclose(file);
@@ -61,35 +58,25 @@ static bool read_jinja(loading *self, const char *name, chat_variant *variant, o
 
 typedef bool item_reader(loading *self, void *context, osp_error *error);
 
-// For an object, self->key is each item's key.
-static bool read_items(loading *self, const char *brackets, item_reader *read, void *context,
+static bool read_items(loading *self, char bracket, item_reader *read, void *context,
                        osp_error *error) {
-    bool more = true, ok = json_stream_enter(&self->json, brackets[0], error);
-    while (ok && (ok = json_stream_next(&self->json, brackets[1], &more, error)) && more)
-        ok = (*brackets == '[' || json_stream_key(&self->json, &self->key, error)) &&
-             read(self, context, error);
-    return ok;
-}
-
-static bool key_is(const loading *self, const char *name) {
-    return !strcmp(buffer_text(&self->key), name);
-}
-
-static bool skip_value(loading *self, osp_error *error) {
-    return json_stream_value(&self->json, SETTING_LIMIT_BYTES, NULL, error);
+    json_walk walk = {.bracket = bracket};
+    while (json_stream_item(&self->json, &walk, error) && read(self, context, error))
+        continue;
+    return walk.done;
 }
 
 static bool read_named_field(loading *self, void *context, osp_error *error) {
     chat_variant **variant = context;
-    if (key_is(self, "template"))
+    if (json_stream_key_is(&self->json, "template"))
         return json_stream_string(&self->json, &self->source, error);
-    if (!key_is(self, "name"))
-        return skip_value(self, error);
-    if (!json_stream_string(&self->json, &self->key, error))
+    if (!json_stream_key_is(&self->json, "name"))
+        return json_stream_skip(&self->json, error);
+    if (!json_stream_string(&self->json, &self->json.key, error))
         return false;
-    *variant = key_is(self, "default")    ? &self->result->usual
-               : key_is(self, "tool_use") ? &self->result->with_tools
-                                          : NULL;
+    *variant = json_stream_key_is(&self->json, "default")    ? &self->result->usual
+               : json_stream_key_is(&self->json, "tool_use") ? &self->result->with_tools
+                                                             : NULL;
     return true;
 }
 
@@ -97,7 +84,7 @@ static bool read_named(loading *self, void *context, osp_error *error) {
     (void)context;
     chat_variant *variant = NULL;
     buffer_truncate(&self->source, 0);
-    if (!read_items(self, "{}", read_named_field, &variant, error))
+    if (!read_items(self, '{', read_named_field, &variant, error))
         return false;
     if (variant)
         parse_source(self, variant);
@@ -107,10 +94,10 @@ static bool read_named(loading *self, void *context, osp_error *error) {
 static bool read_template_setting(loading *self, void *context, osp_error *error) {
     (void)context;
     int first = json_stream_peek(&self->json);
-    if (!key_is(self, "chat_template") || first == 'n')
-        return skip_value(self, error);
+    if (!json_stream_key_is(&self->json, "chat_template") || first == 'n')
+        return json_stream_skip(&self->json, error);
     if (first == '[')
-        return read_items(self, "[]", read_named, NULL, error);
+        return read_items(self, '[', read_named, NULL, error);
     if (!json_stream_string(&self->json, &self->source, error))
         return false;
     parse_source(self, &self->result->usual);
@@ -119,6 +106,9 @@ static bool read_template_setting(loading *self, void *context, osp_error *error
 
 static bool read_stop_id(loading *self, void *context, osp_error *error) {
     (void)context;
+    if (BUFFER_COUNT(&self->result->stop_ids, int32_t) > EOS_ID_LIMIT) // the tokenizer's is first
+        return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: eos_token_id lists more than %d ids",
+                    self->path.data, EOS_ID_LIMIT);
     json_object *id = NULL;
     bool ok = json_stream_value(&self->json, 32, &id, error);
     if (json_object_is_type(id, json_type_int))
@@ -128,10 +118,10 @@ static bool read_stop_id(loading *self, void *context, osp_error *error) {
 }
 
 static bool read_stop_setting(loading *self, void *context, osp_error *error) {
-    if (!key_is(self, "eos_token_id"))
-        return skip_value(self, error);
+    if (!json_stream_key_is(&self->json, "eos_token_id"))
+        return json_stream_skip(&self->json, error);
     return json_stream_peek(&self->json) == '['
-               ? read_items(self, "[]", read_stop_id, context, error)
+               ? read_items(self, '[', read_stop_id, context, error)
                : read_stop_id(self, context, error);
 }
 
@@ -142,8 +132,9 @@ static bool read_settings(loading *self, const char *name, item_reader *read, os
     if (!file)
         return true;
     self->json = json_stream_begin(file, self->path.data);
-    bool ok = read_items(self, "{}", read, NULL, error);
-    self->result->memory_bytes += 2 * (int64_t)self->json.text.capacity;
+    bool ok = read_items(self, '{', read, NULL, error);
+    self->result->memory_bytes +=
+        2 * (int64_t)self->json.text.capacity + 4 * (int64_t)self->json.key.capacity;
     json_stream_end(&self->json);
     fclose(file);
     return ok;
@@ -165,6 +156,9 @@ static bool read_templates(loading *self, osp_error *error) {
 static bool name_tokens(chat_template *self, const tokenizer_facts *facts) {
     self->constants = json_object_new_object();
     for (int i = 0; self->constants && i < facts->named_count; i++) {
+        self->memory_bytes +=
+            JSON_ITEM_BYTES + JSON_KEY_BYTES +
+            (int64_t)(strlen(facts->named[i].name) + strlen(facts->named[i].text));
         json_object *text = json_object_new_string(facts->named[i].text);
         if (!text || json_object_object_add(self->constants, facts->named[i].name, text)) {
             json_object_put(text);
@@ -183,10 +177,8 @@ bool chat_template_load(chat_template *self, const char *folder, const tokenizer
               read_settings(&state, "generation_config.json", read_stop_setting, error) &&
               buffer_check(&self->stop_ids, error) &&
               (name_tokens(self, facts) || FAIL_MEMORY(error));
-    self->memory_bytes += 64 * KIB + 4 * (int64_t)(state.source.capacity + state.key.capacity +
-                                                   self->stop_ids.capacity);
+    self->memory_bytes += 64 * KIB + 4 * (int64_t)state.source.capacity;
     buffer_free(&state.path);
-    buffer_free(&state.key);
     buffer_free(&state.source);
     return ok;
 }
@@ -208,10 +200,10 @@ const chat_variant *chat_template_choose(const chat_template *self, bool has_too
         error_set(error, variant->fault.status, "the chat template in %s: %s", variant->file,
                   variant->fault.message);
     else
-        error_set(
-            error, OSP_ERROR_INPUT,
-            "the model has no chat template, which messages need; use \"prompt\" rows, or put "
-            "a chat_template.jinja in the model's folder");
+        error_set(error, OSP_ERROR_INPUT,
+                  "the model has no chat template, which messages need; generate from plain "
+                  "prompts, or put "
+                  "a chat_template.jinja in the model's folder");
     return NULL;
 }
 

@@ -97,10 +97,10 @@ static bool append_eos(job *self, osp_error *error) {
 
 // ---- Text
 
-static bool require_tokenizer(const job *self, osp_error *error) {
-    return self->shared->words ||
+static bool require_tokenizer(const encoder *shared, osp_error *error) {
+    return shared->words ||
            FAIL(error, OSP_ERROR_INPUT, "%s has no tokenizer, so rows must hold \"input_ids\"",
-                self->shared->folder);
+                shared->folder);
 }
 
 static tokenizer_input input_of(json_object *string) {
@@ -192,14 +192,14 @@ static bool append_further_text(job *self, tokenizer_input text, osp_error *erro
 }
 
 static bool encode_text(job *self, json_object *text, osp_error *error) {
-    return require_text(text, "text", error) && require_tokenizer(self, error) &&
+    return require_text(text, "text", error) && require_tokenizer(self->shared, error) &&
            append_opening_text(self, input_of(text), error) && append_eos(self, error);
 }
 
 // The two are tokenized apart, so that training sees the prompt as generation will.
 static bool encode_pair(job *self, tokenizer_input prompt, tokenizer_input completion,
                         osp_error *error) {
-    if (!require_tokenizer(self, error) ||
+    if (!require_tokenizer(self->shared, error) ||
         !append_opening_text(self, prompt.bytes ? prompt : completion, error))
         return false;
     if (!prompt.bytes) {
@@ -212,7 +212,7 @@ static bool encode_pair(job *self, tokenizer_input prompt, tokenizer_input compl
 }
 
 static bool encode_plain_prompt(job *self, json_object *prompt, osp_error *error) {
-    if (!require_text(prompt, "prompt", error) || !require_tokenizer(self, error) ||
+    if (!require_text(prompt, "prompt", error) || !require_tokenizer(self->shared, error) ||
         !append_opening_text(self, input_of(prompt), error))
         return false;
     const tokenizer_facts *facts = self->shared->facts;
@@ -233,7 +233,10 @@ static bool append_numbers(job *self, json_object *list, const char *name, json_
             continue;
         json_object *item = json_object_array_get_idx(list, i);
         int64_t id = json_object_get_int64(item);
-        if (!json_object_is_type(item, json_type_int))
+        // pandas turns integers into 7.0.
+        bool whole = json_object_is_type(item, json_type_double) &&
+                     json_object_get_double(item) == (double)id;
+        if (!whole && !json_object_is_type(item, json_type_int))
             return FAIL(error, OSP_ERROR_INPUT, "%s[%zu] is not an integer", name, i);
         bool ignored = id == NO_TARGET && numbers == &self->row->labels;
         if (!ignored && (id < 0 || id >= self->shared->vocabulary_size))
@@ -271,9 +274,8 @@ static bool encode_ids(job *self, json_object *ids, osp_error *error) {
 
 // ---- Conversations
 
-static bool load_template(job *self, osp_error *error) {
-    encoder *shared = self->shared;
-    if (!require_tokenizer(self, error))
+static bool load_shared_template(encoder *shared, osp_error *error) {
+    if (!require_tokenizer(shared, error))
         return false;
     pthread_mutex_lock(&shared->lock);
     if (!shared->template_sought) {
@@ -282,10 +284,14 @@ static bool load_template(job *self, osp_error *error) {
                                                      shared->words, &shared->template_fault);
     }
     pthread_mutex_unlock(&shared->lock);
-    if (shared->template_loaded)
-        return allow(&self->memory, shared->template.memory_bytes, error);
-    *error = shared->template_fault;
-    return false;
+    if (!shared->template_loaded)
+        *error = shared->template_fault;
+    return shared->template_loaded;
+}
+
+static bool load_template(job *self, osp_error *error) {
+    return load_shared_template(self->shared, error) &&
+           allow(&self->memory, self->shared->template.memory_bytes, error);
 }
 
 static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
@@ -483,7 +489,7 @@ bool encode_example(encoder_worker *worker, json_object *fields, int64_t max_len
 bool encode_piece(encoder_worker *worker, json_object *fields, bool first, bool last,
                   int64_t limit_bytes, encoded_row *row, osp_error *error) {
     job self = begin_job(worker, fields, limit_bytes, row);
-    bool ok = require_tokenizer(&self, error) &&
+    bool ok = require_tokenizer(self.shared, error) &&
               (first ? append_opening_text
                      : append_further_text)(&self, input_of(row_field(fields, "text")), error) &&
               (!last || append_eos(&self, error));
@@ -517,6 +523,10 @@ encoder *encoder_open(const char *folder, const tokenizer *shared, int64_t model
 
 void encoder_set_time(encoder *self, time_t now) {
     self->now = now;
+}
+
+bool encoder_check_chat(encoder *self, osp_error *error) {
+    return load_shared_template(self, error) && chat_template_choose(&self->template, false, error);
 }
 
 void encoder_close(encoder *self) {

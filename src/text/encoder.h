@@ -23,6 +23,8 @@ void encoder_close(encoder *self); // NULL is allowed
 // Some templates write today's date into each row. It is that of encoder_open unless set here: a
 // resumed run passes the time at which it first began, and so gets the same tokens.
 void encoder_set_time(encoder *self, time_t now);
+// Fails as a row of messages would without a tokenizer, or a chat template that can be parsed.
+bool encoder_check_chat(encoder *self, osp_error *error);
 
 encoder_worker *encoder_worker_open(encoder *shared, osp_error *error);
 void encoder_worker_close(encoder_worker *worker); // NULL is allowed

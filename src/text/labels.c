@@ -50,6 +50,7 @@ static size_t find_end(const rendered_chat *chat, const chat_tokens *tokens, tur
                        bool *stops) {
     size_t reach = skip_blanks(chat, span.end, chat->whole.text.size);
     size_t last = span.content_end > span.begin ? span.content_end - 1 : span.begin;
+    size_t closed = trim_blanks(chat, span.content_end, span.end);
     *stops = true;
     for (int64_t i = first_token_past(chat, tokens, last); i < tokens->count; i++) {
         byte_range token = token_bytes(chat, tokens, i);
@@ -57,13 +58,12 @@ static size_t find_end(const rendered_chat *chat, const chat_tokens *tokens, tur
             break;
         if (chat_template_stops_at(chat->template, tokens->ids[i]))
             return token.end;
-        if (token.begin >= span.content_end &&
-            token.end >= trim_blanks(chat, span.content_end, span.end) && token.begin < span.end &&
+        if (token.begin >= span.content_end && token.end >= closed && token.begin < span.end &&
             tokenizer_is_special(tokens->words, tokens->ids[i]))
             return token.end;
     }
     *stops = false;
-    return trim_blanks(chat, span.content_end, span.end);
+    return closed;
 }
 
 bool label_turns(const rendered_chat *chat, const chat_tokens *tokens) {

@@ -9,6 +9,7 @@ typedef struct tokenizer_worker tokenizer_worker;
 
 enum {
     TOKEN_NONE = -1,
+    EOS_ID_LIMIT = 32,                    // that a model's eos_token_id may list
     TOKENIZER_TEXT_LIMIT_BYTES = 1 << 28, // of one text to encode
     // A worker holds at most TOKENIZER_WORKER_BYTES, and while it encodes a text, this much more
     // for each of the text's bytes, ids and offsets included. A text that would need more, because
@@ -40,14 +41,13 @@ typedef struct {
 } tokenizer_facts;
 
 // Reads tokenizer.json, else tokenizer.model, else vocab.json with merges.txt. A folder with none
-// of them is no error: *loaded is then NULL.
-bool tokenizer_load(const char *folder, tokenizer **loaded, osp_error *error);
+// of them is no error: *loaded is then NULL. Gives up, with OSP_ERROR_BUDGET, as soon as the
+// tables alone are known to need more than `limit_bytes`.
+bool tokenizer_load(const char *folder, int64_t limit_bytes, tokenizer **loaded, osp_error *error);
 void tokenizer_free(tokenizer *self); // NULL is allowed
 const tokenizer_facts *tokenizer_describe(const tokenizer *self);
 // Whether decoding with `skip_special` leaves the id out.
 bool tokenizer_is_special(const tokenizer *self, int32_t id);
-// The id of the vocabulary entry or added token that is spelled `text`, or TOKEN_NONE.
-int32_t tokenizer_find(const tokenizer *self, const char *text, size_t bytes);
 
 // ---- Encoding
 

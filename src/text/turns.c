@@ -23,8 +23,10 @@ static bool render(rendered_chat *self, int64_t count, const buffer *origins, bo
         .add_generation_prompt = prompt,
         .now = self->now,
         .limit_bytes = memory->limit_bytes - memory->held_bytes,
+        .spent_steps = self->spent_steps,
     };
     bool ok = jinja_render(self->variant->parsed, &input, output, error);
+    self->spent_steps = output->spent_steps;
     return allow_briefly(memory, output->peak_bytes, error) &&
            (ok || FAIL_WITHIN(error, "the chat template in %s", self->variant->file));
 }
@@ -78,7 +80,8 @@ static bool find_tail(rendered_chat *self, int64_t count, bool prompt, buffer *t
     buffer_truncate(tail, 0);
     buffer_append(tail, buffer_text(&part.text) + start, part.text.size - start);
     jinja_output_free(&part);
-    if (fault.status == OSP_ERROR_BUDGET || fault.status == OSP_ERROR_SYSTEM) {
+    if (fault.status == OSP_ERROR_BUDGET || fault.status == OSP_ERROR_SYSTEM ||
+        (fault.status && self->spent_steps == JINJA_BASE_STEPS)) {
         *error = fault;
         return false;
     }

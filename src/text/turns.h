@@ -12,6 +12,7 @@ typedef struct {
     const conversation *talk;
     time_t now;
     allowance *memory;
+    int64_t spent_steps; // by all renderings so far
     jinja_output whole;
     buffer outside; // byte_range: what users and tools wrote
     buffer turns;   // turn

@@ -344,6 +344,16 @@ bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *to
     return true;
 }
 
+static bool counters_can_go_on(json_object *state) {
+    static const char *const keys[] = {"steps", "skipped_in_a_row", "hysteresis_left",
+                                       "clean_steps"};
+    for (int i = 0; i < COUNT_OF(keys); i++)
+        if (integer_in(state, keys[i]) < INT64_MIN / 2 ||
+            integer_in(state, keys[i]) > INT64_MAX / 2)
+            return false;
+    return true;
+}
+
 static bool check_same_run(const run_state *run, json_object *state, uint64_t frozen,
                            osp_error *error) {
     if (!check_format(state, error))
@@ -353,6 +363,8 @@ static bool check_same_run(const run_state *run, json_object *state, uint64_t fr
         return FAIL(error, OSP_ERROR_INPUT,
                     "%s needs 0 <= updates <= steps, and a loss_scale above 0",
                     file_names[FILE_STATE]);
+    if (!counters_can_go_on(state))
+        return FAIL(error, OSP_ERROR_INPUT, "%s has a count past 2^62", file_names[FILE_STATE]);
     if (run->data_hash && !agrees_on(state, "data", run->data_hash))
         return FAIL(error, OSP_ERROR_INPUT,
                     "the training data has changed since it was saved: its rows, their order, or "

@@ -59,7 +59,7 @@ static void print_stored(const dataset_source *source, dataset_facts *facts, osp
 int main(int count, char **words) {
     osp_error error = {0};
     tokenizer *vocabulary = NULL;
-    if (count != 7 || !tokenizer_load(words[2], &vocabulary, &error))
+    if (count != 7 || !tokenizer_load(words[2], INT64_MAX, &vocabulary, &error))
         return fprintf(stderr, "%s\n", error.message), 2;
     dataset_source source = {
         .rows = &(osp_rows){.path = words[3]},

@@ -117,7 +117,7 @@ int main(int argc, char **argv) {
     tokenizer *loaded = NULL;
     tokenizer_worker *worker;
     before_bytes = status_bytes("VmRSS:");
-    check(argc == 2 && tokenizer_load(argv[1], &loaded, &error));
+    check(argc == 2 && tokenizer_load(argv[1], INT64_MAX, &loaded, &error));
     if (!loaded)
         return puts("null") < 0;
     json_object *reply = json_object_new_object(), *request;
@@ -126,7 +126,7 @@ int main(int argc, char **argv) {
     check(tokenizer_worker_create(loaded, &worker, &error));
     json_stream requests = json_stream_begin(stdin, "requests");
     for (; json_stream_peek(&requests) != EOF; json_object_put(request)) {
-        check(json_stream_value(&requests, JSON_STRING_LIMIT_BYTES, &request, &error));
+        check(json_stream_value(&requests, JSON_VALUE_LIMIT_BYTES, &request, &error));
         reply = json_object_new_object();
         if (json_object_object_get(request, "text"))
             encode(worker, request, reply);

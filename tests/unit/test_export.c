@@ -111,15 +111,14 @@ static checksum write_file(io_queue *queue, const char *path) {
     return sum;
 }
 
-static void reads_back_metadata_and_any_type(void **state) {
+static void reads_back_any_type_past_the_metadata(void **state) {
     path_text path = path_join(*state, "state.safetensors");
     osp_error error;
     io_queue *queue = io_open(&io_system_calls, NULL, &error);
     write_file(queue, path.text);
     io_close(queue);
     weights *index = weights_open_file(path.text, &error);
-    assert_string_equal(weights_metadata(index, "step"), "7\n\"");
-    assert_null(weights_metadata(index, "pt"));
+    assert_int_equal(weights_count(index), COUNT_OF(tensors));
     assert_int_equal(weights_find_form(index, &tensors[1], &error)->offset, IO_ALIGNMENT + 20000);
     assert_null(weights_find(index, tensors[1].name, 1, 7, true, &error));
     assert_true(weights_has(index, "model.last") && !weights_has(index, "las"));
@@ -156,7 +155,7 @@ int main(void) {
         scratch_test(a_failure_leaves_no_folder),
         scratch_test(a_failure_spares_the_earlier_export),
         scratch_test(a_crash_leaves_no_config_without_its_weights),
-        scratch_test(reads_back_metadata_and_any_type),
+        scratch_test(reads_back_any_type_past_the_metadata),
         scratch_test(a_checksum_finds_a_flipped_bit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

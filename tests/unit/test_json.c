@@ -47,19 +47,14 @@ static void refuses_broken_text(void **state) {
 static bool walk(const char *text, buffer *seen, osp_error *error) {
     FILE *file = fmemopen((void *)text, strlen(text), "r");
     json_stream stream = json_stream_begin(file, "f.json");
-    buffer key = {0};
-    bool more = true, ok = json_stream_enter(&stream, '{', error);
-    while (ok && (ok = json_stream_next(&stream, '}', &more, error)) && more) {
-        json_object *value = NULL;
-        ok = json_stream_key(&stream, &key, error) && json_stream_value(&stream, 20, &value, error);
-        if (ok)
-            buffer_format(seen, "%s=%s;", key.data, stream.text.data);
-        json_object_put(value);
-    }
-    buffer_free(&key);
+    json_walk object = {.bracket = '{'};
+    for (json_object *value = NULL;
+         json_stream_item(&stream, &object, error) && json_stream_value(&stream, 20, &value, error);
+         json_object_put(value))
+        buffer_format(seen, "%s=%s;", stream.key.data, stream.text.data);
     json_stream_end(&stream);
     fclose(file);
-    return ok;
+    return object.done;
 }
 
 static void streams_keys_and_values(void **state) {
@@ -76,7 +71,9 @@ static void names_the_line(void **state) {
     (void)state;
     const char *cases[][2] = {
         {"{\"a\":1\n\"b\":2}", "f.json: line 2: invalid JSON: expected ',' or '}'"},
-        {"{\"a\":1,\n}", "f.json: line 2: invalid JSON: expected a string"},
+        {"{\"a\":1,\n}", "f.json: line 2: invalid JSON: a comma follows the last item"},
+        {"{\"a\":[1,\n]}", "f.json: line 2: invalid JSON: a comma follows the last item"},
+        {"{\n// a\n}", "f.json: line 2: invalid JSON: comments are not allowed"},
         {"{\n\"a\":[1,\nx,\n2]}", "f.json: line 3: invalid JSON: unexpected character"},
         {"{\"\xff\":1}", "f.json: line 1: invalid JSON: the text is not UTF-8"},
         {"{\"a\":\"01234567890123456789\"}", "f.json: line 1: a value is longer than 20 B"},

@@ -23,15 +23,12 @@ static tokenizer *load(const char *folder) {
     assert_true(out && fputs(file, out) >= 0 && !fclose(out));
     tokenizer *loaded;
     osp_error error;
-    assert_true(tokenizer_load(folder, &loaded, &error));
+    assert_true(tokenizer_load(folder, INT64_MAX, &loaded, &error));
     return loaded;
 }
 
 static void tokens_are_looked_up(void **state) {
     tokenizer *loaded = load(*state);
-    assert_int_equal(tokenizer_find(loaded, "ab", 2), AB);
-    assert_int_equal(tokenizer_find(loaded, "<new>", 5), ADDED);
-    assert_int_equal(tokenizer_find(loaded, "ba", 2), TOKEN_NONE);
     for (int32_t id = -2; id < 10; id++)
         assert_int_equal(tokenizer_is_special(loaded, id), id == END);
     tokenizer_free(loaded);

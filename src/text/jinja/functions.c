@@ -55,6 +55,7 @@ static value strftime_now(run *self, const arguments *given) {
     size_t room_bytes = 16 * (size_t)format.count + 64;
     char *pattern = memcpy(run_take(self, format.count + 1, 1), format.text, format.count);
     char *text = run_take(self, room_bytes, 1);
+    run_spend(self, 100);
     struct tm local;
     locale_t english = localtime_r(&self->now, &local) ? newlocale(LC_ALL_MASK, "C", NULL) : NULL;
     if (!english)

@@ -12,6 +12,7 @@
 typedef struct jinja_template jinja_template;
 
 enum { JINJA_SOURCE_LIMIT_BYTES = 256 * 1024, JINJA_TREE_LIMIT_BYTES = 2 << 20 };
+enum { JINJA_BASE_STEPS = 1 << 25 }; // a fraction of a second
 
 jinja_template *jinja_parse(const char *source, size_t bytes, osp_error *error);
 void jinja_free(jinja_template *self); // NULL is allowed
@@ -33,6 +34,7 @@ typedef struct {
     bool add_generation_prompt;
     time_t now;
     int64_t limit_bytes; // passing it is an OSP_ERROR_BUDGET
+    int64_t spent_steps; // of the base steps, by earlier renderings of the same row
 } jinja_input;
 
 // What one pass of a `for` loop over messages wrote, or what a generation tag encloses.
@@ -48,6 +50,7 @@ typedef struct {
     buffer origins; // a text_origin for each byte of the text, as uint8_t
     buffer spans;   // jinja_span; none is empty
     int64_t peak_bytes, held_bytes;
+    int64_t spent_steps; // the input's, and what this took beyond what its messages earned
 } jinja_output;
 
 bool jinja_render(const jinja_template *self, const jinja_input *input, jinja_output *output,

@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+enum { NAME_LIMIT_BYTES = 256 }; // comparing two names counts as one step
+
 static const char digits[] = "0123456789";
 static const char name_characters[] =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_0123456789";
@@ -199,6 +201,8 @@ static void read_within_tag(lexer *self) {
         read_string(self);
     } else if (strchr(digits, *start)) {
         read_number(self);
+    } else if (name_bytes > NAME_LIMIT_BYTES) {
+        REFUSE(self->run, "a name is longer than %d bytes", NAME_LIMIT_BYTES);
     } else if (name_bytes) {
         move_to(self, start + name_bytes);
         emit(self, LEXEME_NAME, string_value(start, name_bytes));

@@ -488,8 +488,9 @@ static bool parse_template(parser *self, const char *source, size_t bytes) {
 }
 
 jinja_template *jinja_parse(const char *source, size_t bytes, osp_error *error) {
-    parser self = {
-        .run = {.error = error, .steps_left = 1 << 25, .limit_bytes = JINJA_TREE_LIMIT_BYTES}};
+    parser self = {.run = {.error = error,
+                           .steps_left = JINJA_BASE_STEPS,
+                           .limit_bytes = JINJA_TREE_LIMIT_BYTES}};
     bool ok = parse_template(&self, source, bytes);
     buffer_free(&self.run.text);
     buffer_free(&self.run.origins);

@@ -8,6 +8,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+enum { FORMAT_STEPS = 10 }; // of a call of snprintf
+
 void write_bytes(run *self, const char *text, size_t bytes, text_origin origin) {
     if (!bytes)
         return;
@@ -54,7 +56,7 @@ static void write_float(run *self, double real) {
         write_literal(self, isnan(real) ? "nan" : real < 0 ? "-inf" : "inf");
         return;
     }
-    run_spend(self, 200);
+    run_spend(self, 60 * (size_t)FORMAT_STEPS);
     int digits = 1;
     while (digits < 17 && decimal_parse(decimal_round(real, digits).text, NULL) != real)
         digits++;
@@ -76,6 +78,7 @@ static void write_number(run *self, value number) {
         return;
     }
     char text[24];
+    run_spend(self, FORMAT_STEPS);
     snprintf(text, sizeof text, "%" PRId64, number.integer);
     write_literal(self, text);
 }
@@ -94,6 +97,7 @@ static void write_escaped(run *self, value string, escaper *needs_escape, int se
         bytes = read_character(string, at, &code);
         if (!needs_escape(code, setting, escape))
             continue;
+        run_spend(self, FORMAT_STEPS);
         write_string(self, substring(string, plain, at));
         write_bytes(self, escape, strlen(escape), origin_at(string, at));
         plain = at + bytes;
@@ -218,6 +222,7 @@ static void write_json(run *self, value v, const json_style *style, int level);
 static void write_json_break(run *self, const json_style *style, int level) {
     if (style->indent.kind == VALUE_NONE)
         return;
+    run_spend(self, (size_t)level);
     write_literal(self, "\n");
     while (level--)
         write_string(self, style->indent);

@@ -2,7 +2,7 @@
 #include "base/sizes.h"
 #include "text/jinja/syntax.h"
 
-enum { BASE_STEPS = 1 << 25 }; // a fraction of a second
+enum { STEPS_PER_MESSAGE = 4096, SPANS_PER_MESSAGE = 256 };
 
 typedef struct {
     value name, content;
@@ -26,6 +26,7 @@ typedef struct {
     buffer variables, spans;
     scope *innermost;
     int64_t scopes_opened;
+    int64_t spans_left;     // finding the turns searches the text for each
     int captures;           // while there is one, what is written is not yet the output
     int64_t message_number; // of the message that the outermost loop over messages is at, or 0
 } renderer;
@@ -302,6 +303,9 @@ static value evaluate(renderer *self, const node *expression) {
 static void note_span(renderer *self, size_t begin, bool generation) {
     if (self->captures || begin == self->run.text.size)
         return;
+    if (!self->spans_left--)
+        REJECT(&self->run, "the template writes each message more than %d times",
+               SPANS_PER_MESSAGE);
     jinja_span *span = run_extend(&self->run, &self->spans, sizeof *span);
     *span = (jinja_span){begin, self->run.text.size, self->message_number - 1, generation};
 }
@@ -414,7 +418,7 @@ static value messages_value(run *owner, const jinja_input *input) {
     size_t count = (size_t)input->message_count;
     value *messages = take_values(owner, count);
     for (size_t i = 0; i < count; i++) {
-        owner->steps_left += 4096;
+        owner->steps_left += STEPS_PER_MESSAGE;
         messages[i] = value_from_json(owner, json_object_array_get_idx(input->messages, i),
                                       input->origins[i]);
         messages[i].message_number = (int64_t)i + 1;
@@ -443,15 +447,20 @@ static bool render(renderer *self, const jinja_template *parsed, const jinja_inp
 
 bool jinja_render(const jinja_template *self, const jinja_input *input, jinja_output *output,
                   osp_error *error) {
-    renderer state = {.run = {.error = error,
-                              .steps_left = BASE_STEPS,
+    renderer state = {.spans_left = SPANS_PER_MESSAGE * (input->message_count + 1),
+                      .run = {.error = error,
+                              .steps_left = JINJA_BASE_STEPS - input->spent_steps,
                               .limit_bytes = input->limit_bytes,
                               .now = input->now}};
     bool ok = render(&state, self, input);
     run_free_blocks(state.run.blocks);
     buffer_free(&state.variables);
-    *output = (jinja_output){state.run.text, state.run.origins, state.spans, state.run.used_bytes,
-                             (int64_t)(2 * state.run.text.capacity + state.spans.capacity)};
+    *output = (jinja_output){state.run.text,
+                             state.run.origins,
+                             state.spans,
+                             state.run.used_bytes,
+                             (int64_t)(2 * state.run.text.capacity + state.spans.capacity),
+                             max64(input->spent_steps, JINJA_BASE_STEPS - state.run.steps_left)};
     return ok;
 }
 

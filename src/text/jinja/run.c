@@ -25,9 +25,10 @@ void run_fail(run *self, osp_status status, const char *format, ...) {
 }
 
 void run_spend(run *self, size_t steps) {
-    if (steps > (size_t)self->steps_left)
+    bool too_many = steps > (size_t)self->steps_left;
+    self->steps_left = too_many ? 0 : self->steps_left - (int64_t)steps;
+    if (too_many)
         REJECT(self, "the template does too much work, or writes too much");
-    self->steps_left -= (int64_t)steps;
 }
 
 void run_enter(run *self) {

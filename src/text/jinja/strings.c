@@ -430,6 +430,7 @@ value call_string_method(run *self, value string, value name, const arguments *g
     const string_method *found = find_method(name);
     if (!found)
         REFUSE(self, "the string method '%.*s' is not supported", TEXT_OF(name));
+    run_spend(self, (size_t)(found - methods));
     if (found->parameters)
         check_arguments(self, name, given, found->parameters);
     return found->call(self, string, given, found->variant);

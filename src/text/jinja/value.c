@@ -92,13 +92,6 @@ value value_from_json(run *self, json_object *json, text_origin origin) {
     }
 }
 
-value pair_value(run *self, value first, value second) {
-    value *items = take_values(self, 2);
-    items[0] = first;
-    items[1] = second;
-    return items_value(VALUE_TUPLE, items, 2);
-}
-
 value dict_value(run *self, value *pairs, size_t count) {
     value dict = items_value(VALUE_DICT, pairs, 0);
     for (size_t i = 0; i < count; i++) {

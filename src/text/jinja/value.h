@@ -134,7 +134,6 @@ int64_t expect_integer(run *self, value v);
 
 value *take_values(run *self, size_t count);
 value value_from_json(run *self, json_object *json, text_origin origin);
-value pair_value(run *self, value first, value second);
 // A later pair replaces the value of an earlier one with the same key. Reuses `pairs`.
 value dict_value(run *self, value *pairs, size_t count);
 const value *dict_find(run *self, value dict, value key);

@@ -1,5 +1,6 @@
 #include "text/tokenizer/added.h"
 
+#include "base/utf8.h"
 #include "text/tokenizer/characters.h"
 
 #include <stdlib.h>
@@ -38,10 +39,12 @@ static const added_token *first_from(const added_token *low, const added_token *
 }
 
 // The sorted list serves as a trie: each byte narrows the range of tokens that still fit.
-static const added_token *longest_prefix(const added_set *set, const char *text, size_t bytes) {
+static const added_token *longest_prefix(const added_search *self, const char *text, size_t bytes) {
+    const added_set *set = self->set;
     const added_token *low = BUFFER_ITEMS(&set->tokens, added_token), *longest = NULL;
     const added_token *high = low + BUFFER_COUNT(&set->tokens, added_token);
-    for (size_t depth = 0; depth < bytes && low < high; depth++) {
+    for (size_t depth = 0; depth < bytes && low < high && matcher_spend(self->matching, 1);
+         depth++) {
         low = first_from(low, high, depth, (uint8_t)text[depth]);
         high = first_from(low, high, depth, (uint8_t)text[depth] + 1);
         if (low < high && low->bytes == depth + 1)
@@ -66,7 +69,7 @@ static bool is_word_character(const char *text) {
 }
 
 static size_t previous_character(const char *text, size_t at) {
-    while (is_continuation(text[--at]))
+    while (utf8_is_continuation(text[--at]))
         continue;
     return at;
 }
@@ -114,7 +117,7 @@ bool added_search_next(added_search *self) {
     size_t bytes = self->set->tokens.size ? self->text->bytes : 0;
     for (size_t at = self->position; at < bytes;) {
         const added_token *token = self->set->first_bytes[(uint8_t)text[at]]
-                                       ? longest_prefix(self->set, text + at, bytes - at)
+                                       ? longest_prefix(self, text + at, bytes - at)
                                        : NULL;
         if (!token) {
             at++;

@@ -1,5 +1,6 @@
 #include "text/tokenizer/bpe.h"
 
+#include "base/random.h"
 #include "text/tokenizer/characters.h"
 
 #include <string.h>
@@ -27,7 +28,7 @@ bool bpe_add_rule(bpe_model *self, merge_rule rule, osp_error *error) {
 static merge_rule *find_rule(const bpe_model *self, int32_t left, int32_t right) {
     merge_rule *slots = TABLE_ITEMS(&self->rules, merge_rule);
     uint64_t count = (uint64_t)TABLE_COUNT(&self->rules, merge_rule);
-    uint64_t hash = (uint64_t)left * 0x9e3779b97f4a7c15 ^ (uint64_t)right * 0xc2b2ae3d27d4eb4f;
+    uint64_t hash = random_derive(self->tokens->seed, (uint64_t)left << 32 | (uint64_t)right);
     uint64_t at = (hash >> 32) * count >> 32;
     while (slots[at].rank && (slots[at].left != left || slots[at].right != right))
         at = at + 1 < count ? at + 1 : 0;
@@ -65,14 +66,23 @@ static void note_marker_join(bpe_model *self, const merge_rule *rule) {
         self->joins_marker[(uint8_t)vocabulary_text(self->tokens, rule->left)[left->bytes - 1]] = 1;
 }
 
+static int64_t slots_for(int64_t rules) {
+    return rules * 5 / 3 + 1;
+}
+
+int64_t bpe_finishing_bytes(const bpe_model *self) {
+    int64_t count = TABLE_COUNT(&self->listed, merge_rule);
+    return (count + slots_for(count)) * (int64_t)sizeof(merge_rule);
+}
+
 bool bpe_finish(bpe_model *self, vocabulary *tokens, osp_error *error) {
     self->tokens = tokens;
     self->token_count = vocabulary_size(tokens);
     self->cuts_at_markers = find_byte_tokens(self, tokens) && !self->byte_level &&
                             !self->whole_words &&
                             find_token(self, SPACE_MARKER, SPACE_MARKER_BYTES) != TOKEN_NONE;
-    int64_t count = TABLE_COUNT(&self->listed, merge_rule), slot_count = count * 5 / 3 + 1;
-    if (!table_reset(&self->rules, slot_count * (int64_t)sizeof(merge_rule), error))
+    int64_t count = TABLE_COUNT(&self->listed, merge_rule);
+    if (!table_reset(&self->rules, slots_for(count) * (int64_t)sizeof(merge_rule), error))
         return false;
     for (int64_t i = 0; i < count; i++) {
         const merge_rule *rule = &TABLE_ITEMS(&self->listed, merge_rule)[i];

@@ -36,6 +36,8 @@ void bpe_free(bpe_model *self);
 bool bpe_add_rule(bpe_model *self, merge_rule rule, osp_error *error);
 // Once all rules are listed, and before any token is added. Marks the byte tokens.
 bool bpe_finish(bpe_model *self, vocabulary *tokens, osp_error *error);
+// What that will take, with the rules listed so far.
+int64_t bpe_finishing_bytes(const bpe_model *self);
 
 // The length of the text's first part that no merge can join to the rest. SentencePiece models
 // have no pre-tokenizer; this finds their words all the same, so that they can be cached.

@@ -8,10 +8,6 @@
 #define SPACE_MARKER "\xe2\x96\x81" // U+2581, SentencePiece's spelling of a space
 enum { SPACE_MARKER_BYTES = 3 };
 
-static inline bool is_continuation(char byte) {
-    return (byte & 0xc0) == 0x80;
-}
-
 static inline size_t character_bytes(char first) {
     uint8_t byte = (uint8_t)first;
     return byte < 0x80 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;

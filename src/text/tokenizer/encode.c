@@ -104,7 +104,8 @@ static bool run_stage(tokenizer_worker *self, int index, const piece *whole, siz
                       size_t end);
 
 static bool run_added(tokenizer_worker *self, int index, const added_set *set, const piece *text) {
-    added_search search = {.set = set, .text = text, .input = self->input};
+    added_search search = {
+        .set = set, .text = text, .input = self->input, .matching = &self->work.matching};
     size_t done = 0;
     for (; added_search_next(&search); done = search.taken.end)
         if (!run_stage(self, index + 1, text, done, search.taken.begin) ||
@@ -203,7 +204,8 @@ bool tokenizer_encode(tokenizer_worker *worker, const tokenizer_input *input, bu
     release_arrays(worker, ok && allowed_bytes - worker->work.allowance_bytes <= KEPT_BYTES);
     if (worker->work.matching.fault)
         return FAIL(error, OSP_ERROR_INPUT,
-                    "the tokenizer's regular expression backtracks too much on this text");
+                    "the tokenizer's search for its patterns or added tokens backtracks too much "
+                    "on this text");
     if (worker->work.allowance_bytes < 0)
         return FAIL(error, OSP_ERROR_INPUT,
                     "the tokenizer's normalizer makes this text too many times longer");

@@ -17,7 +17,6 @@ static bool normalize_token(tokenizer *self, pipeline_work *work, added_token *t
                             osp_error *error) {
     piece text = {.text = token->text, .bytes = token->bytes};
     bool ok = true;
-    matcher_begin(&work->matching, text.bytes);
     for (int i = 1; ok && text.bytes && self->stages.stages[i].kind != STAGE_ADDED_NORMALIZED; i++)
         ok = pipeline_rewrite(&self->stages, i, work, &text);
     if (!ok || work->matching.fault)
@@ -44,6 +43,7 @@ static bool list_added_token(tokenizer *self, pipeline_work *work, int32_t id, o
 static bool list_added_tokens(tokenizer *self, osp_error *error) {
     pipeline_work work = {.allowance_bytes = 128 * KIB};
     bool ok = matcher_create(&work.matching, error);
+    matcher_begin(&work.matching, (size_t)self->tokens.text.used_bytes);
     for (int32_t id = 0; ok && id < vocabulary_size(&self->tokens); id++)
         ok = list_added_token(self, &work, id, error);
     matcher_free(&work.matching);
@@ -82,8 +82,8 @@ static bool describe(const loader *self, osp_error *error) {
 static void measure(const loader *self) {
     tokenizer *result = self->result;
     size_t grown_bytes = result->added_raw.tokens.capacity + result->named.capacity +
-                         result->added_normalized.tokens.capacity + self->key.capacity +
-                         self->left.capacity + self->right.capacity;
+                         result->added_normalized.tokens.capacity + self->left.capacity +
+                         self->right.capacity;
     int64_t held_bytes = LIBRARY_BYTES + vocabulary_resident_bytes(&result->tokens) +
                          table_resident_bytes(&result->model.rules) + 3 * (int64_t)grown_bytes +
                          self->kept_bytes + 2 * self->passing_bytes + self->declared.used_bytes;
@@ -113,8 +113,8 @@ static bool load(loader *self, file_reader *read_format, osp_error *error) {
     return true;
 }
 
-bool tokenizer_load(const char *folder, tokenizer **loaded, osp_error *error) {
-    loader self = {.folder = folder};
+bool tokenizer_load(const char *folder, int64_t limit_bytes, tokenizer **loaded, osp_error *error) {
+    loader self = {.folder = folder, .limit_bytes = limit_bytes};
     file_reader *read_format = choose_format(&self);
     bool ok = buffer_check(&self.path, error) && (!read_format || load(&self, read_format, error));
     if (!ok)
@@ -124,7 +124,6 @@ bool tokenizer_load(const char *folder, tokenizer **loaded, osp_error *error) {
     json_object_put(self.sections);
     arena_unmap(&self.declared);
     buffer_free(&self.path);
-    buffer_free(&self.key);
     buffer_free(&self.left);
     buffer_free(&self.right);
     return ok;
@@ -151,8 +150,4 @@ const tokenizer_facts *tokenizer_describe(const tokenizer *self) {
 bool tokenizer_is_special(const tokenizer *self, int32_t id) {
     return id >= 0 && id < self->facts.vocabulary_size &&
            vocabulary_entry(&self->tokens, id)->flags & TOKEN_SPECIAL;
-}
-
-int32_t tokenizer_find(const tokenizer *self, const char *text, size_t bytes) {
-    return vocabulary_find(&self->tokens, text, bytes);
 }

@@ -30,6 +30,7 @@ typedef struct {
 typedef struct {
     tokenizer *result;
     const char *folder;
+    int64_t limit_bytes;
     json_object *settings;     // tokenizer_config.json, with special_tokens_map.json over it
     bool settings_list_tokens; // they have an added_tokens_decoder
     const char *family;        // the tokenizer's class; or ""
@@ -41,7 +42,7 @@ typedef struct {
     bool adds_bos, adds_eos;                        // for the formats that have no post-processor
     arena declared;                                 // declared_token
     json_stream stream;                             // the open file
-    buffer path, key, left, right;
+    buffer path, left, right;
     // Bounds on the heap: for what stays until loading ends, and for the largest passing value.
     int64_t kept_bytes, passing_bytes;
     int64_t passing_table_bytes; // of tables that are gone when loading ends
@@ -53,7 +54,9 @@ bool loader_has_file(loader *self, const char *name);
 typedef bool file_reader(loader *self, osp_error *error);
 // Opens the folder's file as self->stream for the reader.
 bool loader_read_file(loader *self, const char *name, file_reader *read, osp_error *error);
-// Calls `read` at each value of an object, with its key in self->key, or at each item of an array.
+// Refuses tables that, once finished, would take more than the limit.
+bool loader_check_memory(const loader *self, osp_error *error);
+// Calls `read` at each value of an object, with its key in the stream, or at each item of an array.
 bool loader_walk(loader *self, char bracket, file_reader *read, osp_error *error);
 // Walks the object that is the whole of a file.
 bool loader_read_object(loader *self, const char *name, file_reader *read, osp_error *error);

@@ -10,8 +10,8 @@ static const char qwen2_words[] = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\
 static bool read_token(loader *self, osp_error *error) {
     int64_t id;
     return loader_read_id(self, &id, error) &&
-           (vocabulary_set(&self->result->tokens, id, buffer_text(&self->key), self->key.size,
-                           error) ||
+           (vocabulary_set(&self->result->tokens, id, buffer_text(&self->stream.key),
+                           self->stream.key.size, error) ||
             loader_locate(self, error));
 }
 
@@ -61,17 +61,16 @@ static bool read_merge(loader *self, osp_error *error) {
     if (json_stream_peek(stream) != '[')
         return json_stream_string(stream, &self->left, error) && add_spaced_merge(self, error);
     buffer *parts[] = {&self->left, &self->right};
-    bool more;
-    if (!json_stream_enter(stream, '[', error))
-        return false;
-    for (int i = 0; i <= COUNT_OF(parts); i++) {
-        if (!json_stream_next(stream, ']', &more, error))
-            return false;
-        if (more != (i < COUNT_OF(parts)))
+    json_walk walk = {.bracket = '['};
+    int count = 0;
+    while (json_stream_item(stream, &walk, error)) {
+        if (count == COUNT_OF(parts))
             return fail_merge(self, error);
-        if (more && !json_stream_string(stream, parts[i], error))
+        if (!json_stream_string(stream, parts[count++], error))
             return false;
     }
+    if (count < COUNT_OF(parts) || !walk.done)
+        return walk.done && fail_merge(self, error);
     size_t left_bytes = self->left.size;
     buffer_append(&self->left, self->right.data, self->right.size);
     return add_merge(self, left_bytes, error);
@@ -88,7 +87,7 @@ static bool read_merges(loader *self, osp_error *error) {
     // A tool that sorts keys puts them first; come back later.
     self->early_merges_offset = ftello(self->stream.file);
     self->early_merges_line = self->stream.line;
-    return loader_walk(self, '[', loader_skip_value, error);
+    return loader_skip_value(self, error);
 }
 
 static bool read_early_merges(loader *self, osp_error *error) {
@@ -107,6 +106,9 @@ static bool read_model_part(loader *self, osp_error *error) {
         return read_merges(self, error);
     if (!loader_key_is(self, "vocab"))
         return loader_keep_value(self, self->sections, error);
+    if (has_vocabulary(self))
+        return FAIL(error, OSP_ERROR_INPUT, "\"vocab\" is given twice") ||
+               loader_locate(self, error);
     if (json_stream_peek(&self->stream) == '[')
         return refuse_model("Unigram", error) || loader_locate(self, error);
     return loader_walk(self, '{', read_token, error) &&
@@ -158,18 +160,32 @@ bool read_tokenizer_json(loader *self, osp_error *error) {
 
 // ---- vocab.json and merges.txt
 
+// Puts a line in self->left, without the blanks at its end. False at the end of the file. A line
+// that is too long is cut, and so fails as a merge that the vocabulary lacks.
+static bool read_line(loader *self) {
+    FILE *file = self->stream.file;
+    buffer *line = &self->left;
+    int c;
+    buffer_truncate(line, 0);
+    while ((c = getc_unlocked(file)) != EOF && c != '\n' && c != '\r' &&
+           line->size < 2 * (size_t)TOKEN_LIMIT_BYTES)
+        buffer_append_byte(line, (char)c);
+    if (c == '\r' && (c = getc_unlocked(file)) != '\n')
+        ungetc(c, file);
+    bool found = c != EOF || line->size;
+    while (line->size && (line->data[line->size - 1] == ' ' || line->data[line->size - 1] == '\t'))
+        buffer_truncate(line, line->size - 1);
+    return found;
+}
+
 static bool read_merge_lines(loader *self, osp_error *error) {
     json_stream *stream = &self->stream;
-    char line[TOKEN_LIMIT_BYTES + 4]; // a longer one fails as a merge that the vocabulary lacks
-    for (; fgets(line, sizeof line, stream->file); stream->line++) {
-        size_t bytes = strlen(line);
-        while (bytes && strchr(" \t\r\n", line[bytes - 1]))
-            bytes--;
-        if (!bytes || !strncmp(line, "#version", strlen("#version")))
-            continue;
-        buffer_truncate(&self->left, 0);
-        buffer_append(&self->left, line, bytes);
-        if (!add_spaced_merge(self, error))
+    for (; read_line(self); stream->line++) {
+        if (!buffer_check(&self->left, error))
+            return false;
+        bool is_merge =
+            self->left.size && strncmp(self->left.data, "#version", strlen("#version")) != 0;
+        if (is_merge && !(add_spaced_merge(self, error) && loader_check_memory(self, error)))
             return false;
     }
     if (ferror(stream->file))

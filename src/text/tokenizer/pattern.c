@@ -8,6 +8,8 @@
 // PCRE2's own \s also takes U+180E, which Unicode no longer counts as white space.
 #define WHITE_SPACE "\\t-\\r\\x{85}\\p{Z}"
 
+enum { STEPS_PER_BYTE = 256, BASE_STEPS = 1 << 20 };
+
 // Each translate function returns how much it read, or 0 for syntax with no faithful translation.
 
 static size_t translate_property(const char *at, buffer *out) {
@@ -50,7 +52,8 @@ static size_t translate_class(const char *begin, buffer *out) {
             length = 0;
         else if (*at == '[' || *at == ']')
             depth += *at == '[' ? 1 : -1;
-        else if (*at == '-' && (strchr("[]", at[1]) || strchr("[]", at[-1])) && at[-2] != '\\')
+        else if (*at == '-' && (strchr("[]", at[1]) || strchr("[]", at[-1])) &&
+                 (at == begin + 1 || at[-2] != '\\'))
             buffer_append_text(out, "\\-"); // no range, although its bracket goes
         else
             buffer_append(out, at, 1);
@@ -86,7 +89,8 @@ static bool translate(const char *expression, buffer *out, osp_error *error) {
 static bool compile(pattern *self, const buffer *translated, osp_error *error) {
     int fault;
     size_t offset;
-    uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    uint32_t options =
+        PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C | PCRE2_USE_OFFSET_LIMIT;
     self->regex = pcre2_compile((PCRE2_SPTR)buffer_text(translated), translated->size, options,
                                 &fault, &offset, NULL);
     if (!self->regex && fault == PCRE2_ERROR_HEAP_FAILED)
@@ -134,9 +138,35 @@ void matcher_free(matcher *self) {
 }
 
 void matcher_begin(matcher *self, size_t text_bytes) {
-    self->fault = 0;
-    pcre2_set_match_limit(self->context,
-                          (uint32_t)min64(MIB + 16 * (int64_t)text_bytes, UINT32_MAX));
+    self->fault = false;
+    self->steps_left = BASE_STEPS + STEPS_PER_BYTE * (int64_t)text_bytes;
+}
+
+// Seeks a match that begins within `starts`, both ends included, with `steps` for each such place.
+static int try_regex(const pattern *self, const matcher *state, const char *text, size_t bytes,
+                     byte_range starts, int64_t steps) {
+    pcre2_set_match_limit(state->context, (uint32_t)min64(steps, UINT32_MAX));
+    pcre2_set_offset_limit(state->context, starts.end);
+    return pcre2_match(self->regex, (PCRE2_SPTR)text, bytes, starts.begin, PCRE2_NO_UTF_CHECK,
+                       state->data, state->context);
+}
+
+// PCRE2 counts steps afresh at each place, and does not tell how many it took. So a search gets
+// few; and if they do not do, each place is tried alone with more and more, which are paid for.
+static int run_regex(const pattern *self, matcher *state, const char *text, size_t bytes,
+                     size_t from) {
+    int outcome =
+        try_regex(self, state, text, bytes, (byte_range){from, PCRE2_UNSET}, STEPS_PER_BYTE);
+    if (outcome != PCRE2_ERROR_MATCHLIMIT)
+        return outcome;
+    for (size_t at = from;; at += character_bytes(text[at])) {
+        int64_t steps = STEPS_PER_BYTE;
+        do
+            outcome = try_regex(self, state, text, bytes, (byte_range){at, at}, steps);
+        while (outcome == PCRE2_ERROR_MATCHLIMIT && matcher_spend(state, steps *= 4));
+        if (outcome != PCRE2_ERROR_NOMATCH || at == bytes)
+            return outcome;
+    }
 }
 
 static bool search(const pattern *self, matcher *state, const char *text, size_t bytes, size_t from,
@@ -147,13 +177,10 @@ static bool search(const pattern *self, matcher *state, const char *text, size_t
             *match = (byte_range){found - text, found - text + self->literal_bytes};
         return found;
     }
-    int outcome = pcre2_match(self->regex, (PCRE2_SPTR)text, bytes, from, PCRE2_NO_UTF_CHECK,
-                              state->data, state->context);
-    if (outcome < 0) {
-        if (outcome != PCRE2_ERROR_NOMATCH)
-            state->fault = outcome;
+    int outcome = run_regex(self, state, text, bytes, from);
+    state->fault |= outcome < PCRE2_ERROR_NOMATCH;
+    if (outcome < 0)
         return false;
-    }
     const size_t *found = pcre2_get_ovector_pointer(state->data);
     *match = (byte_range){found[0], found[1]};
     return true;

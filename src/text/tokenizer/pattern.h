@@ -20,13 +20,20 @@ int64_t pattern_resident_bytes(const pattern *self);
 typedef struct {
     pcre2_match_data *data;
     pcre2_match_context *context;
-    int fault; // PCRE2's error code, once a search has been given up
+    int64_t steps_left;
+    bool fault; // a search has been given up
 } matcher;
 
 bool matcher_create(matcher *self, osp_error *error);
 void matcher_free(matcher *self);
-// Clears the fault, and allows each search steps in proportion to the text.
+// Clears the fault, and allows all searches together steps in proportion to the text.
 void matcher_begin(matcher *self, size_t text_bytes);
+
+static inline bool matcher_spend(matcher *self, int64_t steps) {
+    self->steps_left -= steps;
+    self->fault |= self->steps_left < 0;
+    return !self->fault;
+}
 
 // Moves `match` to the next match. To begin, pass PATTERN_START.
 #define PATTERN_START ((byte_range){SIZE_MAX, 0})

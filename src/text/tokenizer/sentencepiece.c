@@ -36,7 +36,7 @@ typedef struct {
     arena ranks; // uint32_t by id; 0 for a piece that takes no part in merges
     uint64_t algorithm, bos, eos;
     bool space_as_suffix, character_map, dummy_prefix, remove_spaces, escape_spaces;
-} model_file;
+} proto_reader;
 
 // ---- The wire format
 
@@ -46,14 +46,14 @@ typedef struct {
     int64_t end;
 } field;
 
-static int read_byte(model_file *self) {
+static int read_byte(proto_reader *self) {
     int byte = getc_unlocked(self->file);
     self->position++;
     self->broken |= byte == EOF;
     return byte == EOF ? 0 : byte;
 }
 
-static uint64_t read_number(model_file *self) {
+static uint64_t read_number(proto_reader *self) {
     uint64_t value = 0;
     for (int shift = 0; shift < 64; shift += 7) {
         int byte = read_byte(self);
@@ -67,7 +67,7 @@ static uint64_t read_number(model_file *self) {
 
 // Passes what is left of `current`, which begins zeroed, and reads the head of the next field of a
 // message. False at the message's end, and once the file is broken.
-static bool next_field(model_file *self, int64_t message_end, field *current) {
+static bool next_field(proto_reader *self, int64_t message_end, field *current) {
     while (self->position < current->end && !self->broken)
         read_byte(self);
     if (self->broken || self->position >= message_end)
@@ -96,7 +96,7 @@ static uint32_t rank_of(float score) {
     return bits >> 31 ? bits : 0x80000000 - bits;
 }
 
-static bool read_piece(model_file *self, int64_t end, osp_error *error) {
+static bool read_piece(proto_reader *self, int64_t end, osp_error *error) {
     char text[TOKEN_LIMIT_BYTES + 1];
     size_t bytes = 0;
     uint64_t type = TYPE_NORMAL;
@@ -123,10 +123,10 @@ static bool read_piece(model_file *self, int64_t end, osp_error *error) {
                                                                                : 0;
     if (type == TYPE_UNKNOWN)
         result->model.unknown = id;
-    return true;
+    return loader_check_memory(self->load, error);
 }
 
-static void read_trainer(model_file *self, int64_t end) {
+static void read_trainer(proto_reader *self, int64_t end) {
     for (field part = {0}; next_field(self, end, &part);) {
         if (part.number == TRAINER_ALGORITHM)
             self->algorithm = part.value;
@@ -141,7 +141,7 @@ static void read_trainer(model_file *self, int64_t end) {
     }
 }
 
-static void read_normalizer(model_file *self, int64_t end) {
+static void read_normalizer(proto_reader *self, int64_t end) {
     for (field part = {0}; next_field(self, end, &part);) {
         if (part.number == NORMALIZER_CHARACTER_MAP)
             self->character_map |= part.value > 0;
@@ -155,7 +155,7 @@ static void read_normalizer(model_file *self, int64_t end) {
     self->has_normalizer = true;
 }
 
-static bool read_messages(model_file *self, osp_error *error) {
+static bool read_messages(proto_reader *self, osp_error *error) {
     int64_t end = fseeko(self->file, 0, SEEK_END) ? -1 : ftello(self->file);
     if (end < 0 || fseeko(self->file, 0, SEEK_SET))
         return FAIL_SYSTEM(error, "cannot seek");
@@ -183,7 +183,7 @@ static bool read_messages(model_file *self, osp_error *error) {
 
 // ---- The tokenizer
 
-static bool add_merges(const model_file *self, osp_error *error) {
+static bool add_merges(const proto_reader *self, osp_error *error) {
     tokenizer *result = self->load->result;
     const uint32_t *ranks = TABLE_ITEMS(&self->ranks, uint32_t);
     for (int32_t id = 0; id < vocabulary_size(&result->tokens); id++) {
@@ -198,6 +198,8 @@ static bool add_merges(const model_file *self, osp_error *error) {
                 !bpe_add_rule(&result->model, (merge_rule){left, right, id, ranks[id]}, error))
                 return false;
         }
+        if (!loader_check_memory(self->load, error))
+            return false;
     }
     return true;
 }
@@ -206,7 +208,7 @@ static bool add_merges(const model_file *self, osp_error *error) {
 #define TRAILING_MARKERS "(?<!" SPACE_MARKER ")" SPACE_MARKER "++\\z"
 
 // With `legacy`, text after a special token begins with a space of its own, as the first does.
-static bool add_stages(const model_file *self, osp_error *error) {
+static bool add_stages(const proto_reader *self, osp_error *error) {
     tokenizer *result = self->load->result;
     json_object *settings = self->load->settings;
     bool prefix = self->dummy_prefix && member_flag(settings, "add_prefix_space", true);
@@ -229,7 +231,7 @@ static bool add_stages(const model_file *self, osp_error *error) {
            pipeline_add(stages, (stage){.kind = STAGE_ADDED_NORMALIZED}, NULL, error);
 }
 
-static void set_defaults(const model_file *self) {
+static void set_defaults(const proto_reader *self) {
     loader *load = self->load;
     tokenizer *result = load->result;
     const uint64_t ids[] = {[NAME_BOS] = self->bos,
@@ -245,14 +247,14 @@ static void set_defaults(const model_file *self) {
 }
 
 static bool read_model(loader *load, osp_error *error) {
-    model_file self = {.load = load,
-                       .file = load->stream.file,
-                       .algorithm = ALGORITHM_UNIGRAM,
-                       .bos = 1,
-                       .eos = 2,
-                       .dummy_prefix = true,
-                       .remove_spaces = true,
-                       .escape_spaces = true};
+    proto_reader self = {.load = load,
+                         .file = load->stream.file,
+                         .algorithm = ALGORITHM_UNIGRAM,
+                         .bos = 1,
+                         .eos = 2,
+                         .dummy_prefix = true,
+                         .remove_spaces = true,
+                         .escape_spaces = true};
     bool ok = table_map(&self.ranks, VOCABULARY_LIMIT * sizeof(uint32_t), error) &&
               read_messages(&self, error) && vocabulary_index(&load->result->tokens, 0, error) &&
               add_merges(&self, error) && add_stages(&self, error);

@@ -73,7 +73,7 @@ bool settings_read_added_token(loader *self, int64_t id, token_source source, os
 }
 
 static bool read_listed_token(loader *self, osp_error *error) {
-    return settings_read_added_token(self, strtoll(buffer_text(&self->key), NULL, 10),
+    return settings_read_added_token(self, strtoll(buffer_text(&self->stream.key), NULL, 10),
                                      FROM_SETTINGS, error);
 }
 
@@ -98,7 +98,7 @@ static bool read_added_id(loader *self, osp_error *error) {
     declared_token token = {.flags = TOKEN_ADDED | TOKEN_NORMALIZED,
                             .source = FROM_ADDED_TOKENS_FILE};
     return loader_read_id(self, &token.stated_id, error) &&
-           (declare(self, buffer_text(&self->key), self->key.size, token, error) ||
+           (declare(self, buffer_text(&self->stream.key), self->stream.key.size, token, error) ||
             loader_locate(self, error));
 }
 

@@ -203,7 +203,7 @@ static bool build_decoder(loader *self, json_object *step, osp_error *error) {
         return rules->byte_tokens = true;
     if (is_type(step, "Fuse"))
         return self->decoder_fuses = true;
-    int start = json_object_get_int(member(step, "start"));
+    int64_t start = json_object_get_int(member(step, "start"));
     if (self->decoder_fuses && is_type(step, "Strip") &&
         !strcmp(member_text(step, "content"), " ") && start + rules->drop_leading_space <= 1 &&
         !json_object_get_int(member(step, "stop"))) {

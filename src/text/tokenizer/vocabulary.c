@@ -2,9 +2,12 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <sys/random.h>
 #include <xxhash.h>
 
 bool vocabulary_create(vocabulary *self, osp_error *error) {
+    if (getrandom(&self->seed, sizeof self->seed, 0) < 0)
+        return FAIL_SYSTEM(error, "cannot get a random number");
     return table_map(&self->entries, VOCABULARY_LIMIT * sizeof(token_entry), error) &&
            table_map(&self->text, VOCABULARY_TEXT_LIMIT_BYTES, error);
 }
@@ -15,9 +18,18 @@ void vocabulary_free(vocabulary *self) {
     arena_unmap(&self->index);
 }
 
+static int64_t slots_for(int64_t tokens) {
+    return 2 * tokens + 1;
+}
+
 int64_t vocabulary_resident_bytes(const vocabulary *self) {
     return table_resident_bytes(&self->entries) + table_resident_bytes(&self->text) +
            table_resident_bytes(&self->index);
+}
+
+int64_t vocabulary_indexed_bytes(const vocabulary *self) {
+    return self->entries.used_bytes + self->text.used_bytes +
+           slots_for(vocabulary_size(self)) * (int64_t)sizeof(int32_t);
 }
 
 bool vocabulary_keep(vocabulary *self, const char *text, size_t bytes, const char **kept,
@@ -53,7 +65,7 @@ bool vocabulary_set(vocabulary *self, int64_t id, const char *text, size_t bytes
 static int32_t *find_slot(const vocabulary *self, const char *text, size_t bytes) {
     int32_t *slots = TABLE_ITEMS(&self->index, int32_t);
     uint64_t count = (uint64_t)TABLE_COUNT(&self->index, int32_t);
-    uint64_t at = (XXH3_64bits(text, bytes) >> 32) * count >> 32;
+    uint64_t at = (XXH3_64bits_withSeed(text, bytes, self->seed) >> 32) * count >> 32;
     for (; slots[at]; at = at + 1 < count ? at + 1 : 0) {
         int32_t id = slots[at] - 1;
         if (vocabulary_entry(self, id)->bytes == bytes &&
@@ -64,7 +76,7 @@ static int32_t *find_slot(const vocabulary *self, const char *text, size_t bytes
 }
 
 bool vocabulary_index(vocabulary *self, int64_t spare, osp_error *error) {
-    int64_t slot_count = 2 * (vocabulary_size(self) + spare) + 1;
+    int64_t slot_count = slots_for(vocabulary_size(self) + spare);
     if (!table_reset(&self->index, slot_count * (int64_t)sizeof(int32_t), error))
         return false;
     for (int32_t id = 0; id < vocabulary_size(self); id++) {

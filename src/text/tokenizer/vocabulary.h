@@ -32,12 +32,15 @@ typedef struct {
 typedef struct {
     arena entries; // token_entry, by id
     arena text;
-    arena index; // open addressing: an id plus one, or 0
+    arena index;   // open addressing: an id plus one, or 0
+    uint64_t seed; // of the hashes; random, so that no file can be made of collisions
 } vocabulary;
 
 bool vocabulary_create(vocabulary *self, osp_error *error);
 void vocabulary_free(vocabulary *self);
 int64_t vocabulary_resident_bytes(const vocabulary *self);
+// What it will hold once it is indexed.
+int64_t vocabulary_indexed_bytes(const vocabulary *self);
 
 // A copy, followed by a NUL, that lives as long as the vocabulary.
 bool vocabulary_keep(vocabulary *self, const char *text, size_t bytes, const char **kept,
