@@ -6,12 +6,12 @@ CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cp
 
 # The tests that are quick enough to repeat under the sanitizers.
 SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
-    tests/test_model_folders.py tests/test_hub.py tests/test_templates.py \
+    tests/test_model_folders.py tests/test_hub.py tests/test_templates.py tests/test_fuzz.py \
     tests/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
     tests/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
-.PHONY: install wheel lint-quick tidy bench
+.PHONY: install wheel lint-quick tidy bench fuzz
 .NOTPARALLEL:
 
 all:
@@ -59,6 +59,12 @@ bench:
 	cmake --build --preset release --target overspill bench_disk bench_memory bench_ops
 	$(VENV)/bin/python bench/compare.py $(BENCH)
 
+fuzz: all test-tools
+	scripts/packages.sh install fuzz
+	cmake --preset fuzz
+	cmake --build build-fuzz --target fuzzer
+	$(VENV)/bin/python tests/fuzz/run.py $(FUZZ)
+
 gpu-bundle:
 	scripts/packages.sh install build test
 	cmake --preset release
@@ -89,7 +95,7 @@ format:
 	$(VENV)/bin/ruff format .
 
 clean:
-	rm -rf build build-sanitize
+	rm -rf build build-sanitize build-fuzz
 
 test-tools:
 	scripts/packages.sh install build test

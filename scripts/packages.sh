@@ -6,6 +6,10 @@ set -eu
 mode=$1
 shift
 
+has_libfuzzer() {
+    ls "$(clang -print-runtime-dir)"/libclang_rt.fuzzer*
+}
+
 # Group, Debian package, and a command that succeeds once it is there.
 table() {
     cat <<'END'
@@ -38,6 +42,9 @@ bench libaio-dev            test -e /usr/include/libaio.h
 arm   gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
 arm   libc6-dev-arm64-cross test -e /usr/aarch64-linux-gnu/include/stdio.h
 arm   qemu-user             command -v qemu-aarch64
+fuzz  clang                 command -v clang
+fuzz  libclang-rt-dev       has_libfuzzer
+fuzz  llvm                  command -v llvm-symbolizer
 lint  clang-format          command -v clang-format
 lint  clang-tidy            command -v clang-tidy
 END

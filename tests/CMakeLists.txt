@@ -49,5 +49,6 @@ add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)
 
 add_subdirectory(faults)
+add_subdirectory(fuzz)
 add_subdirectory(gpu)
 include(levels.cmake)

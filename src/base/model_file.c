@@ -9,7 +9,7 @@
 
 bool model_file_exists(const char *path) {
     struct stat status;
-    return !lstat(path, &status);
+    return !lstat(path, &status) || (errno != ENOENT && errno != ENOTDIR);
 }
 
 static bool check_regular(const char *path, struct stat *status, osp_error *error) {
