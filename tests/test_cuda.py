@@ -435,9 +435,16 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     sizes = ["--small=toy", "--shape=toy", "--decoded=toy", "--tokens=64", "--probe=1048576"]
     env = os.environ | {"PYTHON": sys.executable, "OVERSPILL_CUDA_MODULE": str(card.module)}
     env["CUDA_VISIBLE_DEVICES"] = ""
-    done = subprocess.run(
-        [build / "gpu-check/run", *sizes], env=env, capture_output=True, text=True, check=False
-    )
+
+    def check(**changes):
+        line = [build / "gpu-check/run", *sizes]
+        return subprocess.run(line, env=env | changes, capture_output=True, text=True, check=False)
+
+    refused = check(CUDA_DOUBLE_DRIVER="0")
+    assert refused.returncode == 1
+    (complaint,) = refused.stderr.splitlines()
+    assert "no NVIDIA driver is installed" in complaint
+    done = check()
     assert done.returncode == 0, done.stdout + done.stderr
     for row in ("ops, products", "train bf16: off the CPU by", "share of the bus", "we take"):
         assert row in done.stdout
