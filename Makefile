@@ -37,9 +37,10 @@ demo:
 	cmake --build build --target overspill
 	scripts/demo.sh
 
+# With ccache, the tests of `pip install` compile nothing again.
 test: test-tools
-	cmake --preset release
-	cmake --build --preset release
+	cmake --preset release -DCMAKE_C_COMPILER_LAUNCHER=ccache
+	CCACHE_BASEDIR="$(CURDIR)" CCACHE_NOHASHDIR=1 cmake --build --preset release
 	ctest --preset release -j 4
 	$(PYTEST)
 

@@ -130,10 +130,11 @@ def check_installation(overspill, requirement, folder, text_model, environment):
 
 
 def test_pip_installs_a_wheel_made_from_the_sdist_and_a_git_url(overspill, text_model, tmp_path):
-    """One test, so that the second build finds the objects of the first in ccache."""
+    """Both builds are laid out like that of `make test`, so ccache has their objects."""
     environment = os.environ | {
         "PYTHONPATH": "",
         "TMPDIR": str(tmp_path),
+        "CC": os.environ.get("CC", "cc"),
         "CCACHE_BASEDIR": str(tmp_path),
         "CCACHE_NOHASHDIR": "1",
         "CMAKE_C_COMPILER_LAUNCHER": "ccache",
