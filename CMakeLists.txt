@@ -32,6 +32,11 @@ add_library(objects OBJECT ${sources})
 target_include_directories(objects PUBLIC include src)
 target_link_libraries(objects PUBLIC PkgConfig::LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
 
+# An installed command finds the modules beside the library: ../lib, or such as ../lib64.
+file(RELATIVE_PATH libraries ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_source_files_properties(src/base/module.c PROPERTIES
+                            COMPILE_DEFINITIONS LIBRARIES_FROM_COMMAND="${libraries}")
+
 add_library(library SHARED)
 target_link_libraries(library PRIVATE objects)
 target_include_directories(library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)

@@ -1,5 +1,6 @@
 """What users install: `cmake --install`, a wheel, an sdist and a git URL."""
 
+import dataclasses
 import os
 import re
 import sys
@@ -35,6 +36,12 @@ def test_the_library_is_versioned_and_exports_just_its_header(build, prefix):
     assert set(exported) == set(re.findall(r"\b(osp_\w+)\(", header))
     modules = {path.name for path in library.parent.glob("liboverspill-*.so")}
     assert modules == {path.name for path in build.glob("liboverspill-*.so")}
+
+
+def test_the_command_finds_its_modules(on, prefix):
+    installed = dataclasses.replace(on(2), program=prefix / "bin/overspill")
+    scores = installed("eval", models.folder("llama"), data="-", input='{"input_ids": [1, 2, 3]}')
+    assert [score["tokens"] for score in scores.rows] == [2]
 
 
 def test_the_c_example_builds_against_it(overspill, prefix, text_model, tmp_path):

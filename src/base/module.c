@@ -17,7 +17,8 @@ bool module_find(const char *name, char path[PATH_MAX]) {
         !realpath(*object->l_name ? object->l_name : "/proc/self/exe", folder))
         return false;
     *strrchr(folder, '/') = '\0';
-    if (snprintf(path, PATH_MAX, "%s/../lib/%s", folder, name) < PATH_MAX && !access(path, R_OK))
+    if (snprintf(path, PATH_MAX, "%s/" LIBRARIES_FROM_COMMAND "/%s", folder, name) < PATH_MAX &&
+        !access(path, R_OK))
         return true;
     return snprintf(path, PATH_MAX, "%s/%s", folder, name) < PATH_MAX && !access(path, R_OK);
 }
