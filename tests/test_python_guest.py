@@ -16,7 +16,9 @@ import overspill as osp
 MIB = 1 << 20
 ROWS = models.rows([9, 14, 6])
 MEASURE = f"""
-    import json, os
+    import json, os, signal
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts deaf to it
 
     def status(key):
         return next(int(line.split()[1]) for line in open("/proc/self/status") if key in line)

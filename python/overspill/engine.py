@@ -84,6 +84,8 @@ class Engine:
         except BaseException:
             self.close()
             raise
+        self.rank: int = lib.osp_rank(self._session.handle)  # under mpirun or srun; otherwise 0
+        self.world_size: int = lib.osp_ranks(self._session.handle)
 
     # ---- Lifetime
 
