@@ -15,7 +15,10 @@ def seconds_to_import(name):
 
 
 runs = bench.interleave(
-    overspill=lambda: seconds_to_import("overspill"), numpy=lambda: seconds_to_import("numpy")
+    overspill=lambda: seconds_to_import("overspill"),
+    engine=lambda: seconds_to_import("overspill.engine"),
+    numpy=lambda: seconds_to_import("numpy"),
 )
-print(f"overspill: {runs.overspill:.3f} s, numpy: {runs.numpy:.3f} s")
+print(f"overspill: {runs.overspill:.3f} s, with the engine: {runs.engine:.3f} s")
+print(f"numpy: {runs.numpy:.3f} s")
 verdict("seconds to import", runs.overspill, at_most=0.2)

@@ -31,7 +31,7 @@ MEASURE = f"""
 
 
 def test_importing_loads_neither_pytorch_nor_numpy(python):
-    loaded = python(*script("print(*sys.modules)")).stdout.split()
+    loaded = python(*script("overspill.initialize; print(*sys.modules)")).stdout.split()
     assert "overspill.engine" in loaded
     assert not {"torch", "numpy"} & set(loaded)
 

@@ -1,10 +1,8 @@
 """Fine-tune and run Hugging Face language models under a hard memory budget."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from . import _native
-from .engine import Engine, Score, init_inference, initialize
 from .errors import (
     BudgetError,
     DivergedError,
@@ -16,6 +14,11 @@ from .errors import (
     UsageError,
 )
 from .events import Progress, Step
+
+if TYPE_CHECKING:
+    from .engine import Engine, Score, init_inference, initialize
+
+    __version__: str
 
 __all__ = [
     "BudgetError",
@@ -33,10 +36,20 @@ __all__ = [
     "init_inference",
     "initialize",
 ]
-__version__ = _native.from_c(_native.lib.osp_version())
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "torch":  # on first use, since PyTorch is optional and slow to import
+def __getattr__(name: str) -> Any:
+    """Loads on first use: PyTorch is optional, and the command has no use for the binding."""
+    if name == "torch":
         return importlib.import_module(".torch", __name__)
+    if name in __all__:
+        return getattr(importlib.import_module(".engine", __name__), name)
+    if name == "__version__":
+        from ._native import from_c, lib
+
+        return from_c(lib.osp_version())
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

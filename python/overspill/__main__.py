@@ -4,7 +4,7 @@ import os
 import sys
 from typing import NoReturn
 
-from ._native import PREFIX
+from ._prefix import PREFIX
 
 
 def main() -> NoReturn:

@@ -2,16 +2,12 @@
 
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import cffi
 
-from . import __path__ as _folders
 from . import errors
-
-# Holds bin/, include/ and lib/. After `pip install -e`, the sources are in another of the folders.
-PREFIX = next((Path(each) for each in _folders if Path(each, "lib").exists()), Path(_folders[0]))
+from ._prefix import PREFIX
 
 
 def _declarations() -> str:

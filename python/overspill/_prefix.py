@@ -1,0 +1,8 @@
+"""The folder that holds bin/, include/ and lib/, as an installation does."""
+
+from pathlib import Path
+
+from . import __path__ as _folders
+
+# After `pip install -e`, the sources are in one of the package's folders, and these in another.
+PREFIX = next((Path(each) for each in _folders if Path(each, "lib").exists()), Path(_folders[0]))
