@@ -140,10 +140,11 @@ static bool place_for_batch(osp_engine *self, const samples *own, int64_t *rows_
         return FAIL(error, OSP_ERROR_INPUT, "no rank has a row with a target token");
     for (int rank = 0; rank < comm_rank(self->comm); rank++)
         *rows_before += comm_note(self->comm, rank)->counts[ROWS];
-    samples all = {.facts = {most[ROWS], most[LONGEST], most[TOKENS]},
-                   .count = most[ROWS],
-                   .most_rows = 1,
-                   .most_tokens = most[LONGEST]};
+    samples all = {
+        .facts = {.rows = most[ROWS], .longest_row = most[LONGEST], .tokens = most[TOKENS]},
+        .count = most[ROWS],
+        .most_rows = 1,
+        .most_tokens = most[LONGEST]};
     workload exact = engine_training_workload(self, &all, all.count), roomy = exact;
     bool again = self->model.job.kind == JOB_TRAIN;
     roomy.rows = max64(exact.rows, again ? self->model.job.rows : 0);
@@ -177,8 +178,8 @@ bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp
     return true;
 }
 
-int64_t osp_steps_taken(const osp_engine *self) {
-    return self->trainer.steps;
+int64_t osp_steps_taken(const osp_engine *engine) {
+    return engine->trainer.steps;
 }
 
 bool osp_leave_training(osp_engine *self, osp_error *error) {
