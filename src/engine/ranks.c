@@ -51,12 +51,12 @@ static void notice_idle_cores(osp_engine *self, const machine *here, int64_t use
 static bool divide_host(osp_engine *self, machine *here, osp_error *error) {
     comm *ranks = self->comm;
     int64_t core_set = (int64_t)here->core_set;
-    int rivals = 0, earlier_rivals = 0;
+    int rivals = 1, earlier_rivals = 0;
     if (!comm_meet(ranks, "dividing hosts", (rank_note){.counts = {core_set}}, error))
         return false;
-    self->local_ranks = 0;
     for (int rank = 0; rank < comm_ranks(ranks); rank++) {
-        bool local = comm_is_on_this_host(ranks, rank), earlier = rank < comm_rank(ranks);
+        bool local = rank != comm_rank(ranks) && comm_is_on_this_host(ranks, rank);
+        bool earlier = rank < comm_rank(ranks);
         bool rival = local && comm_note(ranks, rank)->counts[0] == core_set;
         self->local_ranks += local;
         self->local_rank += local && earlier;
