@@ -259,13 +259,21 @@ def scaling(bench, memory="128MiB"):
         return tenfold(job, runs.small, runs.large)
 
     def with_layers(layers):
-        use_model(bench, "1B", num_hidden_layers=layers, vocab_size=4096)
-        return generate(bench, 4, 8, 2, memory)
+        """Under so small a budget that the shallow model, too, streams nearly all its weights."""
+        bench.model = bench.folder / f"layers-{layers}"
+        if not bench.model.exists():
+            shape = shapes.SHAPES[bench.flags.shape or "1B"]
+            shapes.write_model(
+                bench.model, shape._replace(num_hidden_layers=layers, vocab_size=4096)
+            )
+        return generate(bench, 4, 8, 2, "48MiB")
 
     use_model(bench, "tiny")
     yield compare("Fine-tune on 320 rows in 128 MiB", train_epoch, 32)
     yield compare("1000 prompts in 128 MiB", lambda n: generate(bench, n, 32, 16, memory), 100)
-    yield compare("Generate with 30 layers in 128 MiB", with_layers, 3)
+    yield compare("Generate with 30 layers in 48 MiB", with_layers, 3)
+    for folder in [*bench.folder.glob("layers-*"), bench.folder / "model"]:
+        shutil.rmtree(folder)
 
 
 def long_context(bench, short=1024):

@@ -16,23 +16,22 @@ def compile_ops():
         getattr(op_builder, name)().load()
 
 
-def nvme_settings(model, scratch):
-    """Stage 3 with parameters and optimizer on disk."""
-    largest = max(parameter.numel() for parameter in model.parameters())
-    on_disk = {"device": "nvme", "nvme_path": scratch}
+def nvme_settings(scratch):
+    """Stage 3 with the optimizer on disk. The parameters stay in RAM: that is faster, and smaller
+    than five buffers for the largest of them."""
     return {
         "zero_optimization": {
             "stage": 3,
             "sub_group_size": 10**8,
-            "offload_param": on_disk | {"buffer_size": largest + (1 << 20), "buffer_count": 5},
-            "offload_optimizer": on_disk | {"buffer_count": 4},
+            "reduce_bucket_size": 2 * 10**7,
+            "offload_optimizer": {"device": "nvme", "nvme_path": scratch, "buffer_count": 4},
         },
         "aio": {"block_size": 4 << 20, "queue_depth": 8, "intra_op_parallelism": 2},
     }
 
 
 def train(folder, tokens, scratch, nvme):
-    """The seconds of a step, after a short one. All rows go at once, so state moves only once."""
+    """The seconds of a step, after a short one. On NVMe, memory allows a row at a time."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # one rank needs none
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
     deepspeed.init_distributed(
@@ -44,14 +43,16 @@ def train(folder, tokens, scratch, nvme):
     )
     model = load(folder, torch.bfloat16 if HAS_BF16 else torch.float32).train()
     ids = step_ids(model, tokens)
+    parts = ids.split(1) if nvme else [ids]
     config = {
-        "train_micro_batch_size_per_gpu": len(ids),
+        "train_micro_batch_size_per_gpu": len(parts[0]),
+        "gradient_accumulation_steps": len(parts),
         "gradient_clipping": 1.0,
         "bf16": {"enabled": HAS_BF16},
     }
     recipe, optimizer = {"lr": 5e-5, "weight_decay": 0}, None
     if nvme:
-        config |= nvme_settings(model, scratch) | {"optimizer": {"type": "AdamW", "params": recipe}}
+        config |= nvme_settings(scratch) | {"optimizer": {"type": "AdamW", "params": recipe}}
     else:
         config["zero_optimization"] = {"stage": 1}
         optimizer = torch.optim.AdamW(model.parameters(), fused=True, **recipe)
@@ -59,12 +60,13 @@ def train(folder, tokens, scratch, nvme):
         model=model, model_parameters=list(model.parameters()), optimizer=optimizer, config=config
     )
 
-    def step(ids):
-        engine.backward(engine(ids, labels=ids, use_cache=False).loss)
-        engine.step()
+    def step(parts):
+        for ids in parts:
+            engine.backward(engine(ids, labels=ids, use_cache=False).loss)
+            engine.step()
 
-    step(ids[:, :4])
-    return seconds_of(step, ids)
+    step([ids[:, :4] for ids in parts])
+    return seconds_of(step, parts)
 
 
 if __name__ == "__main__":
