@@ -181,7 +181,9 @@ def train_135m(bench, tokens=2048):
     use_model(bench, "135M")
     job = f"Fine-tune 135M in memory, {tokens} tokens a step"
     pytorch = peers.run(bench, "torch", "train", bench.model, tokens)
-    flops, seconds = matrix_rate(bench), train(bench, tokens, ample_memory())["step_seconds"]
+    # The first full step also waits for the kernel to clear its memory.
+    flops, ours = matrix_rate(bench), train(bench, tokens, ample_memory(), steps=4)
+    seconds = ours["log"][-1]["seconds"]
     deepspeed = peers.run(
         bench, "deepspeed", "train", bench.model, tokens, peers.scratch(bench), False
     )

@@ -29,15 +29,19 @@ INLINE int direct_vectors(int height) {
     return height <= 2 || REGISTERS > 16 ? 2 : 1;
 }
 
+INLINE vec alternate(vec even, vec odd) {
+    return vec_select((vec_bits)((__builtin_convertvector(vec_lanes(), vec_ints) & 1) == 0), even,
+                      odd);
+}
+
 // With one vector, every product would need a load of its own. So the cells of two rows of a are
 // interleaved and loaded together, for alternate lanes, and b's lanes meet them twice: as they are,
 // and swapped. Each output is still one chain, but in a lane that this function moves it to or
 // from.
 INLINE void twist(vec sums[2], bool back) {
-    const vec_bits even = (vec_bits)((__builtin_convertvector(vec_lanes(), vec_ints) & 1) == 0);
     const vec first = sums[0], second = back ? vec_swap_neighbours(sums[1]) : sums[1];
-    const vec crossed = vec_select(even, second, first);
-    sums[0] = vec_select(even, first, second);
+    const vec crossed = alternate(second, first);
+    sums[0] = alternate(first, second);
     sums[1] = back ? crossed : vec_swap_neighbours(crossed);
 }
 
@@ -50,7 +54,7 @@ INLINE void add_cell(vec *sum, const float *line, int k, vec b, int height, bool
     }
     const vec swapped = vec_swap_neighbours(b);
     UNROLLED_FOR (int i = 0; i < height; i += 2) {
-        const vec two = vec_splat_two(line + i * LINE_CELLS + 2 * k);
+        const vec two = vec_splat_two(line + (i + k % 2) * LINE_CELLS + k / 2 * 2);
         sum[i] = add_product(sum[i], two, b, paired);
         sum[i + 1] = add_product(sum[i + 1], two, swapped, paired);
     }
@@ -250,7 +254,8 @@ static void add_abreast(bundle *self) {
     }
 }
 
-// Rows past a's last keep stale cells, whose sums are dropped.
+// Rows past a's last keep stale cells, whose sums are dropped. Two interleaved rows have their even
+// cells in one line and their odd cells in the next.
 static void pack_direct(float *to, matrix a) {
     const int64_t line = LINE_CELLS * cell_values(a.type), lines = a.columns / line;
     const int64_t stride = direct_height(a.rows) * LINE_CELLS;
@@ -262,14 +267,12 @@ static void pack_direct(float *to, matrix a) {
                    matrix_columns(a, lines * line, a.columns % line), a.type);
     if (direct_vectors(direct_height(a.rows)) == 2)
         return;
-    for (float *end = to + divide_up(a.columns, line) * stride; to < end; to += 2 * LINE_CELLS) {
-        float rows[2][LINE_CELLS];
-        memcpy(rows, to, sizeof rows);
-        for (int k = 0; k < LINE_CELLS; k++) {
-            to[2 * k] = rows[0][k];
-            to[2 * k + 1] = rows[1][k];
+    for (float *end = to + divide_up(a.columns, line) * stride; to < end; to += 2 * LINE_CELLS)
+        for (int k = 0; k < LINE_CELLS; k += LANES) {
+            const vec first = vec_load(to + k), second = vec_load(to + LINE_CELLS + k);
+            vec_store(to + k, alternate(first, vec_swap_neighbours(second)));
+            vec_store(to + LINE_CELLS + k, alternate(vec_swap_neighbours(first), second));
         }
-    }
 }
 
 // pack_direct has put a in scratch->packed.
