@@ -103,7 +103,7 @@ class Bench:
         count = -(-tokens // ROW_TOKENS)
         data = self.folder / "steps.jsonl"
         # The plan goes by the usual row, so the file has many more than the run takes.
-        parts = [self.rows(2 * count, 4), self.rows(100 * count * steps, tokens // count)]
+        parts = [self.rows(2 * count, 4), self.rows(20 * count * steps, tokens // count)]
         data.write_text("".join(part.read_text() for part in parts))
         flags = {"save_strategy": "no", "per_device_train_batch_size": count} | flags
         run = self.train(self.model, "--no-shuffle", data=data, max_steps=steps, **flags)
@@ -152,6 +152,11 @@ def english():
 def write_texts(path, texts):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
+
+
+def show_training(name, tokens, run):
+    seconds, peak = run["step_seconds"], run["peak"] / MIB
+    print(f"{name}: {seconds:.2f} s a step, {tokens / seconds:.1f} tokens/s, peak {peak:.0f} MiB")
 
 
 def verdict(name, value, at_least=None, at_most=None):

@@ -3,7 +3,7 @@
 With --tokens 0, a trial finds the step size whose disk time is half of its compute time.
 """
 
-from harness import MIB, Bench, ample_memory, check_budget, verdict
+from harness import Bench, ample_memory, check_budget, show_training, verdict
 
 TRIAL_TOKENS = 64
 
@@ -24,7 +24,7 @@ runs = bench.interleave(
     tight=lambda: steps(bench.flags.memory), ample=lambda: steps(ample_memory())
 )
 for name, run in vars(runs).items():
-    print(f"{name}: {tokens / run['step_seconds']:.1f} tokens/s, peak {run['peak'] / MIB:.0f} MiB")
+    show_training(name, tokens, run)
 speed = runs.ample["step_seconds"] / runs.tight["step_seconds"]
 verdict("speed against ample memory", speed, at_least=0.9)
 check_budget(runs.tight)
