@@ -60,7 +60,7 @@ static bool export(const weights *index, char **words, osp_error *error) {
                               (dtype)forms[0].type,
                               words[3] ? json_tokener_parse(words[3]) : NULL,
                               8 * MIB,
-                              number(words[2])};
+                              .shard_bytes = number(words[2])};
     io_queue *queue = io_open(&io_system_calls, NULL, error);
     exporter *output = queue ? export_begin(queue, &request, error) : NULL;
     bool ok = output;
