@@ -188,6 +188,18 @@ def test_each_rank_holds_reads_and_sends_its_share(overspill, on, run, tmp_path,
     assert 0.4 * allowed < run.report["last_step_sent_bytes"] <= allowed
 
 
+@pytest.mark.memory
+def test_the_budget_holds_the_shared_memory_of_many_ranks(on, run):
+    wide = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 1}
+    wide |= {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 128}
+    folder, rows = models.folder("llama", "bf16", **wide), models.rows([2] * 12)
+    copying = {"OMPI_MCA_btl_vader_single_copy_mechanism": "none"}  # as in a container
+    flags = {"max_steps": 2, "zero_stage": 3, "env": copying}
+    least = run(on(12), folder, rows, dry_run=True, **flags)
+    run(on(12), folder, rows, memory=least, **flags)
+    assert max(rank["peak_memory_bytes"] for rank in run.report["by_rank"]) <= least
+
+
 def test_stage_3_reads_only_a_share_of_the_files(on, run):
     folder = models.folder("large", "bf16")
     run(

@@ -24,7 +24,7 @@ int comm_launched_rank(void);
 int comm_launched_ranks(void);
 int comm_rank(const comm *self);
 int comm_ranks(const comm *self);
-// What MPI adds to the process.
+// What MPI adds to the process. The ranks must have met.
 int64_t comm_memory_bytes(const comm *self);
 int64_t comm_sent_bytes(const comm *self);
 // False once MPI has failed.

@@ -9,6 +9,11 @@
 #define MPI_BYTES (20 * MIB)
 #define MPI_BYTES_PER_RANK (512 * KIB)
 
+// Where ranks may not read each other's memory, as in many containers, each maps a segment of every
+// other on its host. The figures above leave room for a few.
+#define SEGMENT_BYTES (4 * MIB)
+#define SEGMENTS_INCLUDED 4
+
 enum { MOST_RANKS = 4096 };
 
 typedef struct {
@@ -96,7 +101,12 @@ int comm_ranks(const comm *self) {
 }
 
 int64_t comm_memory_bytes(const comm *self) {
-    return self ? MPI_BYTES + self->ranks * MPI_BYTES_PER_RANK : 0;
+    if (!self)
+        return 0;
+    int64_t segments = -SEGMENTS_INCLUDED;
+    for (int rank = 0; rank < self->ranks; rank++)
+        segments += comm_is_on_this_host(self, rank);
+    return MPI_BYTES + self->ranks * MPI_BYTES_PER_RANK + max64(segments, 0) * SEGMENT_BYTES;
 }
 
 bool comm_is_in_touch(const comm *self) {
