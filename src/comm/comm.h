@@ -46,7 +46,9 @@ bool comm_is_on_this_host(const comm *self, int rank);
 // Each replaces the values with those over all ranks. Sums are in the order of the ranks.
 bool comm_most(comm *self, const char *topic, int64_t *counts, int count, osp_error *error);
 bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error *error);
-// A meeting, after which all have rank 0's bytes.
+// A meeting, after which all have one rank's bytes; or rank 0's.
+bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
+                     osp_error *error);
 bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error);
 
 // A meeting that fails unless all ranks are `done`, with the error of the first to fail by itself.

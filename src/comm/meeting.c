@@ -120,11 +120,16 @@ bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error
     return true;
 }
 
-bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error) {
+bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
+                     osp_error *error) {
     if (!comm_meet(self, topic, (rank_note){0}, error))
         return false;
-    comm_broadcast(self, 0, data, bytes);
-    return true;
+    comm_broadcast(self, from, data, bytes);
+    return !self || !self->link || self->link->check(self->link, error);
+}
+
+bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error) {
+    return comm_share_from(self, 0, topic, data, bytes, error);
 }
 
 bool comm_vote(comm *self, const char *topic, bool done, osp_error *error) {

@@ -63,9 +63,9 @@ static bool emit_next(relay *self, osp_error *error) {
         return false;
     if (!own)
         buffer_extend(record, (size_t)bytes);
-    if (!buffer_check(record, error) || !comm_meet(self->ranks, "a row", (rank_note){0}, error))
+    if (!buffer_check(record, error) ||
+        !comm_share_from(self->ranks, owner, "a row", record->data, bytes, error))
         return false;
-    comm_broadcast(self->ranks, owner, record->data, bytes);
     self->emitted++;
     memcpy(&text_bytes, record->data, sizeof text_bytes);
     const char *text = record->data + sizeof text_bytes;
