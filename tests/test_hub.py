@@ -128,6 +128,14 @@ def test_waits_for_the_lock_of_another_downloader(hub, drive, environment, tmp_p
     assert (SINGLE, None) not in hub.downloads()
 
 
+def test_reports_the_progress_of_another_downloader(hub, resolve, tmp_path):
+    hub.cuts = [200_000]
+    resolve("owner/tiny", "weights", 100_000, status=1)
+    with filelock.FileLock(tmp_path / "hub" / ".locks" / "models--owner--tiny" / f"{ETAG}.lock"):
+        # The driver stops once it has heard of so many bytes.
+        assert "stopped" in resolve("owner/tiny", "weights", 100_000, status=1).stderr
+
+
 def test_uses_the_cache_when_the_hub_is_down(hub, resolve):
     folder = resolve().stdout
     hub.answer = lambda *_: 1 / 0  # the server hangs up

@@ -1,9 +1,11 @@
 """Generation and evaluation on several ranks."""
 
+import contextlib
 import json
 import os
 
 import chats
+import mock_hub
 import models
 import parity
 import pytest
@@ -126,6 +128,18 @@ def test_only_rank_0_speaks(overspill, on, talker, tmp_path):
     assert on(2)("--version").stdout == overspill("--version").stdout
     assert on(3)("eval", talker, "--nonsense", status=2).stderr.count("overspill: ") == 1
     assert generate(on(3), talker, tmp_path).stderr.count("Plan to generate") == 1
+
+
+def test_ranks_on_one_host_download_a_model_once(overspill, on, tmp_path):
+    folder = models.folder("llama")
+    data = models.write_rows(tmp_path / "rows.jsonl", PROMPTS[:2])
+    hub = mock_hub.Hub({file.name: file.read_bytes() for file in folder.iterdir()})
+    env = dict.fromkeys(["HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"])
+    env |= {"HF_ENDPOINT": hub.front.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
+    with contextlib.closing(hub):
+        (score,) = on(3)("eval", "owner/tiny", data=data, env=env).rows
+    assert score == pytest.approx(overspill("eval", folder, data=data).rows[0])
+    assert sorted(name for name, _ in hub.downloads()) == sorted(hub.files)
 
 
 def test_ranks_1_works_alone(on, talker):

@@ -132,11 +132,15 @@ static int open_with_folder(const char *path, osp_error *error) {
     return descriptor;
 }
 
-static bool wait_for_lock(int lock, const char *name, const osp_observer *observer,
-                          osp_error *error) {
+// The holder may be another rank, which shows no progress of its own.
+static bool wait_for_lock(const hub_cache *cache, int lock, const hub_fetch *fetch,
+                          const osp_observer *observer, osp_error *error) {
     for (int tenths = 0; flock(lock, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK; tenths++) {
         if (tenths == 10)
-            notify(observer, "waiting for another process that is downloading %s", name);
+            notify(observer, "waiting for another process that is downloading %s", fetch->name);
+        osp_progress progress = fetch->progress;
+        progress.done += fetch->blob.bytes - hub_cache_missing_bytes(cache, &fetch->blob);
+        notify_progress(observer, progress);
         if (!may_continue(observer, error))
             return false;
         usleep(100000);
@@ -178,7 +182,7 @@ bool hub_cache_add(const hub_cache *cache, hub_client *client, const hub_fetch *
                                 error);
     if (lock < 0)
         return false;
-    bool ok = wait_for_lock(lock, fetch->name, observer, error) &&
+    bool ok = wait_for_lock(cache, lock, fetch, observer, error) &&
               (hub_cache_has(cache, fetch->name) || has_blob(cache, &fetch->blob) ||
                download_blob(cache, client, fetch, error)) &&
               link_blob(cache, fetch, error);
