@@ -150,8 +150,9 @@ def test_ranks_1_works_alone(on, talker):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_ranks_divide_the_host(overspill, on, talker, tmp_path):
-    def plan(command):
-        result = command("generate", talker, dry_run=True, report=tmp_path / "report.json")
+    def plan(command, **flags):
+        flags |= {"dry_run": True, "report": tmp_path / "report.json"}
+        result = command("generate", talker, **flags)
         return report_in(tmp_path), result.stderr
 
     alone, _ = plan(overspill)
@@ -163,3 +164,5 @@ def test_ranks_divide_the_host(overspill, on, talker, tmp_path):
     bound = f'set -- taskset -c {core} "$@"'
     for ranks in (1, 2):
         assert "--bind-to none" in plan(on(ranks, each=bound))[1]
+    assert "--bind-to none" in plan(on(2, each=bound), threads=2)[1]
+    assert "--bind-to none" not in plan(on(2, each=bound), threads=1)[1]

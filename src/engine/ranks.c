@@ -40,7 +40,8 @@ static bool should_stop(void *context) {
 
 static void notice_idle_cores(osp_engine *self, const machine *here, int64_t used) {
     int unbound = machine_unbound_cores();
-    if (!self->options.threads && here->cores < unbound && used < unbound)
+    bool could_use_more = !self->options.threads || self->options.threads > here->cores;
+    if (could_use_more && here->cores < unbound && used < unbound)
         notify(&self->observer,
                "The ranks on this host are bound to %lld of its %d cores. Start them with mpirun "
                "--bind-to none, or srun --cpu-bind=none, to use all",
