@@ -190,6 +190,21 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     return done;
 }
 
+static bool note_row(void *context, const char *json) {
+    (void)json;
+    return *(bool *)context = true;
+}
+
+// Until rank 0 closes its engine. A message that is too long fails too, but only after its row.
+static bool assist_chat(osp_engine *engine, osp_error *error) {
+    bool done, answered;
+    do {
+        answered = false;
+        done = osp_generate(engine, NULL, &(osp_sink){&answered, note_row, NULL}, error);
+    } while (answered);
+    return done;
+}
+
 bool job_assist(const arguments *request, display *screen, osp_error *error) {
     const osp_observer observer = {.context = screen,
                                    .notice = display_observer(screen).notice,
@@ -199,9 +214,7 @@ bool job_assist(const arguments *request, display *screen, osp_error *error) {
         return false;
     bool done = true;
     if (request->command->bit == OSP_FOR_CHAT && !request->dry_run)
-        while ((done = osp_generate(self.engine, NULL, &(osp_sink){0}, error)) ||
-               error->status == OSP_ERROR_INPUT)
-            ; // until rank 0 closes its engine
+        done = assist_chat(self.engine, error);
     else if (request->command->bit != OSP_FOR_TOKENIZE)
         done = run_command(&self, error);
     output_close(&self.results, &(osp_error){0});

@@ -1,11 +1,14 @@
 """One rank's failure ends the job with its error, and hosts need share no files."""
 
+import dataclasses
 import json
 import os
 import shutil
 import signal
 import subprocess
+import sys
 
+import chats
 import models
 import parity
 import pytest
@@ -136,6 +139,50 @@ def test_hosts_with_different_files_are_refused(on, data, tmp_path):
     assert "ranks 0 and 1 differ in the model" in complaint()
     shutil.rmtree(tmp_path / "host1/model")
     assert complaint().startswith("overspill: rank 1: ")
+
+
+def test_hosts_that_would_generate_differently_are_refused(on, data, tmp_path):
+    ranks = on(2, each=own_copies(models.folder("llama", vocab_size=258), tmp_path, 2))
+
+    def complaint():
+        result = ranks("generate", "model", "--input", data, status=1, tensor_parallel=True)
+        assert not result.stdout
+        return errors_in(result.stderr)[0]
+
+    data.write_text('{"input_ids": [5, 6]}\n' * 2)
+    (tmp_path / "host0/model/generation_config.json").write_text('{"do_sample": true}')
+    assert "ranks 0 and 1 differ in their generation settings" in complaint()
+    chats.write_tokenizer(tmp_path / "host0/model", "")
+    assert "ranks 0 and 1 differ in the tokenizer" in complaint()
+
+
+def test_ranks_that_would_score_in_different_types_are_refused(on, data):
+    ranks = on(2, each='[ $RANK = 0 ] || set -- "$@" --dtype bf16')
+    result = ranks("eval", models.folder("llama"), data=data, zero_stage=3, status=1)
+    assert "ranks 0 and 1 differ in their types" in result.stderr
+
+
+def test_a_chat_that_cannot_start_ends(on, tmp_path):
+    shutil.copy(models.folder("llama") / "config.json", tmp_path)
+    (error,) = errors_in(on(2)("chat", tmp_path, input="Hello\n", status=1).stderr)
+    assert "holds no weights" in error
+
+
+FOLDER_ON_RANK_0 = """
+import os, sys, overspill
+model, data, output = sys.argv[1:]
+with overspill.initialize(model, progress=False) as engine:
+    try:
+        engine.fit(data, output if os.environ["OMPI_COMM_WORLD_RANK"] == "0" else None)
+    except overspill.UsageError as error:
+        print(error)
+"""
+
+
+def test_a_call_that_one_rank_refuses_fails_on_all(on, data, tmp_path):
+    python = dataclasses.replace(on(2), program=sys.executable)
+    said = python("-c", FOLDER_ON_RANK_0, models.folder("llama"), data, tmp_path / "out").stdout
+    assert said.count("rank 1: training needs an output folder") == 2
 
 
 def test_checkpoints_on_the_wrong_host_are_noticed(on, data, tmp_path):

@@ -113,7 +113,7 @@ def test_text_comes_once_and_standard_input_reaches_all(overspill, on, talker, f
         (("generate", talker, "--prompt", "One"), ""),
         (("generate", talker, "--prompt", "One", "--prompt", "Two", "--prompt", "Three"), ""),
         (("generate", talker, "--input", "-"), '{"prompt": "One"}\n{"prompt": "Two"}\n'),
-        (("chat", talker), "Hello\nAnd again\n"),
+        (("chat", talker), f"Hello\n{'Too long. ' * 99}\nAnd again\n"),
     ]
     for words, typed in jobs:
         expected = overspill(*words, input=typed, max_new_tokens=6).stdout

@@ -111,6 +111,8 @@ bool engine_join(osp_engine *self, machine *here, osp_error *error);
 bool engine_agree_on_limits(osp_engine *self, osp_error *error);
 bool engine_check_same_model(osp_engine *self, osp_error *error);
 bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *error);
+bool engine_check_same_inference(osp_engine *self, osp_error *error);
+bool engine_check_same_generation(osp_engine *self, const generation *job, osp_error *error);
 // Of the spill folder. Free is what the spill files of every rank could take.
 bool engine_inspect_disk(osp_engine *self, disk_facts *disk, osp_error *error);
 // Ends a public call, alike on all ranks.

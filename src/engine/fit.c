@@ -353,7 +353,8 @@ static bool run(fit *self, osp_error *error) {
 bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows,
              const char *output_dir, osp_error *error) {
     if (!output_dir && !engine->options.dry_run)
-        return FAIL(error, OSP_ERROR_USAGE, "training needs an output folder");
+        return engine_conclude(
+            engine, FAIL(error, OSP_ERROR_USAGE, "training needs an output folder"), error);
     fit self = {.engine = engine, .folder = output_dir, .lock = -1};
     engine_begin_job(engine);
     bool done = prepare(&self, rows, eval_rows, error) &&

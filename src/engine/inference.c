@@ -122,6 +122,7 @@ bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
         job.draft = &self->draft->model;
         job.draft_cache = &self->draft->cache;
     }
+    done = done && engine_check_same_generation(self, &job, error);
     if (done && job.stops->count && !job.tokenizer)
         done = FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
                     self->folder.text);
@@ -146,6 +147,7 @@ bool osp_evaluate(osp_engine *self, const osp_rows *rows, osp_score *score, osp_
     samples all = {0};
     engine_begin_job(self);
     bool done = engine_load_model(self, SETTINGS_FOR_INFERENCE, error) &&
+                engine_check_same_inference(self, error) &&
                 engine_read_samples(self, rows, false, ASSUMED_EVAL_ROWS, &all, error);
     if (done) {
         int64_t own_rows = divide_up(all.facts.rows, comm_ranks(self->comm));

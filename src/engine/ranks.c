@@ -147,13 +147,13 @@ bool engine_agree_on_limits(osp_engine *self, osp_error *error) {
 
 // ---- The model
 
-// The shape, and the start of every parameter.
+// The shape, an adapter's scale, and the start of every parameter.
 static bool fingerprint_model(osp_engine *self, char *blocks, uint64_t *hash, osp_error *error) {
     enum { SAMPLE_BYTES = 64 };
     const char *config = json_object_to_json_string(self->config);
     if (!config)
         return FAIL_MEMORY(error);
-    *hash = hash_text(config);
+    *hash = XXH3_64bits_withSeed(&self->model.lora_scale, sizeof(float), hash_text(config));
     for (int i = 0; i < self->model.parameter_count; i++) {
         const tensor *source = &self->model.parameters[i].source;
         if (!source->file)
@@ -194,6 +194,36 @@ bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *er
     return (text || FAIL_MEMORY(error)) &&
            check_same(self, hash, "their training settings",
                       "all need the same flags and DeepSpeed configuration", error);
+}
+
+bool engine_check_same_inference(osp_engine *self, osp_error *error) {
+    const workload job = engine_workload(self, (workload){.kind = JOB_EVALUATE});
+    const int64_t choices[] = {job.compute, job.zero_stage, self->options.quantize};
+    return check_same(self, XXH3_64bits(choices, sizeof choices), "their types or their stage",
+                      "all need the same flags and DeepSpeed configuration", error);
+}
+
+static uint64_t hash_choosing(const generation *job) {
+    const sampling *how = &job->sampling;
+    const double reals[] = {how->temperature, how->top_p, how->repetition_penalty};
+    const int64_t counts[] = {how->max_new_tokens, how->min_new_tokens, how->top_k, how->ignore_eos,
+                              job->guess};
+    uint64_t hash = XXH3_64bits_withSeed(reals, sizeof reals, job->seed);
+    hash = XXH3_64bits_withSeed(counts, sizeof counts, hash);
+    for (int i = 0; i < job->stops->count; i++)
+        hash = random_derive(hash, hash_text(job->stops->strings[i]));
+    return XXH3_64bits_withSeed(how->eos_ids, (size_t)how->eos_count * sizeof *how->eos_ids, hash);
+}
+
+// Every rank chooses tokens and spells them out, from the files of its own host.
+bool engine_check_same_generation(osp_engine *self, const generation *job, osp_error *error) {
+    const tokenizer_facts *words = job->tokenizer ? tokenizer_describe(job->tokenizer) : NULL;
+    return engine_check_same_inference(self, error) &&
+           check_same(self, words ? (uint64_t)words->vocabulary_size : 0,
+                      "the tokenizer that they found", "every host needs the same files", error) &&
+           check_same(self, random_derive(hash_choosing(job), self->options.tensor_parallel),
+                      "their generation settings",
+                      "all need the same flags and generation_config.json", error);
 }
 
 // ---- The disk
