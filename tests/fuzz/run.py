@@ -19,10 +19,11 @@ def fuzz(target, arguments):
     (home / "dictionary").write_text(seeds.dictionary(target))
     # In RAM, since every input is written out as files.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, open(home / "log", "w") as log:
+        Path(folder, "spill").symlink_to(home)  # an engine refuses to spill into RAM
         for i, seed in enumerate(seeds.prepare(Path(folder), arguments.program.resolve())[target]):
             (home / f"corpus/seed-{i}").write_bytes(seed)
         # The target has a timeout of its own.
-        limits = ["-max_len=8192", "-malloc_limit_mb=256", "-print_funcs=0", "-timeout=0"]
+        limits = ["-max_len=12288", "-malloc_limit_mb=256", "-print_funcs=0", "-timeout=0"]
         process = subprocess.Popen(
             [
                 arguments.fuzzer.resolve(),
