@@ -7,6 +7,8 @@ CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cp
 # The tests that are quick enough to repeat under the sanitizers.
 SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
     tests/test_model_folders.py tests/test_hub.py tests/test_templates.py tests/test_fuzz.py \
+    tests/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
+    tests/test_ranks_inference.py::test_output_is_that_of_one_process \
     tests/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
     tests/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
 

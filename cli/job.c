@@ -214,7 +214,7 @@ bool job_assist(const arguments *request, display *screen, osp_error *error) {
         return false;
     bool done = true;
     if (request->command->bit == OSP_FOR_CHAT && !request->dry_run)
-        done = assist_chat(self.engine, error);
+        done = osp_prepare_chat(self.engine, error) && assist_chat(self.engine, error);
     else if (request->command->bit != OSP_FOR_TOKENIZE)
         done = run_command(&self, error);
     output_close(&self.results, &(osp_error){0});

@@ -126,7 +126,7 @@ bool generate_divided(model *placed, kv_cache *cache, const generation *job, com
     // A prompt that was too long fails the call only once every row is out.
     self.pass_seconds = 0;
     while (spool_count(waiting) == own.count && self.emitted < job->prompts->count &&
-           self.failure.status == OSP_OK)
+           self.failure.status == OSP_OK && may_continue(job->observer, &self.failure))
         (void)pool_rows(&self, &self.failure);
     if (self.failure.status != OSP_OK)
         *error = self.failure;
