@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import chats
+import chats
 import models
 import parity
 import pytest
@@ -163,7 +164,8 @@ def test_ranks_that_would_score_in_different_types_are_refused(on, data):
 
 
 def test_a_chat_that_cannot_start_ends(on, tmp_path):
-    shutil.copy(models.folder("llama") / "config.json", tmp_path)
+    shutil.copy(models.folder("llama", vocab_size=258) / "config.json", tmp_path)
+    chats.write_tokenizer(tmp_path, "{{ messages[-1].content }}")
     (error,) = errors_in(on(2)("chat", tmp_path, input="Hello\n", status=1).stderr)
     assert "holds no weights" in error
 

@@ -75,12 +75,13 @@ def test_tensor_parallel_with_quantized_weights(overspill, on, tmp_path, flags):
 def test_tensor_parallel_reads_and_holds_a_share(overspill, on, tmp_path):
     folder = models.folder("large", "bf16", hidden_size=720)
     share = (folder / "model.safetensors").stat().st_size / 2
-    expected = generate(on(2), folder, tmp_path, tensor_parallel=True).rows
+    flags = {"tensor_parallel": True, "rows": PROMPTS[:3], "max_new_tokens": 4}
+    expected = generate(on(2), folder, tmp_path, **flags).rows
     report = report_in(tmp_path)
     assert report["state"]["weights"]["bytes"] < 1.1 * share
     assert all(0.9 * share < rank["disk_read_bytes"] < 1.1 * share for rank in report["by_rank"])
     least = report["minimum_memory_bytes"]
-    assert generate(on(2), folder, tmp_path, tensor_parallel=True, memory=least).rows == expected
+    assert generate(on(2), folder, tmp_path, memory=least, **flags).rows == expected
     assert all(rank["peak_memory_bytes"] <= least for rank in report_in(tmp_path)["by_rank"])
 
 

@@ -15,10 +15,9 @@ static portion columns_of(const tensor *value, int64_t index, int rank, int rank
 }
 
 static int64_t most_rows_a_rank(const tensor *value, int ranks) {
-    int64_t rows = 0;
-    for (int64_t index = 0; index < tensor_tiles(value); index++)
-        rows += tensor_share(value, index, 0, ranks).count;
-    return rows;
+    int64_t last = tensor_tiles(value) - 1;
+    return last * tensor_share(value, 0, 0, ranks).count +
+           tensor_share(value, last, 0, ranks).count;
 }
 
 int64_t shares_bytes_per_token(const model *self, const parameter *weight) {
