@@ -32,6 +32,13 @@ def errors_in(text):
     return [line for line in text.splitlines() if line.startswith("overspill: ")]
 
 
+def start_long_run(on, ranks, data, scratch, **flags):
+    """Each rank leaves its process id in `scratch`."""
+    command = on(ranks, each=f"echo $$ >{scratch}/pid$RANK")
+    flags |= LONG_RUN | {"data": data, "output_dir": scratch / "out"}
+    return command.start("train", models.folder("llama"), **flags)
+
+
 def assert_resumes(on, folder, data, output, **flags):
     flags = LONG_RUN | {"data": data, "output_dir": output, "resume": True} | flags
     with on(2).start("train", folder, **flags) as job:
@@ -43,10 +50,7 @@ def assert_resumes(on, folder, data, output, **flags):
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_rank_ends_the_job_and_spares_the_checkpoint(on, data, tmp_path, victim):
     folder, output = models.folder("llama"), tmp_path / "out"
-    ranks = on(3, each=f"echo $$ >{tmp_path}/pid$RANK")
-    with ranks.start(
-        "train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN
-    ) as job:
+    with start_long_run(on, 3, data, tmp_path, save_steps=2) as job:
         read_until(job.stderr, "checkpoint-4")
         os.kill(int((tmp_path / f"pid{victim}").read_text()), signal.SIGKILL)
         assert f"rank {victim}" in job.stderr.read()
@@ -56,8 +60,7 @@ def test_a_killed_rank_ends_the_job_and_spares_the_checkpoint(on, data, tmp_path
 
 def test_a_request_to_one_rank_stops_all_and_saves(on, data, tmp_path):
     folder, output = models.folder("llama"), tmp_path / "out"
-    ranks = on(2, each=f"echo $$ >{tmp_path}/pid$RANK")
-    with ranks.start("train", folder, data=data, output_dir=output, **LONG_RUN) as job:
+    with start_long_run(on, 2, data, tmp_path) as job:
         read_until(job.stderr, "step 2/")
         os.kill(int((tmp_path / "pid1").read_text()), signal.SIGTERM)
         assert "go on with --resume" in job.stderr.read()
@@ -76,10 +79,7 @@ def test_no_room_for_one_ranks_spill_files(on, data, tmp_path):
 
 def test_no_room_for_a_checkpoint_spares_the_one_before(on, data, tmp_path):
     folder, output = models.folder("llama"), tmp_path / "out"
-    ranks = on(2, each=f"echo $$ >{tmp_path}/pid$RANK")
-    with ranks.start(
-        "train", folder, data=data, output_dir=output, save_steps=2, **LONG_RUN
-    ) as job:
+    with start_long_run(on, 2, data, tmp_path, save_steps=2) as job:
         read_until(job.stderr, "checkpoint-2")
         leader = (tmp_path / "pid0").read_text().strip()
         subprocess.run(["prlimit", "--pid", leader, "--fsize=300000"], check=True)
