@@ -210,8 +210,10 @@ bool job_assist(const arguments *request, display *screen, osp_error *error) {
                                    .notice = display_observer(screen).notice,
                                    .should_stop = signals_asked_to_stop};
     job self = {.request = request, .screen = screen, .results = {.path = "/dev/null"}};
+    // A usage error may come before the ranks have joined, with nothing to keep the launcher from
+    // ending rank 0 unheard.
     if (!(self.engine = osp_open(request->model, request->options, &observer, error)))
-        return false;
+        return error->status == OSP_ERROR_USAGE;
     bool done = true;
     if (request->command->bit == OSP_FOR_CHAT && !request->dry_run)
         done = osp_prepare_chat(self.engine, error) && assist_chat(self.engine, error);

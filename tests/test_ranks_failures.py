@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import chats
-import chats
 import models
 import parity
 import pytest
