@@ -162,7 +162,7 @@ static void finish_results(job *self) {
 bool job_run(const arguments *request, display *screen, osp_error *error) {
     if (!check_destination(request, FLAG_OUTPUT, error) ||
         !check_destination(request, FLAG_REPORT, error)) {
-        if (osp_ranks(NULL) > 1) // the others are waiting to join this one
+        if (osp_ranks(NULL) > 1 && !request->alone) // the others are waiting to join this one
             osp_close(osp_open(request->model, request->options, NULL, &(osp_error){0}));
         return false;
     }

@@ -229,17 +229,16 @@ bool engine_check_same_generation(osp_engine *self, const generation *job, osp_e
 // ---- The disk
 
 bool engine_inspect_disk(osp_engine *self, disk_facts *disk, osp_error *error) {
-    enum { DEVICE };
     if (!disk_inspect(self->spill_folder.text, disk, error))
         return false;
     disk->free_bytes = disk->in_memory ? 0 : disk->free_bytes;
-    rank_note mine = {.counts = {[DEVICE] = (int64_t)disk->device}};
+    rank_note mine = {.counts = {(int64_t)disk->device}};
     if (!comm_meet(self->comm, "disks", mine, error))
         return false;
     self->disk_sharers = 0;
     for (int rank = 0; self->comm && rank < comm_ranks(self->comm); rank++)
         self->disk_sharers += comm_is_on_this_host(self->comm, rank) &&
-                              comm_note(self->comm, rank)->counts[DEVICE] == mine.counts[DEVICE];
+                              comm_note(self->comm, rank)->counts[0] == mine.counts[0];
     self->disk_sharers = (int)max64(self->disk_sharers, 1);
     int64_t lack = -(disk->free_bytes / self->disk_sharers + store_disk_bytes(self->store));
     if (!comm_most(self->comm, "free disk", &lack, 1, error))
