@@ -7,7 +7,8 @@
 #include "engine/settings.h"
 #include "formats/adapter.h"
 #include "generate/generate.h"
-#include "io/paths.h"
+#include "io/disk.h"
+#include "io/files.h"
 #include "train/checkpoint.h"
 
 // What each rank reports at the end of a call.

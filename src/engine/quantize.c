@@ -11,7 +11,8 @@
 
 #include "base/quantized.h"
 #include "base/random.h"
-#include "io/paths.h"
+#include "io/disk.h"
+#include "io/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

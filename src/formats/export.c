@@ -6,7 +6,8 @@
 #include "base/sizes.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors_writer.h"
-#include "io/paths.h"
+#include "io/disk.h"
+#include "io/files.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -3,6 +3,8 @@
 #include "base/sizes.h"
 #include "formats/hub_cache.h"
 #include "formats/model_folder.h"
+#include "io/disk.h"
+#include "io/files.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 // Turns a folder or a hub name into a folder, through the cache that huggingface_hub also uses.
 #pragma once
 
-#include "io/paths.h"
+#include "base/path.h"
 
 typedef enum {
     HUB_WITHOUT_WEIGHTS, // the config, and the tokenizer's files

@@ -1,6 +1,8 @@
 #include "formats/hub_cache.h"
 
 #include "base/sizes.h"
+#include "io/disk.h"
+#include "io/files.h"
 
 #include <errno.h>
 #include <fcntl.h>

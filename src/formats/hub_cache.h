@@ -6,8 +6,8 @@
 //   .locks/models--OWNER--NAME/ETAG.lock       held by whoever downloads the blob
 #pragma once
 
+#include "base/path.h"
 #include "formats/hub_client.h"
-#include "io/paths.h"
 
 enum { COMMIT_DIGITS = 40 };
 

@@ -1,7 +1,8 @@
 #include "formats/hub_client.h"
 
+#include "base/path.h"
 #include "base/sizes.h"
-#include "io/paths.h"
+#include "io/io.h"
 
 #include <curl/curl.h>
 #include <errno.h>

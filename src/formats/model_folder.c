@@ -1,7 +1,7 @@
 #include "formats/model_folder.h"
 
 #include "formats/weight_file.h"
-#include "io/paths.h"
+#include "io/files.h"
 
 #include <fnmatch.h>
 

@@ -3,7 +3,7 @@
 #include "base/sizes.h"
 #include "formats/model_folder.h"
 #include "formats/weight_file.h"
-#include "io/paths.h"
+#include "io/files.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

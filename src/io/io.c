@@ -1,7 +1,8 @@
 #include "io/io.h"
 
 #include "base/sizes.h"
-#include "io/paths.h"
+#include "io/disk.h"
+#include "io/files.h"
 
 #include <assert.h>
 #include <errno.h>

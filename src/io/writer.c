@@ -1,7 +1,7 @@
 #include "io/writer.h"
 
+#include "base/path.h"
 #include "base/sizes.h"
-#include "io/paths.h"
 #include "io/ring.h"
 
 #include <stdlib.h>

@@ -4,6 +4,7 @@
 #include "base/machine.h"
 #include "base/pool.h"
 #include "base/sizes.h"
+#include "io/disk.h"
 
 #include <stdlib.h>
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "io/paths.h"
+#include "io/files.h"
 #include "store/store.h"
 
 // Long enough to stream from RAM. Such a row is whole disk blocks, so a tile may start at any row.

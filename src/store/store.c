@@ -1,6 +1,6 @@
 // The store's lifetime, its spill files, and carrying out a plan's placement.
+#include "base/path.h"
 #include "base/sizes.h"
-#include "io/paths.h"
 #include "store/gpu_tier.h"
 
 #include <assert.h>

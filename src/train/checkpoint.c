@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "formats/safetensors_writer.h"
 #include "formats/weights.h"
+#include "io/disk.h"
 #include "io/reader.h"
 
 #include <errno.h>

@@ -2,7 +2,7 @@
 // docs/checkpoints.md gives the layout.
 #pragma once
 
-#include "io/paths.h"
+#include "io/files.h"
 #include "train/trainer.h"
 
 enum { CHECKPOINT_FORMAT = 1 };

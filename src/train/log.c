@@ -3,7 +3,7 @@
 #include "base/decimal.h"
 #include "base/fields.h"
 #include "base/observer.h"
-#include "io/paths.h"
+#include "io/files.h"
 #include "train/chart.h"
 
 #include <errno.h>

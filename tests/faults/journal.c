@@ -1,10 +1,11 @@
 #include "journal.h"
 
-#include "io/paths.h"
+#include "base/path.h"
 
 #include <assert.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 // ---- Recording

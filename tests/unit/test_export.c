@@ -5,7 +5,7 @@
 #include "formats/export.h"
 #include "formats/safetensors_writer.h"
 #include "formats/weights.h"
-#include "io/paths.h"
+#include "io/files.h"
 
 #include <stdio.h>
 #include <xxhash.h>

@@ -2,7 +2,8 @@
 
 #include "base/sizes.h"
 #include "faults.h"
-#include "io/paths.h"
+#include "io/disk.h"
+#include "io/files.h"
 #include "io/reader.h"
 #include "io/writer.h"
 

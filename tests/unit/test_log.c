@@ -1,6 +1,7 @@
 #include "unit.h"
 
-#include "io/paths.h"
+#include "base/buffer.h"
+#include "base/path.h"
 #include "train/log.h"
 
 #include <math.h>

@@ -3,7 +3,7 @@
 #include "base/arena.h"
 #include "base/machine.h"
 #include "base/sizes.h"
-#include "io/paths.h"
+#include "io/files.h"
 
 static void put(const char *root, const char *name, const char *text) {
     osp_error error;

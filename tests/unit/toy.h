@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/number.h"
-#include "io/paths.h"
+#include "io/files.h"
 #include "unit.h"
 
 #define OK(call)                                                                                   \

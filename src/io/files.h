@@ -1,0 +1,25 @@
+// Making, replacing and removing folders and small files.
+#pragma once
+
+#include "base/buffer.h"
+#include "base/path.h"
+#include "io/io.h"
+
+// Removes a file, or a folder with all that it holds. Follows no link. What is absent is no error.
+bool path_remove(const char *path, osp_error *error);
+bool path_rename(const io_calls *calls, const char *from, const char *to, osp_error *error);
+
+bool folder_make(const char *path, osp_error *error); // durably, with its parents; it may exist
+bool folder_sync(const io_calls *calls, const char *path, osp_error *error);
+// Appends the folder's names in order, each ended by a NUL.
+bool folder_list(const char *path, buffer *names, osp_error *error);
+#define FOR_EACH_NAME(name, names)                                                                 \
+    for (const char *(name) = buffer_text(names); *(name); (name) += strlen(name) + 1)
+// Durably renames a complete folder to `path`. One that is there already is first moved to
+// PATH.replaced, and then removed, or put back on a failure.
+bool folder_publish(const io_calls *calls, const char *staged, const char *path, osp_error *error);
+
+// Each writes PATH.partial, syncs it and renames it, so that the file is whole or as it was.
+bool file_write(const io_calls *calls, const char *path, const void *data, size_t bytes,
+                osp_error *error);
+bool file_copy(const io_calls *calls, const char *from, const char *to, osp_error *error);
