@@ -1,5 +1,6 @@
 #include "base/model_file.h"
 
+#include "base/path.h"
 #include "base/sizes.h"
 
 #include <errno.h>
@@ -7,18 +8,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-bool model_file_exists(const char *path) {
-    struct stat status;
-    return !lstat(path, &status) || (errno != ENOENT && errno != ENOTDIR);
-}
-
 static bool check_regular(const char *path, struct stat *status, osp_error *error) {
     if (!stat(path, status))
         return S_ISREG(status->st_mode) ||
                FAIL(error, OSP_ERROR_INPUT, "%s is not a regular file", path);
     if (errno != ENOENT)
         return FAIL_SYSTEM(error, "cannot open %s", path);
-    if (!model_file_exists(path))
+    if (!path_exists(path))
         return FAIL(error, OSP_ERROR_INPUT, "%s is missing", path);
     return FAIL(error, OSP_ERROR_INPUT,
                 "%s is a dangling link; download the model again, or copy it with `cp -rL`", path);

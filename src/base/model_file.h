@@ -9,6 +9,3 @@
 // `bytes`, which may be NULL, gets the file's length.
 FILE *model_file_open(const char *path, int64_t *bytes, osp_error *error);
 bool model_file_check(const char *path, int64_t *bytes, osp_error *error);
-// A dangling link counts, and so does a file that cannot be looked at, so that opening it names the
-// fault.
-bool model_file_exists(const char *path);

@@ -1,6 +1,7 @@
 #include "formats/adapter.h"
 
 #include "base/fields.h"
+#include "base/path.h"
 
 #include <math.h>
 #include <string.h>
@@ -221,14 +222,11 @@ static bool read_object(adapter_config *self, json_object *object, osp_error *er
 bool adapter_config_read(adapter_config *self, const char *folder, const char *family,
                          osp_error *error) {
     *self = (adapter_config){0};
-    buffer path = {0};
+    path_text path = path_join(folder, ADAPTER_CONFIG_FILE);
     json_object *object = NULL;
-    buffer_format(&path, "%s/" ADAPTER_CONFIG_FILE, folder);
-    const bool ok = buffer_check(&path, error) &&
-                    json_read_file(path.data, JSON_VALUE_LIMIT_BYTES, &object, error) &&
-                    (read_object(self, object, error) || FAIL_WITHIN(error, "%s", path.data));
+    const bool ok = json_read_file(path.text, JSON_VALUE_LIMIT_BYTES, &object, error) &&
+                    (read_object(self, object, error) || FAIL_WITHIN(error, "%s", path.text));
     json_object_put(object);
-    buffer_free(&path);
     return finish(self, ok, family, error);
 }
 

@@ -1,6 +1,7 @@
 #include "text/chat_template.h"
 
 #include "base/model_file.h"
+#include "base/path.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
 
@@ -10,19 +11,17 @@
 typedef struct {
     chat_template *result;
     const char *folder, *name;
-    buffer path, source;
+    path_text path;
+    buffer source;
     json_stream json;
 } loading;
 
 // A file that does not exist gives no stream, and no error.
 static bool open_file(loading *self, const char *name, FILE **file, osp_error *error) {
     self->name = name;
-    buffer_truncate(&self->path, 0);
-    buffer_format(&self->path, "%s/%s", self->folder, name);
+    self->path = path_join(self->folder, name);
     *file = NULL;
-    return buffer_check(&self->path, error) &&
-           (!model_file_exists(self->path.data) ||
-            (*file = model_file_open(self->path.data, NULL, error)));
+    return !path_exists(self->path.text) || (*file = model_file_open(self->path.text, NULL, error));
 }
 
 static void parse_source(loading *self, chat_variant *variant) {
@@ -46,7 +45,7 @@ static bool read_jinja(loading *self, const char *name, chat_variant *variant, o
         return true;
     buffer_truncate(&self->source, 0);
     buffer_append_file(&self->source, file, JINJA_SOURCE_LIMIT_BYTES + 3); // and a byte order mark
-    bool ok = (!ferror(file) || FAIL_SYSTEM(error, "cannot read %s", self->path.data)) &&
+    bool ok = (!ferror(file) || FAIL_SYSTEM(error, "cannot read %s", self->path.text)) &&
               buffer_check(&self->source, error);
     fclose(file);
     if (ok)
@@ -108,7 +107,7 @@ static bool read_stop_id(loading *self, void *context, osp_error *error) {
     (void)context;
     if (BUFFER_COUNT(&self->result->stop_ids, int32_t) > EOS_ID_LIMIT) // the tokenizer's is first
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: eos_token_id lists more than %d ids",
-                    self->path.data, EOS_ID_LIMIT);
+                    self->path.text, EOS_ID_LIMIT);
     json_object *id = NULL;
     bool ok = json_stream_value(&self->json, 32, &id, error);
     if (json_object_is_type(id, json_type_int))
@@ -131,7 +130,7 @@ static bool read_settings(loading *self, const char *name, item_reader *read, os
         return false;
     if (!file)
         return true;
-    self->json = json_stream_begin(file, self->path.data);
+    self->json = json_stream_begin(file, self->path.text);
     bool ok = read_items(self, '{', read, NULL, error);
     self->result->memory_bytes +=
         2 * (int64_t)self->json.text.capacity + 4 * (int64_t)self->json.key.capacity;
@@ -178,7 +177,6 @@ bool chat_template_load(chat_template *self, const char *folder, const tokenizer
               buffer_check(&self->stop_ids, error) &&
               (name_tokens(self, facts) || FAIL_MEMORY(error));
     self->memory_bytes += 64 * KIB + 4 * (int64_t)state.source.capacity;
-    buffer_free(&state.path);
     buffer_free(&state.source);
     return ok;
 }

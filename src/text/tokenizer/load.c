@@ -5,7 +5,7 @@
 // What does not grow with the files: pages of PCRE2, utf8proc and json-c, and small allocations.
 #define LIBRARY_BYTES (1280 * KIB)
 
-static file_reader *choose_format(loader *self) {
+static file_reader *choose_format(const loader *self) {
     return loader_has_file(self, "tokenizer.json")    ? read_tokenizer_json
            : loader_has_file(self, "tokenizer.model") ? read_sentencepiece
            : loader_has_file(self, "vocab.json")      ? read_vocab_and_merges
@@ -116,14 +116,13 @@ static bool load(loader *self, file_reader *read_format, osp_error *error) {
 bool tokenizer_load(const char *folder, int64_t limit_bytes, tokenizer **loaded, osp_error *error) {
     loader self = {.folder = folder, .limit_bytes = limit_bytes};
     file_reader *read_format = choose_format(&self);
-    bool ok = buffer_check(&self.path, error) && (!read_format || load(&self, read_format, error));
+    bool ok = !read_format || load(&self, read_format, error);
     if (!ok)
         tokenizer_free(self.result);
     *loaded = ok ? self.result : NULL;
     json_object_put(self.settings);
     json_object_put(self.sections);
     arena_unmap(&self.declared);
-    buffer_free(&self.path);
     buffer_free(&self.left);
     buffer_free(&self.right);
     return ok;

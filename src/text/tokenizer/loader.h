@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/path.h"
 #include "text/tokenizer/parts.h"
 
 enum { ADDED_TOKEN_LIMIT = 1 << 17, SURROUNDING_ID_LIMIT = 64 };
@@ -42,7 +43,8 @@ typedef struct {
     bool adds_bos, adds_eos;                        // for the formats that have no post-processor
     arena declared;                                 // declared_token
     json_stream stream;                             // the open file
-    buffer path, left, right;
+    path_text path;                                 // of the latest file
+    buffer left, right;
     // Bounds on the heap: for what stays until loading ends, and for the largest passing value.
     int64_t kept_bytes, passing_bytes;
     int64_t passing_table_bytes; // of tables that are gone when loading ends
@@ -50,7 +52,7 @@ typedef struct {
 
 // ---- reading.c
 
-bool loader_has_file(loader *self, const char *name);
+bool loader_has_file(const loader *self, const char *name);
 typedef bool file_reader(loader *self, osp_error *error);
 // Opens the folder's file as self->stream for the reader.
 bool loader_read_file(loader *self, const char *name, file_reader *read, osp_error *error);

@@ -153,7 +153,7 @@ bool read_tokenizer_json(loader *self, osp_error *error) {
     if (!loader_read_object(self, "tokenizer.json", read_section, error))
         return false;
     if (!set_model_options(self, error) || !stages_build(self, error))
-        return FAIL_WITHIN(error, "%s", buffer_text(&self->path));
+        return FAIL_WITHIN(error, "%s", self->path.text);
     return !self->early_merges_line ||
            loader_read_file(self, "tokenizer.json", read_early_merges, error);
 }

@@ -8,21 +8,15 @@
 
 enum { KEPT_TREE_LIMIT_BYTES = 16 << 20 };
 
-static const char *path_of(loader *self, const char *name) {
-    buffer_truncate(&self->path, 0);
-    buffer_format(&self->path, "%s/%s", self->folder, name);
-    return buffer_text(&self->path);
-}
-
-bool loader_has_file(loader *self, const char *name) {
-    return model_file_exists(path_of(self, name));
+bool loader_has_file(const loader *self, const char *name) {
+    return path_exists(path_join(self->folder, name).text);
 }
 
 static bool open_file(loader *self, const char *name, osp_error *error) {
-    const char *path = path_of(self, name);
-    FILE *file = buffer_check(&self->path, error) ? model_file_open(path, NULL, error) : NULL;
+    self->path = path_join(self->folder, name);
+    FILE *file = model_file_open(self->path.text, NULL, error);
     if (file)
-        self->stream = json_stream_begin(file, path);
+        self->stream = json_stream_begin(file, self->path.text);
     return file;
 }
 
