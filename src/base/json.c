@@ -342,14 +342,14 @@ bool json_stream_skip(json_stream *stream, osp_error *error) {
     return skip(stream, 0, error);
 }
 
-bool json_read_file(const char *path, int64_t limit_bytes, json_object **object, osp_error *error) {
+bool json_read_file(const char *path, json_object **object, osp_error *error) {
     *object = NULL;
     FILE *file = model_file_open(path, NULL, error);
     if (!file)
         return false;
     json_stream stream = json_stream_begin(file, path);
     bool ok = (json_stream_peek(&stream) == '{' || fail_expecting(&stream, "an object", error)) &&
-              json_stream_value(&stream, limit_bytes, object, error) &&
+              json_stream_value(&stream, JSON_VALUE_LIMIT_BYTES, object, error) &&
               json_stream_finish(&stream, error);
     json_stream_end(&stream);
     fclose(file);

@@ -28,7 +28,7 @@ int64_t json_tree_bytes(const char *text, size_t bytes);
 // Strict JSON in valid UTF-8; NaN and Infinity pass, as in Python. A null gives *value = NULL.
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error);
 // A file that holds one object, such as config.json.
-bool json_read_file(const char *path, int64_t limit_bytes, json_object **object, osp_error *error);
+bool json_read_file(const char *path, json_object **object, osp_error *error);
 // In a JSON_C_TO_STRING_ style. As value or as result, NULL means that memory ran out.
 const char *json_text(json_object *value, int style); // owned by the value
 void json_append(buffer *text, json_object *value, int style);

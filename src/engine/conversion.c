@@ -130,10 +130,10 @@ bool quantize_convert(const model *whole, const quantize_request *request, const
         return false;
     self.source = arena_take(&memory, self.share_bytes, PAGE_BYTES);
     self.band = arena_take(&memory, self.share_bytes, PAGE_BYTES);
-    bool done =
-        (self.writer = io_writer_open(request->io, path, self.share_bytes, error)) &&
-        io_writer_reserve(self.writer, (int64_t)header->size + self.progress.total, error) &&
-        io_writer_append(self.writer, header->data, (int64_t)header->size, error);
+    bool done = (self.writer =
+                     io_writer_open(request->io, path, (int64_t)header->size + self.progress.total,
+                                    self.share_bytes, error)) &&
+                io_writer_append(self.writer, header->data, (int64_t)header->size, error);
     for (int i = 0; done && i < whole->parameter_count; i++)
         if (whole->parameters[i].quantized.rows)
             done = convert_weight(&self, &whole->parameters[i], error);

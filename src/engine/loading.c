@@ -192,7 +192,7 @@ static bool bind_adapter(osp_engine *self, osp_error *error) {
 static bool bind_all(osp_engine *self, osp_error *error) {
     path_text generation_config = path_join(self->folder.text, "generation_config.json");
     if (!self->generation_config && path_exists(generation_config.text) &&
-        !json_read_file(generation_config.text, MIB, &self->generation_config, error))
+        !json_read_file(generation_config.text, &self->generation_config, error))
         return false;
     if (!bind_weights(self, error))
         return false;

@@ -224,7 +224,7 @@ bool adapter_config_read(adapter_config *self, const char *folder, const char *f
     *self = (adapter_config){0};
     path_text path = path_join(folder, ADAPTER_CONFIG_FILE);
     json_object *object = NULL;
-    const bool ok = json_read_file(path.text, JSON_VALUE_LIMIT_BYTES, &object, error) &&
+    const bool ok = json_read_file(path.text, &object, error) &&
                     (read_object(self, object, error) || FAIL_WITHIN(error, "%s", path.text));
     json_object_put(object);
     return finish(self, ok, family, error);

@@ -195,10 +195,9 @@ static bool begin_shard(exporter *self, osp_error *error) {
     const export_request *request = &self->request;
     int first = self->next_tensor;
     self->next_tensor = shard_end(request, first, &self->shard_remaining_bytes);
-    safetensors_contents contents = {request->tensors + first, self->next_tensor - first, NULL};
     path_text path = path_join(self->fresh.text, shard_name(self, self->shards_begun++).text);
-    self->shard =
-        safetensors_writer_open(self->queue, path.text, &contents, request->memory_bytes, error);
+    self->shard = safetensors_writer_open(self->queue, path.text, request->tensors + first,
+                                          self->next_tensor - first, request->memory_bytes, error);
     return self->shard;
 }
 

@@ -111,8 +111,7 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
         return refuse_in_folder(foreign, folder, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is not a model folder: it has no config.json",
                     folder);
-    if (json_read_file(path.text, JSON_VALUE_LIMIT_BYTES, config, error) &&
-        refuse_quantized(path.text, *config, error))
+    if (json_read_file(path.text, config, error) && refuse_quantized(path.text, *config, error))
         return true;
     json_object_put(*config);
     *config = NULL;

@@ -33,26 +33,22 @@ static checksum hash_result(const XXH3_state_t *hash) {
     return sum;
 }
 
-static void append_quoted(buffer *header, const char *before, const char *text) {
+static void append_quoted(buffer *header, const char *text) {
     json_object *string = json_object_new_string(text);
-    buffer_append_text(header, before);
     json_append(header, string, JSON_C_TO_STRING_PLAIN);
     json_object_put(string);
 }
 
 // Returns the length of the data.
-static int64_t format_header(const safetensors_contents *contents, buffer *header) {
+static int64_t format_header(const tensor_form *tensors, int tensor_count, buffer *header) {
     buffer_append(header, &(uint64_t){0}, 8);
     buffer_append_text(header, "{\"__metadata__\":{\"format\":\"pt\"");
-    for (const char *const *pair = contents->metadata; pair && *pair; pair += 2) {
-        append_quoted(header, ",", pair[0]);
-        append_quoted(header, ":", pair[1]);
-    }
     int64_t offset = 0;
-    for (int i = 0; i < contents->tensor_count; i++) {
-        const tensor_form *form = &contents->tensors[i];
+    for (int i = 0; i < tensor_count; i++) {
+        const tensor_form *form = &tensors[i];
         assert(form->dimensions == 2 || (form->dimensions == 1 && form->rows == 1));
-        append_quoted(header, "},", form->name);
+        buffer_append_text(header, "},");
+        append_quoted(header, form->name);
         buffer_format(header, ":{\"dtype\":\"%s\",\"shape\":[", stored_type_name(form->type));
         if (form->dimensions == 2)
             buffer_format(header, "%" PRId64 ",", form->rows);
@@ -69,7 +65,7 @@ static int64_t format_header(const safetensors_contents *contents, buffer *heade
 }
 
 safetensors_writer *safetensors_writer_open(io_queue *queue, const char *path,
-                                            const safetensors_contents *contents,
+                                            const tensor_form *tensors, int tensor_count,
                                             int64_t memory_bytes, osp_error *error) {
     safetensors_writer *writer = calloc(1, sizeof *writer);
     if (!writer) {
@@ -77,11 +73,11 @@ safetensors_writer *safetensors_writer_open(io_queue *queue, const char *path,
         return NULL;
     }
     buffer header = {0};
-    writer->remaining_bytes = format_header(contents, &header);
+    writer->remaining_bytes = format_header(tensors, tensor_count, &header);
     writer->remaining_bytes += (int64_t)header.size;
     bool ok = buffer_check(&header, error) && (writer->hash = hash_begin(error)) &&
-              (writer->output = io_writer_open(queue, path, memory_bytes, error)) &&
-              io_writer_reserve(writer->output, writer->remaining_bytes, error) &&
+              (writer->output =
+                   io_writer_open(queue, path, writer->remaining_bytes, memory_bytes, error)) &&
               safetensors_writer_append(writer, header.data, (int64_t)header.size, error);
     buffer_free(&header);
     if (ok)

@@ -9,17 +9,12 @@ typedef struct {
     char text[33];
 } checksum;
 
-typedef struct {
-    const tensor_form *tensors; // of one or two dimensions
-    int tensor_count;
-    const char *const *metadata; // key, value, key, value, NULL; or NULL. "format" is always "pt".
-} safetensors_contents;
-
 typedef struct safetensors_writer safetensors_writer;
 
-// Writes straight to `path`, through `memory_bytes` of buffers. `contents` is not kept.
+// Writes straight to `path`, through `memory_bytes` of buffers. The tensors have one or two
+// dimensions, and their forms are not kept.
 safetensors_writer *safetensors_writer_open(io_queue *queue, const char *path,
-                                            const safetensors_contents *contents,
+                                            const tensor_form *tensors, int tensor_count,
                                             int64_t memory_bytes, osp_error *error);
 // The tensors' bytes in the order declared, in pieces of any length.
 bool safetensors_writer_append(safetensors_writer *writer, const void *data, int64_t bytes,

@@ -113,10 +113,8 @@ spool *spool_open(io_queue *queue, const char *folder, osp_error *error) {
 void spool_close(spool *self) {
     if (!self)
         return;
-    if (self->data.file)
-        io_file_close(self->data.file);
-    if (self->ends.file)
-        io_file_close(self->ends.file);
+    io_file_close(self->data.file);
+    io_file_close(self->ends.file);
     arena_unmap(&self->memory);
     free(self->folder);
     free(self);

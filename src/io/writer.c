@@ -1,37 +1,32 @@
 #include "io/writer.h"
 
-#include "base/path.h"
 #include "base/sizes.h"
 #include "io/ring.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 struct io_writer {
     io_ring ring;
     int64_t appended_bytes;
     bool finished;
-    path_text path;
 };
 
-io_writer *io_writer_open(io_queue *queue, const char *path, int64_t memory_bytes,
-                          osp_error *error) {
+io_writer *io_writer_open(io_queue *queue, const char *path, int64_t file_bytes,
+                          int64_t memory_bytes, osp_error *error) {
     io_writer *writer = calloc(1, sizeof *writer);
     if (!writer) {
         (void)FAIL_MEMORY(error);
         return NULL;
     }
-    writer->path = path_format("%s", path);
     if (ring_open(&writer->ring, queue, memory_bytes, error))
         writer->ring.file = io_file_create(queue, path, error);
-    if (writer->ring.file)
+    if (writer->ring.file &&
+        io_file_reserve(writer->ring.file, round_up(file_bytes, IO_ALIGNMENT), error))
         return writer;
     io_writer_close(writer);
     return NULL;
-}
-
-bool io_writer_reserve(io_writer *writer, int64_t bytes, osp_error *error) {
-    return io_file_reserve(writer->ring.file, round_up(bytes, IO_ALIGNMENT), error);
 }
 
 bool io_writer_append(io_writer *writer, const void *data, int64_t bytes, osp_error *error) {
@@ -68,7 +63,7 @@ void io_writer_close(io_writer *writer) {
     if (!writer)
         return;
     if (writer->ring.file && !writer->finished)
-        (void)unlink(writer->path.text);
+        (void)unlink(io_file_path(writer->ring.file));
     ring_close(&writer->ring);
     free(writer);
 }

@@ -5,11 +5,10 @@
 
 typedef struct io_writer io_writer;
 
-// Maps `memory_bytes` of buffers, 16 KiB at least; 8 MiB keep a fast disk busy.
-io_writer *io_writer_open(io_queue *queue, const char *path, int64_t memory_bytes,
-                          osp_error *error);
-// Optional: finds a full disk early, and lets the writes overlap on more file systems.
-bool io_writer_reserve(io_writer *writer, int64_t bytes, osp_error *error);
+// Reserves `file_bytes`, which finds a full disk early and lets the writes overlap on more file
+// systems. Maps `memory_bytes` of buffers, 16 KiB at least; 8 MiB keep a fast disk busy.
+io_writer *io_writer_open(io_queue *queue, const char *path, int64_t file_bytes,
+                          int64_t memory_bytes, osp_error *error);
 // Any length, from any address. After a failure the writer can only be closed.
 bool io_writer_append(io_writer *writer, const void *data, int64_t bytes, osp_error *error);
 // Returns once the disk holds everything.

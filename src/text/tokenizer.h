@@ -26,7 +26,6 @@ typedef struct {
 typedef struct {
     const char *name; // as templates spell it: "bos_token", "eos_token", "pad_token", ...
     const char *text;
-    int32_t id;
 } named_token;
 
 typedef struct {

@@ -98,10 +98,8 @@ static bool append_rows(void *context, int64_t first_row, matrix rows, osp_error
 static bool write_entries(const run_state *run, const char *path, entry *entries,
                           tensor_form *forms, int count, checksum *sum, osp_error *error) {
     safetensors_writer *writer = NULL;
-    bool done = !has_files(run) ||
-                (writer = safetensors_writer_open(run->queue, path,
-                                                  &(safetensors_contents){forms, count, NULL},
-                                                  run->buffer_bytes, error));
+    bool done = !has_files(run) || (writer = safetensors_writer_open(run->queue, path, forms, count,
+                                                                     run->buffer_bytes, error));
     for (int i = 0; done && i < count; i++) {
         entries[i].rows.handle = append_rows;
         entries[i].rows.context = writer;
@@ -291,7 +289,7 @@ bool checkpoint_origin(const run_state *run, const char *folder, run_origin *ori
                        osp_error *error) {
     json_object *state = NULL;
     bool read = verify_files(run, folder, FILE_STATE, error) &&
-                json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
+                json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error);
     *origin = origin_in(state);
     json_object_put(state);
     return read || error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
@@ -315,7 +313,7 @@ static bool check_format(json_object *state, osp_error *error) {
 
 bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
     json_object *state = NULL;
-    if (!json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error))
+    if (!json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error))
         return false;
     json_object *saved = json_object_object_get(state, "recipe");
     bool by_epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs")) > 0;
@@ -452,7 +450,7 @@ bool checkpoint_load(const run_state *run, const char *folder, osp_error *error)
     bool *values = NULL;
     uint64_t frozen;
     bool done = !has_files(run) ||
-                json_read_file(path_join(folder, file_names[FILE_STATE]).text, MIB, &state, error);
+                json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error);
     for (int file = 0; done && has_files(run) && file < 2; file++)
         done = (files[file] = weights_open_file(path_join(folder, file_names[file]).text, error));
     done = done && model_flush(run->model, error) &&

@@ -49,7 +49,7 @@ int main(int count, char **arguments) {
     osp_error error = {.message = "usage: drive_architecture CONFIG"};
     json_object *config = NULL;
     architecture model;
-    const bool ok = count == 2 && json_read_file(arguments[1], 1 << 20, &config, &error) &&
+    const bool ok = count == 2 && json_read_file(arguments[1], &config, &error) &&
                     architecture_read(&model, config, &error);
     json_object_put(config);
     if (!ok) {

@@ -196,7 +196,7 @@ static bool read_generation_config(json_object *config, osp_error *error) {
     const char *path = INPUT "/generation_config.json";
     json_object *defaults = NULL;
     options_init(&options);
-    bool done = (!path_exists(path) || json_read_file(path, MIB, &defaults, error)) &&
+    bool done = (!path_exists(path) || json_read_file(path, &defaults, error)) &&
                 settings_resolve_sampling(&(sampling){0}, &options, defaults, config, NULL, error);
     json_object_put(defaults);
     return done;

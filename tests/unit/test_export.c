@@ -99,11 +99,10 @@ static void a_crash_leaves_no_config_without_its_weights(void **state) {
 }
 
 static checksum write_file(io_queue *queue, const char *path) {
-    const char *const metadata[] = {"", "", "step", "7\n\"", NULL};
-    safetensors_contents contents = {tensors, COUNT_OF(tensors), metadata};
     osp_error error;
     checksum sum;
-    safetensors_writer *writer = safetensors_writer_open(queue, path, &contents, 0, &error);
+    safetensors_writer *writer =
+        safetensors_writer_open(queue, path, tensors, COUNT_OF(tensors), 0, &error);
     assert_true(safetensors_writer_append(writer, data, 3, &error));
     assert_true(safetensors_writer_append(writer, data, DATA_BYTES - 3, &error));
     assert_true(safetensors_writer_finish(writer, &sum, &error));

@@ -24,8 +24,8 @@ static const char *pattern(void) {
 
 static bool write_pattern(io_queue *queue, const char *path, int64_t bytes, osp_error *error) {
     const char *data = pattern();
-    io_writer *writer = io_writer_open(queue, path, MEMORY_BYTES, error);
-    bool ok = writer && io_writer_reserve(writer, bytes, error);
+    io_writer *writer = io_writer_open(queue, path, bytes, MEMORY_BYTES, error);
+    bool ok = writer;
     for (int64_t done = 0; ok && done < bytes; done += PIECE_BYTES)
         ok = io_writer_append(writer, data + done, min64(PIECE_BYTES, bytes - done), error);
     ok = ok && io_writer_finish(writer, error);

@@ -260,12 +260,12 @@ bool settings_add_tokens(loader *self, osp_error *error) {
         return false;
     result->facts.bos = result->facts.eos = TOKEN_NONE;
     for (int64_t i = 0; i < BUFFER_COUNT(&result->named, named_token); i++) {
-        named_token *named = &BUFFER_ITEMS(&result->named, named_token)[i];
-        named->id = vocabulary_find(&result->tokens, named->text, strlen(named->text));
+        const named_token *named = &BUFFER_ITEMS(&result->named, named_token)[i];
+        int32_t id = vocabulary_find(&result->tokens, named->text, strlen(named->text));
         if (!strcmp(named->name, standard_names[NAME_BOS]))
-            result->facts.bos = named->id;
+            result->facts.bos = id;
         if (!strcmp(named->name, standard_names[NAME_EOS]))
-            result->facts.eos = named->id;
+            result->facts.eos = id;
     }
     return true;
 }
