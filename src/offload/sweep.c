@@ -1,5 +1,6 @@
 // Stepping, saving and loading. Each is a sweep over the tiles of a list of tensors, in which a
 // stage of the store is one tile.
+#include "backend/adam.h"
 #include "base/sizes.h"
 #include "offload/optimizer.h"
 
@@ -87,16 +88,12 @@ static float *window_part(const osp_optimizer *self, int part) {
 // ---- Stepping ----
 
 static adam_step step_of(const osp_update *update) {
-    double rate = update->learning_rate, step = (double)update->step;
-    return (adam_step){.gradient_scale = (float)update->gradient_scale,
-                       .beta1 = (float)update->beta1,
-                       .beta1_complement = (float)(1 - update->beta1),
-                       .beta2 = (float)update->beta2,
-                       .beta2_complement = (float)(1 - update->beta2),
-                       .shrink = (float)(1 - rate * update->weight_decay),
-                       .step_size = (float)(rate / (1 - pow(update->beta1, step))),
-                       .correction = (float)(1 / sqrt(1 - pow(update->beta2, step))),
-                       .epsilon = (float)update->epsilon};
+    adam_settings adam = {.beta1 = update->beta1,
+                          .beta2 = update->beta2,
+                          .epsilon = update->epsilon,
+                          .weight_decay = update->weight_decay,
+                          .bias_correction = true};
+    return adam_step_at(&adam, update->step, update->learning_rate, update->gradient_scale, false);
 }
 
 // Steps the first `columns` of some rows.

@@ -1,20 +1,10 @@
 // Everything that decides a training result, besides the model and the data. Plain data.
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/adam.h"
 #include "base/json.h"
 #include "train/loss_scale.h"
 #include "train/schedule.h"
-
-typedef enum { MOMENTS_F32, MOMENTS_8BIT } moment_format;
-
-typedef struct {
-    double beta1, beta2, epsilon, weight_decay;
-    bool coupled_decay; // added to the gradient, as in Adam; otherwise as in AdamW
-    bool bias_correction;
-    bool exempt_vectors; // Trainer's rule: biases and the weights of norms do not decay
-    moment_format moments;
-} adam_settings;
 
 typedef struct {
     int64_t rank; // 0: every weight is trained
