@@ -132,13 +132,9 @@ static bool make_plan(const osp_optimizer *self, tensor_set set, plan *chosen, o
                     (long long)chosen->minimum_bytes, (long long)self->budget_bytes,
                     (long long)divide_up(chosen->minimum_bytes, MIB));
     cut_into_tiles(set, chosen->demand.geometry.tile_elements);
-    if (chosen->disk_bytes && disk.in_memory)
-        return FAIL(error, OSP_ERROR_BUDGET,
-                    "%s is kept in RAM, so spilling there would break the budget; give an offload "
-                    "folder on a disk",
-                    self->folder.text);
-    return !chosen->disk_bytes || disk_require(self->folder.text, chosen->disk_bytes - held_bytes,
-                                               "the optimizer's state", error);
+    return !chosen->disk_bytes || (disk_allows_spills(self->folder.text, error) &&
+                                   disk_require(self->folder.text, chosen->disk_bytes - held_bytes,
+                                                "the optimizer's state", error));
 }
 
 // Until the old placement is given up, a failure changes nothing.
@@ -172,6 +168,7 @@ bool osp_optimizer_add(osp_optimizer *self, const osp_flat_tensor *tensors, size
         return true;
     // A new list, since the store points into the old one for as long as that is placed.
     buffer list = {0};
+    // An empty tensor marks where the new ones start, to take them back after a failure.
     const tensor first_new = store_new_tensor(self->store, STATE_MOMENTS, DTYPE_F32, 0, 0);
     buffer_append(&list, buffer_text(&self->tensors), self->tensors.size);
     bool done = true;

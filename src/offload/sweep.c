@@ -12,12 +12,12 @@ typedef bool tile_work(const sweep *job, osp_window window, matrix state);
 
 struct sweep {
     osp_optimizer *optimizer;
-    const osp_update *updates; // of a step; or
-    const size_t *tensors;     // of a save or a load
-    size_t count;
     const osp_mover *mover;
     tile_access access;
     tile_work *work;
+    size_t count;
+    const osp_update *updates; // of a step; or
+    const size_t *tensors;     // of a save or a load
 
     struct position {
         size_t item;
@@ -163,7 +163,7 @@ bool osp_optimizer_step(osp_optimizer *self, const osp_update *updates, size_t c
             return FAIL(error, OSP_ERROR_USAGE, "cannot step tensor %zu: %s", updates[i].tensor,
                         rule);
     }
-    sweep job = {self, .updates = updates, .count = count, mover, ACCESS_UPDATE, step_tile};
+    sweep job = {self, mover, ACCESS_UPDATE, step_tile, count, .updates = updates};
     return run_sweep(&job, error);
 }
 
@@ -208,7 +208,7 @@ bool osp_optimizer_save(osp_optimizer *self, const size_t *tensors, size_t count
                         const osp_mover *mover, osp_error *error) {
     if (!mover || !mover->drain)
         return FAIL(error, OSP_ERROR_USAGE, "saving needs a mover that drains");
-    sweep job = {self, .tensors = tensors, count, mover, ACCESS_READ, save_tile};
+    sweep job = {self, mover, ACCESS_READ, save_tile, count, .tensors = tensors};
     return run_sweep(&job, error);
 }
 
@@ -216,6 +216,6 @@ bool osp_optimizer_load(osp_optimizer *self, const size_t *tensors, size_t count
                         const osp_mover *mover, osp_error *error) {
     if (!mover || !mover->fill)
         return FAIL(error, OSP_ERROR_USAGE, "loading needs a mover that fills");
-    sweep job = {self, .tensors = tensors, count, mover, ACCESS_REPLACE, load_tile};
+    sweep job = {self, mover, ACCESS_REPLACE, load_tile, count, .tensors = tensors};
     return run_sweep(&job, error);
 }
