@@ -32,11 +32,13 @@ static void clear_alarms(comm *self) {
 // A rank that only stopped may have done so because of another. -1 if all is well.
 static int first_to_fail(const comm *self) {
     int stopped = -1;
-    for (int rank = self->ranks - 1; rank >= 0; rank--)
-        stopped = self->present[rank].status == OSP_ERROR_STOPPED ? rank : stopped;
-    for (int rank = 0; rank < self->ranks; rank++)
-        if (self->present[rank].status != OSP_OK && self->present[rank].status != OSP_ERROR_STOPPED)
+    for (int rank = 0; rank < self->ranks; rank++) {
+        osp_status status = self->present[rank].status;
+        if (status != OSP_OK && status != OSP_ERROR_STOPPED)
             return rank;
+        if (status == OSP_ERROR_STOPPED && stopped < 0)
+            stopped = rank;
+    }
     return stopped;
 }
 
@@ -45,7 +47,9 @@ static bool judge(comm *self, const osp_error *own, osp_error *verdict) {
     if (failed >= 0) {
         *verdict = *own;
         comm_broadcast(self, failed, verdict, sizeof *verdict);
-        return failed && FAIL_WITHIN(verdict, "rank %d", failed);
+        if (failed > 0)
+            error_prefix(verdict, "rank %d", failed);
+        return false;
     }
     for (int rank = 1; rank < self->ranks; rank++)
         if (self->present[rank].topic != self->present[0].topic)

@@ -16,7 +16,8 @@ typedef struct {
     MPI_Request requests[]; // two for each rank, in each lane
 } mpi_transport;
 
-// MPI can start only once in a process, so it outlives the engines.
+// MPI can start only once in a process, so it outlives the engines. A transport that has failed
+// counts as open for good: see end_mpi.
 static atomic_int open_transports;
 
 static mpi_transport *of(transport *base) {
