@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tokenizers
 import transformers
+from vocabularies import byte_tokenizer
 
 TRL = Path(importlib.util.find_spec("trl").origin).parent  # found, not imported
 TEMPLATES = {path.stem: path.read_text() for path in sorted(TRL.glob("chat_templates/*.jinja"))}
@@ -114,11 +115,7 @@ MARKUP = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,
 
 def write_tokenizer(folder, template=None, bos=False, stops=()):
     """One token for each byte, and a special one for each piece of the template's markup."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    model = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    model.decoder = tokenizers.decoders.ByteLevel()
-    return save_tokenizer(model, folder, template, bos, stops)
+    return save_tokenizer(byte_tokenizer(), folder, template, bos, stops)
 
 
 def write_word_tokenizer(folder, template=None):
@@ -145,10 +142,6 @@ def save_tokenizer(model, folder, template, bos, stops):
     stop_ids = {"eos_token_id": [model.token_to_id(stop) for stop in ("</s>", *stops)]}
     (Path(folder) / "generation_config.json").write_text(json.dumps(stop_ids))
     return tokenizer
-
-
-def json_lines(rows):
-    return "".join(json.dumps(row) + "\n" for row in rows)
 
 
 def target_texts(tokenizer, row):

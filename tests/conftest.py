@@ -1,4 +1,4 @@
-"""Fixtures that run the built command.
+"""Fixtures that run the built command, and the Python package, which tests import as `osp`.
 
     result = overspill("eval", folder, "--data", path, memory="64MiB")
     result.rows[0]["loss"], result.peak_bytes
@@ -7,12 +7,15 @@
 $OVERSPILL_BUILD names the build folder, `build` by default.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -99,6 +102,31 @@ class Command:
         )
 
 
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def script(text):
+    """The arguments with which Python runs this text."""
+    return ["-c", "import sys\nimport overspill\n" + textwrap.dedent(text)]
+
+
+def run(*words, **keywords):
+    """The output of a program that must succeed."""
+    done = subprocess.run(
+        [*map(str, words)], capture_output=True, text=True, check=False, **keywords
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def read_until(stream, text):
+    for line in stream:
+        if text in line:
+            return
+    pytest.fail(f"the command ended without saying {text!r}")
+
+
 @pytest.fixture(scope="session")
 def build():
     return BUILD
@@ -118,7 +146,7 @@ def tokenize(build, overspill):
 
     def run(model, rows, mode="stream", max_length=9999, memory=64 << 20, threads=2, status=0):
         if isinstance(rows, list):
-            rows = "".join(json.dumps(row) + "\n" for row in rows)
+            rows = json_lines(rows)
         path, text = ("-", rows) if isinstance(rows, str) else (rows, "")
         return driver(mode, model, path, max_length, memory, threads, input=text, status=status)
 
@@ -131,3 +159,39 @@ def on(overspill):
     import launcher
 
     return launcher.ranks_of(overspill)
+
+
+@pytest.fixture
+def python(overspill):
+    """A fresh interpreter, which has not imported PyTorch."""
+    return Command(sys.executable, overspill.cache)
+
+
+@pytest.fixture
+def open_engine(overspill):
+    """The Python package's `initialize`, or another `opener`, closed after the test."""
+    from overspill import initialize
+
+    with contextlib.ExitStack() as engines:
+
+        def open_one(folder, *arguments, opener=initialize, **options):
+            defaults = {"offload_dir": overspill.cache, "progress": False, "threads": 2}
+            return engines.enter_context(opener(folder, *arguments, **defaults | options))
+
+        yield open_one
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A small model with a token for each byte."""
+    import models  # late, since PyTorch takes seconds to import
+
+    return models.with_byte_tokens(tmp_path_factory.mktemp("bytes") / "model")
+
+
+@pytest.fixture
+def text_model(model, tmp_path):
+    """The same, where "#" ends a text."""
+    folder = shutil.copytree(model, tmp_path / "text-model")
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "#"}')
+    return folder

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 import transformers
+from conftest import json_lines
+from vocabularies import byte_tokenizer
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -173,6 +175,13 @@ def copy(source, target, without=(), **changes):
     return target
 
 
+def with_byte_tokens(target):
+    """A private Llama whose tokenizer has a token for each byte, and no other."""
+    copy(folder("llama", vocab_size=256), target)
+    byte_tokenizer().save(str(target / "tokenizer.json"))
+    return target
+
+
 def load(path):
     """The reference: transformers' plainest code, in f32."""
     return transformers.AutoModelForCausalLM.from_pretrained(
@@ -190,5 +199,5 @@ def rows(lengths, seed=0, vocabulary=VOCABULARY):
 
 
 def write_rows(path, some_rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in some_rows))
+    path.write_text(json_lines(some_rows))
     return path

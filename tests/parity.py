@@ -25,8 +25,8 @@ def read_weights(folder):
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
-def read_log(folder):
-    return [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+def read_log(folder, name="log.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text().splitlines()]
 
 
 def mask_prompts(rows):

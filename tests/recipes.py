@@ -5,6 +5,7 @@ import json
 import subprocess
 
 import models
+import parity
 import pytest
 import torch
 import transformers
@@ -14,10 +15,6 @@ import transformers
 class Run:
     log: list  # a row a step, with loss, grad_norm and learning_rate
     weights: dict
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def weights_of(model):
@@ -36,7 +33,7 @@ def run_overspill(overspill, model, rows, folder, **flags):
     output = folder / "ours"
     flags = {"no_shuffle": True, "threads": 1, "save_dtype": "f32"} | flags
     overspill("train", model, data=data, output_dir=output, **flags)
-    return Run(read_lines(output / "log.jsonl"), weights_of(models.load(output)))
+    return Run(parity.read_log(output), weights_of(models.load(output)))
 
 
 class RatesUsed(transformers.TrainerCallback):

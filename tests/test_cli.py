@@ -10,37 +10,16 @@ import time
 import chats
 import models
 import pytest
-import tokenizers
 import torch
+from conftest import read_until
 
 BRIEFLY = {"max_new_tokens": 5, "ignore_eos": True}
 ENDLESSLY = {"max_steps": 1_000_000, "per_device_train_batch_size": 2}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A small model with a token for each byte."""
-    folder = tmp_path_factory.mktemp("cli") / "model"
-    models.copy(models.folder("llama", vocab_size=256), folder)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: id for id, token in enumerate(alphabet)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
-
-
 @pytest.fixture
 def rows(tmp_path):
     return models.write_rows(tmp_path / "rows.jsonl", models.rows([7, 12, 5, 9]))
-
-
-def read_until(stream, text):
-    for line in stream:
-        if text in line:
-            return
-    pytest.fail(f"the command ended without saying {text!r}")
 
 
 # ---- Flags ----

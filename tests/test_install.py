@@ -10,8 +10,7 @@ from pathlib import Path
 
 import models
 import pytest
-from conftest import ROOT, Command
-from engines import model, run, text_model  # noqa: F401
+from conftest import ROOT, Command, run
 
 SYSTEM_LIBRARIES = r"linux-vdso|ld-linux|lib(c|m|dl|rt|pthread|resolv|z|gcc_s)\.so"
 

@@ -12,7 +12,6 @@ import pytest
 import torch
 import transformers
 from conftest import ROOT
-from engines import model, open_engine, python, text_model  # noqa: F401
 from safetensors.numpy import load_file
 
 import overspill as osp

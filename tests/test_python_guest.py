@@ -8,8 +8,7 @@ import threading
 
 import models
 import pytest
-from engines import model, open_engine, python, script, text_model  # noqa: F401
-from test_cli import read_until
+from conftest import read_until, script
 
 import overspill as osp
 

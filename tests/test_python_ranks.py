@@ -7,7 +7,7 @@ import sys
 import models
 import parity
 import pytest
-from engines import script
+from conftest import script
 
 GROWN = models.VOCABULARY + 45
 ROWS = models.rows([9, 14, 6], vocabulary=GROWN)

@@ -10,7 +10,6 @@ import pytest
 import torch
 import transformers
 from conftest import ROOT
-from engines import model, open_engine, text_model  # noqa: F401
 from safetensors.numpy import load_file
 
 import overspill as osp

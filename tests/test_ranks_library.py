@@ -7,7 +7,7 @@ import sys
 import models
 import parity
 import pytest
-from engines import script
+from conftest import script
 
 ROWS = models.rows([9, 14, 6, 31, 4])
 NAME = "model.layers.1.mlp.down_proj.weight"

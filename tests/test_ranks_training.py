@@ -145,7 +145,7 @@ def test_scores_between_steps(overspill, on, run, tiled, tmp_path, stage):
     assert parity.distance(scored.weights, plain.weights) == 0
     with torch.no_grad():
         expected, _ = parity.mean_loss(models.load(run.output), ROWS[:4])
-    last = recipes.read_lines(run.output / "eval.jsonl")[-1]
+    last = parity.read_log(run.output, "eval.jsonl")[-1]
     assert last["loss"] == pytest.approx(float(expected), rel=parity.ROUNDING)
 
 

@@ -11,7 +11,8 @@ import subprocess
 import chats
 import pytest
 import transformers
-from chats import json_lines, says
+from chats import says
+from conftest import json_lines
 
 MIB = 1 << 20
 ROWS = [

@@ -3,6 +3,7 @@
 import xml.etree.ElementTree
 
 import models
+import parity
 import pytest
 import recipes
 import torch
@@ -82,7 +83,7 @@ def test_evaluations_are_logged_and_charted(overspill, tmp_path):
     held_out = models.rows([9, 4, 15], seed=1)
     flags = {"eval_data": models.write_rows(tmp_path / "eval.jsonl", held_out), "eval_steps": 4}
     recipes.run_overspill(overspill, model, ROWS, tmp_path, dtype="f32", **TEN_STEPS, **flags)
-    scores = recipes.read_lines(tmp_path / "ours/eval.jsonl")
+    scores = parity.read_log(tmp_path / "ours", "eval.jsonl")
     assert [score["step"] for score in scores] == [4, 8, 10]
     loss = models.load(tmp_path / "ours")(**recipes.pad(held_out)).loss.item()
     assert scores[-1]["loss"] == pytest.approx(loss, rel=1e-4)

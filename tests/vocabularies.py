@@ -67,6 +67,15 @@ def starts_with(tokenizer, token):
     )
 
 
+def byte_tokenizer():
+    """A token for each byte, and no merges."""
+    alphabet = sorted(pre.ByteLevel.alphabet())
+    tokenizer = Tokenizer(BPE({token: i for i, token in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
 def byte_level(splits, specials, normalizer=None, prefix=False, **options):
     tokenizer = Tokenizer(BPE(**options))
     tokenizer.normalizer = normalizer
