@@ -11,7 +11,7 @@ import parity
 import pytest
 import torch
 import transformers
-from conftest import ROOT
+from conftest import ROOT, script
 from safetensors.numpy import load_file
 
 import overspill as osp
@@ -279,3 +279,19 @@ def test_the_example_of_a_loop_goes_on_where_it_ended(python, text_model, tmp_pa
     assert [line.split(",")[0] for line in lines] == [f"step {step}" for step in range(1, 7)]
     losses = [float(line.split()[3].rstrip(":")) for line in lines]
     assert losses == sorted(set(losses), reverse=True)
+
+
+def test_a_set_of_names_means_the_same_to_every_process(python, llama, tmp_path):
+    """PEFT keeps its targets in a set, whose order changes from one process to the next."""
+    program = script("""
+        targets = {"q_proj", "k_proj", "v_proj", "o_proj", "up_proj"}
+        engine = overspill.initialize(sys.argv[1], lora_rank=2, lora_target_modules=targets)
+        if sys.argv[3] == "load":
+            engine.load_checkpoint(sys.argv[2])
+        engine.train_batch([[1, 2, 3]])
+        engine.save_checkpoint(sys.argv[2])
+        print(engine.global_steps)
+    """)
+    python(*program, llama, tmp_path / "saved", "start", env={"PYTHONHASHSEED": 1})
+    second = python(*program, llama, tmp_path / "saved", "load", env={"PYTHONHASHSEED": 2})
+    assert second.stdout == "2\n"

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from ._native import call, ffi, lib, to_c
@@ -23,7 +23,9 @@ def _text(value: object) -> str:
         return os.fsdecode(value)
     if isinstance(value, Mapping):
         return json.dumps(dict(value), default=plain)
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, Set):  # its order differs between processes, which compare their options
+        return ",".join(sorted(map(_text, value)))
+    if isinstance(value, list | tuple):
         return ",".join(map(_text, value))
     if type(value).__name__ == "dtype":  # PyTorch's
         return str(value).removeprefix("torch.")
@@ -33,7 +35,7 @@ def _text(value: object) -> str:
 def flags(options: Mapping[str, object]) -> Iterator[tuple[bytes, bytes]]:
     """Names and values for the library. An option that is None was not given."""
     for name, value in options.items():
-        values = value if name == _REPEATED and isinstance(value, list | tuple | set) else [value]
+        values = value if name == _REPEATED and isinstance(value, list | tuple | Set) else [value]
         for each in values:
             if callable(each):
                 raise UsageError(f"{name} must be a plain value, not {each!r}")
