@@ -4,12 +4,6 @@ if(SKBUILD)
   set(namelink NAMELINK_SKIP)
 endif()
 
-set(modules)
-foreach(module cuda_module mpi_module)
-  if(TARGET ${module})
-    list(APPEND modules ${module})
-  endif()
-endforeach()
 set_target_properties(overspill library ${modules} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 set_target_properties(library PROPERTIES EXPORT_NAME overspill)
 

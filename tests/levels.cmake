@@ -31,12 +31,13 @@ if(AARCH64_CC AND AARCH64_QEMU)
   set(src ${PROJECT_SOURCE_DIR}/src)
   file(GLOB cpu_sources CONFIGURE_DEPENDS ${src}/backend/cpu/*.c)
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${src}/backend/*.h ${src}/base/*.h ops/*.h)
-  set(cross_sources ${checks} ${cpu_sources} ${src}/base/arena.c ${src}/base/decimal.c
-                    ${src}/base/error.c
-                    ${src}/base/observer.c ${src}/base/pool.c ${src}/base/sizes.c)
+  set(cross_sources ${checks} ${cpu_sources})
+  foreach(name arena decimal error observer pool sizes)
+    list(APPEND cross_sources ${src}/base/${name}.c)
+  endforeach()
   add_custom_command(
     OUTPUT check_ops_aarch64
-    COMMAND ${AARCH64_CC} -std=c11 -O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -D_GNU_SOURCE
+    COMMAND ${AARCH64_CC} -std=c11 -O2 ${c_options} -D_GNU_SOURCE
             -I${PROJECT_SOURCE_DIR}/include -I${src} ${cross_sources} -static -pthread -lm
             -o check_ops_aarch64
     DEPENDS ${cross_sources} ${headers})

@@ -34,6 +34,7 @@ class Screen(Silent):
     """A terminal gets one line that is redrawn, and anything else a line now and then."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._plans_shown: set[str] = set()
         self._drawn = False
         self._loss = ""

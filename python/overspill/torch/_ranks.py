@@ -135,7 +135,7 @@ class Ranks(Alone):
 
     def serve(self, save: Callable[[list[int], Visitor], None], close: Callable[[], None]) -> None:
         self._close = close
-        self._holders_left = iter(range(1 if self.rank else 0, -1, -1))
+        self._holders_left = iter([1, 0] if self.rank else [0])  # `next` counts down atomically
         if self.rank:
             self._server = threading.Thread(target=self._answer, args=[save], daemon=True)
             # Unlike atexit, this also runs in a rank that multiprocessing has forked.
