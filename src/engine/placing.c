@@ -24,15 +24,13 @@ int64_t engine_buffer_bytes(const osp_engine *self) {
     return LEAST_BUFFER_BYTES + self->spare_bytes;
 }
 
-static int64_t batch_rows(const workload *job, int64_t chunk_tokens) {
-    int64_t scored = job->kind == JOB_EVALUATE || job->evaluates ? chunk_tokens / 2 : 0;
-    return max64(job->kind == JOB_TRAIN ? job->rows : 0, scored);
-}
-
-// Evaluation holds one chunk's rows, and training a step's.
-static int64_t batch_tokens(const workload *job) {
-    return job->kind == JOB_TRAIN ? job->tokens
-                                  : min64(job->tokens, max64(LARGEST_CHUNK, job->longest));
+// Training holds a step's rows, and evaluation one chunk's, each of at least two tokens.
+static batch_limits batch_for(const osp_engine *self, const workload *job) {
+    bool trains = job->kind == JOB_TRAIN;
+    int64_t tokens = trains ? job->tokens : min64(job->tokens, max64(LARGEST_CHUNK, job->longest));
+    int64_t scored_rows = !trains || job->evaluates ? tokens / 2 : 0;
+    return (batch_limits){max64(trains ? job->rows : 0, scored_rows), tokens, job->longest,
+                          comm_ranks(self->comm)};
 }
 
 static bool has_batch(const workload *job) {
@@ -52,9 +50,8 @@ workload engine_workload(const osp_engine *self, workload job) {
             job.picks_stage ? 3 : (int)max64(job.zero_stage, self->settings.zero_stage);
     job.other_bytes += engine_standing_bytes(self) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
-        job.other_bytes +=
-            (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +
-            batch_bytes(batch_rows(&job, batch_tokens(&job)), batch_tokens(&job), job.longest);
+        job.other_bytes += (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +
+                           batch_bytes(batch_for(self, &job));
     return job;
 }
 
@@ -218,10 +215,8 @@ bool engine_carry_out_plan(osp_engine *self, osp_error *error) {
     const workload *job = &self->planned;
     if (!bind_quantized(self, error) || !model_place(&self->model, job, &self->plan, error))
         return false;
-    int64_t tokens = batch_tokens(job);
     if ((job->kind != JOB_GENERATE || kv_cache_open(&self->cache, &self->model, error)) &&
-        (!has_batch(job) ||
-         batch_open(&self->batch, batch_rows(job, tokens), tokens, job->longest, error)) &&
+        (!has_batch(job) || batch_open(&self->batch, batch_for(self, job), error)) &&
         trainer_initialize_factors(&self->trainer, &self->model, error) &&
         (!is_drafted(self) || engine_carry_out_plan(self->draft, error)))
         return true;

@@ -5,26 +5,43 @@
 #include <math.h>
 #include <stdlib.h>
 
-static void carve(batch *self, int64_t most_rows, int64_t most_tokens, int64_t longest) {
-    self->memory.used_bytes = 0;
-    self->rows = ARENA_ARRAY(&self->memory, sequence, most_rows);
+typedef struct {
+    int64_t first_row, rows;
+} pack;
+
+// A sample on its way to a rank.
+typedef struct hand {
+    pack rows;
+    int64_t place; // of its first row in the step
+    int64_t tokens;
+} hand;
+
+// What a rank has been dealt so far.
+typedef struct load {
+    int64_t tokens;
+    int rank;
+} load;
+
+static void carve(batch *self, batch_limits most) {
+    self->rows = ARENA_ARRAY(&self->memory, sequence, most.rows);
     // A row is read whole before its tail is trimmed.
-    self->ids = ARENA_ARRAY(&self->memory, int32_t, most_tokens + longest);
-    self->targets = ARENA_ARRAY(&self->memory, int32_t, most_tokens + longest);
+    self->ids = ARENA_ARRAY(&self->memory, int32_t, most.tokens + most.longest);
+    self->targets = ARENA_ARRAY(&self->memory, int32_t, most.tokens + most.longest);
+    self->hands = ARENA_ARRAY(&self->memory, hand, most.ranks);
+    self->loads = ARENA_ARRAY(&self->memory, load, most.ranks);
 }
 
-int64_t batch_bytes(int64_t most_rows, int64_t most_tokens, int64_t longest) {
+int64_t batch_bytes(batch_limits most) {
     batch counted = {0};
-    carve(&counted, most_rows, most_tokens, longest);
+    carve(&counted, most);
     return round_up(counted.memory.used_bytes, PAGE_BYTES);
 }
 
-bool batch_open(batch *self, int64_t most_rows, int64_t most_tokens, int64_t longest,
-                osp_error *error) {
+bool batch_open(batch *self, batch_limits most, osp_error *error) {
     *self = (batch){0};
-    if (!arena_map(&self->memory, batch_bytes(most_rows, most_tokens, longest), error))
+    if (!arena_map(&self->memory, batch_bytes(most), error))
         return false;
-    carve(self, most_rows, most_tokens, longest);
+    carve(self, most);
     return true;
 }
 
@@ -59,10 +76,6 @@ bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error) {
     self->tokens += round_up(needed, 2);
     return true;
 }
-
-typedef struct {
-    int64_t first_row, rows;
-} pack;
 
 static bool make_packs(samples *self, int64_t max_length, osp_error *error) {
     pack open = {0};
@@ -100,17 +113,6 @@ void samples_close(samples *self) {
     *self = (samples){0};
 }
 
-// A sample on its way to a rank.
-typedef struct {
-    pack rows;
-    int64_t place, tokens; // of its first row in the step
-} hand;
-
-typedef struct {
-    int64_t tokens;
-    int rank;
-} load;
-
 static int by_most_tokens(const void *a, const void *b) {
     const hand *x = a, *y = b;
     return x->tokens != y->tokens ? (x->tokens < y->tokens ? 1 : -1) : x->place < y->place ? -1 : 1;
@@ -121,61 +123,60 @@ static int by_least_load(const void *a, const void *b) {
     return x->tokens != y->tokens ? (x->tokens < y->tokens ? -1 : 1) : x->rank - y->rank;
 }
 
-static bool draw(samples *all, const recipe *how, int64_t epoch, int64_t position, hand *drawn,
+static bool draw(samples *all, const recipe *how, int64_t epoch, int64_t position, pack *rows,
                  osp_error *error) {
     int64_t index = how->shuffle
                         ? dataset_shuffled(all->count, (uint64_t)how->seed, epoch, position)
                         : position;
-    drawn->rows = (pack){index, 1};
-    drawn->tokens = 0;
-    if (all->packs && !spool_read_part(all->packs, index, 0, &drawn->rows, sizeof(pack), error))
-        return false;
+    *rows = (pack){index, 1};
+    return !all->packs || spool_read_part(all->packs, index, 0, rows, sizeof *rows, error);
+}
+
+static bool weigh(samples *all, hand *drawn, osp_error *error) {
     for (int64_t i = 0, length; i < drawn->rows.rows; i++, drawn->tokens += length)
         if (!dataset_row_length(all->data, drawn->rows.first_row + i, &length, error))
             return false;
     return true;
 }
 
+static bool take(batch *self, samples *all, const hand *dealt, osp_error *error) {
+    self->next_place = dealt->place;
+    for (int64_t i = 0; i < dealt->rows.rows; i++)
+        if (!batch_add(self, all->data, dealt->rows.first_row + i, error))
+            return false;
+    return true;
+}
+
 // Samples are dealt one to a rank, the longest to the rank that has least, since all wait for the
 // one that has most.
-static bool deal(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
-                 hand *hands, load *loads, osp_error *error) {
+bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
+                   osp_error *error) {
     int64_t epoch_steps = divide_up(all->count, how->step_rows), place = 0;
     int64_t position = step % epoch_steps * how->step_rows;
     int64_t end = min64(position + how->step_rows, all->count);
+    hand *hands = self->hands;
+    load *loads = self->loads;
+    batch_clear(self);
     for (int rank = 0; rank < comm_ranks(ranks); rank++)
         loads[rank] = (load){0, rank};
     while (position < end) {
         int count = (int)min64(comm_ranks(ranks), end - position);
-        for (int i = 0; i < count; place += hands[i++].rows.rows) {
-            hands[i].place = place;
-            if (!draw(all, how, step / epoch_steps, position++, &hands[i], error))
+        for (int i = 0; i < count; i++) {
+            hands[i] = (hand){.place = place};
+            if (!draw(all, how, step / epoch_steps, position++, &hands[i].rows, error) ||
+                (ranks && !weigh(all, &hands[i], error)))
                 return false;
+            place += hands[i].rows.rows;
         }
         qsort(hands, (size_t)count, sizeof *hands, by_most_tokens);
         qsort(loads, (size_t)comm_ranks(ranks), sizeof *loads, by_least_load);
         for (int i = 0; i < count; i++) {
             loads[i].tokens += hands[i].tokens;
-            self->next_place = hands[i].place;
-            for (int64_t row = 0; loads[i].rank == comm_rank(ranks) && row < hands[i].rows.rows;
-                 row++)
-                if (!batch_add(self, all->data, hands[i].rows.first_row + row, error))
-                    return false;
+            if (loads[i].rank == comm_rank(ranks) && !take(self, all, &hands[i], error))
+                return false;
         }
     }
     return true;
-}
-
-bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
-                   osp_error *error) {
-    hand *hands = calloc((size_t)comm_ranks(ranks), sizeof *hands);
-    load *loads = calloc((size_t)comm_ranks(ranks), sizeof *loads);
-    batch_clear(self);
-    bool done = ((hands && loads) || FAIL_MEMORY(error)) &&
-                deal(self, all, how, step, ranks, hands, loads, error);
-    free(hands);
-    free(loads);
-    return done;
 }
 
 // Of every so many rows from *next on, as many as make a chunk.

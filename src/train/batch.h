@@ -12,11 +12,17 @@ typedef struct {
     int32_t *ids, *targets;
     int64_t count, tokens, target_count;
     int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
+    struct hand *hands; // these two are for dealing, and have one for each rank
+    struct load *loads;
 } batch;
 
-int64_t batch_bytes(int64_t most_rows, int64_t most_tokens, int64_t longest);
-bool batch_open(batch *self, int64_t most_rows, int64_t most_tokens, int64_t longest,
-                osp_error *error);
+typedef struct {
+    int64_t rows, tokens, longest;
+    int ranks;
+} batch_limits;
+
+int64_t batch_bytes(batch_limits most);
+bool batch_open(batch *self, batch_limits most, osp_error *error);
 void batch_close(batch *self);
 void batch_clear(batch *self);
 bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error);
