@@ -2,7 +2,6 @@
 #include "engine/engine.h"
 
 #include <malloc.h>
-#include <stdlib.h>
 
 // Rows are read with at least this much, so that a refusal can name the exact minimum.
 #define LEAST_READING_BYTES (32 * MIB)
@@ -131,8 +130,9 @@ static bool share_samples(osp_engine *self, samples *read, bool packing, osp_err
     *read = figures;
     if (self->options.dry_run)
         return true;
-    return (read->data || (read->data = calloc(1, sizeof *read->data)) || FAIL_MEMORY(error)) &&
-           share_spool(self, &read->data->records, error) &&
+    return (engine_leads(self) ||
+            (read->data = dataset_open(self->io, self->spill_folder.text, error))) &&
+           spool_mirror(read->data->records, engine_leads(self), carry, self->comm, error) &&
            (!packing || share_spool(self, &read->packs, error));
 }
 

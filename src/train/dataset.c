@@ -15,12 +15,19 @@ static bool keep_row(void *context, const int32_t *ids, const int32_t *labels, i
            spool_append(self->records, labels, length * ID_BYTES, error);
 }
 
+dataset *dataset_open(io_queue *queue, const char *spill_folder, osp_error *error) {
+    dataset *self = calloc(1, sizeof *self);
+    if ((self || FAIL_MEMORY(error)) && (self->records = spool_open(queue, spill_folder, error)))
+        return self;
+    free(self);
+    return NULL;
+}
+
 dataset *dataset_build(const dataset_source *source, io_queue *queue, const char *spill_folder,
                        dataset_facts *facts, osp_error *error) {
     *facts = (dataset_facts){0};
-    dataset *self = calloc(1, sizeof *self);
-    if ((self || FAIL_MEMORY(error)) && (self->records = spool_open(queue, spill_folder, error)) &&
-        tokenize_rows(source, ROWS_WITH_TARGETS, keep_row, self, facts, error))
+    dataset *self = dataset_open(queue, spill_folder, error);
+    if (self && tokenize_rows(source, ROWS_WITH_TARGETS, keep_row, self, facts, error))
         return self;
     dataset_close(self);
     return NULL;

@@ -27,16 +27,16 @@ typedef struct {
 // Nothing here depends on the budget or the threads.
 typedef struct {
     int64_t rows, longest_row, tokens;
-    int64_t targets; // labels other than NO_TARGET, past the first of each row
-    int64_t cut_rows, rows_without_targets;
+    int64_t targets;       // labels other than NO_TARGET, past the first of each row
     uint64_t content_hash; // XXH3 of the rows' lengths, ids and labels, in order
     // The smallest memory_bytes with which these rows can be tokenized. After an OSP_ERROR_BUDGET,
     // what the rows up to the refused one are known to need.
     int64_t minimum_memory_bytes;
 } dataset_facts;
 
-// Rows without targets are left out, and having no others is an error. The queue is borrowed until
-// the dataset is closed.
+// An empty one, to mirror another rank's. The queue is borrowed until the dataset is closed.
+dataset *dataset_open(io_queue *queue, const char *spill_folder, osp_error *error);
+// Opens one and fills it. Rows without targets are left out, and having no others is an error.
 dataset *dataset_build(const dataset_source *source, io_queue *queue, const char *spill_folder,
                        dataset_facts *facts, osp_error *error);
 void dataset_close(dataset *self); // NULL is allowed

@@ -229,8 +229,6 @@ static bool run_batches(tokenizing *self, osp_error *error) {
 static bool sum_up(tokenizing *self, osp_error *error) {
     const tally *cut = &self->cut, *bare = &self->without_targets;
     dataset_facts *facts = self->facts;
-    facts->cut_rows = cut->count;
-    facts->rows_without_targets = bare->count;
     facts->content_hash = XXH3_64bits_digest(self->hash);
     if (cut->count)
         notify(self->source->observer,
