@@ -161,7 +161,7 @@ bool arguments_parse(arguments *self, char **words, osp_error *error) {
         count++;
     self->prompts = calloc(count, sizeof *self->prompts);
     if (!self->prompts)
-        return FAIL(error, OSP_ERROR_SYSTEM, "out of memory");
+        return FAIL_MEMORY(error);
     self->options = osp_options_new(error);
     return self->options &&
            (self->command->bit != OSP_FOR_CHAT ||

@@ -33,7 +33,7 @@ static bool add_message(chat *self, const char *role, const char *content, osp_e
     return (message && !json_object_array_add(self->messages, message) &&
             !json_object_object_add(message, "role", json_object_new_string(role)) &&
             !json_object_object_add(message, "content", json_object_new_string(content))) ||
-           FAIL(error, OSP_ERROR_SYSTEM, "out of memory");
+           FAIL_MEMORY(error);
 }
 
 static size_t message_count(const chat *self) {
@@ -83,7 +83,7 @@ static bool ask(chat *self, size_t left_out, osp_error *error) {
             made = !json_object_array_add(
                 shown, json_object_get(json_object_array_get_idx(self->messages, i)));
     self->asked = self->too_long = self->cut_short = false;
-    return (made || FAIL(error, OSP_ERROR_SYSTEM, "out of memory")) &&
+    return (made || FAIL_MEMORY(error)) &&
            osp_generate(self->engine, &(osp_rows){.next = next_row, .context = self},
                         &(osp_sink){self, note_ending, show_text}, error);
 }
@@ -108,7 +108,7 @@ static bool take_turn(chat *self, const char *line, osp_error *error) {
     if (!add_message(self, "user", line, error))
         return false;
     if (!(self->reply = open_memstream(&reply, &bytes)))
-        return FAIL(error, OSP_ERROR_SYSTEM, "out of memory");
+        return FAIL_MEMORY(error);
     bool done = generate_reply(self, error), interrupted = signals_take_interrupt();
     bool kept = !fclose(self->reply) && (done || (interrupted && bytes));
     display_clear(self->screen);
@@ -173,7 +173,7 @@ bool chat_run(osp_engine *engine, const char *system, display *screen, osp_error
     signals_interrupt_only();
     if (self.typed)
         say(&self, "Ctrl-C stops a reply, /clear starts anew, and /exit or Ctrl-D ends the chat.");
-    bool done = ((self.row && self.messages) || FAIL(error, OSP_ERROR_SYSTEM, "out of memory")) &&
+    bool done = ((self.row && self.messages) || FAIL_MEMORY(error)) &&
                 (!system || add_message(&self, "system", system, error)) && converse(&self, error);
     json_object_put(self.row);
     json_object_put(self.messages);

@@ -5,7 +5,8 @@
 
 #include <stdio.h>
 
-// Is false, for `return FAIL(...)`.
+// Each is false, for `return FAIL(...)`.
 #define FAIL(error, kind, ...)                                                                     \
     ((error)->status = (kind), snprintf((error)->message, sizeof(error)->message, __VA_ARGS__),    \
      false)
+#define FAIL_MEMORY(error) FAIL(error, OSP_ERROR_SYSTEM, "out of memory")

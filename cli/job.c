@@ -7,8 +7,8 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <json.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -18,7 +18,7 @@ typedef struct {
     output results;
     bool results_on_terminal;
     size_t prompts_read;
-    char *prompt_row; // the latest
+    json_object *prompt_row; // the latest
 } job;
 
 // ---- Rows in, results out ----
@@ -30,16 +30,11 @@ static bool next_prompt(void *context, const char **json) {
     if (!prompt)
         return true;
     self->prompts_read++;
-    free(self->prompt_row);
-    self->prompt_row = malloc(strlen(prompt) * strlen("\\u0000") + sizeof "{\"prompt\":\"\"}");
-    if (!self->prompt_row)
-        return false;
-    char *end = stpcpy(self->prompt_row, "{\"prompt\":\"");
-    for (const unsigned char *at = (const unsigned char *)prompt; *at; at++)
-        end += sprintf(end, *at < ' ' || *at == '"' || *at == '\\' ? "\\u%04x" : "%c", *at);
-    stpcpy(end, "\"}");
-    *json = self->prompt_row;
-    return true;
+    json_object_put(self->prompt_row);
+    self->prompt_row = json_object_new_object();
+    json_object *text = self->prompt_row ? json_object_new_string(prompt) : NULL;
+    return text && !json_object_object_add(self->prompt_row, "prompt", text) &&
+           (*json = json_object_to_json_string(self->prompt_row));
 }
 
 static bool write_result(job *self, const char *text, size_t bytes, const char *ending) {
@@ -186,7 +181,7 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     if (done && request->given[FLAG_REPORT])
         done = output_replace(request->given[FLAG_REPORT], osp_report(self.engine), error);
     osp_close(self.engine);
-    free(self.prompt_row);
+    json_object_put(self.prompt_row);
     return done;
 }
 
