@@ -97,6 +97,8 @@ const char *engine_text_folder(const osp_engine *self);
 bool engine_load_text(osp_engine *self, osp_error *error);
 // Resolves the settings, and ties every parameter to its place in a file.
 bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *error);
+// The same, for a call that reads or changes parameters, which a dry run cannot.
+bool engine_load_for_access(osp_engine *self, osp_error *error);
 // Adds the factors of self->adapter to the weights that it targets.
 bool engine_adapt(osp_engine *self, osp_error *error);
 int64_t engine_max_length(const osp_engine *self);

@@ -224,3 +224,8 @@ bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *er
     return self->bound &&
            (self->same_everywhere = self->same_everywhere || engine_check_same_model(self, error));
 }
+
+bool engine_load_for_access(osp_engine *self, osp_error *error) {
+    return self->options.dry_run ? FAIL(error, OSP_ERROR_USAGE, "a dry run reads no weights")
+                                 : engine_load_model(self, SETTINGS_FOR_INFERENCE, error);
+}

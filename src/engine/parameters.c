@@ -11,11 +11,7 @@ bool osp_parameter_at(const osp_engine *self, size_t index, osp_parameter *descr
 
 static parameter *find_rows(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
                             osp_error *error) {
-    if (self->options.dry_run) {
-        error_set(error, OSP_ERROR_USAGE, "a dry run reads no weights");
-        return NULL;
-    }
-    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error))
+    if (!engine_load_for_access(self, error))
         return NULL;
     model *whole = &self->model;
     parameter *found = NULL;

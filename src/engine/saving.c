@@ -3,8 +3,6 @@
 #include "engine/engine.h"
 #include "formats/export.h"
 
-#include <stdlib.h>
-
 static bool exports_adapter(const osp_engine *self) {
     return self->adapter.rank && self->trains;
 }

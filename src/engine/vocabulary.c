@@ -101,9 +101,7 @@ static bool grow(osp_engine *self, table *tables, int count, int64_t tokens, osp
 }
 
 bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
-    if (self->options.dry_run)
-        return FAIL(error, OSP_ERROR_USAGE, "a dry run reads no weights");
-    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error))
+    if (!engine_load_for_access(self, error))
         return false;
     model *whole = &self->model;
     const architecture *shape = &whole->shape;

@@ -15,7 +15,7 @@ typedef struct {
     int64_t step_tokens;      // on all ranks
 } trainer;
 
-// The recipe is settled.
+// The caller settles the copy of the recipe before the first step.
 trainer trainer_begin(const recipe *how);
 // Gives the LoRA factors that have no source their first values. The model is placed.
 bool trainer_initialize_factors(const trainer *self, model *trained, osp_error *error);
