@@ -1,11 +1,11 @@
 #include "train/checkpoint.h"
 
-#include "base/decimal.h"
 #include "base/sizes.h"
 #include "formats/safetensors_writer.h"
 #include "formats/weights.h"
 #include "io/disk.h"
 #include "io/reader.h"
+#include "train/checkpoint_state.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -14,7 +14,7 @@
 
 enum { FILE_VALUES, FILE_MOMENTS, FILE_STATE, FILE_COUNT };
 static const char *const file_names[FILE_COUNT] = {"master.safetensors", "optimizer.safetensors",
-                                                   "state.json"};
+                                                   RUN_STATE_FILE};
 #define CHECKSUM_FILE "checksums.xxh128"
 
 // One tensor of a checkpoint.
@@ -135,35 +135,15 @@ static bool save_tensors(const run_state *run, const char *folder, int file, che
     return done;
 }
 
-static bool format_state(const run_state *run, buffer *text, osp_error *error) {
-    const trainer *state = run->trainer;
-    uint64_t frozen;
-    if (!fingerprint_frozen(run->model, NULL, &frozen, error))
-        return false;
-    json_object *recipe_json = recipe_to_json(&state->recipe);
-    buffer_format(text,
-                  "{\"format\": %d,\n \"steps\": %" PRId64 ",\n \"updates\": %" PRId64
-                  ",\n \"skipped_in_a_row\": %" PRId64 ",\n \"loss_scale\": %s,\n"
-                  " \"hysteresis_left\": %" PRId64 ",\n \"clean_steps\": %" PRId64 ",\n"
-                  " \"data\": \"%016" PRIx64 "\",\n \"frozen_weights\": \"%016" PRIx64 "\",\n"
-                  " \"began_at\": %" PRId64 ",\n \"rank_batch_size\": %" PRId64 ",\n \"recipe\": ",
-                  CHECKPOINT_FORMAT, state->steps, state->updates, state->skipped_in_a_row,
-                  decimal_format(state->scale.scale).text, state->scale.hysteresis_left,
-                  state->scale.clean_steps, run->data_hash, frozen, state->began_at,
-                  recipe_rank_rows(&state->recipe));
-    json_append(text, recipe_json, JSON_C_TO_STRING_SPACED);
-    buffer_append_text(text, "}\n");
-    json_object_put(recipe_json);
-    return buffer_check(text, error);
-}
-
 static bool write_files(const run_state *run, const char *folder, osp_error *error) {
     checksum sums[FILE_COUNT];
+    uint64_t frozen;
     buffer text = {0};
     bool done = model_flush(run->model, error) &&
                 save_tensors(run, folder, FILE_VALUES, &sums[FILE_VALUES], error) &&
                 save_tensors(run, folder, FILE_MOMENTS, &sums[FILE_MOMENTS], error) &&
-                format_state(run, &text, error) &&
+                fingerprint_frozen(run->model, NULL, &frozen, error) &&
+                run_state_format(run, frozen, &text, error) &&
                 (!has_files(run) || file_write(io_queue_calls(run->queue),
                                                path_join(folder, file_names[FILE_STATE]).text,
                                                text.data, text.size, error));
@@ -274,57 +254,14 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error) 
     return listed;
 }
 
-static int64_t integer_in(json_object *state, const char *key) {
-    return json_object_get_int64(json_object_object_get(state, key));
-}
-
-static run_origin origin_in(json_object *state) {
-    int64_t step_rows = integer_in(json_object_object_get(state, "recipe"), "train_batch_size");
-    int64_t rank_rows = integer_in(state, "rank_batch_size");
-    return (run_origin){integer_in(state, "began_at"), step_rows,
-                        rank_rows ? rank_rows : step_rows};
-}
-
 bool checkpoint_origin(const run_state *run, const char *folder, run_origin *origin,
                        osp_error *error) {
     json_object *state = NULL;
-    bool read = verify_files(run, folder, FILE_STATE, error) &&
-                json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error);
-    *origin = origin_in(state);
+    bool read =
+        verify_files(run, folder, FILE_STATE, error) && run_state_read(folder, &state, error);
+    *origin = run_state_origin(state);
     json_object_put(state);
     return read || error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
-}
-
-static bool agrees_on(json_object *state, const char *key, uint64_t hash) {
-    const char *text = json_object_get_string(json_object_object_get(state, key));
-    return !text || strtoull(text, NULL, 16) == hash;
-}
-
-static double loss_scale_in(json_object *state) {
-    return json_object_get_double(json_object_object_get(state, "loss_scale"));
-}
-
-static bool check_format(json_object *state, osp_error *error) {
-    return integer_in(state, "format") == CHECKPOINT_FORMAT ||
-           FAIL(error, OSP_ERROR_UNSUPPORTED,
-                "its format is %" PRId64 ", and this version of Overspill reads format %d",
-                integer_in(state, "format"), CHECKPOINT_FORMAT);
-}
-
-bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
-    json_object *state = NULL;
-    if (!json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error))
-        return false;
-    json_object *saved = json_object_object_get(state, "recipe");
-    bool by_epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs")) > 0;
-    how->total_steps =
-        by_epochs && !how->max_steps ? max64(integer_in(saved, "max_steps"), 0) : how->max_steps;
-    recipe_keep_batch(how, origin_in(state).rank_rows, origin_in(state).step_rows);
-    bool same = check_format(state, error) &&
-                schedule_settle(&how->schedule, how->total_steps, error) &&
-                recipe_check_unchanged(how, saved, error);
-    json_object_put(state);
-    return same || FAIL_WITHIN(error, "cannot go on from %s", folder);
 }
 
 bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *tokens,
@@ -341,38 +278,6 @@ bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *to
     }
     weights_close(values);
     return true;
-}
-
-static bool counters_can_go_on(json_object *state) {
-    static const char *const keys[] = {"steps", "skipped_in_a_row", "hysteresis_left",
-                                       "clean_steps"};
-    for (int i = 0; i < COUNT_OF(keys); i++)
-        if (integer_in(state, keys[i]) < INT64_MIN / 2 ||
-            integer_in(state, keys[i]) > INT64_MAX / 2)
-            return false;
-    return true;
-}
-
-static bool check_same_run(const run_state *run, json_object *state, uint64_t frozen,
-                           osp_error *error) {
-    if (!check_format(state, error))
-        return false;
-    if (integer_in(state, "updates") < 0 ||
-        integer_in(state, "steps") < integer_in(state, "updates") || !(loss_scale_in(state) > 0))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "%s needs 0 <= updates <= steps, and a loss_scale above 0",
-                    file_names[FILE_STATE]);
-    if (!counters_can_go_on(state))
-        return FAIL(error, OSP_ERROR_INPUT, "%s has a count past 2^62", file_names[FILE_STATE]);
-    if (run->data_hash && !agrees_on(state, "data", run->data_hash))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "the training data has changed since it was saved: its rows, their order, or "
-                    "their tokens (see the tokenizer, the chat template and --max-length)");
-    if (!recipe_check_unchanged(&run->trainer->recipe, json_object_object_get(state, "recipe"),
-                                error))
-        return false;
-    return agrees_on(state, "frozen_weights", frozen) ||
-           FAIL(error, OSP_ERROR_INPUT, "it was trained on top of another model's weights");
 }
 
 static bool fill_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
@@ -426,39 +331,20 @@ static bool load_tensors(const run_state *run, weights *const files[2], const bo
     return true;
 }
 
-static bool load_progress(const run_state *run, json_object *state, osp_error *error) {
-    struct {
-        int64_t steps, updates, skipped_in_a_row;
-        loss_scale scale;
-    } saved = {integer_in(state, "steps"),
-               integer_in(state, "updates"),
-               integer_in(state, "skipped_in_a_row"),
-               {loss_scale_in(state), integer_in(state, "hysteresis_left"),
-                integer_in(state, "clean_steps")}};
-    if (!comm_share(run->model->comm, "a checkpoint's step", &saved, sizeof saved, error))
-        return false;
-    run->trainer->steps = saved.steps;
-    run->trainer->updates = saved.updates;
-    run->trainer->skipped_in_a_row = saved.skipped_in_a_row;
-    run->trainer->scale = saved.scale;
-    return true;
-}
-
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error) {
     json_object *state = NULL;
     weights *files[2] = {NULL, NULL};
     bool *values = NULL;
     uint64_t frozen;
-    bool done = !has_files(run) ||
-                json_read_file(path_join(folder, file_names[FILE_STATE]).text, &state, error);
+    bool done = !has_files(run) || run_state_read(folder, &state, error);
     for (int file = 0; done && has_files(run) && file < 2; file++)
         done = (files[file] = weights_open_file(path_join(folder, file_names[file]).text, error));
     done = done && model_flush(run->model, error) &&
            (values = list_values(run->model, files[FILE_VALUES], error)) &&
            fingerprint_frozen(run->model, values, &frozen, error) &&
-           (!has_files(run) || check_same_run(run, state, frozen, error)) &&
+           (!has_files(run) || run_state_check_same_run(run, state, frozen, error)) &&
            load_tensors(run, files, values, true, error) &&
-           load_tensors(run, files, values, false, error) && load_progress(run, state, error);
+           load_tensors(run, files, values, false, error) && run_state_restore(run, state, error);
     free(values);
     for (int file = 0; file < 2; file++)
         if (files[file])
