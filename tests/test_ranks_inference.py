@@ -56,6 +56,12 @@ def test_a_long_prompt_on_another_rank_spares_the_rest(on, tmp_path):
     assert result.stderr.count("prompts.jsonl:2: the prompt has 300 tokens") == 1
 
 
+def test_long_prompts_are_counted_over_all_ranks(on, tmp_path):
+    result = generate(on(2), models.folder("llama"), tmp_path, models.rows([3, 300, 280]), status=1)
+    first = f"{tmp_path}/prompts.jsonl:2: the prompt has 300 tokens"
+    assert f"overspill: 2 prompts are too long; the first: {first}" in result.stderr
+
+
 @pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m"])
 def test_tensor_parallel_matches_transformers(on, tmp_path, name):
     folder = models.folder(name)

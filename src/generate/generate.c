@@ -83,8 +83,8 @@ static bool admit(scheduler *self, seat *row, osp_error *error) {
     prompt_head head;
     if (!prompts_read_head(job->prompts, index, &head, error))
         return false;
-    if (head.tokens > context || !job->sampling.max_new_tokens) {
-        result->finish = head.tokens > context ? FINISH_ERROR : FINISH_LENGTH;
+    if (head.tokens > context) {
+        result->finish = FINISH_ERROR;
         return true;
     }
     if (!prompts_read_ids(job->prompts, index, row->ids, head.tokens, error))
@@ -237,8 +237,6 @@ static bool emit_row(scheduler *self, completion *result, osp_error *error) {
         if (!prompts_read_head(job->prompts, self->emitted, &head, error))
             return false;
         describe_refusal(self, head, &problem);
-        if (!self->refused++)
-            self->first_refusal = problem;
     }
     if (!job->sink->row)
         return true;
@@ -302,10 +300,11 @@ bool generate(model *placed, kv_cache *cache, const generation *job, generation_
         buffer_free(&self.results[i].text);
     buffer_free(&self.line);
     arena_unmap(&self.memory);
-    if (!done || !self.refused)
+    if (!done || !job->prompts->too_long)
         return done;
-    *error = self.first_refusal;
-    if (self.refused > 1)
-        error_prefix(error, "%lld prompts are too long; the first", (long long)self.refused);
+    describe_refusal(&self, job->prompts->first_too_long, error);
+    if (job->prompts->too_long > 1)
+        error_prefix(error, "%lld prompts are too long; the first",
+                     (long long)job->prompts->too_long);
     return false;
 }

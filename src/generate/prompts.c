@@ -46,6 +46,8 @@ static bool add_prompt(prompts *self, const input_row *row, const encoded_row *e
     if (head.tokens <= context) {
         self->tokens += head.tokens;
         self->longest = max64(self->longest, head.tokens);
+    } else if (!self->too_long++) {
+        self->first_too_long = head;
     }
     return spool_write(self->records, &head, sizeof head, error) &&
            spool_append(self->records, encoded->ids.data, (int64_t)encoded->ids.size, error) &&

@@ -5,12 +5,21 @@
 #include "text/encoder.h"
 
 typedef struct {
+    int64_t tokens, line;
+    // Of its tokens, and of how many equal prompts came before it. So a prompt's sample does not
+    // depend on its neighbours, and a repeated prompt still gets a new one.
+    uint64_t random_key;
+} prompt_head;
+
+typedef struct {
     spool *records;
     int64_t first, skipped; // of a rank's share: where it starts, and how many lie between two
     int64_t count, tokens;
     int64_t longest;              // of those that fit the context
     int64_t longest_bytes;        // of a row's own fields, as JSON
     int64_t minimum_memory_bytes; // for reading them
+    int64_t too_long;             // for the context; a rank's share still counts those of all
+    prompt_head first_too_long;
 } prompts;
 
 typedef struct {
@@ -24,13 +33,6 @@ typedef struct {
 bool prompts_build(prompts *self, const prompt_source *source, io_queue *queue,
                    const char *spill_folder, osp_error *error);
 void prompts_close(prompts *self);
-
-typedef struct {
-    int64_t tokens, line;
-    // Of its tokens, and of how many equal prompts came before it. So a prompt's sample does not
-    // depend on its neighbours, and a repeated prompt still gets a new one.
-    uint64_t random_key;
-} prompt_head;
 
 bool prompts_read_head(prompts *self, int64_t index, prompt_head *head, osp_error *error);
 bool prompts_read_ids(prompts *self, int64_t index, int32_t *ids, int64_t tokens, osp_error *error);

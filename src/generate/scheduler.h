@@ -30,8 +30,7 @@ typedef struct {
     int64_t seat_count;
     completion *results; // a ring, by row
     int64_t result_count;
-    int64_t admitted, emitted, refused;
-    osp_error first_refusal;
+    int64_t admitted, emitted;
 
     sequence *sequences; // of the pass in hand
     seat **sequence_seats;
