@@ -175,6 +175,13 @@ def test_a_prompt_past_the_context_fails_alone(generate):
         assert "256" in text
 
 
+def test_a_rows_own_error_field_gives_way_only_to_an_error(overspill):
+    rows = "".join(json.dumps(row | {"error": "mine"}) + "\n" for row in models.rows([5, 300]))
+    result = overspill("generate", models.folder("llama"), "--input", "-", input=rows, status=1)
+    assert [row["error"] == "mine" for row in result.rows] == [True, False]
+    assert result.stdout.count('"error":') == 2
+
+
 def test_the_forecast_names_what_would_help(overspill, tmp_path):
     config = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 32000}  # the 7B shape
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -33,6 +33,8 @@ static bool add_prompt(prompts *self, const input_row *row, const encoded_row *e
                                           "finish_reason"};
     for (int i = 0; i < COUNT_OF(results); i++)
         json_object_object_del(row->fields, results[i]);
+    if (BUFFER_COUNT(&encoded->ids, int32_t) > context) // only then is this a result too
+        json_object_object_del(row->fields, "error");
     const char *json = json_text(row->fields, JSON_C_TO_STRING_NOSLASHESCAPE);
     if (!json)
         return FAIL_MEMORY(error);
