@@ -223,6 +223,20 @@ def test_room_for_a_long_chat_does_not_displace_weights(overspill, tmp_path):
     assert cache["resident_bytes"] < cache["bytes"] / 4
 
 
+def test_room_for_a_long_chat_is_not_forecast_as_work(overspill, tmp_path):
+    config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 512, "vocab_size": 999}
+    config |= {"num_attention_heads": 4, "max_position_embeddings": 2**20}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def seconds(command, **flags):
+        report = tmp_path / "report.json"
+        overspill(command, tmp_path, dry_run=True, max_new_tokens=1, report=report, **flags)
+        return json.loads(report.read_text())["predicted_seconds"]
+
+    # Both assume a prompt of 512 tokens. The room is 2048 times that; the margin is for noise.
+    assert seconds("chat", context_length=2**20) < 50 * seconds("generate")
+
+
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
     """A tiny model with a real tokenizer and template."""

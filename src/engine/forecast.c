@@ -112,11 +112,12 @@ static bool whole_job_seconds(osp_engine *self, osp_error *error) {
     expected->seconds = tokens / expected->tokens_per_second;
     if (job->kind != JOB_GENERATE)
         return true;
-    double chunk = (double)min64(job->tokens, self->plan.demand.geometry.chunk_tokens), per_weight;
+    int64_t prompted = job->usual_tokens ? job->usual_tokens : job->tokens; // not the room to grow
+    double chunk = (double)min64(prompted, self->plan.demand.geometry.chunk_tokens), per_weight;
     if (chunk < 1 || !measure_products(self, chunk, &per_weight, error))
         return chunk < 1;
     expected->seconds +=
-        ceil((double)job->tokens / chunk) *
+        ceil((double)prompted / chunk) *
         overlapped(per_weight * model_token_weights(&self->model), disk_seconds(self, &self->plan));
     return true;
 }
