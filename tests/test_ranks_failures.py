@@ -153,6 +153,28 @@ def test_hosts_that_would_generate_differently_are_refused(on, data, tmp_path):
     assert "ranks 0 and 1 differ in the tokenizer" in complaint()
 
 
+TRAIN_A_BATCH = """
+import overspill
+with overspill.initialize("model", progress=False) as engine:
+    engine.train_batch([{"text": "ab"}])
+"""
+
+
+def test_tokenizers_of_one_size_are_told_apart(on, tmp_path):
+    ranks = on(2, each=own_copies(models.folder("llama", vocab_size=258), tmp_path, 2))
+    for rank in range(2):
+        chats.write_tokenizer(tmp_path / f"host{rank}/model", "")
+    path = tmp_path / "host1/model/tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    path.write_text(json.dumps(tokenizer))
+    complaint = "ranks 0 and 1 differ in the tokenizer"
+    assert complaint in ranks("generate", "model", prompt="ab", max_new_tokens=2, status=1).stderr
+    python = dataclasses.replace(ranks, program=sys.executable)
+    assert complaint in python("-c", TRAIN_A_BATCH, status=1).stderr
+
+
 def test_ranks_that_would_score_in_different_types_are_refused(on, data):
     ranks = on(2, each='[ $RANK = 0 ] || set -- "$@" --dtype bf16')
     result = ranks("eval", models.folder("llama"), data=data, zero_stage=3, status=1)

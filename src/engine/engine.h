@@ -55,6 +55,7 @@ struct osp_engine {
 
     tokenizer *tokenizer; // NULL if the folder has none
     encoder *encoder;
+    bool same_tokenizer; // on all ranks, as has been checked
 
     settings settings; // for inference, until training begins
     bool resolved, trains, settled, optimizer_freed;
@@ -113,6 +114,7 @@ static inline bool engine_leads(const osp_engine *self) {
 bool engine_join(osp_engine *self, machine *here, osp_error *error);
 bool engine_agree_on_limits(osp_engine *self, osp_error *error);
 bool engine_check_same_model(osp_engine *self, osp_error *error);
+bool engine_check_same_tokenizer(osp_engine *self, osp_error *error);
 bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *error);
 bool engine_check_same_inference(osp_engine *self, osp_error *error);
 bool engine_check_same_generation(osp_engine *self, const generation *job, osp_error *error);

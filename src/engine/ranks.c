@@ -7,6 +7,9 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#define SAME_FILES "every host needs the same files"
+#define SAME_FLAGS "all need the same flags and DeepSpeed configuration"
+
 int osp_rank(const osp_engine *engine) {
     return engine ? comm_rank(engine->comm) : comm_launched_rank();
 }
@@ -180,8 +183,32 @@ bool engine_check_same_model(osp_engine *self, osp_error *error) {
         return false;
     bool done = fingerprint_model(self, blocks.base, &hash, error);
     arena_unmap(&blocks);
-    return done && check_same(self, hash, "the model or the adapter that they found",
-                              "every host needs the same files", error);
+    return done &&
+           check_same(self, hash, "the model or the adapter that they found", SAME_FILES, error);
+}
+
+// What each id spells.
+static bool fingerprint_tokenizer(const tokenizer *words, uint64_t *hash, osp_error *error) {
+    token_decoder decoder = token_decoder_begin(words, NULL, 0, false);
+    buffer text = {0};
+    for (int32_t id = 0; id < tokenizer_describe(words)->vocabulary_size; id++) {
+        token_decoder_push(words, &decoder, id, &text);
+        buffer_append(&text, decoder.pending, decoder.pending_count);
+        *hash = XXH3_64bits_withSeed(text.data, text.size, *hash + tokenizer_is_special(words, id));
+        buffer_truncate(&text, 0);
+    }
+    bool done = buffer_check(&text, error);
+    buffer_free(&text);
+    return done;
+}
+
+bool engine_check_same_tokenizer(osp_engine *self, osp_error *error) {
+    uint64_t hash = 0;
+    if (!self->comm || self->same_tokenizer)
+        return true;
+    return self->same_tokenizer =
+               (!self->tokenizer || fingerprint_tokenizer(self->tokenizer, &hash, error)) &&
+               check_same(self, hash, "the tokenizer that they found", SAME_FILES, error);
 }
 
 bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *error) {
@@ -192,15 +219,14 @@ bool engine_check_same_recipe(osp_engine *self, const recipe *how, osp_error *er
     uint64_t hash = text ? random_derive(hash_text(text), (uint64_t)self->settings.zero_stage) : 0;
     json_object_put(fields);
     return (text || FAIL_MEMORY(error)) &&
-           check_same(self, hash, "their training settings",
-                      "all need the same flags and DeepSpeed configuration", error);
+           check_same(self, hash, "their training settings", SAME_FLAGS, error);
 }
 
 bool engine_check_same_inference(osp_engine *self, osp_error *error) {
     const workload job = engine_workload(self, (workload){.kind = JOB_EVALUATE});
     const int64_t choices[] = {job.compute, job.zero_stage, self->options.quantize};
     return check_same(self, XXH3_64bits(choices, sizeof choices), "their types or their stage",
-                      "all need the same flags and DeepSpeed configuration", error);
+                      SAME_FLAGS, error);
 }
 
 static uint64_t hash_choosing(const generation *job) {
@@ -217,10 +243,7 @@ static uint64_t hash_choosing(const generation *job) {
 
 // Every rank chooses tokens and spells them out, from the files of its own host.
 bool engine_check_same_generation(osp_engine *self, const generation *job, osp_error *error) {
-    const tokenizer_facts *words = job->tokenizer ? tokenizer_describe(job->tokenizer) : NULL;
-    return engine_check_same_inference(self, error) &&
-           check_same(self, words ? (uint64_t)words->vocabulary_size : 0,
-                      "the tokenizer that they found", "every host needs the same files", error) &&
+    return engine_check_same_inference(self, error) && engine_check_same_tokenizer(self, error) &&
            check_same(self, random_derive(hash_choosing(job), self->options.tensor_parallel),
                       "their generation settings",
                       "all need the same flags and generation_config.json", error);

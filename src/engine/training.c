@@ -163,6 +163,7 @@ bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp
     int64_t rows_before = 0;
     engine_begin_job(self);
     bool done = begin_stepping(self, error) && engine_read_own_samples(self, rows, &all, error) &&
+                engine_check_same_tokenizer(self, error) &&
                 place_for_batch(self, &all, &rows_before, error);
     batch_clear(&self->batch);
     self->batch.next_place = rows_before;
