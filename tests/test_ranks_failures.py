@@ -153,6 +153,15 @@ def test_hosts_that_would_generate_differently_are_refused(on, data, tmp_path):
     assert "ranks 0 and 1 differ in the tokenizer" in complaint()
 
 
+def test_hosts_with_different_drafts_are_refused(on, data, tmp_path):
+    folder = models.folder("llama")
+    ranks = on(2, each=own_copies(folder, tmp_path, 2))
+    shutil.copy(models.folder("llama", "bf16") / "model.safetensors", tmp_path / "host1/model")
+    flags = {"draft": "./model", "tensor_parallel": True, "max_new_tokens": 2}
+    (error,) = errors_in(ranks("generate", folder, "--input", data, status=1, **flags).stderr)
+    assert "--draft ./model: ranks 0 and 1 differ in the model" in error
+
+
 TRAIN_A_BATCH = """
 import overspill
 with overspill.initialize("model", progress=False) as engine:

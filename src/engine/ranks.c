@@ -175,7 +175,7 @@ static bool fingerprint_model(osp_engine *self, char *blocks, uint64_t *hash, os
 }
 
 bool engine_check_same_model(osp_engine *self, osp_error *error) {
-    if (!self->model.comm)
+    if (!self->comm)
         return true;
     arena blocks;
     uint64_t hash;
