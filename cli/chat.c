@@ -15,6 +15,7 @@
 typedef struct {
     osp_engine *engine;
     display *screen;
+    output *replies;
     bool typed; // at a terminal
     json_object *row, *messages;
     size_t first_turn; // after the system message
@@ -61,7 +62,7 @@ static bool show_text(void *context, const char *text, size_t bytes) {
     display_clear(self->screen);
     self->screen->bar_held = true;
     return fwrite(text, 1, bytes, self->reply) == bytes &&
-           fwrite(text, 1, bytes, stdout) == bytes && !fflush(stdout);
+           output_write(self->replies, text, bytes, "");
 }
 
 static bool note_ending(void *context, const char *json) {
@@ -113,8 +114,7 @@ static bool take_turn(chat *self, const char *line, osp_error *error) {
     bool kept = !fclose(self->reply) && (done || (interrupted && bytes));
     display_clear(self->screen);
     if (done || bytes)
-        puts("");
-    (void)fflush(stdout);
+        output_write(self->replies, "", 0, "\n");
     self->screen->bar_held = false;
     if (self->forgot)
         say(self, "(The context was full, so the model has forgotten the oldest exchanges.)");
@@ -162,9 +162,11 @@ static bool converse(chat *self, osp_error *error) {
     return going;
 }
 
-bool chat_run(osp_engine *engine, const char *system, display *screen, osp_error *error) {
+bool chat_run(osp_engine *engine, const char *system, display *screen, output *replies,
+              osp_error *error) {
     chat self = {.engine = engine,
                  .screen = screen,
+                 .replies = replies,
                  .typed = isatty(STDIN_FILENO) && isatty(STDOUT_FILENO),
                  .row = json_object_new_object(),
                  .messages = json_object_new_array(),

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "display.h"
+#include "output.h"
 
 // `system` is the system message, or NULL.
-bool chat_run(osp_engine *engine, const char *system, display *screen, osp_error *error);
+bool chat_run(osp_engine *engine, const char *system, display *screen, output *replies,
+              osp_error *error);

@@ -106,10 +106,10 @@ static bool run_command(job *self, osp_error *error) {
     case OSP_FOR_GENERATE:
         return generate(self, rows, error);
     case OSP_FOR_CHAT:
-        return self->request->dry_run
-                   ? osp_generate(self->engine, NULL, &(osp_sink){0}, error)
-                   : osp_prepare_chat(self->engine, error) &&
-                         chat_run(self->engine, given[FLAG_SYSTEM], self->screen, error);
+        return self->request->dry_run ? osp_generate(self->engine, NULL, &(osp_sink){0}, error)
+                                      : osp_prepare_chat(self->engine, error) &&
+                                            chat_run(self->engine, given[FLAG_SYSTEM], self->screen,
+                                                     &self->results, error);
     case OSP_FOR_TRAIN:
         return train(self, rows, error);
     case OSP_FOR_EVAL:

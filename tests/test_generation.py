@@ -272,6 +272,12 @@ def test_a_message_that_cannot_fit_spares_the_conversation(overspill, talker):
     assert said.stderr.count("decoding is greedy") == 1
 
 
+def test_a_chat_that_cannot_write_says_why(overspill, talker):
+    full = ["sh", "-c", 'exec "$@" >/dev/full', "sh"]
+    said = overspill("chat", talker, input="hello", max_new_tokens=9, wrapper=full, status=1)
+    assert "cannot write standard output: No space left on device" in said.stderr
+
+
 def test_ctrl_c_stops_the_reply_and_not_the_chat(overspill, talker, tmp_path):
     folder = models.copy(talker, tmp_path / "model", max_position_embeddings=100_000)
     ours, theirs = pty.openpty()
