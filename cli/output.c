@@ -76,6 +76,8 @@ bool output_write(output *self, const char *text, size_t bytes, const char *endi
             {(char *)text + of_text, bytes - of_text},
             {(char *)ending + (done - of_text), total - bytes - (done - of_text)}};
         const ssize_t written = writev(self->descriptor, rest, 2);
+        if (written < 0 && errno == EINTR) // a chat's Ctrl-C restarts no call
+            continue;
         if (written < 0) {
             self->failure = errno;
             take_back(self->descriptor, done);
