@@ -4,12 +4,11 @@
 
 #include "base/arena.h"
 #include "base/observer.h"
+#include "base/thread.h"
 
 #include <assert.h>
 #include <errno.h>
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -118,25 +117,16 @@ static void *work(void *argument) {
     return NULL;
 }
 
-// Returns an errno value. Signals are left to the host's own threads.
+// Returns 0 or an errno.
 static int start_workers(pool *self, int threads) {
-    pthread_attr_t attributes;
-    int failure = pthread_attr_init(&attributes);
-    if (failure)
-        return failure;
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    failure = pthread_attr_setstacksize(&attributes, POOL_STACK_BYTES);
-    while (!failure && self->threads < threads) {
+    for (; self->threads < threads; self->threads++) {
         worker *next = &self->workers[self->threads];
         next->owner = self;
-        failure = pthread_create(&next->handle, &attributes, work, next);
-        self->threads += !failure;
+        int failure = thread_start(&next->handle, POOL_STACK_BYTES, work, next);
+        if (failure)
+            return failure;
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    pthread_attr_destroy(&attributes);
-    return failure;
+    return 0;
 }
 
 pool *pool_open(int threads, osp_error *error) {

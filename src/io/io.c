@@ -1,6 +1,7 @@
 #include "io/io.h"
 
 #include "base/sizes.h"
+#include "base/thread.h"
 #include "io/disk.h"
 #include "io/files.h"
 
@@ -8,8 +9,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <pthread.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/random.h>
@@ -123,22 +122,14 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-// Returns 0 or an errno. The threads block every signal, which leaves those to the host's threads.
+// Returns 0 or an errno.
 static int start_threads(io_queue *queue) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int failure = 0;
-    while (!failure && queue->thread_count < THREADS) {
-        failure = pthread_create(&queue->threads[queue->thread_count], &attributes, serve, queue);
-        queue->thread_count += !failure;
+    for (; queue->thread_count < THREADS; queue->thread_count++) {
+        int failure = thread_start(&queue->threads[queue->thread_count], STACK_BYTES, serve, queue);
+        if (failure)
+            return failure;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return failure;
+    return 0;
 }
 
 io_queue *io_open(const io_calls *calls, const osp_observer *observer, osp_error *error) {
