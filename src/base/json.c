@@ -130,23 +130,6 @@ static const char *parse(const char *text, size_t bytes, json_object **value, si
     return no_memory;
 }
 
-const char *json_text(json_object *value, int style) {
-    for (int tries = 0; value && tries < 2; tries++) { // likewise, or pieces go missing
-        errno = 0;
-        const char *json = json_object_to_json_string_ext(value, style);
-        if (json && errno != ENOMEM)
-            return json;
-    }
-    return NULL;
-}
-
-void json_append(buffer *text, json_object *value, int style) {
-    const char *json = json_text(value, style);
-    text->failed |= !json;
-    if (json)
-        buffer_append_text(text, json);
-}
-
 static int64_t count_newlines(const char *text, size_t bytes) {
     int64_t count = 0;
     for (size_t i = 0; i < bytes; i++)
@@ -165,6 +148,45 @@ bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *
     if (line == 1)
         return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: %s", fault);
     return FAIL(error, OSP_ERROR_INPUT, "line %" PRId64 ": invalid JSON: %s", line, fault);
+}
+
+// ---- Building and writing
+
+bool json_put(json_object *object, const char *key, json_object *value) {
+    if (object && !json_object_object_add(object, key, value))
+        return true;
+    json_object_put(value);
+    return false;
+}
+
+bool json_push(json_object *array, json_object *value) {
+    if (array && !json_object_array_add(array, value))
+        return true;
+    json_object_put(value);
+    return false;
+}
+
+bool json_put_text(json_object *object, const char *key, const char *text, size_t bytes) {
+    json_object *string = json_object_new_string_len(text, (int)bytes);
+    return string && json_put(object, key, string);
+}
+
+// As in `parse`, errno alone tells that pieces have gone missing.
+const char *json_text(json_object *value, int style) {
+    for (int tries = 0; value && tries < 2; tries++) {
+        errno = 0;
+        const char *json = json_object_to_json_string_ext(value, style);
+        if (json && errno != ENOMEM)
+            return json;
+    }
+    return NULL;
+}
+
+void json_append(buffer *text, json_object *value, int style) {
+    const char *json = json_text(value, style);
+    text->failed |= !json;
+    if (json)
+        buffer_append_text(text, json);
 }
 
 // ---- Streams

@@ -29,6 +29,16 @@ int64_t json_tree_bytes(const char *text, size_t bytes);
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error);
 // A file that holds one object, such as config.json.
 bool json_read_file(const char *path, json_object **object, osp_error *error);
+
+// Each takes over `value`, for which NULL is a JSON null. False when memory ran out, now or in
+// making the container, which is then NULL.
+bool json_put(json_object *object, const char *key, json_object *value);
+bool json_push(json_object *array, json_object *value);
+bool json_put_text(json_object *object, const char *key, const char *text, size_t bytes);
+
+// The style of the files that transformers and PEFT write.
+#define JSON_INDENTED                                                                              \
+    (JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE)
 // In a JSON_C_TO_STRING_ style. As value or as result, NULL means that memory ran out.
 const char *json_text(json_object *value, int style); // owned by the value
 void json_append(buffer *text, json_object *value, int style);

@@ -80,8 +80,7 @@ static json_object *modules_to_json(const module_set *set) {
     json_object *list = set->text.size ? json_object_new_array() : NULL;
     for (const char *name = next_name(set, NULL); list && name; name = next_name(set, name)) {
         json_object *item = json_object_new_string(name);
-        if (!item || json_object_array_add(list, item)) {
-            json_object_put(item);
+        if (!item || !json_push(list, item)) {
             json_object_put(list);
             return NULL;
         }
@@ -245,8 +244,6 @@ static json_object *number_to_json(double value) {
 bool adapter_config_format(const adapter_config *self, const char *base_model, bool transposed,
                            buffer *text, osp_error *error) {
     json_object *object = json_object_new_object();
-    if (!object)
-        return FAIL_MEMORY(error);
     const struct {
         const char *key;
         json_object *value;
@@ -267,14 +264,10 @@ bool adapter_config_format(const adapter_config *self, const char *base_model, b
     };
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
         bool is_null = !strcmp(entries[i].key, "exclude_modules") && !self->exclusions.text.size;
-        if ((entries[i].value || is_null) &&
-            !json_object_object_add(object, entries[i].key, entries[i].value))
-            continue;
-        json_object_put(entries[i].value);
-        text->failed = true;
+        text->failed |=
+            !(entries[i].value || is_null) || !json_put(object, entries[i].key, entries[i].value);
     }
-    json_append(text, object,
-                JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
+    json_append(text, object, JSON_INDENTED);
     buffer_append_text(text, "\n");
     json_object_put(object);
     return buffer_check(text, error);

@@ -4,6 +4,7 @@
 #include "formats/export.h"
 
 #include "base/sizes.h"
+#include "formats/adapter.h"
 #include "formats/model_folder.h"
 #include "formats/safetensors_writer.h"
 #include "io/disk.h"
@@ -35,7 +36,7 @@ struct exporter {
 };
 
 static const char *config_name(bool adapter) {
-    return adapter ? "adapter_config.json" : "config.json";
+    return adapter ? ADAPTER_CONFIG_FILE : "config.json";
 }
 
 static bool check_folder(const char *folder, const char *source_folder, bool adapter,
@@ -75,22 +76,19 @@ static int shard_end(const export_request *request, int first, int64_t *bytes) {
 static path_text shard_name(const exporter *self, int shard) {
     if (self->shard_count > 1)
         return path_format("model-%05d-of-%05d.safetensors", shard + 1, self->shard_count);
-    return path_format("%smodel.safetensors", self->request.adapter_config ? "adapter_" : "");
+    return path_format("%s",
+                       self->request.adapter_config ? ADAPTER_WEIGHTS_FILE : model_weight_names[0]);
 }
 
-// Takes over `value`.
+// Takes over `value`, which is NULL only if memory ran out.
 static bool set(json_object *object, const char *key, json_object *value, osp_error *error) {
-    if (object && value && !json_object_object_add(object, key, value))
-        return true;
-    json_object_put(value);
-    return FAIL_MEMORY(error);
+    return (value && json_put(object, key, value)) || FAIL_MEMORY(error);
 }
 
 static bool stage_json(const exporter *self, const char *name, json_object *object,
                        osp_error *error) {
-    int style = JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE;
     buffer text = {0};
-    json_append(&text, object, style);
+    json_append(&text, object, JSON_INDENTED);
     buffer_append_text(&text, "\n");
     bool ok = buffer_check(&text, error) &&
               file_write(self->calls, path_join(self->fresh.text, name).text, text.data, text.size,
@@ -257,7 +255,7 @@ static bool is_exported(const exporter *self, const char *name) {
         if (!strcmp(name, *companion))
             return true;
     if (self->request.adapter_config)
-        return !strcmp(name, "adapter_model.safetensors");
+        return !strcmp(name, ADAPTER_WEIGHTS_FILE);
     return !strcmp(name, model_weight_names[0]) || !strcmp(name, index_name) ||
            !fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name, 0);
 }

@@ -137,15 +137,12 @@ static bool add_member(parser *self, json_object *object, size_t key_start, json
     const char *key = buffer_text(&self->path) + key_start;
     json_object *earlier;
     bool is_comment = *key == '_' || at_comment(key) || !strcmp(key, "comment");
-    bool repeated = json_object_object_get_ex(object, key, &earlier);
-    if (!is_comment && !repeated && !json_object_object_add(object, key, value))
-        return true;
-    bool harmless = is_comment || (repeated && json_object_equal(earlier, value));
+    if (!is_comment && !json_object_object_get_ex(object, key, &earlier))
+        return json_put(object, key, value) || FAIL_MEMORY(self->error);
+    bool harmless = is_comment || json_object_equal(earlier, value);
     json_object_put(value);
     if (harmless)
         return true;
-    if (!repeated)
-        return FAIL_MEMORY(self->error);
     error_set(self->error, OSP_ERROR_INPUT, "%s is given twice, with different values",
               buffer_text(&self->path));
     return fail_here(self);
@@ -170,12 +167,8 @@ static bool parse_member(parser *self, int depth, json_object *object) {
 
 static bool parse_element(parser *self, int depth, json_object *array) {
     json_object *value;
-    if (!parse_value(self, depth, &value))
-        return false;
-    if (!json_object_array_add(array, value))
-        return true;
-    json_object_put(value);
-    return FAIL_MEMORY(self->error);
+    return parse_value(self, depth, &value) &&
+           (json_push(array, value) || FAIL_MEMORY(self->error));
 }
 
 static bool parse_items(parser *self, int depth, char closing, json_object *container) {

@@ -1,6 +1,7 @@
 #include "formats/hub.h"
 
 #include "base/sizes.h"
+#include "formats/adapter.h"
 #include "formats/hub_cache.h"
 #include "formats/model_folder.h"
 #include "io/disk.h"
@@ -12,7 +13,7 @@
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_./"
 
-static const char *const adapter_weight_names[WEIGHT_FORMATS] = {"adapter_model.safetensors",
+static const char *const adapter_weight_names[WEIGHT_FORMATS] = {ADAPTER_WEIGHTS_FILE,
                                                                  "adapter_model.bin"};
 
 typedef struct {
@@ -25,7 +26,7 @@ typedef struct {
 } resolution;
 
 static const char *config_name(const resolution *self) {
-    return self->need == HUB_ADAPTER ? "adapter_config.json" : "config.json";
+    return self->need == HUB_ADAPTER ? ADAPTER_CONFIG_FILE : "config.json";
 }
 
 // Each format is one file or an index of shards, so there are twice as many candidates as formats.

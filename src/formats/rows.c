@@ -91,13 +91,9 @@ static bool add_text(row_reader *self, input_row *row, const char *key, const ch
             row->line += text[i] == '\n';
         return FAIL(error, OSP_ERROR_INPUT, "the text is not UTF-8; save the file as UTF-8");
     }
-    if (!row->fields && !(row->fields = json_object_new_object()))
-        return FAIL_MEMORY(error);
-    json_object *value = json_object_new_string_len(text, (int)bytes);
-    if (value && !json_object_object_add(row->fields, key, value))
-        return true;
-    json_object_put(value);
-    return FAIL_MEMORY(error);
+    if (!row->fields)
+        row->fields = json_object_new_object();
+    return json_put_text(row->fields, key, text, bytes) || FAIL_MEMORY(error);
 }
 
 // ---- JSON

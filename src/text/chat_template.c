@@ -154,15 +154,12 @@ static bool read_templates(loading *self, osp_error *error) {
 
 static bool name_tokens(chat_template *self, const tokenizer_facts *facts) {
     self->constants = json_object_new_object();
-    for (int i = 0; self->constants && i < facts->named_count; i++) {
+    for (int i = 0; i < facts->named_count; i++) {
+        named_token token = facts->named[i];
         self->memory_bytes +=
-            JSON_ITEM_BYTES + JSON_KEY_BYTES +
-            (int64_t)(strlen(facts->named[i].name) + strlen(facts->named[i].text));
-        json_object *text = json_object_new_string(facts->named[i].text);
-        if (!text || json_object_object_add(self->constants, facts->named[i].name, text)) {
-            json_object_put(text);
+            JSON_ITEM_BYTES + JSON_KEY_BYTES + (int64_t)(strlen(token.name) + strlen(token.text));
+        if (!json_put_text(self->constants, token.name, token.text, strlen(token.text)))
             return false;
-        }
     }
     return self->constants;
 }

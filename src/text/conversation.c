@@ -40,14 +40,6 @@ static const role *find_role(const char *spelling, osp_error *error) {
     return NULL;
 }
 
-// Takes over the reference to `value`.
-static bool put(json_object *message, const char *key, json_object *value) {
-    if (!json_object_object_add(message, key, value))
-        return true;
-    json_object_put(value);
-    return false;
-}
-
 static json_object *begin_message(conversation *self, const role *who) {
     static const uint8_t origins[] = {ORIGIN_CONTEXT, ORIGIN_OUTSIDE, ORIGIN_ASSISTANT,
                                       ORIGIN_OUTSIDE};
@@ -57,13 +49,10 @@ static json_object *begin_message(conversation *self, const role *who) {
         (!self->messages && !(self->messages = json_object_new_array())))
         return NULL;
     json_object *message = json_object_new_object();
-    if (!message || json_object_array_add(self->messages, message)) {
-        json_object_put(message);
+    if (!message || !json_push(self->messages, message))
         return NULL;
-    }
     self->count++;
-    json_object *name = json_object_new_string(who->name);
-    return name && put(message, "role", name) ? message : NULL;
+    return json_put_text(message, "role", who->name, strlen(who->name)) ? message : NULL;
 }
 
 // Null fields are padding from Arrow tables, and would mislead `'tool_calls' in message`.
@@ -74,7 +63,7 @@ static bool copy_other_fields(json_object *message, json_object *given) {
         bool skipped = !field.val;
         for (int i = 0; i < COUNT_OF(keys); i++)
             skipped |= !strcasecmp(field.key, keys[i]);
-        if (!skipped && !put(message, field.key, json_object_get(field.val)))
+        if (!skipped && !json_put(message, field.key, json_object_get(field.val)))
             return false;
     }
     return true;
@@ -85,8 +74,8 @@ static bool alias_reasoning(json_object *message) {
     json_object *thinking = row_field(message, "thinking"),
                 *reasoning = row_field(message, "reasoning_content");
     reasoning = reasoning ? reasoning : thinking ? thinking : row_field(message, "reasoning");
-    return !reasoning || (put(message, "reasoning_content", json_object_get(reasoning)) &&
-                          (thinking || put(message, "thinking", json_object_get(reasoning))));
+    return !reasoning || (json_put(message, "reasoning_content", json_object_get(reasoning)) &&
+                          (thinking || json_put(message, "thinking", json_object_get(reasoning))));
 }
 
 static bool add_message(conversation *self, json_object *given, osp_error *error) {
@@ -108,8 +97,8 @@ static bool add_message(conversation *self, json_object *given, osp_error *error
         return false;
     bool has_content = content || json_object_object_get_ex(given, "content", NULL);
     json_object *message = begin_message(self, who);
-    return (message && (!has_content || put(message, "content", json_object_get(content))) &&
-            (!calls || put(message, "tool_calls", json_object_get(calls))) &&
+    return (message && (!has_content || json_put(message, "content", json_object_get(content))) &&
+            (!calls || json_put(message, "tool_calls", json_object_get(calls))) &&
             copy_other_fields(message, given) && alias_reasoning(message)) ||
            FAIL_MEMORY(error);
 }
@@ -147,9 +136,7 @@ bool conversation_add_text(conversation *self, const char *role_name, const char
     const role *who = find_role(role_name, error);
     if (!who)
         return false;
-    json_object *message = begin_message(self, who);
-    json_object *content = message ? json_object_new_string_len(text, (int)bytes) : NULL;
-    return (content && put(message, "content", content)) || FAIL_MEMORY(error);
+    return json_put_text(begin_message(self, who), "content", text, bytes) || FAIL_MEMORY(error);
 }
 
 void conversation_free(conversation *self) {

@@ -98,12 +98,8 @@ bool loader_read_value(loader *self, json_object **value, osp_error *error) {
 
 bool loader_keep_value(loader *self, json_object *object, osp_error *error) {
     json_object *value;
-    if (!read_tree(self, &self->kept_bytes, &value, error))
-        return false;
-    if (!json_object_object_add(object, buffer_text(&self->stream.key), value))
-        return true;
-    json_object_put(value);
-    return FAIL_MEMORY(error);
+    return read_tree(self, &self->kept_bytes, &value, error) &&
+           (json_put(object, buffer_text(&self->stream.key), value) || FAIL_MEMORY(error));
 }
 
 bool loader_read_id(loader *self, int64_t *id, osp_error *error) {
