@@ -70,8 +70,7 @@ static bool add_to_body(hub_client *client, const char *data, size_t bytes) {
     return buffer_check(client->body, client->error);
 }
 
-// Writes by offset, so that two processes whose locks do not work write the same bytes to one
-// place.
+// By offset, so that two processes whose locks do not work write the same bytes to one place.
 static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
     int64_t start = client->written_bytes, end = start + (int64_t)bytes;
     if (end > client->file_bytes) {

@@ -84,27 +84,27 @@ typedef struct {
     const weight_file *file;
     bool failed;
     osp_error *error;
-} machine;
+} unpickler;
 
-static void fail(machine *self, osp_status status, const char *cause) {
+static void fail(unpickler *self, osp_status status, const char *cause) {
     if (!self->failed)
         error_set(self->error, status, "%s %s", self->file->path, cause);
     self->failed = true;
 }
 
-static bool expect(machine *self, bool condition) {
+static bool expect(unpickler *self, bool condition) {
     if (!condition)
         fail(self, OSP_ERROR_INPUT, "is damaged, or is not a state dict from torch.save");
     return condition;
 }
 
-static bool within_limit(machine *self, bool condition) {
+static bool within_limit(unpickler *self, bool condition) {
     if (!condition)
         fail(self, OSP_ERROR_UNSUPPORTED, "has too large a pickle; save the model as safetensors");
     return condition;
 }
 
-static int take_byte(machine *self) {
+static int take_byte(unpickler *self) {
     int byte = within_limit(self, ++self->store->read_bytes <= PICKLE_LIMIT_BYTES)
                    ? getc(self->file->stream)
                    : 0;
@@ -113,7 +113,7 @@ static int take_byte(machine *self) {
     return byte == EOF ? 0 : byte;
 }
 
-static int64_t take_unsigned(machine *self, int bytes) {
+static int64_t take_unsigned(unpickler *self, int bytes) {
     uint64_t value = 0;
     for (int i = 0; i < bytes; i++)
         value |= (uint64_t)take_byte(self) << (8 * (i & 7));
@@ -126,7 +126,7 @@ static size_t held_bytes(const pickle *self) {
 }
 
 // Returns the new item's index, or 0.
-static int add(machine *self, buffer *array, const void *item, size_t bytes) {
+static int add(unpickler *self, buffer *array, const void *item, size_t bytes) {
     if (self->failed || !within_limit(self, held_bytes(self->store) < HELD_LIMIT_BYTES))
         return 0;
     buffer_append(array, item, bytes);
@@ -134,20 +134,20 @@ static int add(machine *self, buffer *array, const void *item, size_t bytes) {
     return self->failed ? 0 : (int)(array->size / bytes) - 1;
 }
 
-static int make(machine *self, pickle_kind kind, int64_t number) {
+static int make(unpickler *self, pickle_kind kind, int64_t number) {
     pickle_value value = {.kind = kind, .number = number};
     return add(self, &self->store->values, &value, sizeof value);
 }
 
-static void push(machine *self, int value) {
+static void push(unpickler *self, int value) {
     add(self, &self->store->stack, &value, sizeof value);
 }
 
-static int depth(const machine *self) {
+static int depth(const unpickler *self) {
     return (int)BUFFER_COUNT(&self->store->stack, int);
 }
 
-static int pop_from(machine *self, buffer *array) {
+static int pop_from(unpickler *self, buffer *array) {
     if (!expect(self, array->size > 0))
         return 0;
     int value = BUFFER_ITEMS(array, int)[BUFFER_COUNT(array, int) - 1];
@@ -155,11 +155,11 @@ static int pop_from(machine *self, buffer *array) {
     return value;
 }
 
-static int pop(machine *self) {
+static int pop(unpickler *self) {
     return pop_from(self, &self->store->stack);
 }
 
-static void append(machine *self, int container, int item) {
+static void append(unpickler *self, int container, int item) {
     pickle *store = self->store;
     int link = add(self, &store->links, &(pickle_link){item, 0}, sizeof(pickle_link));
     if (!link)
@@ -171,7 +171,7 @@ static void append(machine *self, int container, int item) {
 }
 
 // Moves what the stack holds from `start` on into a container.
-static void collect(machine *self, int container, int start) {
+static void collect(unpickler *self, int container, int start) {
     pickle_kind kind = pickle_at(self->store, container)->kind;
     if (!expect(self, start >= 0 && start <= depth(self) &&
                           (kind == PICKLE_SEQUENCE || kind == PICKLE_DICT)))
@@ -181,19 +181,19 @@ static void collect(machine *self, int container, int start) {
     buffer_truncate(&self->store->stack, (size_t)start * sizeof(int));
 }
 
-static void make_tuple(machine *self, int start) {
+static void make_tuple(unpickler *self, int start) {
     int tuple = make(self, PICKLE_SEQUENCE, 0);
     collect(self, tuple, start);
     push(self, tuple);
 }
 
-static void extend(machine *self, int start) {
+static void extend(unpickler *self, int start) {
     if (expect(self, start > 0 && start <= depth(self)))
         collect(self, BUFFER_ITEMS(&self->store->stack, int)[start - 1], start);
 }
 
 // A negative length reads up to a line break.
-static int take_string(machine *self, int64_t bytes) {
+static int take_string(unpickler *self, int64_t bytes) {
     buffer *text = &self->store->text;
     size_t start = text->size;
     for (int64_t i = 0; i != bytes && !self->failed; i++) {
@@ -210,14 +210,14 @@ static int take_string(machine *self, int64_t bytes) {
     return string;
 }
 
-static int take_long(machine *self) {
+static int take_long(unpickler *self) {
     int bytes = take_byte(self);
     int64_t number = take_unsigned(self, bytes);
     bool fits = bytes < 8 && (!bytes || !(number >> (8 * bytes - 1))); // and is not negative
     return make(self, fits ? PICKLE_INTEGER : PICKLE_OTHER, number);
 }
 
-static void remember(machine *self, int64_t slot) {
+static void remember(unpickler *self, int64_t slot) {
     buffer *memo = &self->store->memo;
     int value = pop(self);
     push(self, value);
@@ -228,12 +228,12 @@ static void remember(machine *self, int64_t slot) {
         BUFFER_ITEMS(memo, int)[slot] = value;
 }
 
-static int recall(machine *self, int64_t slot) {
+static int recall(unpickler *self, int64_t slot) {
     const buffer *memo = &self->store->memo;
     return expect(self, slot < BUFFER_COUNT(memo, int)) ? BUFFER_ITEMS(memo, int)[slot] : 0;
 }
 
-static int look_up(machine *self, int module, int attribute) {
+static int look_up(unpickler *self, int module, int attribute) {
     const char *owner = pickle_string(self->store, module),
                *part = pickle_string(self->store, attribute);
     if (!expect(self, owner && part))
@@ -251,18 +251,18 @@ static int look_up(machine *self, int module, int attribute) {
 }
 
 // The next item of a container, which must be of this kind.
-static pickle_value next_of_kind(machine *self, int *link, pickle_kind kind) {
+static pickle_value next_of_kind(unpickler *self, int *link, pickle_kind kind) {
     const pickle_value *value = pickle_at(self->store, pickle_next(self->store, link));
     return expect(self, value->kind == kind) ? *value : (pickle_value){0};
 }
 
-static int64_t next_size(machine *self, int *link) {
+static int64_t next_size(unpickler *self, int *link) {
     int64_t size = next_of_kind(self, link, PICKLE_INTEGER).number;
     return expect(self, size >= 0 && size < INT64_C(1) << 48) ? size : 0;
 }
 
 // ("storage", type, key, device, elements), and in the legacy format a view that is always None.
-static void read_storage(machine *self, int link, pickle_tensor *result) {
+static void read_storage(unpickler *self, int link, pickle_tensor *result) {
     next_of_kind(self, &link, PICKLE_STRING);
     result->storage_type = (stored_type)next_of_kind(self, &link, PICKLE_TYPE).number;
     pickle_value key = next_of_kind(self, &link, PICKLE_STRING);
@@ -273,7 +273,7 @@ static void read_storage(machine *self, int link, pickle_tensor *result) {
     expect(self, pickle_at(self->store, pickle_next(self->store, &link))->kind == PICKLE_OTHER);
 }
 
-static void read_layout(machine *self, int sizes, int strides, stored_tensor *tensor) {
+static void read_layout(unpickler *self, int sizes, int strides, stored_tensor *tensor) {
     enum { MOST_DIMENSIONS = 16 };
     int64_t size[MOST_DIMENSIONS], stride[MOST_DIMENSIONS];
     int count = 0;
@@ -289,7 +289,7 @@ static void read_layout(machine *self, int sizes, int strides, stored_tensor *te
 }
 
 // (storage, offset, sizes, strides, requires_grad, hooks), then a dtype in the third version.
-static int make_tensor(machine *self, int link, bool with_dtype) {
+static int make_tensor(unpickler *self, int link, bool with_dtype) {
     pickle_tensor result = {0};
     read_storage(self, next_of_kind(self, &link, PICKLE_SEQUENCE).first, &result);
     int64_t offset = next_size(self, &link);
@@ -311,7 +311,7 @@ static int make_tensor(machine *self, int link, bool with_dtype) {
 }
 
 // Python 2 passed an OrderedDict its items, as a list of pairs.
-static int make_dict(machine *self, int link) {
+static int make_dict(unpickler *self, int link) {
     int dict = make(self, PICKLE_DICT, 0);
     int pairs = link ? next_of_kind(self, &link, PICKLE_SEQUENCE).first : 0;
     while (pairs && !self->failed) {
@@ -322,7 +322,7 @@ static int make_dict(machine *self, int link) {
     return dict;
 }
 
-static int construct(machine *self) {
+static int construct(unpickler *self) {
     pickle_value arguments = *pickle_at(self->store, pop(self));
     pickle_value function = *pickle_at(self->store, pop(self));
     if (!expect(self, function.kind == PICKLE_FUNCTION && arguments.kind == PICKLE_SEQUENCE))
@@ -335,7 +335,7 @@ static int construct(machine *self) {
 }
 
 // Returns the value that the opcode pushes, or -1 if it is not of that sort.
-static int produce(machine *self, int opcode) {
+static int produce(unpickler *self, int opcode) {
     switch (opcode) {
     case BINFLOAT:
         return make(self, PICKLE_OTHER, take_unsigned(self, 8));
@@ -382,7 +382,7 @@ static int produce(machine *self, int opcode) {
     }
 }
 
-static void step(machine *self, int opcode) {
+static void step(unpickler *self, int opcode) {
     buffer *marks = &self->store->marks;
     switch (opcode) {
     case PROTO:
@@ -427,7 +427,7 @@ static void step(machine *self, int opcode) {
 }
 
 bool pickle_read(pickle *self, const weight_file *file, int *root, osp_error *error) {
-    machine run = {.store = self, .file = file, .error = error};
+    unpickler run = {.store = self, .file = file, .error = error};
     if (!self->values.size) {
         make(&run, PICKLE_OTHER, 0);
         add(&run, &self->links, &(pickle_link){0}, sizeof(pickle_link));

@@ -298,8 +298,7 @@ static bool read_header(row_reader *self, input_row *row, osp_error *error) {
     return known || FAIL(error, OSP_ERROR_INPUT,
                          "expected a JSON row, or a CSV header with a column named text, prompt, "
                          "messages, conversations, instruction or input_ids, and no title above "
-                         "it; plain text is read "
-                         "from a file whose name ends in .txt");
+                         "it; plain text is read from a file whose name ends in .txt");
 }
 
 static bool read_csv(row_reader *self, input_row *row, osp_error *error) {

@@ -71,7 +71,7 @@ static bool read_zip_pickle(torch_file *self, zip_walk walk) {
         if (!zip_next(self->file, &walk, &member, self->error))
             return false;
         if (!strcmp(member_name(&member), "data.pkl"))
-            return weight_file_read(self->file, member.offset, member.name, 0, self->error) &&
+            return weight_file_seek(self->file, member.offset, self->error) &&
                    pickle_read(&self->contents, self->file, &self->state_dict, self->error);
     }
     return refuse(self, OSP_ERROR_INPUT, "is a zip archive, but not one from torch.save");

@@ -14,14 +14,18 @@ bool weight_file_holds(const weight_file *file, int64_t needed_bytes, osp_error 
                 file->path, file->bytes, (uint64_t)needed_bytes);
 }
 
+bool weight_file_seek(const weight_file *file, int64_t offset, osp_error *error) {
+    return weight_file_holds(file, offset, error) &&
+           (!fseeko(file->stream, offset, SEEK_SET) ||
+            FAIL_SYSTEM(error, "cannot read %s", file->path));
+}
+
 bool weight_file_read(const weight_file *file, int64_t offset, void *data, size_t bytes,
                       osp_error *error) {
-    if (!weight_file_holds(file, offset, error) ||
-        !weight_file_holds(file, offset + (int64_t)bytes, error))
-        return false;
-    return (!fseeko(file->stream, offset, SEEK_SET) &&
-            fread(data, 1, bytes, file->stream) == bytes) ||
-           FAIL_SYSTEM(error, "cannot read %s", file->path);
+    return weight_file_seek(file, offset, error) &&
+           weight_file_holds(file, offset + (int64_t)bytes, error) &&
+           (fread(data, 1, bytes, file->stream) == bytes ||
+            FAIL_SYSTEM(error, "cannot read %s", file->path));
 }
 
 bool tensor_count_check(const char *path, int64_t count, osp_error *error) {

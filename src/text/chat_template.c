@@ -14,6 +14,7 @@ typedef struct {
     path_text path;
     buffer source;
     json_stream json;
+    chat_variant *named; // by the entry in hand of a list of templates; or NULL
 } loading;
 
 // A file that does not exist gives no stream, and no error.
@@ -55,56 +56,51 @@ static bool read_jinja(loading *self, const char *name, chat_variant *variant, o
 
 // ---- JSON files, walked because they can be large
 
-typedef bool item_reader(loading *self, void *context, osp_error *error);
+typedef bool item_reader(loading *self, osp_error *error);
 
-static bool read_items(loading *self, char bracket, item_reader *read, void *context,
-                       osp_error *error) {
+static bool read_items(loading *self, char bracket, item_reader *read, osp_error *error) {
     json_walk walk = {.bracket = bracket};
-    while (json_stream_item(&self->json, &walk, error) && read(self, context, error))
+    while (json_stream_item(&self->json, &walk, error) && read(self, error))
         continue;
     return walk.done;
 }
 
-static bool read_named_field(loading *self, void *context, osp_error *error) {
-    chat_variant **variant = context;
+static bool read_named_field(loading *self, osp_error *error) {
     if (json_stream_key_is(&self->json, "template"))
         return json_stream_string(&self->json, &self->source, error);
     if (!json_stream_key_is(&self->json, "name"))
         return json_stream_skip(&self->json, error);
     if (!json_stream_string(&self->json, &self->json.key, error))
         return false;
-    *variant = json_stream_key_is(&self->json, "default")    ? &self->result->usual
-               : json_stream_key_is(&self->json, "tool_use") ? &self->result->with_tools
-                                                             : NULL;
+    self->named = json_stream_key_is(&self->json, "default")    ? &self->result->usual
+                  : json_stream_key_is(&self->json, "tool_use") ? &self->result->with_tools
+                                                                : NULL;
     return true;
 }
 
-static bool read_named(loading *self, void *context, osp_error *error) {
-    (void)context;
-    chat_variant *variant = NULL;
+static bool read_named(loading *self, osp_error *error) {
+    self->named = NULL;
     buffer_truncate(&self->source, 0);
-    if (!read_items(self, '{', read_named_field, &variant, error))
+    if (!read_items(self, '{', read_named_field, error))
         return false;
-    if (variant)
-        parse_source(self, variant);
+    if (self->named)
+        parse_source(self, self->named);
     return true;
 }
 
-static bool read_template_setting(loading *self, void *context, osp_error *error) {
-    (void)context;
+static bool read_template_setting(loading *self, osp_error *error) {
     int first = json_stream_peek(&self->json);
     if (!json_stream_key_is(&self->json, "chat_template") || first == 'n')
         return json_stream_skip(&self->json, error);
     if (first == '[')
-        return read_items(self, '[', read_named, NULL, error);
+        return read_items(self, '[', read_named, error);
     if (!json_stream_string(&self->json, &self->source, error))
         return false;
     parse_source(self, &self->result->usual);
     return true;
 }
 
-static bool read_stop_id(loading *self, void *context, osp_error *error) {
-    (void)context;
+static bool read_stop_id(loading *self, osp_error *error) {
     if (BUFFER_COUNT(&self->result->stop_ids, int32_t) > EOS_ID_LIMIT) // the tokenizer's is first
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: eos_token_id lists more than %d ids",
                     self->path.text, EOS_ID_LIMIT);
@@ -116,12 +112,11 @@ static bool read_stop_id(loading *self, void *context, osp_error *error) {
     return ok;
 }
 
-static bool read_stop_setting(loading *self, void *context, osp_error *error) {
+static bool read_stop_setting(loading *self, osp_error *error) {
     if (!json_stream_key_is(&self->json, "eos_token_id"))
         return json_stream_skip(&self->json, error);
-    return json_stream_peek(&self->json) == '['
-               ? read_items(self, '[', read_stop_id, context, error)
-               : read_stop_id(self, context, error);
+    return json_stream_peek(&self->json) == '[' ? read_items(self, '[', read_stop_id, error)
+                                                : read_stop_id(self, error);
 }
 
 static bool read_settings(loading *self, const char *name, item_reader *read, osp_error *error) {
@@ -131,7 +126,7 @@ static bool read_settings(loading *self, const char *name, item_reader *read, os
     if (!file)
         return true;
     self->json = json_stream_begin(file, self->path.text);
-    bool ok = read_items(self, '{', read, NULL, error);
+    bool ok = read_items(self, '{', read, error);
     self->result->memory_bytes +=
         2 * (int64_t)self->json.text.capacity + 4 * (int64_t)self->json.key.capacity;
     json_stream_end(&self->json);
@@ -197,8 +192,7 @@ const chat_variant *chat_template_choose(const chat_template *self, bool has_too
     else
         error_set(error, OSP_ERROR_INPUT,
                   "the model has no chat template, which messages need; generate from plain "
-                  "prompts, or put "
-                  "a chat_template.jinja in the model's folder");
+                  "prompts, or put a chat_template.jinja in the model's folder");
     return NULL;
 }
 

@@ -41,8 +41,10 @@ static const role *find_role(const char *spelling, osp_error *error) {
 }
 
 static json_object *begin_message(conversation *self, const role *who) {
-    static const uint8_t origins[] = {ORIGIN_CONTEXT, ORIGIN_OUTSIDE, ORIGIN_ASSISTANT,
-                                      ORIGIN_OUTSIDE};
+    static const uint8_t origins[] = {[SPEAKER_SYSTEM] = ORIGIN_CONTEXT,
+                                      [SPEAKER_USER] = ORIGIN_OUTSIDE,
+                                      [SPEAKER_ASSISTANT] = ORIGIN_ASSISTANT,
+                                      [SPEAKER_TOOL] = ORIGIN_OUTSIDE};
     BUFFER_PUSH(&self->speakers, uint8_t, who->speaker);
     BUFFER_PUSH(&self->origins, uint8_t, origins[who->speaker]);
     if (self->speakers.failed || self->origins.failed ||
@@ -111,9 +113,9 @@ int64_t conversation_bytes(json_object *list) {
         json_object_iter field;
         if (!json_object_is_type(message, json_type_object))
             continue;
-        bytes += 1536;
+        bytes += JSON_OBJECT_BYTES + 2 * JSON_KEY_BYTES; // for the reasoning's aliases
         json_object_object_foreachC(message, field) {
-            bytes += 256 + (int64_t)strlen(field.key);
+            bytes += JSON_KEY_BYTES + (int64_t)strlen(field.key);
         }
     }
     return bytes;

@@ -21,7 +21,7 @@ int64_t jinja_held_bytes(const jinja_template *self);
 typedef enum {
     ORIGIN_TEMPLATE,  // the template itself, its constants and the names of roles
     ORIGIN_CONTEXT,   // system messages and the definitions of tools
-    ORIGIN_ASSISTANT, //
+    ORIGIN_ASSISTANT, // an assistant's message
     ORIGIN_OUTSIDE,   // a user's or a tool's message
 } text_origin;
 
