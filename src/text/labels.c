@@ -1,7 +1,5 @@
 #include "text/labels.h"
 
-#include "text/encoder.h"
-
 #include <string.h>
 
 static bool is_blank(char c) {

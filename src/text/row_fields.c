@@ -14,7 +14,7 @@ json_object *row_field(json_object *row, const char *name) {
     return NULL;
 }
 
-json_object *row_list_field(json_object *row, const char *name) {
+json_object *row_filled_field(json_object *row, const char *name) {
     json_object *field = row_field(row, name);
     const char *text =
         json_object_is_type(field, json_type_string) ? json_object_get_string(field) : "[";
@@ -39,8 +39,4 @@ bool require_list(json_object *field, const char *name, osp_error *error) {
                     "\"%s\" is text that is not a JSON array (JSON needs double quotes and commas)",
                     name);
     return require(field, name, json_type_array, error);
-}
-
-void append_json_text(buffer *text, json_object *string) {
-    buffer_append(text, json_object_get_string(string), (size_t)json_object_get_string_len(string));
 }

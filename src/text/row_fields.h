@@ -5,11 +5,9 @@
 
 // The field's value, or NULL.
 json_object *row_field(json_object *row, const char *name);
-// The same, but a blank string, which is how CSV spells a missing list, gives NULL too.
-json_object *row_list_field(json_object *row, const char *name);
+// The same, but a blank string, which is how CSV spells a missing value, gives NULL too.
+json_object *row_filled_field(json_object *row, const char *name);
 
 // Both name the field in their error.
 bool require_text(json_object *field, const char *name, osp_error *error);
 bool require_list(json_object *field, const char *name, osp_error *error);
-
-void append_json_text(buffer *text, json_object *string);

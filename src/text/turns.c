@@ -200,7 +200,7 @@ static bool add_unlooped_turn(rendered_chat *self, int64_t message, byte_range c
 static bool may_leave_no_text(const rendered_chat *self, int64_t index, osp_error *error) {
     json_object *message = json_object_array_get_idx(self->talk->messages, (size_t)index);
     json_object *calls = row_field(message, "tool_calls"),
-                *content = row_list_field(message, "content");
+                *content = row_filled_field(message, "content");
     bool has_calls = json_object_is_type(calls, json_type_array) && json_object_array_length(calls);
     bool has_text = json_object_is_type(content, json_type_string) &&
                     !strstr(json_object_get_string(content), "</think>");
