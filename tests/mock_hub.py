@@ -73,9 +73,10 @@ class Hub:
                     return 404, {"X-Error-Code": "RevisionNotFound"}, b""
                 siblings = [{"rfilename": name} for name in self.files]
                 return 200, {}, json.dumps({"sha": self.commit, "siblings": siblings}).encode()
-            case ["owner", "tiny", "resolve", _, name]:
-                return self.describe(name, headers)
-            case ["content", name]:
+            case ["owner", "tiny", "resolve", _, *name_parts]:
+                return self.describe("/".join(name_parts), headers)
+            case ["content", *name_parts]:
+                name = "/".join(name_parts)
                 return 200, self.identity(name), self.files[name]
         return 401, {}, b""
 

@@ -65,6 +65,14 @@ def test_fetches_bin_shards_and_adapters(hub, resolve):
     assert contents(resolve("owner/tiny", "adapter")) == hub.files
 
 
+def test_fetches_the_template_for_tools(hub, resolve):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"{{ tools }}"
+    assert (
+        Path(resolve("owner/tiny", "config").stdout.strip()) / name
+    ).read_text() == "{{ tools }}"
+
+
 def test_huggingface_hub_finds_our_files(resolve, tmp_path):
     folder = Path(resolve().stdout.strip())
     theirs = huggingface_hub.hf_hub_download(
@@ -155,6 +163,13 @@ def test_the_token_goes_to_the_hub_alone(hub, resolve, tmp_path):
         headers["Authorization"] for server, _, _, headers in hub.requests if server is hub.storage
     ]
     assert sent == [None]
+
+
+def test_refuses_a_description_past_its_limit(hub, resolve):
+    hub.files |= {f"{i:01000}": b"" for i in range(4000)}
+    assert contents(resolve("owner/tiny", "config")) == SMALL
+    hub.files |= {f"{i:01000}": b"" for i in range(4200)}
+    assert "longer than 4 MiB" in resolve("owner/tiny", "config", status=1).stderr
 
 
 def test_names_from_the_server_stay_in_the_cache(hub, resolve, tmp_path):

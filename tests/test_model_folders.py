@@ -9,6 +9,7 @@ import random
 import shutil
 import zipfile
 
+import chats
 import models
 import peft
 import pytest
@@ -251,6 +252,17 @@ def test_transformers_loads_each_export_over_the_last(drive, tmp_path):
             weights.add(INDEX)
         others = {"config.json", "generation_config.json", "chat_template.jinja", "checkpoint-5"}
         assert set(os.listdir(out)) == weights | others
+
+
+def test_an_export_has_the_template_for_tools_only_if_its_source_does(drive, tmp_path):
+    source, out = models.copy(models.folder("llama"), tmp_path / "source"), tmp_path / "out"
+    tokenizer = chats.write_tokenizer(source)
+    for templates in ({"default": "D", "tool_use": "T"}, {"default": "D", "tool_use": "U"}, "D"):
+        shutil.rmtree(source / "additional_chat_templates", ignore_errors=True)
+        tokenizer.chat_template = templates
+        tokenizer.save_pretrained(source)
+        drive("export", source, out, 0)
+        assert transformers.AutoTokenizer.from_pretrained(out).chat_template == templates
 
 
 def test_exports_the_text_model_of_gemma3(drive, tmp_path):

@@ -155,13 +155,19 @@ static bool stage_model_config(const exporter *self, osp_error *error) {
     return ok;
 }
 
+// A subfolder is moved whole, so the names in it are synced here.
+static bool stage_copy(const exporter *self, const char *from, const char *name, osp_error *error) {
+    path_text to = path_join(self->fresh.text, name), folder = path_parent(to.text);
+    return folder_make(folder.text, error) && file_copy(self->calls, from, to.text, error) &&
+           (!strchr(name, '/') || folder_sync(self->calls, folder.text, error));
+}
+
 static bool stage_small_files(const exporter *self, int64_t total_bytes, osp_error *error) {
     for (const char *const *name = model_companions; *name; name++) {
         bool of_text = self->request.text_folder && strcmp(*name, "generation_config.json") != 0;
         path_text from =
             path_join(of_text ? self->request.text_folder : self->request.source_folder, *name);
-        if (path_exists(from.text) &&
-            !file_copy(self->calls, from.text, path_join(self->fresh.text, *name).text, error))
+        if (path_exists(from.text) && !stage_copy(self, from.text, *name, error))
             return false;
     }
     if (self->request.adapter_config)
@@ -249,10 +255,10 @@ bool export_append(exporter *self, const void *data, int64_t bytes, osp_error *e
     return true;
 }
 
-// Whether an export of this kind could have written the file.
+// Whether an export of this kind could have written the file, or the subfolder.
 static bool is_exported(const exporter *self, const char *name) {
     for (const char *const *companion = model_companions; *companion; companion++)
-        if (!strcmp(name, *companion))
+        if (strcspn(*companion, "/") == strlen(name) && !strncmp(name, *companion, strlen(name)))
             return true;
     if (self->request.adapter_config)
         return !strcmp(name, ADAPTER_WEIGHTS_FILE);
