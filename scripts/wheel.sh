@@ -5,11 +5,14 @@
 set -eu
 PATH=$(realpath "$1")/bin:$PATH
 output=$2
-plain=$(mktemp -d)
-trap 'rm -r "$plain"' EXIT
+scripts=$(dirname "$0")
+work=$(mktemp -d)
+trap 'rm -r "$work"' EXIT
 
-python -m build --outdir "$plain" "$(dirname "$0")/.."
+python -m build --outdir "$work" "$scripts/.."
 # MPI and CUDA have to be the machine's own, to match its launcher and its driver.
 auditwheel repair --exclude 'libmpi*' --exclude 'libcublas*' --exclude 'libcuda*' \
-    --wheel-dir "$output" "$plain"/*.whl
-mv "$plain"/*.tar.gz "$output"
+    --wheel-dir "$work/repaired" "$work"/*.whl
+mkdir -p "$output"
+python "$scripts/add_licenses.py" "$work"/repaired/*.whl "$output"
+mv "$work"/*.tar.gz "$output"

@@ -5,7 +5,6 @@ import os
 import re
 import sys
 import tarfile
-import zipfile
 from pathlib import Path
 
 import models
@@ -135,6 +134,17 @@ def check_installation(overspill, requirement, folder, text_model, environment):
     return packages
 
 
+def check_licenses(packages):
+    (folder,) = packages.glob("overspill-*.dist-info/licenses/bundled")
+    texts = {
+        library.name.split("-")[0]: (folder / f"{library.name}.txt").read_text()
+        for library in packages.glob("overspill.libs/*")
+    }
+    assert "Daniel Stenberg" in texts["libcurl"]
+    assert "Yann Collet" in texts["libxxhash"]
+    assert "GNU LESSER GENERAL PUBLIC LICENSE" in (folder / "LGPL-3").read_text()
+
+
 def test_pip_installs_a_wheel_made_from_the_sdist_and_a_git_url(overspill, text_model, tmp_path):
     """Both builds are laid out like that of `make test`, so ccache has their objects."""
     environment = os.environ | {
@@ -150,8 +160,9 @@ def test_pip_installs_a_wheel_made_from_the_sdist_and_a_git_url(overspill, text_
     dist = tmp_path / "dist"
     run(ROOT / "scripts/wheel.sh", sys.prefix, dist, env=environment)
     (wheel,) = dist.glob("overspill-*-py3-none-manylinux*.whl")
-    assert not [name for name in zipfile.ZipFile(wheel).namelist() if "/libmpi" in name]
     packages = check_installation(overspill, wheel, tmp_path / "wheel", text_model, environment)
+    assert not list(packages.glob("overspill.libs/libmpi*"))
+    check_licenses(packages)
     for file in ("bin/overspill", "lib/liboverspill.so.0"):
         for line in run("ldd", packages / "overspill" / file).splitlines():
             assert str(packages) in line or re.search(SYSTEM_LIBRARIES, line), line
