@@ -1,6 +1,7 @@
 # Short names for the usual work. CMake does the building.
 VENV ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/overspill-dev/venv
 PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+PRODUCTS = overspill modules library manual
 C_FILES = $(shell find include src cli packaging examples tests bench -name '*.[ch]')
 CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
@@ -19,10 +20,14 @@ SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
 all:
 	@scripts/packages.sh check build
 	cmake -B build -G Ninja
-	cmake --build build --target overspill modules library manual
+	cmake --build build --target $(PRODUCTS)
 
-install: all
-	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX)")
+# Under sudo, configuring would leave root's files in build/, as the manifest does. Only some shells
+# expand the ~ of PREFIX=~/.local.
+install: $(if $(wildcard build/build.ninja),,all)
+	cmake --build build --target $(PRODUCTS)
+	rm -f build/install_manifest.txt
+	cmake --install build $(if $(PREFIX),--prefix "$(PREFIX:~/%=$(HOME)/%)")
 
 wheel:
 	scripts/packages.sh install build wheel

@@ -22,6 +22,16 @@ def prefix(build, tmp_path_factory):
     return (folder / "first").rename(folder / "moved")
 
 
+def test_make_install_expands_a_tilde_and_does_not_configure_again(tmp_path):
+    """Under sudo, configuring leaves a build folder in which the user's next `make` fails."""
+    (tmp_path / "build").mkdir()
+    (tmp_path / "build/build.ninja").touch()
+    words = ["--dry-run", "-f", ROOT / "Makefile", "install", "PREFIX=~/.local"]
+    commands = run("make", *words, cwd=tmp_path)
+    assert f'--prefix "{Path.home()}/.local"' in commands
+    assert "cmake -B" not in commands
+
+
 def library_in(prefix):
     return next(prefix.rglob("liboverspill.so"))
 
