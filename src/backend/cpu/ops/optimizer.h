@@ -118,32 +118,42 @@ INLINE void adam_vector(const adam_step *step, adam_row row, int64_t at) {
 enum { ADAM_RUN = CACHE_LINE_BYTES / 4 };
 
 // The run from `at`, with constants for its length and type, which the compiler then never tests.
-INLINE row_view adam_run(row_view whole, dtype type, int64_t at) {
-    return (row_view){whole.data + at * dtype_bytes(type), type, ADAM_RUN};
-}
-
 // Adam waits for memory, and the CPU's own prefetching starts afresh at each row and each page.
-INLINE void prefetch_next_row(row_view row, int64_t stride_bytes) {
-    if (row.count)
-        __builtin_prefetch(row.data + stride_bytes);
+INLINE row_view adam_run(row_view whole, dtype type, int64_t at, matrix of) {
+    char *data = whole.data + at * dtype_bytes(type);
+    __builtin_prefetch(data + of.stride_bytes);
+    return (row_view){data, type, ADAM_RUN};
 }
 
-// The whole runs of a row with an f32 value, whose gradient has the type of its mirror if it has
-// one, and else f32. Returns where they end.
-INLINE int64_t adam_runs(const master_job *job, adam_row row, dtype type) {
+// The usual forms of a value. The gradient is f32 in the first, and otherwise bf16.
+typedef enum { ADAM_PLAIN, ADAM_SPLIT, ADAM_MIRRORED, ADAM_UNUSUAL } adam_form;
+
+static adam_form adam_form_of(const master_job *job) {
+    const dtype weight = job->value.weight.type, gradient = job->plain.type;
+    if (weight == DTYPE_BF16 && gradient == DTYPE_BF16)
+        return job->value.rest.columns && job->value.rest.type == DTYPE_BF16 ? ADAM_SPLIT
+                                                                             : ADAM_UNUSUAL;
+    if (weight == DTYPE_F32 && job->mirror.columns)
+        return gradient == DTYPE_BF16 && job->mirror.type == DTYPE_BF16 ? ADAM_MIRRORED
+                                                                        : ADAM_UNUSUAL;
+    return weight == DTYPE_F32 && gradient == DTYPE_F32 ? ADAM_PLAIN : ADAM_UNUSUAL;
+}
+
+// A row's whole runs. Returns where they end.
+INLINE int64_t adam_runs(const master_job *job, adam_row row, adam_form form) {
     int64_t at = 0;
     for (; at + ADAM_RUN <= row.gradient.count; at += ADAM_RUN) {
-        adam_row run = {.value.weight = adam_run(row.value.weight, DTYPE_F32, at),
-                        .mirror =
-                            type == DTYPE_F32 ? (row_view){0} : adam_run(row.mirror, type, at),
-                        .gradient = adam_run(row.gradient, type, at),
-                        .means = adam_run(row.means, DTYPE_F32, at),
-                        .squares = adam_run(row.squares, DTYPE_F32, at)};
-        prefetch_next_row(run.value.weight, job->value.weight.stride_bytes);
-        prefetch_next_row(run.mirror, job->mirror.stride_bytes);
-        prefetch_next_row(run.gradient, job->plain.stride_bytes);
-        prefetch_next_row(run.means, job->first_moment.stride_bytes);
-        prefetch_next_row(run.squares, job->second_moment.stride_bytes);
+        adam_row run = {
+            .value.weight = adam_run(row.value.weight, form == ADAM_SPLIT ? DTYPE_BF16 : DTYPE_F32,
+                                     at, job->value.weight),
+            .gradient =
+                adam_run(row.gradient, form == ADAM_PLAIN ? DTYPE_F32 : DTYPE_BF16, at, job->plain),
+            .means = adam_run(row.means, DTYPE_F32, at, job->first_moment),
+            .squares = adam_run(row.squares, DTYPE_F32, at, job->second_moment)};
+        if (form == ADAM_SPLIT)
+            run.value.rest = adam_run(row.value.rest, DTYPE_BF16, at, job->value.rest);
+        if (form == ADAM_MIRRORED)
+            run.mirror = adam_run(row.mirror, DTYPE_BF16, at, job->mirror);
         UNROLLED_FOR (int i = 0; i < ADAM_RUN; i += LANES)
             adam_vector(&job->step, run, i);
     }
@@ -152,18 +162,16 @@ INLINE int64_t adam_runs(const master_job *job, adam_row row, dtype type) {
 
 static void adam_task(const void *context, int64_t first, int64_t end) {
     const master_job job = *(const master_job *)context;
-    const dtype type = job.mirror.columns ? job.mirror.type : DTYPE_F32;
-    const bool is_usual = job.value.weight.type == DTYPE_F32 && job.plain.type == type;
+    const adam_form form = adam_form_of(&job);
     for (int64_t i = first; i < end; i++) {
         adam_row row = {
             master_row_of(job.value, i), job.mirror.columns ? row_of(job.mirror, i) : (row_view){0},
             row_of(job.plain, i), row_of_floats(matrix_row(job.first_moment, i), job.plain.columns),
             row_of_floats(matrix_row(job.second_moment, i), job.plain.columns)};
-        int64_t at = 0;
-        if (is_usual && type == DTYPE_F32)
-            at = adam_runs(&job, row, DTYPE_F32);
-        else if (is_usual && type == DTYPE_BF16)
-            at = adam_runs(&job, row, DTYPE_BF16);
+        int64_t at = form == ADAM_PLAIN      ? adam_runs(&job, row, ADAM_PLAIN)
+                     : form == ADAM_SPLIT    ? adam_runs(&job, row, ADAM_SPLIT)
+                     : form == ADAM_MIRRORED ? adam_runs(&job, row, ADAM_MIRRORED)
+                                             : 0;
         for (; at < row.gradient.count; at += LANES)
             adam_vector(&job.step, row, at);
     }
