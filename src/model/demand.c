@@ -116,9 +116,10 @@ static void weigh_training(const model *self, demand *offer) {
         limit > 1 ? fmin(limit, ceil(1.1 * tokens / (double)offer->geometry.chunk_tokens)) : 1;
     double groups = ceil(tokens / (double)self->workspace->head_tokens);
     double sweeps = offer->geometry.recompute ? 3 : 2, all = sizes.blocks + sizes.head;
+    double head_sweeps = offer->geometry.keeps_logits ? 2 : 3;
     offer->passes = (double)max64(job->steps, 1);
-    offer->multiplications =
-        tokens * ((sweeps + sizes.trained) * sizes.blocks + (3 + sizes.trained) * sizes.head);
+    offer->multiplications = tokens * ((sweeps + sizes.trained) * sizes.blocks +
+                                       (head_sweeps + sizes.trained) * sizes.head);
     offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / chunks);
 
     double reads = (sweeps * chunks * sizes.blocks + 2 * groups * sizes.head) / all;
@@ -147,6 +148,9 @@ static void weigh_training(const model *self, demand *offer) {
     double visits = filled * 2 * self->shape.block_count;
     states[STATE_ACTIVATIONS].moved = (traffic){filled, filled};
     states[STATE_STREAM].moved = (traffic){visits, visits};
+    double scored = tokens / (double)self->workspace->head_tokens;
+    states[STATE_LOGITS].moved = (traffic){scored, scored};
+    states[STATE_LOGITS].urgent = true;
     if (self->comm)
         weigh_sharing(self, offer, groups);
 }
@@ -199,10 +203,10 @@ static bool stays_off_gpu(const model *self, state_kind kind) {
 static bool consider(model *self, geometry cut, plan *best, osp_error *error) {
     // A norm holds a weight and a bias, or their gradients; an update holds both moments.
     static const int slots_in_use[STATE_KINDS] = {
-        [STATE_FROZEN] = 2,  [STATE_WEIGHTS] = 3,     [STATE_MASTER] = 1,
-        [STATE_MOMENTS] = 2, [STATE_GRADIENTS] = 2,   [STATE_ACCUMULATORS] = 1,
-        [STATE_STREAM] = 1,  [STATE_ACTIVATIONS] = 1, [STATE_KV] = 1,
-        [STATE_GATHERED] = 1};
+        [STATE_FROZEN] = 2,   [STATE_WEIGHTS] = 3,     [STATE_MASTER] = 1,
+        [STATE_MOMENTS] = 2,  [STATE_GRADIENTS] = 2,   [STATE_ACCUMULATORS] = 1,
+        [STATE_STREAM] = 1,   [STATE_ACTIVATIONS] = 1, [STATE_KV] = 1,
+        [STATE_GATHERED] = 1, [STATE_LOGITS] = 1};
     const workload *job = &self->job;
     const workspace *space = self->workspace;
     tensor_set set;
@@ -282,6 +286,20 @@ static bool consider_batches(model *self, plan *best, osp_error *error) {
     return true;
 }
 
+// A backward pass can keep all that it needs, or compute the logits again, or the blocks too.
+static bool consider_keeping(model *self, int64_t chunk_tokens, plan *best, osp_error *error) {
+    static const geometry ways[] = {{.keeps_logits = true}, {0}, {.recompute = true}};
+    for (int i = 0; i < COUNT_OF(ways); i++) {
+        geometry cut = ways[i];
+        cut.chunk_tokens = chunk_tokens;
+        bool allowed = self->job.kind == JOB_TRAIN ? cut.recompute || !self->job.recompute
+                                                   : !cut.recompute && !cut.keeps_logits;
+        if (allowed && !consider_tiles(self, cut, best, error))
+            return false;
+    }
+    return true;
+}
+
 // A chunk holds whole rows: all of them, or as many of the longest as divide them evenly.
 static bool consider_chunks(model *self, plan *best, osp_error *error) {
     const workload *job = &self->job;
@@ -292,10 +310,8 @@ static bool consider_chunks(model *self, plan *best, osp_error *error) {
         if (tokens == previous || tokens > max64(LARGEST_CHUNK, job->longest))
             continue;
         previous = tokens;
-        for (int recompute = job->recompute; recompute <= (job->kind == JOB_TRAIN); recompute++)
-            if (!consider_tiles(self, (geometry){.chunk_tokens = tokens, .recompute = recompute},
-                                best, error))
-                return false;
+        if (!consider_keeping(self, tokens, best, error))
+            return false;
     }
     return true;
 }

@@ -1,7 +1,8 @@
 // From the stream to logits, or to a loss and its gradient.
 //
-// A loss never holds more than LOGIT_COLUMNS logits of a token. One sweep over the vocabulary finds
-// each token's softmax sum; in training, a second computes the logits again for their gradient.
+// A loss works on LOGIT_COLUMNS logits of a token at a time. One sweep over the vocabulary finds
+// each token's softmax sum. In training, a second forms the logits' gradient: it has them back from
+// the store, or computes them again.
 #include "model/pass.h"
 
 #include <math.h>
@@ -92,23 +93,57 @@ void head_logits(pass *p) {
             hidden);
 }
 
-static matrix logits_of(pass *p, matrix hidden, matrix weights) {
-    matrix logits = matrix_dense(p->space->head.logits, DTYPE_F32, hidden.rows, weights.rows);
-    OP(p, matmul, logits, hidden, weights, MATMUL_TRANSPOSE_B);
-    return logits;
+// A walk over the vocabulary, in pieces that lie within one tile of the weight and one run of
+// LOGIT_COLUMNS ids.
+typedef struct {
+    matrix hidden;
+    matrix run; // of logits
+    int64_t id; // the piece's first
+    matrix weights, logits;
+} sweep;
+
+static bool ends_run(const pass *p, const sweep *self) {
+    int64_t end = self->id + self->weights.rows;
+    return end % LOGIT_COLUMNS == 0 || end == p->model->shape.vocabulary;
+}
+
+static matrix run_acquire(pass *p, int64_t index, int64_t tokens, bool again) {
+    tensor *kept = &p->space->logits;
+    if (!p->model->geometry.keeps_logits)
+        return matrix_dense(p->space->head.logits, DTYPE_F32, tokens,
+                            min64(LOGIT_COLUMNS, p->model->shape.vocabulary));
+    return again ? matrix_rows(store_acquire(p->store, kept, index, ACCESS_CONSUME), 0, tokens)
+                 : store_fill(p->store, kept, index, 0, tokens);
+}
+
+// The next piece starts at `row` of the tile. `again` says that this is the second sweep.
+static void piece_begin(pass *p, sweep *self, matrix tile, int64_t row, bool again) {
+    int64_t column = self->id % LOGIT_COLUMNS;
+    if (!column)
+        self->run = run_acquire(p, self->id / LOGIT_COLUMNS, self->hidden.rows, again);
+    self->weights = matrix_rows(tile, row, min64(LOGIT_COLUMNS - column, tile.rows - row));
+    self->logits = matrix_columns(self->run, column, self->weights.rows);
+    if (!again || !p->model->geometry.keeps_logits)
+        OP(p, matmul, self->logits, self->hidden, self->weights, MATMUL_TRANSPOSE_B);
+}
+
+static void piece_end(pass *p, sweep *self) {
+    if (p->model->geometry.keeps_logits && ends_run(p, self))
+        store_release(p->store, &p->space->logits, self->id / LOGIT_COLUMNS);
+    self->id += self->weights.rows;
 }
 
 static void scan_vocabulary(pass *p, matrix hidden) {
     parameter *weight = head_weight(p);
-    for (int64_t tile = 0, id = 0; tile < parameter_tiles(weight); tile++) {
+    sweep piece = {.hidden = hidden};
+    for (int64_t tile = 0; tile < parameter_tiles(weight); tile++) {
         matrix w = weight_acquire(p, weight, tile);
-        for (int64_t row = 0; row < w.rows; row += LOGIT_COLUMNS) {
-            matrix piece = matrix_rows(w, row, min64(LOGIT_COLUMNS, w.rows - row));
-            OP(p, loss_scan, p->space->head.states, logits_of(p, hidden, piece), id + row,
-               p->space->head.targets);
+        for (int64_t row = 0; row < w.rows; row += piece.weights.rows) {
+            piece_begin(p, &piece, w, row, false);
+            OP(p, loss_scan, p->space->head.states, piece.logits, piece.id, p->space->head.targets);
+            piece_end(p, &piece);
         }
         weight_release(p, weight, tile);
-        id += w.rows;
     }
 }
 
@@ -128,32 +163,32 @@ static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, doub
 
 // The gradient of the hidden rows is a sum over the whole vocabulary. Added in one run, most terms
 // would vanish beside the target's, so each fixed run of LOGIT_COLUMNS ids is summed on its own.
-static void add_to_hidden_gradient(pass *p, matrix d_hidden, matrix d_logits, matrix weights,
-                                   int64_t id) {
+static void add_to_hidden_gradient(pass *p, matrix d_hidden, matrix d_logits, const sweep *piece) {
     matrix run =
         matrix_dense(p->space->head.d_hidden_run, DTYPE_F32, d_hidden.rows, d_hidden.columns);
-    int64_t end = id + weights.rows;
-    OP(p, matmul, run, d_logits, weights, id % LOGIT_COLUMNS ? MATMUL_ACCUMULATE : 0);
-    if (end % LOGIT_COLUMNS == 0 || end == p->model->shape.vocabulary)
+    OP(p, matmul, run, d_logits, piece->weights, piece->id % LOGIT_COLUMNS ? MATMUL_ACCUMULATE : 0);
+    if (ends_run(p, piece))
         OP(p, add, d_hidden, d_hidden, run);
 }
 
 static void vocabulary_backward(pass *p, matrix d_hidden, matrix hidden, float scale) {
     parameter *weight = head_weight(p);
+    sweep piece = {.hidden = hidden};
     OP(p, zero, d_hidden);
-    for (int64_t tile = 0, id = 0; tile < parameter_tiles(weight); tile++) {
+    for (int64_t tile = 0; tile < parameter_tiles(weight); tile++) {
         matrix w = weight_acquire(p, weight, tile);
         matrix sums = weight->trainable ? gradient_acquire(p, weight, tile) : NO_MATRIX;
-        for (int64_t row = 0, count; row < w.rows; row += count, id += count) {
-            count = min64(LOGIT_COLUMNS - id % LOGIT_COLUMNS, w.rows - row);
-            matrix piece = matrix_rows(w, row, count);
-            matrix d_logits = matrix_dense(p->space->head.d_logits, p->compute, hidden.rows, count);
-            OP(p, loss_backward, d_logits, logits_of(p, hidden, piece), id, p->space->head.targets,
+        for (int64_t row = 0; row < w.rows; row += piece.weights.rows) {
+            piece_begin(p, &piece, w, row, true);
+            matrix d_logits =
+                matrix_dense(p->space->head.d_logits, p->compute, hidden.rows, piece.weights.rows);
+            OP(p, loss_backward, d_logits, piece.logits, piece.id, p->space->head.targets,
                p->space->head.states, scale);
-            add_to_hidden_gradient(p, d_hidden, d_logits, piece, id);
+            add_to_hidden_gradient(p, d_hidden, d_logits, &piece);
             if (weight->trainable)
-                OP(p, matmul, matrix_rows(sums, row, count), d_logits, hidden,
+                OP(p, matmul, matrix_rows(sums, row, piece.weights.rows), d_logits, hidden,
                    MATMUL_TRANSPOSE_A | (p->first ? 0 : MATMUL_ACCUMULATE));
+            piece_end(p, &piece);
         }
         if (weight->trainable)
             gradient_release(p, weight, tile, sums);

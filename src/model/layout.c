@@ -197,6 +197,16 @@ static void use_activations(model *self) {
     }
 }
 
+static void use_logits(model *self) {
+    workspace *space = self->workspace;
+    int64_t vocabulary = self->shape.vocabulary;
+    int64_t tile_rows = round_up(space->head_tokens, TILE_ROW_UNIT);
+    space->logits = store_new_tensor(self->store, STATE_LOGITS, DTYPE_F32,
+                                     divide_up(vocabulary, LOGIT_COLUMNS) * tile_rows,
+                                     min64(vocabulary, LOGIT_COLUMNS));
+    use(self, &space->logits, tile_rows, RESIDE_SPREAD);
+}
+
 static void use_kv(model *self) {
     workspace *space = self->workspace;
     int64_t columns = 0;
@@ -275,6 +285,8 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
         use_activations(self);
         use_step_buffers(self);
     }
+    if (cut.keeps_logits)
+        use_logits(self);
     if (self->job.kind == JOB_GENERATE)
         use_kv(self);
     workspace_carve(space, self);

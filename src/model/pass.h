@@ -5,7 +5,7 @@
 #include "model/model.h"
 
 enum {
-    LOGIT_COLUMNS = 512, // of the vocabulary, held at once while computing a loss
+    LOGIT_COLUMNS = 512, // of the vocabulary, in use at once while computing a loss
     SPAN_LIMIT = 512,    // in one call of attention
     IDLE_TOKENS = 2,
 };
@@ -27,6 +27,7 @@ typedef struct workspace {
 
     tensor stream;       // a tile for each chunk
     tensor *activations; // for each block; a tile for each chunk
+    tensor logits;       // if they are kept: a tile for each run of LOGIT_COLUMNS ids
     tensor kv;           // a tile for each page of each attention block
     int64_t chunk_limit, head_tokens, kv_pages, attention_blocks;
     bool one_head_group;

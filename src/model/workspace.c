@@ -40,7 +40,7 @@ static void carve_head(workspace *self, arena *memory, const model *owner) {
     int64_t logits =
         owner->job.kind == JOB_GENERATE ? vocabulary : min64(vocabulary, LOGIT_COLUMNS);
     self->head.hidden = take(memory, tokens * columns, owner->job.compute);
-    self->head.logits = take(memory, tokens * logits, DTYPE_F32);
+    self->head.logits = take(memory, owner->geometry.keeps_logits ? 0 : tokens * logits, DTYPE_F32);
     self->head.states = ARENA_ARRAY(memory, loss_state, tokens);
     self->head.targets = ARENA_ARRAY(memory, int32_t, tokens);
     if (owner->job.kind == JOB_TRAIN) {

@@ -10,6 +10,7 @@ const char *state_name(state_kind kind) {
         [STATE_GRADIENTS] = "gradients",   [STATE_ACCUMULATORS] = "gradient sums",
         [STATE_STREAM] = "hidden states",  [STATE_ACTIVATIONS] = "activations",
         [STATE_KV] = "KV cache",           [STATE_GATHERED] = "gathered weights",
+        [STATE_LOGITS] = "logits",
     };
     return names[kind];
 }

@@ -110,7 +110,7 @@ static void estimate(gpu_plan *self, const demand *offer) {
         }
         self->uploaded_bytes += fmax(up, 0);
         self->downloaded_bytes += down;
-        if (place.slots == state->least_slots)
+        if (place.slots == state->least_slots || state->urgent)
             stalled_seconds += (fmax(up, 0) + down) / BUS_BYTES_PER_SECOND;
     }
     double bus_seconds = fmax(self->uploaded_bytes, self->downloaded_bytes) / BUS_BYTES_PER_SECOND;
@@ -121,9 +121,9 @@ static void estimate(gpu_plan *self, const demand *offer) {
 
 // In the order of how often a byte would otherwise cross the bus.
 static void spend(gpu_plan *self, const demand *offer, bool hold) {
-    static const state_kind order[] = {STATE_STREAM,     STATE_ACCUMULATORS, STATE_KV,
-                                       STATE_GATHERED,   STATE_WEIGHTS,      STATE_FROZEN,
-                                       STATE_ACTIVATIONS};
+    static const state_kind order[] = {STATE_STREAM,      STATE_ACCUMULATORS, STATE_KV,
+                                       STATE_GATHERED,    STATE_WEIGHTS,      STATE_FROZEN,
+                                       STATE_ACTIVATIONS, STATE_LOGITS};
     const state_demand *states = offer->states;
     for (int ahead = 1; ahead <= SLOTS_AHEAD; ahead++)
         for (int kind = 0; kind < STATE_KINDS; kind++)

@@ -114,7 +114,8 @@ static void estimate(plan *self) {
         self->read_bytes += bytes * moved.reads;
         self->written_bytes += bytes * moved.writes;
         disk_seconds += seconds;
-        stalled_seconds += seconds * pow((double)state->least_slots / (double)place.slots, 2);
+        stalled_seconds +=
+            seconds * (state->urgent + pow((double)state->least_slots / (double)place.slots, 2));
     }
     double network_seconds = self->demand.sent_bytes / NETWORK_BYTES_PER_SECOND;
     double compute_seconds = fmax(self->demand.compute_seconds, network_seconds) +

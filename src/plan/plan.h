@@ -16,6 +16,7 @@ typedef enum {
     STATE_GATHERED,     // whole copies of weights that ranks share
     STATE_STREAM,       // the residual stream between blocks, and then its gradient
     STATE_ACTIVATIONS,  // kept for the backward pass
+    STATE_LOGITS,       // kept from the loss for its gradient
     STATE_KV,
     STATE_KINDS
 } state_kind;
@@ -27,6 +28,7 @@ typedef struct {
     int64_t guesses;       // most guessed tokens in a pass
     int zero_stage;        // 0 without ranks; from 1 they share the optimizer, and at 3 the weights
     bool recompute;        // keep only each block's input for the backward pass
+    bool keeps_logits;     // which are otherwise computed again
 } geometry;
 
 // How often a byte that is not resident crosses to or from the disk in one pass.
@@ -43,6 +45,7 @@ typedef struct {
     bool passing;        // some tiles are never resident, so the slots are always needed
     bool on_disk;        // the user asked for that
     bool off_gpu;        // or for that
+    bool urgent;         // read back at once, so the rest of the pass cannot hide its traffic
     traffic moved;
     // With this many slots a block's tiles stay from one chunk to the next, and less is moved.
     int64_t holding_slots;
