@@ -115,7 +115,7 @@ static void access_tile(void *context, int64_t stage) {
         OP(&p, master_store, held, store_acquire(p.store, &target->source, tile, ACCESS_READ));
         store_release(p.store, &target->source, tile);
     }
-    if (!p.rehearsing)
+    if (is_running(&p))
         move_rows(&p, run, tile, held, from, to);
     if (plain)
         store_release(p.store, plain, tile);

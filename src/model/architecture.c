@@ -80,6 +80,7 @@ static void add_attention(builder *self, int layer) {
 
     const bool sliding = design->sliding[layer];
     added->kind = BLOCK_ATTENTION;
+    added->attention.index = layer;
     added->attention.heads = design->heads;
     added->attention.key_heads = design->key_heads;
     added->attention.head_size = design->head_size;

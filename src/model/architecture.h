@@ -46,6 +46,7 @@ typedef struct {
     float dropout;
 
     struct {
+        int index; // among the attention blocks
         int heads, key_heads, head_size;
         float scale, dropout;
         int window;       // as in attention_form

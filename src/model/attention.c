@@ -100,10 +100,8 @@ static matrix page_acquire(pass *p, int64_t tile, int64_t page_position, const s
     return page;
 }
 
-static void attend_through_cache(pass *p, attender *self, int index, parts own) {
-    int64_t layer = 0, columns = own.keys.columns;
-    for (int i = 0; i < index; i++)
-        layer += p->model->shape.blocks[i].kind == BLOCK_ATTENTION;
+static void attend_through_cache(pass *p, attender *self, int layer, parts own) {
+    int64_t columns = own.keys.columns;
     for (int64_t i = 0, first = 0; i < p->chunk.count; first += p->chunk.rows[i++].count) {
         const sequence *row = &p->chunk.rows[i];
         matrix fresh = matrix_rows(own.keys_and_values, first, row->count);
@@ -147,7 +145,7 @@ void attention_forward(pass *p, int index, const record *saved) {
                         .queries = own.queries};
     OP(p, attend_begin, forward.sums, saved->stats);
     if (p->chunk.rows[0].pages)
-        attend_through_cache(p, &forward, index, own);
+        attend_through_cache(p, &forward, which->attention.index, own);
     else
         attend_within_rows(p, &forward, own);
     OP(p, attend_end, &forward.form, saved->inner, forward.sums, saved->stats);

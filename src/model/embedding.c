@@ -40,7 +40,7 @@ int64_t table_rows_used(const model *self, table_kind kind, const sequence *rows
 static const int32_t *index_among(pass *p, table_kind kind, const int32_t *rows, int64_t count,
                                   int32_t left_out) {
     int32_t *next = p->space->host_index;
-    for (int64_t i = 0; i < p->chunk.count && !p->rehearsing; i++) {
+    for (int64_t i = 0; i < p->chunk.count && is_running(p); i++) {
         for (int32_t token = 0; token < p->chunk.rows[i].count; token++) {
             int32_t row = table_row(p->model, kind, &p->chunk.rows[i], token);
             const int32_t *found = bsearch(&row, rows, (size_t)count, sizeof row, compare_rows);
@@ -52,7 +52,7 @@ static const int32_t *index_among(pass *p, table_kind kind, const int32_t *rows,
 }
 
 static void look_up(pass *p, table_kind kind, matrix to) {
-    if (p->rehearsing)
+    if (!is_running(p))
         return;
     int32_t *rows = p->space->host_rows;
     int64_t count = table_rows_used(p->model, kind, p->chunk.rows, p->chunk.count, rows);

@@ -36,7 +36,7 @@ static void start_gather(pass *p, int64_t serial) {
         store_release(p->store, value, next.index);
     }
     int64_t unit = next.of->is_quantized ? QUANTIZED_PANEL : 1;
-    if (!p->rehearsing)
+    if (is_running(p))
         comm_start_gather(p->model->comm, (int)(serial % GATHERS), lane,
                           tensor_tile_rows(value, next.index) / unit, unit * packed.stride_bytes);
 }
@@ -54,7 +54,7 @@ static const void *take_gathered(pass *p, tile_name wanted) {
            shared->gathers[serial].index == wanted.index);
     while (*started < min64(serial + GATHERS, shared->gather_count))
         start_gather(p, (*started)++);
-    if (!p->rehearsing)
+    if (is_running(p))
         comm_wait(p->model->comm, (int)(serial % GATHERS));
     return shared->lanes[serial % GATHERS];
 }

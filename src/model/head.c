@@ -23,7 +23,7 @@ int64_t head_scored_tokens(const sequence *row) {
 // Uploads, for each scored token of the chunk, its row in the stream or its target.
 static void list_scored(pass *p, int32_t *to, bool targets) {
     int32_t *next = p->space->host_index, first = 0;
-    for (int64_t i = 0; i < p->chunk.count && !p->rehearsing; first += p->chunk.rows[i++].count) {
+    for (int64_t i = 0; i < p->chunk.count && is_running(p); first += p->chunk.rows[i++].count) {
         const sequence *row = &p->chunk.rows[i];
         for (int32_t token = 0; token < row->count; token++)
             if (is_scored(row, token))
@@ -205,7 +205,7 @@ void head_loss(pass *p, int64_t first, int64_t end, int64_t chunks, float scale,
         hidden.rows += p->chunk.scored;
     }
     scan_vocabulary(p, hidden);
-    if (!p->rehearsing)
+    if (is_running(p))
         add_losses(p, first, end, hidden.rows, loss);
     if (!p->training)
         return;

@@ -83,12 +83,16 @@ typedef struct {
     backend *device; // the idle one in a rehearsal, and after a failure
     dtype compute;
     turn turn;
-    bool rehearsing, training;
+    bool training;
 
     chunk chunk;
     int64_t chunk_index;
     bool first, last; // among the stages that add to the same gradients
 } pass;
+
+static inline bool is_running(const pass *p) {
+    return p->turn == TURN_RUN;
+}
 
 #define OP(p, name, ...) (p)->device->ops.name((p)->device, __VA_ARGS__)
 

@@ -21,8 +21,7 @@ pass pass_begin(model *self) {
                   .compute = self->job.compute,
                   .turn = store_is_surveying(self->store) ? TURN_SURVEY
                           : rehearsing                    ? TURN_REHEARSAL
-                                                          : TURN_RUN,
-                  .rehearsing = rehearsing};
+                                                          : TURN_RUN};
 }
 
 void pass_enter_chunk(pass *p, int64_t index) {
@@ -30,7 +29,7 @@ void pass_enter_chunk(pass *p, int64_t index) {
     p->chunk_index = index;
     int64_t long_after = p->model->shape.rotaries[0].long_after;
     token_place *next = p->space->host_places;
-    for (int64_t i = 0; i < p->chunk.count && !p->rehearsing; i++) {
+    for (int64_t i = 0; i < p->chunk.count && is_running(p); i++) {
         const sequence *row = &p->chunk.rows[i];
         for (int32_t position = row->position; position < row->position + row->count; position++)
             *next++ = (token_place){position, long_after && row->length > long_after,
@@ -64,7 +63,7 @@ typedef struct {
 
 struct program {
     model *model;
-    bool training, in_step;
+    bool training;
     const phase *phases;
     int64_t chunks, head_groups;
     float loss_scale;
@@ -110,7 +109,7 @@ static bool run(program *whole, const phase *phases, int count, const osp_observ
     for (int i = 0; i < count; i++)
         stages += phases[i].stages;
     whole->phases = phases;
-    bool done = whole->in_step
+    bool done = model_is_in_step(whole->model)
                     ? run_in_step(whole, stages, error)
                     : store_run(whole->model->store, stages, run_stage, whole, observer, error);
     whole->phases = NULL;
@@ -127,9 +126,16 @@ static int64_t table_parts(const model *self, table_kind kind) {
     return divide_up(self->workspace->rows_used[kind], self->geometry.chunk_tokens);
 }
 
+static bool is_fetched(const model *self, table_kind kind) {
+    return self->comm && self->workspace->exchange->fetched[kind].rows;
+}
+
+static bool is_trained(const model *self, table_kind kind) {
+    return table_of(self, kind) && table_of(self, kind)->trainable;
+}
+
 static int64_t fetched_parts(const model *self, table_kind kind) {
-    return self->comm && self->workspace->exchange->fetched[kind].rows ? table_parts(self, kind)
-                                                                       : 0;
+    return is_fetched(self, kind) ? table_parts(self, kind) : 0;
 }
 
 static int64_t fetches(const model *self) {
@@ -183,7 +189,7 @@ static void back_to_tokens(pass *p, program *whole, int64_t stage) {
 }
 
 static int64_t trained_parts(const model *self, table_kind kind) {
-    return table_of(self, kind) && table_of(self, kind)->trainable ? table_parts(self, kind) : 0;
+    return is_trained(self, kind) ? table_parts(self, kind) : 0;
 }
 
 static void into_positions(pass *p, program *whole, int64_t stage) {
@@ -226,7 +232,7 @@ static int64_t pack_chunks(model *self, const sequence *rows, int64_t count) {
 // Ranks that are in step must all form the same groups, whatever their chunks hold.
 static void group_for_head(program *whole) {
     workspace *space = whole->model->workspace;
-    bool as_if_full = whole->in_step && !space->one_head_group;
+    bool as_if_full = space->in_step && !space->one_head_group;
     for (int64_t i = 0, scored = 0; i < whole->chunks; i++) {
         int64_t more = as_if_full ? whole->model->geometry.chunk_tokens : space->chunks[i].scored;
         assert(more <= space->head_tokens);
@@ -243,12 +249,10 @@ static void list_table_rows(const program *whole, const sequence *rows, int64_t 
     model *self = whole->model;
     workspace *space = self->workspace;
     for (table_kind kind = TABLE_TOKENS; kind <= TABLE_POSITIONS; kind++) {
-        bool trained = whole->training && table_of(self, kind) && table_of(self, kind)->trainable;
-        bool fetched = whole->in_step && space->exchange->fetched[kind].rows;
-        space->rows_used[kind] = !trained && !fetched
-                                     ? 0
-                                     : (whole->in_step ? list_shared_rows : table_rows_used)(
-                                           self, kind, rows, count, space->looked_up[kind]);
+        space->rows_used[kind] = 0;
+        if (is_fetched(self, kind) || (whole->training && is_trained(self, kind)))
+            space->rows_used[kind] = (space->in_step ? list_shared_rows : table_rows_used)(
+                self, kind, rows, count, space->looked_up[kind]);
     }
 }
 
@@ -257,9 +261,9 @@ static bool divide(program *whole, const sequence *rows, int64_t count,
                    const osp_observer *observer, osp_error *error) {
     model *self = whole->model;
     int64_t own = whole->chunks = pack_chunks(self, rows, count);
-    whole->in_step = self->workspace->in_step;
-    if (whole->in_step && (!may_continue(observer, error) ||
-                           !comm_most(self->comm, "starting a pass", &whole->chunks, 1, error)))
+    if (model_is_in_step(self) &&
+        (!may_continue(observer, error) ||
+         !comm_most(self->comm, "starting a pass", &whole->chunks, 1, error)))
         return false;
     for (int64_t i = own; i < whole->chunks; i++)
         self->workspace->chunks[i] = (chunk){&idle_row, 1, IDLE_TOKENS, IDLE_TOKENS};
@@ -326,9 +330,9 @@ bool model_differentiate(model *self, const sequence *rows, int64_t count, float
         {back_to_positions, chunks},
         {into_positions, trained_parts(self, TABLE_POSITIONS)},
         {back_to_tokens, chunks},
-        {settle, whole.in_step},
+        {settle, model_is_in_step(self)},
         {into_tokens, trained_parts(self, TABLE_TOKENS)},
-        {spread, whole.in_step ? self->parameter_count : 0},
+        {spread, model_is_in_step(self) ? self->parameter_count : 0},
     };
     if (!run(&whole, phases, COUNT_OF(phases), NULL, error))
         return false;

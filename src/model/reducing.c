@@ -12,7 +12,7 @@ static void finish_oldest(pass *p) {
     tile_name oldest = shared->reducing[p->turn].tiles[slot];
     tensor *gradient = &oldest.of->gradient;
     portion own = own_rows(p, gradient, oldest.index);
-    if (!p->rehearsing)
+    if (is_running(p))
         comm_wait(p->model->comm, GATHERS + slot);
     if (!own.count)
         return;
@@ -40,7 +40,7 @@ void start_reduction(pass *p, parameter *self, int64_t index, matrix sums) {
     shared->reducing[p->turn].tiles[slot] = (tile_name){self, index};
     matrix packed = packed_like(&self->gradient, self->gradient.type, shared->packed, sums.rows);
     pack_for_sending(p, shared->outgoing[slot], packed, sums);
-    if (!p->rehearsing)
+    if (is_running(p))
         comm_start_scatter(p->model->comm, GATHERS + slot, shared->outgoing[slot],
                            shared->incoming[slot], packed.rows, packed.stride_bytes);
 }
@@ -58,7 +58,7 @@ void spread_gradient(pass *p, parameter *self) {
         matrix stored = store_acquire(p->store, gradient, index, ACCESS_UPDATE);
         matrix packed = packed_like(gradient, gradient->type, shared->packed, stored.rows);
         pack_for_sending(p, shared->lanes[0], packed, stored);
-        if (!p->rehearsing) {
+        if (is_running(p)) {
             comm_start_gather(p->model->comm, 0, shared->lanes[0], packed.rows,
                               packed.stride_bytes);
             comm_wait(p->model->comm, 0);

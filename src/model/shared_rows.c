@@ -99,7 +99,7 @@ void fetch_rows(pass *p, table_kind kind, int64_t part) {
     const int32_t *rows = p->space->looked_up[kind] + part * limit;
     matrix to = store_fill(p->store, fetched, part, 0, count);
     slice some;
-    for (int64_t done = 0; done < count && !p->rehearsing; done += some.count) {
+    for (int64_t done = 0; done < count && is_running(p); done += some.count) {
         some = slice_at(p, updated_value(p->model, table), rows + done, count - done);
         fetch_slice(p, table, some, matrix_rows(to, done, some.count));
     }
@@ -153,7 +153,7 @@ matrix reduce_rows(pass *p, parameter *table, const int32_t **rows, matrix sums)
     int32_t *own_list = p->space->host_rows;
     int64_t kept = 0;
     slice some;
-    for (int64_t done = 0; done < sums.rows && !p->rehearsing; done += some.count) {
+    for (int64_t done = 0; done < sums.rows && is_running(p); done += some.count) {
         some = slice_at(p, &table->gradient, *rows + done, sums.rows - done);
         matrix own = reduce_slice(p, some, matrix_rows(sums, done, some.count), own_list + kept);
         if (own.rows)

@@ -96,7 +96,7 @@ void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumulate, m
         store_release(p->store, value, index);
     }
     int64_t fit = p->space->exchange->buffer_bytes / shares_bytes_per_token(p->model, weight);
-    for (int64_t token = 0; token < y.rows && !p->rehearsing; token += fit) {
+    for (int64_t token = 0; token < y.rows && is_running(p); token += fit) {
         matrix some = matrix_rows(y, token, min64(fit, y.rows - token));
         if (inputs)
             add_up_outputs(p, some);
