@@ -21,7 +21,7 @@ runs = bench.interleave(
     read=bench.disk_seconds,
     flops=lambda: matrix_rate(bench),
 )
-size = bench.weights.stat().st_size
+size = bench.weight_bytes
 multiplied = bench.shape.multiplied
 disk = flags.prompts * size / runs.read / max(2 * multiplied - runs.ours["memory_budget_bytes"], 1)
 cores = runs.flops / (2 * multiplied)

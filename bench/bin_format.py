@@ -1,6 +1,7 @@
 """Decoding from a streamed pytorch_model.bin, against the same weights in safetensors."""
 
 import shutil
+from collections import ChainMap
 
 import safetensors.torch
 import shapes
@@ -11,9 +12,10 @@ bench = Bench(__doc__, shape="1B", memory="256MiB", steps=8)
 pickled = bench.folder / "pickled"
 pickled.mkdir()
 shutil.copy(bench.model / "config.json", pickled)
-torch.save(safetensors.torch.load_file(bench.weights), pickled / "pytorch_model.bin")
-shapes.drop_from_page_cache(pickled / "pytorch_model.bin")
-shapes.drop_from_page_cache(bench.weights)
+parts = [safetensors.torch.load_file(path) for path in bench.weights]
+torch.save(dict(ChainMap(*parts)), pickled / "pytorch_model.bin")
+del parts
+shapes.drop_from_page_cache(pickled / "pytorch_model.bin", *bench.weights)
 
 runs = bench.interleave(
     safetensors=lambda: bench.decode_step(bench.model, 1, bench.flags.steps, bench.flags.memory),

@@ -13,7 +13,7 @@ def save_after_one_step():
 
 runs = bench.interleave(saving=save_after_one_step, copy=lambda: bench.disk_seconds(copy=True))
 saved, seconds = runs.saving["saved"], runs.saving["last_checkpoint_seconds"]
-copy_rate = bench.weights.stat().st_size / runs.copy
+copy_rate = bench.weight_bytes / runs.copy
 print(f"plain copy: {copy_rate / 1e9:.2f} GB/s")
 print(f"checkpoint: {saved / 1e9:.2f} GB in {seconds:.1f} s, {saved / seconds / 1e9:.2f} GB/s")
 verdict("speed against the plain copy", saved / seconds / copy_rate, at_least=0.7)

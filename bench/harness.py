@@ -51,7 +51,11 @@ class Bench:
 
     @property
     def weights(self):
-        return self.model / "model.safetensors"
+        return sorted(self.model.glob("*.safetensors"))
+
+    @property
+    def weight_bytes(self):
+        return sum(path.stat().st_size for path in self.weights)
 
     def rows(self, count, length, vocabulary=None):
         """A file of random `input_ids` rows."""
@@ -111,13 +115,16 @@ class Bench:
 
     def disk_seconds(self, copy=False):
         """A plain direct read, or copy, of the model's weights."""
-        target = self.folder / "copy"
-        run = self.measure(BUILD / "bench/bench_disk", self.weights, *([target] if copy else []))
-        target.unlink(missing_ok=True)
-        return float(run["stdout"])
+        target, seconds = self.folder / "copy", 0
+        for path in self.weights:
+            run = self.measure(BUILD / "bench/bench_disk", path, *([target] if copy else []))
+            target.unlink(missing_ok=True)
+            seconds += float(run["stdout"])
+        return seconds
 
-    def cached_bytes(self, path):
-        return int(self.measure("fincore", "--bytes", "--noheadings", "-o", "RES", path)["stdout"])
+    def cached_bytes(self, *paths):
+        run = self.measure("fincore", "--bytes", "--noheadings", "-o", "RES", *paths)
+        return sum(map(int, run["stdout"].split()))
 
     def interleave(self, repeats=None, **jobs):
         """Takes turns, since a disk's rate drifts. Gives the median of each job's figures."""

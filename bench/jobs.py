@@ -54,7 +54,7 @@ def use_model(bench, name, **changes):
     if shape != bench.shape or not folder.exists():
         shutil.rmtree(folder, ignore_errors=True)
         bench.shape, bench.model = shape, shapes.write_model(folder, shape)
-    shapes.drop_from_page_cache(bench.weights)
+    shapes.drop_from_page_cache(*bench.weights)
 
 
 def run_llama(bench, cases, in_memory):
@@ -105,7 +105,7 @@ def generate_13b(bench):
         read=bench.disk_seconds,
         eight=partial(decode, bench, 8, 2, "512MiB"),
     )
-    disk = bench.weights.stat().st_size / tight.read
+    disk = bench.weight_bytes / tight.read
     for run, name in zip([tight.one, tight.eight], batches.values(), strict=True):
         bound = max(2 * bench.shape.multiplied - 512 * MIB, 0) / disk
         against = f"the disk's bound at {disk / 1e9:.2f} GB/s: {bound:.2f} s"
@@ -118,7 +118,7 @@ def generate_13b(bench):
     theirs = peers.run(
         bench, "torch", "generate_offloaded", bench.model, cases, peers.scratch(bench)
     )
-    runs = {"accelerate": theirs and theirs | {"cached": bench.cached_bytes(bench.weights)}}
+    runs = {"accelerate": theirs and theirs | {"cached": bench.cached_bytes(*bench.weights)}}
     shutil.rmtree(bench.model)
     runs["llama.cpp"] = run_llama(bench, cases, in_memory=False)
     for case, (prompts, name) in enumerate(batches.items()):
@@ -129,7 +129,7 @@ def generate_13b(bench):
 
 def balanced_step_tokens(bench, flops):
     """As many as take three times as long to compute as their 30 bytes a parameter take to move."""
-    disk = 2 * bench.weights.stat().st_size / bench.disk_seconds(copy=True)
+    disk = 2 * bench.weight_bytes / bench.disk_seconds(copy=True)
     tokens = 3 * 30 / disk * 0.8 * flops / 6
     return max(round(tokens / 512), 1) * 512
 

@@ -77,7 +77,7 @@ def tensor_parallel(bench):
     bench.ranks = 4
     job = {"input": bench.rows(1, 4), "max_new_tokens": 4, "tensor_parallel": "true"}
     run = bench.overspill("generate", bench.model, **job)
-    share = bench.weights.stat().st_size / 4
+    share = bench.weight_bytes / 4
     most_read = max(rank["disk_read_bytes"] for rank in run["by_rank"])
     verdict("most read against a quarter of the weights", most_read / share, at_most=1.1)
     verdict("weights held against the same", run["state"]["weights"]["bytes"] / share, at_most=1.1)

@@ -61,15 +61,16 @@ SHAPES = {
 }
 PIECE = 1 << 22  # values written at a time
 CONTEXT = 16384
+SHARD_BYTES = 10**10  # as published models have; accelerate maps each file whole
 
 
 def bf16(values):
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
-def safetensors_header(shape):
+def safetensors_header(tensors):
     entries, offset = {"__metadata__": {"format": "pt"}}, 0
-    for name, sizes in shape.tensors():
+    for name, sizes, _ in tensors:
         end = offset + 2 * math.prod(sizes)
         entries[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": [offset, end]}
         offset = end
@@ -78,10 +79,11 @@ def safetensors_header(shape):
     return struct.pack("<Q", len(text)) + text
 
 
-def drop_from_page_cache(path):
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+def drop_from_page_cache(*paths):
+    for path in paths:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def tensor_pieces(shape):
@@ -97,6 +99,17 @@ def tensor_pieces(shape):
         yield name, sizes, [pool[random.integers(PIECE) :][: min(left, PIECE)] for left in lefts]
 
 
+def shards(shape):
+    """The tensors of each weight file, by its name."""
+    groups, size = {}, 0
+    for name, sizes, pieces in tensor_pieces(shape):
+        groups.setdefault(size // SHARD_BYTES + 1, []).append((name, sizes, pieces))
+        size += 2 * math.prod(sizes)
+    if len(groups) == 1:
+        return {"model.safetensors": groups[1]}
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": each for i, each in groups.items()}
+
+
 def write_model(folder, shape):
     folder.mkdir()
     config = shape._asdict() | {
@@ -108,9 +121,15 @@ def write_model(folder, shape):
         "eos_token_id": 2,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(safetensors_header(shape))
-        for _, _, pieces in tensor_pieces(shape):
-            file.writelines(pieces)
-    drop_from_page_cache(folder / "model.safetensors")
+    files = shards(shape)
+    for name, tensors in files.items():
+        with (folder / name).open("wb") as file:
+            file.write(safetensors_header(tensors))
+            for _, _, pieces in tensors:
+                file.writelines(pieces)
+        drop_from_page_cache(folder / name)
+    if len(files) > 1:
+        homes = {tensor: name for name, tensors in files.items() for tensor, _, _ in tensors}
+        index = {"metadata": {"total_size": 2 * shape.parameters}, "weight_map": homes}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
