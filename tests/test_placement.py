@@ -22,9 +22,9 @@ RECIPE = {
 class Job:
     """One command on one model, to be run under several budgets."""
 
-    def __init__(self, overspill, scratch, command, folder, **flags):
+    def __init__(self, overspill, scratch, command, folder, rows=None, **flags):
         self.overspill, self.scratch, self.command, self.runs = overspill, scratch, command, 0
-        rows = PROMPTS if command == "generate" else ROWS
+        rows = rows or (PROMPTS if command == "generate" else ROWS)
         path = models.write_rows(scratch / "rows.jsonl", rows)
         self.arguments = (command, folder, "--input" if command == "generate" else "--data", path)
         generation = {"max_new_tokens": 6, "ignore_eos": True}
@@ -84,6 +84,19 @@ def test_every_family_gives_the_same_bits(overspill, tmp_path, name, command):
 def test_weights_stored_transposed_give_the_same_bits_in_tiles(overspill, tmp_path):
     folder = models.folder("gpt2", n_embd=618, n_layer=1, vocab_size=3001)
     Job(overspill, tmp_path, "train", folder, dtype="bf16").assert_same_bits([(1, 0)])
+
+
+def test_logits_give_the_same_bits_kept_spilled_or_computed_again(overspill, tmp_path):
+    """Spilling pays only in a wide model, and a step that keeps the cores busy."""
+    sizes = {"vocab_size": 3001, "hidden_size": 1120, "num_attention_heads": 4, "head_dim": 16}
+    folder = models.folder("llama", "bf16", num_hidden_layers=1, **sizes)
+    step = {"max_steps": 1, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
+    job = Job(overspill, tmp_path, "train", folder, models.rows([121] * 16), **step)
+    reports = job.assert_same_bits([(1, 16 << 20), (1, 0)])
+    kept, spilled, absent = (report["state"].get("logits") for report in reports)
+    assert kept["resident_bytes"] == kept["bytes"]
+    assert spilled["resident_bytes"] < spilled["bytes"]
+    assert absent is None
 
 
 def test_lora_gives_the_same_bits(overspill, tmp_path):
