@@ -239,11 +239,18 @@ def generate_1b(bench):
 
 def first_token(bench):
     use_model(bench, "1B")
+
+    def seconds(new_tokens):
+        run = generate(bench, 1, 8, new_tokens, ample_memory())
+        return run["wall"] - run["decode_seconds"]
+
     runs = bench.interleave(
-        ours=lambda: generate(bench, 1, 8, 1, ample_memory())["wall"], read=bench.disk_seconds
+        only=partial(seconds, 1), read=bench.disk_seconds, first=partial(seconds, 4)
     )
-    job, against = "1B, cold cache, start to first token", f"one direct read: {runs.read:.2f} s"
-    yield figure(job, f"{runs.ours:.2f} s", against, runs.ours / runs.read, at_most=1.2)
+    against = f"one direct read: {runs.read:.2f} s"
+    for name, ours in [("the only token", runs.only), ("the first of several", runs.first)]:
+        job = f"1B, cold cache, start to {name}"
+        yield figure(job, f"{ours:.2f} s", against, ours / runs.read, at_most=1.2)
 
 
 def tenfold(job, small, large):

@@ -258,6 +258,16 @@ def test_progress_is_printed_or_handed_over(open_engine, llama, tmp_path, capfd,
     assert not printed.out
 
 
+def test_weights_that_are_read_once_are_not_kept_until_a_second_call(open_engine):
+    engine, held, results = open_engine(models.folder("large"), opener=osp.init_inference), [], []
+    for _ in range(2):
+        results.append(engine.generate(PROMPTS, max_new_tokens=1))
+        held.append(engine.report()["state"]["weights"])
+    assert held[0]["resident_bytes"] == 0
+    assert held[1]["resident_bytes"] == held[1]["bytes"]
+    assert results[0] == results[1]
+
+
 def test_a_dry_run_only_plans(open_engine, llama, tmp_path):
     engine = open_engine(llama, dry_run=True)
     assert engine.fit(ROWS, None) == []

@@ -71,12 +71,20 @@ static workload workload_of(const osp_engine *self, const generation *job) {
     return engine_workload(self, bounds);
 }
 
+// Such a job reads each weight once. Fresh pages to keep them in can cost more than the read.
+static bool is_one_pass(const workload *job) {
+    return job->steps == 1 && job->tokens <= LARGEST_PROMPT_CHUNK &&
+           (!job->most_batch || job->rows <= job->most_batch);
+}
+
 // A new placement reads the resident weights again, and starts with an empty KV cache. A caller who
 // has had to take one is likely to come back with yet longer prompts, so it gets room to grow.
 static bool place_for_generation(osp_engine *self, const generation *job, osp_error *error) {
     workload exact = workload_of(self, job);
-    if (!self->has_generated && !self->options.context_length)
+    if (!self->has_generated && !self->options.context_length) {
+        exact.parameters_on_disk |= is_one_pass(&exact);
         return engine_place(self, &exact, NULL, error);
+    }
     prompts longer = *job->prompts;
     int64_t grown =
         self->has_generated ? 2 * longer.longest + ASSUMED_PROMPT_TOKENS : longer.longest;

@@ -230,6 +230,7 @@ static bool serves(const osp_engine *self, const workload *job) {
            placed->rows >= job->rows && placed->tokens >= job->tokens &&
            placed->longest >= job->longest && placed->most_batch == job->most_batch &&
            placed->guesses == job->guesses && placed->zero_stage == job->zero_stage &&
+           placed->parameters_on_disk == job->parameters_on_disk &&
            (job->kind != JOB_GENERATE || placed->steps >= job->steps) &&
            placed->other_bytes + self->spare_bytes / 2 >= job->other_bytes;
 }

@@ -273,7 +273,7 @@ static bool consider_batches(model *self, plan *best, osp_error *error) {
         // Guesses pay while a pass waits for its weights; past some dozens of tokens it does not.
         int64_t guesses = min64(batch * job->guesses, max64(MOST_GUESSED_TOKENS - batch, 0));
         int64_t least = max64(batch + guesses, SMALLEST_PROMPT_CHUNK);
-        int64_t most = max64(min64(job->tokens, LARGEST_CHUNK / 4), least);
+        int64_t most = max64(min64(job->tokens, LARGEST_PROMPT_CHUNK), least);
         for (int64_t tokens = most;; tokens = max64(tokens / 2, least)) {
             if (!consider_tiles(
                     self, (geometry){.chunk_tokens = tokens, .batch = batch, .guesses = guesses},

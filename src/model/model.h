@@ -7,6 +7,7 @@
 enum {
     PAGE_TOKENS = ATTENTION_BLOCK, // of the KV cache
     LARGEST_CHUNK = 8192,          // tokens, unless a row is longer: more gains nothing
+    LARGEST_PROMPT_CHUNK = 2048,
 };
 
 // A stage is called to rehearse it and to run it; with ranks, first also to survey it. What stages
