@@ -141,7 +141,7 @@ const char *osp_plan_summary(osp_engine *engine) {
                       engine->draft->plan.read_bytes > 0 ? "; it streams too, so more would help"
                                                          : "");
     if (!engine->has_weights)
-        buffer_format(text, "\n  assumed:  weights in %s, as config.json has it",
+        buffer_format(text, "\n  assumed:  weights in %s, going by config.json",
                       dtype_name(engine->stored_type));
     if (engine->assumptions.size)
         buffer_format(text, "\n  assumed:  %s", engine->assumptions.data);
