@@ -127,6 +127,10 @@ def read_until(stream, text):
     pytest.fail(f"the command ended without saying {text!r}")
 
 
+def errors_in(text):
+    return [line for line in text.splitlines() if line.startswith("overspill: ")]
+
+
 @pytest.fixture(scope="session")
 def build():
     return BUILD
@@ -137,6 +141,12 @@ def overspill(build):
     # Not under /tmp, which may be RAM: state is never spilled there.
     with tempfile.TemporaryDirectory(prefix="cache-", dir=build) as cache:
         yield Command(build / "overspill", Path(cache))
+
+
+@pytest.fixture(scope="session")
+def drive(build, overspill):
+    """Runs tests/drivers/files.c."""
+    return Command(build / "tests/drive_files", overspill.cache)
 
 
 @pytest.fixture(scope="session")

@@ -34,6 +34,7 @@ GATED = {
 }
 GPT2 = {"n_embd": 54, "n_head": 3, "n_layer": 2, "n_positions": 256}
 GPT2_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+DROPOUTS = (*GPT2_DROPOUTS, "attention_dropout", "dropout", "hidden_dropout")  # of any family
 OPT = {
     "hidden_size": 54,
     "ffn_dim": 83,

@@ -22,10 +22,12 @@ def weights_of(model):
 
 
 def pad(rows):
-    width = max(len(row["input_ids"]) for row in rows)
-    labels = [row["input_ids"] + [-100] * (width - len(row["input_ids"])) for row in rows]
-    labels = torch.tensor(labels)
-    return {"input_ids": labels.clamp(min=0), "labels": labels}
+    def stack(lists, filler):
+        tensors = [torch.tensor(values) for values in lists]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
+    labels = stack([row.get("labels", row["input_ids"]) for row in rows], -100)
+    return {"input_ids": stack([row["input_ids"] for row in rows], 0), "labels": labels}
 
 
 def run_overspill(overspill, model, rows, folder, **flags):

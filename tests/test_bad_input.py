@@ -6,6 +6,7 @@ import tempfile
 
 import models
 import pytest
+from conftest import errors_in
 
 GOOD_ROW = '{"input_ids": [5, 6, 7]}\n'
 
@@ -16,7 +17,7 @@ def rows(tmp_path):
 
 
 def only_error(result):
-    (message,) = [line for line in result.stderr.splitlines() if line.startswith("overspill: ")]
+    (message,) = errors_in(result.stderr)
     return message
 
 

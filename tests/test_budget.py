@@ -9,6 +9,7 @@ from pathlib import Path
 
 import models
 import pytest
+from conftest import read_until
 
 MIB = 1 << 20
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -99,16 +100,6 @@ def test_a_135m_model_generates_in_64_mib(overspill):
     assert result.peak_bytes <= 64 * MIB
 
 
-@pytest.mark.memory
-def test_a_135m_model_trains_in_128_mib(overspill, disk):
-    rows = [{"text": "The keeper trimmed the wick."}, {"text": "Fog lay on the water until noon."}]
-    data, tuned = models.write_rows(disk / "rows.jsonl", rows), disk / "tuned"
-    result = overspill("train", REAL_MODEL, data=data, output_dir=tuned, memory="128MiB")
-    log = [json.loads(line) for line in (tuned / "log.jsonl").read_text().splitlines()]
-    assert log[-1]["loss"] < log[0]["loss"]
-    assert result.peak_bytes <= 128 * MIB
-
-
 def test_streamed_and_saved_files_stay_out_of_the_page_cache(job, model, disk):
     weights = model / "model.safetensors"
     assert cached_bytes([weights]) > 30 * MIB  # just copied, so the measure is seen to work
@@ -135,7 +126,7 @@ def test_spill_files_vanish_with_a_killed_process(overspill, job, model, disk):
     flags = {"data": disk / "rows.jsonl", "output_dir": disk / "tuned", "max_steps": 1000}
     memory = minimum_for(job, "train") + 4 * MIB
     with overspill.start("train", model, memory=memory, offload_dir=spill, **flags) as process:
-        assert any(line.startswith("step 2/") for line in process.stderr)
+        read_until(process.stderr, "step 2/")
         descriptors = list(Path(f"/proc/{process.pid}/fd").iterdir())
         spilled = [link.stat() for link in descriptors if link.readlink().parent == spill]
         process.kill()
@@ -153,7 +144,7 @@ def test_runs_that_share_an_offload_folder_do_not_meet(overspill, disk):
     overspill("train", model, output_dir=alone, **flags)
     endless = flags | {"max_steps": 10**6, "learning_rate": 0.1}
     with overspill.start("train", model, output_dir=other, **endless) as process:
-        assert any(line.startswith("step 1/") for line in process.stderr)
+        read_until(process.stderr, "step 1/")
         overspill("train", model, output_dir=beside, **flags)
         assert process.poll() is None
         process.kill()

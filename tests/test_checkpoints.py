@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 import xxhash
+from conftest import read_until
 from safetensors.torch import load_file, save_file
 
 ROWS = parity.mask_prompts(models.rows([9, 30, 4, 17, 25, 12, 6, 21, 14]))
@@ -56,10 +57,6 @@ class Run:
         return sorted(path.name for path in self.output.glob("checkpoint-*"))
 
 
-def wait_for(process, words):
-    assert any(words in line for line in process.stderr), f"it ended without saying {words}"
-
-
 def write_config(path, device, precision):
     place = {"device": device}
     zero = {"stage": 3, "offload_param": place, "offload_optimizer": place}
@@ -99,7 +96,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_pat
     delays, kills = random.Random(name), 0
     while kills < 12 and not list(broken.output.glob("*config.json")):
         with broken.start(**placements[kills % 2]) as process:
-            wait_for(process, "Saved")
+            read_until(process.stderr, "Saved")
             time.sleep(delays.uniform(0, 0.01))
             process.kill()
         kills += 1
@@ -114,7 +111,7 @@ def test_a_signal_loses_no_step(overspill, tmp_path):
     stopped = Run(overspill, tmp_path, max_steps=10**6, lr_scheduler_type="constant", resume=True)
     for number in (signal.SIGINT, signal.SIGTERM):
         with stopped.start() as process:
-            wait_for(process, "gradient norm")
+            read_until(process.stderr, "gradient norm")
             process.send_signal(number)
             assert "go on with --resume" in process.stderr.read()
         assert f"checkpoint-{len(stopped.log())}" in stopped.checkpoints()

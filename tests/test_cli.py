@@ -11,7 +11,7 @@ import chats
 import models
 import pytest
 import torch
-from conftest import read_until
+from conftest import json_lines, read_until
 
 BRIEFLY = {"max_new_tokens": 5, "ignore_eos": True}
 ENDLESSLY = {"max_steps": 1_000_000, "per_device_train_batch_size": 2}
@@ -99,7 +99,7 @@ def test_messages_cannot_drive_the_terminal(overspill):
 
 def test_prompts_print_the_text_that_rows_hold(overspill, model):
     prompts = ['a "quoted\\" \t\n\x01 prompt', "--- naïve 猫", '","input_ids":[1],"x":"']
-    lines = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts)
+    lines = json_lines({"prompt": prompt} for prompt in prompts)
     rows = overspill("generate", model, "--input", "-", input=lines, **BRIEFLY).rows
     words = [word for prompt in prompts for word in ("--prompt", prompt)]
     printed = overspill("generate", model, *words, **BRIEFLY).stdout

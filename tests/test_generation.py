@@ -12,6 +12,7 @@ import models
 import pytest
 import torch
 import transformers
+from conftest import json_lines
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING = [{}, {"temperature": 0.6, "top_k": 4, "repetition_penalty": 1.1, "seed": 5}]
@@ -176,7 +177,7 @@ def test_a_prompt_past_the_context_fails_alone(generate):
 
 
 def test_a_rows_own_error_field_gives_way_only_to_an_error(overspill):
-    rows = "".join(json.dumps(row | {"error": "mine"}) + "\n" for row in models.rows([5, 300]))
+    rows = json_lines(row | {"error": "mine"} for row in models.rows([5, 300]))
     result = overspill("generate", models.folder("llama"), "--input", "-", input=rows, status=1)
     assert [row["error"] == "mine" for row in result.rows] == [True, False]
     assert result.stdout.count('"error":') == 2

@@ -1,6 +1,5 @@
 """Downloads from a mock hub, into a cache that is shared with huggingface_hub."""
 
-import dataclasses
 import hashlib
 import json
 import random
@@ -23,11 +22,6 @@ def hub():
     hub = mock_hub.Hub(SMALL | UNNEEDED | {SINGLE: WEIGHTS})
     yield hub
     hub.close()
-
-
-@pytest.fixture
-def drive(overspill, build):
-    return dataclasses.replace(overspill, program=build / "tests" / "drive_files")
 
 
 @pytest.fixture

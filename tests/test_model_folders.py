@@ -1,6 +1,5 @@
 """Weight files and exports, against safetensors, torch.save and transformers."""
 
-import dataclasses
 import fcntl
 import json
 import math
@@ -29,11 +28,6 @@ TYPES = {
 }
 LEGACY = {"_use_new_zipfile_serialization": False}
 SINGLE, INDEX, BIN = "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"
-
-
-@pytest.fixture
-def drive(overspill, build):
-    return dataclasses.replace(overspill, program=build / "tests" / "drive_files")
 
 
 @pytest.fixture

@@ -76,8 +76,8 @@ def test_streamed_model_gives_the_same_bits(overspill, tmp_path, command, dtype)
 @pytest.mark.parametrize("command", ["generate", "train"])
 @pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m", "phi3-longrope"])
 def test_every_family_gives_the_same_bits(overspill, tmp_path, name, command):
-    dropouts = [*models.GPT2_DROPOUTS, "attention_dropout", "dropout", "hidden_dropout"]
-    folder = models.copy(models.folder(name), tmp_path / "model", **dict.fromkeys(dropouts, 0.1))
+    dropouts = dict.fromkeys(models.DROPOUTS, 0.1)
+    folder = models.copy(models.folder(name), tmp_path / "model", **dropouts)
     Job(overspill, tmp_path, command, folder, dtype="bf16").assert_same_bits([(1, 0)])
 
 
@@ -127,13 +127,3 @@ def test_streamed_gradients_are_pytorchs(overspill, tmp_path):
         overspill, folder, ROWS, tmp_path / "out", memory=minimum, threads=2
     )
     parity.assert_tensors_agree(ours, parity.torch_gradients(models.load(folder), ROWS)[1])
-
-
-@pytest.mark.memory
-@pytest.mark.parametrize("command", ["generate", "eval", "train"])
-def test_smallest_budget_holds_and_one_byte_less_is_refused(overspill, tmp_path, command):
-    job = Job(overspill, tmp_path, command, models.folder("large"), threads=2)
-    minimum = job.minimum(2)
-    for budget in (minimum, minimum + (16 << 20)):
-        assert job.run(memory=budget).peak_bytes <= budget
-    assert str(minimum) in job.run(memory=minimum - 1, status=1).stderr

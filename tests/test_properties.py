@@ -15,7 +15,7 @@ import pytest
 MIB = 1 << 20
 SEEDS = range(int(os.environ.get("OVERSPILL_DRAWS", "12")))
 NAMES = sorted([*models.FAMILIES, "opt-350m", "llama-biased", "llama-yarn"])
-DROPOUTS = [*models.GPT2_DROPOUTS, "attention_dropout", "dropout", "hidden_dropout"]
+
 
 
 def spread(draw, least, most):
@@ -41,7 +41,7 @@ def draw_model(draw, name, scratch):
     shape |= {"vocab_size": spread(draw, 50, 20_000), "tie_word_embeddings": draw.random() < 0.5}
     stored = draw.choice(list(models.DTYPES))
     print(name, stored, shape)
-    model = models.build(name, **shape | dict.fromkeys(DROPOUTS, draw.choice([0.0, 0.1])))
+    model = models.build(name, **shape | dict.fromkeys(models.DROPOUTS, draw.choice([0.0, 0.1])))
     model.to(models.DTYPES[stored]).save_pretrained(scratch / "model")
     return shape["vocab_size"]
 

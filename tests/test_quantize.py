@@ -14,6 +14,7 @@ import parity
 import peft
 import pytest
 import torch
+from conftest import read_until
 from test_placement import Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -184,7 +185,7 @@ class Scorer:
 
     def start_waiting(self, folder):
         process = self.overspill.start("eval", folder, **self.flags)
-        assert any("Waiting for another process" in line for line in process.stderr)
+        read_until(process.stderr, "Waiting for another process")
         return process
 
 

@@ -13,7 +13,7 @@ import models
 import parity
 import pytest
 import recipes
-from conftest import read_until
+from conftest import errors_in, read_until
 
 ROWS = models.rows([30, 7, 33, 65, 2, 20, 41, 18])
 LONG_RUN = {"max_steps": 100000, "per_device_train_batch_size": 2, "threads": 1}
@@ -22,10 +22,6 @@ LONG_RUN = {"max_steps": 100000, "per_device_train_batch_size": 2, "threads": 1}
 @pytest.fixture
 def data(tmp_path):
     return models.write_rows(tmp_path / "rows.jsonl", ROWS)
-
-
-def errors_in(text):
-    return [line for line in text.splitlines() if line.startswith("overspill: ")]
 
 
 def start_long_run(on, ranks, data, scratch, **flags):

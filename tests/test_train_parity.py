@@ -4,6 +4,7 @@ import chats
 import models
 import parity
 import pytest
+import recipes
 import torch
 import transformers
 
@@ -32,40 +33,13 @@ def test_bf16_gradients_are_as_close_to_f32_as_autocasts(overspill, tmp_path, na
     assert parity.distance(ours, exact) <= 2 * parity.distance(theirs, exact)
 
 
-def pad(rows):
-    def stack(lists, filler):
-        tensors = [torch.tensor(values) for values in lists]
-        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
-
-    labels = stack([row.get("labels", row["input_ids"]) for row in rows], -100)
-    labels[:, 0] = -100  # never a target, though with GPT-2 Trainer would count it as one
-    return {"input_ids": stack([row["input_ids"] for row in rows], 0), "labels": labels}
-
-
-def run_trainer(model, rows, scratch, **recipe):
-    arguments = transformers.TrainingArguments(
-        scratch,
-        use_cpu=True,
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        save_strategy="no",
-        disable_tqdm=True,
-        **recipe,
-    )
-    trainer = transformers.Trainer(model, arguments, data_collator=pad, train_dataset=rows)
-    trainer.train()
-    return [entry for entry in trainer.state.log_history if "loss" in entry]
-
-
 def assert_same_run(overspill, folder, rows, scratch, **recipe):
-    model = models.load(folder)
-    theirs = run_trainer(model, rows, scratch / "trainer", **recipe)
+    theirs = recipes.run_trainer(folder, rows, scratch, **recipe)
     ours = parity.train(overspill, folder, rows, scratch / "out", **recipe)
     for key in ("step", "loss", "grad_norm", "learning_rate"):
-        expected = pytest.approx([entry[key] for entry in theirs], rel=parity.ROUNDING)
+        expected = pytest.approx([entry[key] for entry in theirs.log], rel=parity.ROUNDING)
         assert [entry[key] for entry in ours] == expected, key
-    tuned = models.load(scratch / "out")
-    parity.assert_tensors_agree(dict(tuned.named_parameters()), dict(model.named_parameters()))
+    parity.assert_tensors_agree(recipes.weights_of(models.load(scratch / "out")), theirs.weights)
     return ours
 
 
@@ -99,10 +73,8 @@ def test_updates_below_a_bf16_step_accumulate(overspill, tmp_path):
     folder = models.folder("llama", "bf16")
     # Near the typical weight of 0.15, bf16 has steps of 1e-3: a hundred of these updates.
     recipe = {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_steps": 20}
-    model = models.load(folder)
-    run_trainer(model, ROWS[2:3], tmp_path / "trainer", **recipe)
+    exact = recipes.run_trainer(folder, ROWS[2:3], tmp_path, **recipe).weights
     parity.train(overspill, folder, ROWS[2:3], tmp_path / "out", dtype="bf16", **recipe)
-    exact = dict(model.named_parameters())
     travelled = parity.distance(parity.read_weights(folder), exact)
     # Rounding each update away would leave us most of that distance behind.
     assert parity.distance(parity.read_weights(tmp_path / "out"), exact) < travelled / 4

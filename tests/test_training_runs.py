@@ -1,6 +1,5 @@
 """What must not change a run's result: evaluating, packing, and steps that are skipped."""
 
-import json
 import math
 
 import models
@@ -17,7 +16,7 @@ def test_evaluating_changes_no_bit(overspill, tmp_path, eval_steps):
     plain()
     scored(eval_data=held_out, eval_steps=eval_steps)
     assert scored.bits() == plain.bits()
-    rows = [json.loads(line) for line in (scored.output / "eval.jsonl").read_text().splitlines()]
+    rows = parity.read_log(scored.output, "eval.jsonl")
     assert [row["step"] for row in rows] == [2, 4, 5]
 
 
@@ -26,7 +25,7 @@ def test_evaluation_scores_the_weights_after_the_step(overspill, tmp_path):
     run = Run(overspill, tmp_path, max_steps=2, dtype="f32")
     run(eval_data=models.write_rows(tmp_path / "held-out.jsonl", rows))
     expected, tokens = parity.mean_loss(models.load(run.output), rows)
-    scored = json.loads((run.output / "eval.jsonl").read_text())
+    (scored,) = parity.read_log(run.output, "eval.jsonl")
     assert (scored["loss"], scored["tokens"]) == (pytest.approx(expected.item(), rel=1e-5), tokens)
 
 
