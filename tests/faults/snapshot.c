@@ -1,7 +1,8 @@
 #include "snapshot.h"
 
 #include "base/sizes.h"
-#include "toy.h"
+#include "io/files.h"
+#include "unit.h"
 
 #include <stdio.h>
 #include <xxhash.h>
@@ -34,21 +35,16 @@ void snapshot_clear(snapshot *self) {
 
 static void take(snapshot *self, const char *path) {
     snapshot_entry *entry = snapshot_add(self, path, path_is_folder(path));
-    if (entry->is_folder) {
-        buffer names = {0};
-        OK(folder_list(path, &names, &error));
-        FOR_EACH_NAME(name, &names) {
-            take(self, path_join(path, name).text);
-        }
-        buffer_free(&names);
+    if (!entry->is_folder) {
+        entry->content = contents_of(path);
         return;
     }
-    FILE *file = fopen(path, "re");
-    assert_non_null(file);
-    char piece[1 << 14];
-    for (size_t bytes; (bytes = fread(piece, 1, sizeof piece, file));)
-        buffer_append(&entry->content, piece, bytes);
-    assert_int_equal(fclose(file), 0);
+    buffer names = {0};
+    OK(folder_list(path, &names, &error));
+    FOR_EACH_NAME(name, &names) {
+        take(self, path_join(path, name).text);
+    }
+    buffer_free(&names);
 }
 
 void snapshot_take(snapshot *self, const char *folder) {

@@ -38,13 +38,13 @@ static void test_a_wrong_level_is_named(void **state) {
     (void)state;
     osp_error error = {0};
     assert_null(open_level("sse", &error));
-    assert_non_null(strstr(error.message, "OVERSPILL_CPU is 'sse', which is not portable"));
+    assert_contains(error.message, "OVERSPILL_CPU is 'sse', which is not portable");
 #ifdef __aarch64__
     assert_null(open_level("avx2", &error));
 #else
     assert_null(open_level("neon", &error));
 #endif
-    assert_non_null(strstr(error.message, "this CPU lacks"));
+    assert_contains(error.message, "this CPU lacks");
 }
 
 int main(void) {

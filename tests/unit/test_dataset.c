@@ -68,7 +68,7 @@ static void only_a_large_dataset_needs_the_disk(void **folder) {
     dataset_close(rows);
     left = 10000;
     assert_null(dataset_build(&source, queue, *folder, &facts, &error));
-    assert_non_null(strstr(error.message, strerror(ENOSPC)));
+    assert_contains(error.message, strerror(ENOSPC));
     encoder_close(source.encoder);
     io_close(queue);
 }

@@ -18,13 +18,6 @@ static const tensor_form tensors[] = {
 };
 static char data[DATA_BYTES];
 
-static void put(const char *folder, const char *name, const char *text) {
-    osp_error error;
-    io_calls calls = faulty_calls(&(faults){0});
-    assert_true(folder_make(folder, &error));
-    assert_true(file_write(&calls, path_join(folder, name).text, text, strlen(text), &error));
-}
-
 static void assert_holds(const char *folder, const char *expected) {
     buffer names = {0}, joined = {0};
     assert_true(folder_list(folder, &names, &(osp_error){0}));
@@ -39,8 +32,8 @@ static void assert_holds(const char *folder, const char *expected) {
 // Exports SCRATCH/source to SCRATCH/out.
 static bool run_export(const char *scratch, faults *plan, int64_t shard_bytes, osp_error *error) {
     path_text source = path_join(scratch, "source"), out = path_join(scratch, "out");
-    put(source.text, "config.json", "{}");
-    put(source.text, "vocab.json", "{}");
+    put_text(source.text, "config.json", "{}");
+    put_text(source.text, "vocab.json", "{}");
     io_calls calls = faulty_calls(plan);
     io_queue *queue = io_open(&calls, NULL, error);
     export_request request = {out.text, source.text, tensors, COUNT_OF(tensors),
@@ -62,7 +55,7 @@ static void a_failure_leaves_no_folder(void **state) {
     osp_error error;
     int64_t call = 1;
     for (; !run_export(*state, &(faults){.failing_call = call}, 0, &error); call++) {
-        assert_non_null(strstr(error.message, "No space left"));
+        assert_contains(error.message, "No space left");
         assert_holds(*state, "source ");
     }
     assert_true(call > 20);
@@ -71,7 +64,7 @@ static void a_failure_leaves_no_folder(void **state) {
 static void a_failure_spares_the_earlier_export(void **state) {
     path_text out = path_join(*state, "out");
     osp_error error;
-    put(out.text, "log.jsonl", "{}");
+    put_text(out.text, "log.jsonl", "{}");
     assert_true(run_export(*state, &(faults){0}, 25000, &error));
     for (int64_t call = 1; !run_export(*state, &(faults){.failing_call = call}, 0, &error); call++)
         assert_holds(out.text, SHARDED);
@@ -81,7 +74,7 @@ static void a_failure_spares_the_earlier_export(void **state) {
 static void a_crash_leaves_no_config_without_its_weights(void **state) {
     path_text out = path_join(*state, "out");
     osp_error error;
-    put(out.text, "log.jsonl", "{}");
+    put_text(out.text, "log.jsonl", "{}");
     for (int64_t call = 1;; call++) {
         assert_true(run_export(*state, &(faults){0}, 0, &error));
         assert_holds(out.text, SINGLE);
@@ -126,26 +119,25 @@ static void reads_back_any_type_past_the_metadata(void **state) {
 }
 
 static void a_checksum_finds_a_flipped_bit(void **state) {
-    static char whole[IO_ALIGNMENT + DATA_BYTES];
     path_text path = path_join(*state, "state.safetensors");
     osp_error error;
     io_queue *queue = io_open(&io_system_calls, NULL, &error);
     checksum sum = write_file(queue, path.text), expected;
     assert_true(checksum_verify(queue, path.text, sum.text, 0, &error));
 
-    FILE *file = fopen(path.text, "rb");
-    assert_int_equal(fread(whole, 1, sizeof whole, file), sizeof whole);
-    fclose(file);
+    buffer whole = contents_of(path.text);
+    assert_int_equal(whole.size, IO_ALIGNMENT + DATA_BYTES);
     XXH128_canonical_t digest;
-    XXH128_canonicalFromHash(&digest, XXH3_128bits(whole, sizeof whole));
+    XXH128_canonicalFromHash(&digest, XXH3_128bits(whole.data, whole.size));
     for (size_t i = 0; i < sizeof digest; i++)
         snprintf(expected.text + 2 * i, 3, "%02x", digest.digest[i]);
     assert_string_equal(sum.text, expected.text);
 
-    whole[sizeof whole - 1] ^= 1;
-    assert_true(file_write(&io_system_calls, path.text, whole, sizeof whole, &error));
+    whole.data[whole.size - 1] ^= 1;
+    put_file(path.text, whole.data, whole.size);
+    buffer_free(&whole);
     assert_false(checksum_verify(queue, path.text, sum.text, 0, &error));
-    assert_non_null(strstr(error.message, "state.safetensors is damaged"));
+    assert_contains(error.message, "state.safetensors is damaged");
     io_close(queue);
 }
 

@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #define RECIPE "max-steps=4 per-device-train-batch-size=2 save-steps=1 save-total-limit=1 "
 #define RESIDENT RECIPE "resume=true deepspeed=resident.json memory=1GiB threads=2"
@@ -18,8 +19,15 @@ static bool fit(const char *options, faults *plan, const osp_observer *observer,
     return done;
 }
 
+static uint64_t hash_of_export(void) {
+    buffer weights = contents_of("out/model.safetensors");
+    uint64_t hash = XXH3_64bits(weights.data, weights.size);
+    buffer_free(&weights);
+    return hash;
+}
+
 static uint64_t take_result(void) {
-    uint64_t hash = hash_of_file("out/model.safetensors");
+    uint64_t hash = hash_of_export();
     OK(path_remove("out", &error));
     return hash;
 }
@@ -51,7 +59,7 @@ static void check_calls(const char *first, const char *second, bool kills, int s
         (kills ? fail_in_child : fail_here)(first, &plan);
         assert_int_equal(path_exists("spill") ? entries_in("spill") : 0, 0);
         if (path_exists("out/config.json"))
-            assert_int_equal(hash_of_file("out/model.safetensors"), expected);
+            assert_int_equal(hash_of_export(), expected);
         bool saved = path_exists("out/checkpoint-1") || path_exists("out/checkpoint-2") ||
                      path_exists("out/checkpoint-3");
         assert_true(saved || !resumed); // once there has been a checkpoint, there always is one

@@ -60,7 +60,7 @@ static int cached_pages(const char *path) {
 }
 
 static void count_notice(void *context, const char *text) {
-    assert_non_null(strstr(text, "no direct I/O"));
+    assert_contains(text, "no direct I/O");
     ++*(int *)context;
 }
 
@@ -110,8 +110,8 @@ static void reports_every_failed_call(void **state) {
         assert_int_equal(path_exists(path.text), written);
         if (ok)
             break;
-        assert_non_null(strstr(error.message, path.text));
-        assert_non_null(strstr(error.message, "No space left"));
+        assert_contains(error.message, path.text);
+        assert_contains(error.message, "No space left");
     }
 }
 
@@ -121,7 +121,7 @@ static void names_a_truncated_file(void **state) {
     io_queue *queue = io_open(&io_system_calls, NULL, &error);
     assert_true(write_pattern(queue, path.text, 5000, &error));
     assert_false(read_pattern(queue, path.text, 10, 4991, &error));
-    assert_non_null(strstr(error.message, "file is truncated: it ends before byte 5001"));
+    assert_contains(error.message, "file is truncated: it ends before byte 5001");
     io_close(queue);
 }
 

@@ -12,18 +12,8 @@
 static const char first_row[] = "{\"step\": 1, \"loss\": 2.5, \"grad_norm\": null, "
                                 "\"learning_rate\": 5e-05, \"tokens\": 7, \"seconds\": 0.25}\n";
 
-static buffer contents(const char *folder, const char *name) {
-    enum { LIMIT_BYTES = 4 << 20 };
-    buffer text = {0};
-    FILE *file = fopen(path_join(folder, name).text, "r");
-    assert_non_null(file);
-    buffer_truncate(&text, fread(buffer_extend(&text, LIMIT_BYTES), 1, LIMIT_BYTES, file));
-    fclose(file);
-    return text;
-}
-
 static void expect_file(const char *folder, const char *name, const char *wanted) {
-    buffer text = contents(folder, name);
+    buffer text = contents_of(path_join(folder, name).text);
     assert_string_equal(text.data, wanted);
     buffer_free(&text);
 }
@@ -65,10 +55,10 @@ static void a_resumed_run_leaves_the_same_files(void **state) {
     buffer unbroken[3];
     run(*state, 0, 20000);
     for (int i = 0; i < 3; i++)
-        unbroken[i] = contents(*state, names[i]);
+        unbroken[i] = contents_of(path_join(*state, names[i]).text);
     assert_true(unbroken[2].size < 64 << 10);
     assert_null(strstr(unbroken[2].data, "nan"));
-    assert_non_null(strstr(unbroken[2].data, ">8</text>")); // the axis reaches the one spike
+    assert_contains(unbroken[2].data, ">8</text>"); // the axis reaches the one spike
     run(*state, 12345, 20000);
     for (int i = 0; i < 3; i++) {
         expect_file(*state, names[i], unbroken[i].data);
@@ -88,7 +78,7 @@ static void half_a_row_is_taken_back(void **state) {
     bool written = train_log_step(log, &step, &error);
     setrlimit(RLIMIT_FSIZE, &before);
     assert_false(written);
-    assert_non_null(strstr(error.message, "log.jsonl: File too large"));
+    assert_contains(error.message, "log.jsonl: File too large");
     train_log_close(log);
     expect_file(*state, "log.jsonl", first_row);
 }

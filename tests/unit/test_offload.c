@@ -199,7 +199,7 @@ static void only_a_stopped_save_leaves_it_usable(void **state) {
     first.windows_left = 2;
     assert_false(step(optimizer, &first, 3, true, &error));
     assert_false(save(optimizer, &first, &error));
-    assert_non_null(strstr(error.message, "lost earlier"));
+    assert_contains(error.message, "lost earlier");
     osp_optimizer_close(optimizer);
 }
 
@@ -220,7 +220,7 @@ static void a_disk_fault_is_reported_and_spoils_no_weight(void **state) {
             assert_true(failing > 20);
             return;
         }
-        assert_non_null(strstr(error.message, "No space left"));
+        assert_contains(error.message, "No space left");
         for (int64_t i = 0; i < MOST; i += 101)
             assert_true(fabs(first.weights[0][i] - expected_weight(0, i, done)) < 5e-7 ||
                         fabs(first.weights[0][i] - expected_weight(0, i, done + 1)) < 5e-7);

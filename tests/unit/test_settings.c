@@ -45,11 +45,6 @@ static recipe *recipe_for(trial *self, const char *flags, const char *config) {
     return &self->settings.recipe;
 }
 
-static void expect_within(const char *text, const char *part) {
-    if (!strstr(text, part))
-        fail_msg("no \"%s\" in: %s", part, text);
-}
-
 static void faults_are_named(void **state) {
     static const char *const cases[][3] = {
         {"learning_rat=1", NULL, "unknown option --learning_rat; did you mean --learning-rate?"},
@@ -97,12 +92,12 @@ static void faults_are_named(void **state) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         if (resolve(self, SETTINGS_FOR_TRAINING, cases[i][0], cases[i][1]))
             fail_msg("case %d passed", i);
-        expect_within(self->error.message, cases[i][2]);
+        assert_contains(self->error.message, cases[i][2]);
     }
     char deep[1000] = "{a:";
     memset(deep + 3, '[', sizeof deep - 4);
     assert_false(resolve(self, SETTINGS_FOR_TRAINING, "", deep));
-    expect_within(self->error.message, "nested");
+    assert_contains(self->error.message, "nested");
 }
 
 static void precision_comes_from_flags_and_keys(void **state) {
@@ -200,7 +195,7 @@ static void a_run_of_unknown_length_cannot_decay(void **state) {
     assert_true(schedule_rate(&found->schedule, 1000000) == 2);
     assert_false(
         recipe_settle(recipe_for(self, "lr-scheduler-type=linear", NULL), 0, &self->error));
-    expect_within(self->error.message, "the linear schedule needs the number of steps");
+    assert_contains(self->error.message, "the linear schedule needs the number of steps");
     assert_false(recipe_settle(recipe_for(self, "warmup-ratio=0.1", NULL), 0, &self->error));
 }
 
@@ -213,8 +208,8 @@ static void a_changed_recipe_is_named(void **state) {
     assert_true(recipe_check_unchanged(recipe_for(self, same, NULL), saved, &self->error));
     assert_false(recipe_check_unchanged(recipe_for(self, "learning-rate=1e-4 seed=1", NULL), saved,
                                         &self->error));
-    expect_within(self->error.message,
-                  ": learning_rate was 5e-05 and is now 0.0001; seed was 42 and is now 1");
+    assert_contains(self->error.message,
+                    ": learning_rate was 5e-05 and is now 0.0001; seed was 42 and is now 1");
     json_object_put(written);
     json_object_put(saved);
 }
@@ -245,7 +240,7 @@ static void flags_overrule_generation_defaults(void **state) {
     assert_true(!found.temperature && !sampling_ends_row(&found, 7));
     found = sampling_for(self, "top-k=5", "{\"temperature\": 0.6}");
     assert_true(!found.temperature);
-    expect_within(self->notices, "decoding is greedy");
+    assert_contains(self->notices, "decoding is greedy");
 }
 
 static void only_generation_options_change_later(void **state) {

@@ -158,7 +158,7 @@ static void a_failed_write_is_reported_ever_after(void **state) {
         self.transfers_left = failing;
         assert_false(store_run(self.tiles, TILES, fill, &self, NULL, &error) &&
                      store_run(self.tiles, STAGES, touch_at_random, &self, NULL, &error));
-        assert_non_null(strstr(error.message, "No space left"));
+        assert_contains(error.message, "No space left");
         assert_false(store_run(self.tiles, TILES, check, &self, NULL, &error));
         assert_false(store_save(self.tiles, &error));
         close_bench(&self);

@@ -166,7 +166,7 @@ static void the_switch_gives_memory_and_disk_back(void **state) {
     assert_int_equal(generate(engine), text);
     osp_error error;
     assert_false(osp_train_batch(engine, TOY_ROWS(0, 1), &(osp_step){0}, &error));
-    assert_non_null(strstr(error.message, "optimizer has been freed"));
+    assert_contains(error.message, "optimizer has been freed");
     osp_close(engine);
     assert_int_equal(spilled_bytes(), 0);
 }
@@ -326,10 +326,10 @@ static void a_refused_checkpoint_changes_nothing(void **state) {
     assert_true(train(engine, 0) == train(plain, 0));
     osp_error refusal;
     assert_false(osp_load_checkpoint(engine, "saved", &refusal));
-    assert_non_null(strstr(refusal.message, "adam_beta1 was 0.5 and is now 0.9"));
+    assert_contains(refusal.message, "adam_beta1 was 0.5 and is now 0.9");
     assert_false(osp_load_checkpoint(engine, "absent", &refusal));
     assert_false(osp_save_checkpoint(engine, "model", &refusal));
-    assert_non_null(strstr(refusal.message, "config.json"));
+    assert_contains(refusal.message, "config.json");
     assert_int_equal(future_of(engine), future_of(plain));
     osp_close(other);
     osp_close(engine);
@@ -369,7 +369,7 @@ static void a_switch_without_disk_space_can_be_tried_again(void **state) {
     plan.failing_call = plan.count + 1;
     osp_error failure;
     assert_false(osp_generate(engine, TOY_ROWS(101, 2), &(osp_sink){0}, &failure));
-    assert_non_null(strstr(failure.message, "No space left"));
+    assert_contains(failure.message, "No space left");
     plan.failing_call = INT64_MAX;
     assert_int_equal(generate(engine), generate(plain));
     assert_int_equal(future_of(engine), future_of(plain));

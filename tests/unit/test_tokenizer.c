@@ -4,7 +4,6 @@
 #include "text/tokenizer.h"
 
 #include <pthread.h>
-#include <stdio.h>
 #include <string.h>
 
 enum { A, B, AB, SPACE, SPACE_AB, END, ADDED };
@@ -17,10 +16,7 @@ static const char file[] =
     "             \"merges\": [\"a b\", \"Ġ ab\"]}}";
 
 static tokenizer *load(const char *folder) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/tokenizer.json", folder);
-    FILE *out = fopen(path, "we");
-    assert_true(out && fputs(file, out) >= 0 && !fclose(out));
+    put_text(folder, "tokenizer.json", file);
     tokenizer *loaded;
     osp_error error;
     assert_true(tokenizer_load(folder, INT64_MAX, &loaded, &error));

@@ -8,14 +8,6 @@
 
 #include <stdlib.h>
 #include <unistd.h>
-#include <xxhash.h>
-
-void put_file(const char *path, const char *data, size_t bytes) {
-    FILE *file = fopen(path, "we");
-    assert_non_null(file);
-    assert_int_equal(fwrite(data, 1, bytes, file), bytes);
-    assert_int_equal(fclose(file), 0);
-}
 
 PRINTF_LIKE(2) static void write_text(const char *path, const char *format, ...) {
     char text[1024];
@@ -104,26 +96,4 @@ static bool next_row(void *context, const char **json) {
 const osp_rows *toy_rows_begin(toy_rows *self, int seed, int count) {
     *self = (toy_rows){{.next = next_row, .context = self}, seed, count, ""};
     return &self->rows;
-}
-
-uint64_t hash_of_file(const char *path) {
-    FILE *file = fopen(path, "re");
-    assert_non_null(file);
-    char piece[4096];
-    uint64_t hash = 0;
-    for (size_t bytes; (bytes = fread(piece, 1, sizeof piece, file));)
-        hash = XXH3_64bits_withSeed(piece, bytes, hash);
-    assert_int_equal(fclose(file), 0);
-    return hash;
-}
-
-int entries_in(const char *folder) {
-    buffer names = {0};
-    int count = 0;
-    OK(folder_list(folder, &names, &error));
-    FOR_EACH_NAME(name, &names) {
-        count++;
-    }
-    buffer_free(&names);
-    return count;
 }

@@ -6,13 +6,6 @@
 #include "io/files.h"
 #include "unit.h"
 
-#define OK(call)                                                                                   \
-    do {                                                                                           \
-        osp_error error = {0};                                                                     \
-        if (!(call))                                                                               \
-            fail_msg("%s: %s", #call, error.message);                                              \
-    } while (0)
-
 int toy_leave(void **state);
 #define toy_test(test) cmocka_unit_test_setup_teardown(test, make_scratch_folder, toy_leave)
 
@@ -32,7 +25,3 @@ typedef struct {
 
 const osp_rows *toy_rows_begin(toy_rows *self, int seed, int count);
 #define TOY_ROWS(seed, count) toy_rows_begin(&(toy_rows){0}, seed, count)
-
-void put_file(const char *path, const char *data, size_t bytes);
-uint64_t hash_of_file(const char *path);
-int entries_in(const char *folder);
