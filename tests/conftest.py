@@ -9,6 +9,7 @@ $OVERSPILL_BUILD names the build folder, `build` by default.
 
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import shutil
@@ -51,6 +52,15 @@ class Process(subprocess.Popen):
         if failure:  # or a failed test would wait for the end of a long run
             self.kill()
         super().__exit__(failure, *details)
+
+    def files_in(self, folder):
+        """The status of each that is open. Spill files have no names, but they are found so."""
+        found = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+                if link.readlink().parent == folder:
+                    found.append(link.stat())
+        return found
 
 
 @dataclasses.dataclass
@@ -100,6 +110,15 @@ class Command:
             env=self.environment(env),
             text=True,
         )
+
+    def start_paced(self, *arguments, **flags):
+        """The same, but it waits at its second message after the last that the test has read."""
+        ours, theirs = os.pipe2(os.O_DIRECT | os.O_CLOEXEC)  # each write takes a whole page
+        fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, 1)
+        process = self.start(*arguments, stderr=theirs, **flags)
+        os.close(theirs)
+        process.stderr = os.fdopen(ours)
+        return process
 
 
 def json_lines(rows):

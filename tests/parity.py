@@ -88,7 +88,9 @@ def evaluate(overspill, folder, rows, scratch, **flags):
 def generate(overspill, folder, rows, scratch, new_tokens, **flags):
     path = models.write_rows(scratch / "prompts.jsonl", rows)
     flags = {"dtype": "f32", "temperature": 0, "ignore_eos": True} | flags
-    return overspill("generate", folder, "--input", path, max_new_tokens=new_tokens, **flags).rows
+    result = overspill("generate", folder, "--input", path, max_new_tokens=new_tokens, **flags)
+    assert len(result.rows) == len(rows)
+    return result.rows
 
 
 @torch.no_grad()

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import models
 import pytest
@@ -127,8 +126,7 @@ def test_spill_files_vanish_with_a_killed_process(overspill, job, model, disk):
     memory = minimum_for(job, "train") + 4 * MIB
     with overspill.start("train", model, memory=memory, offload_dir=spill, **flags) as process:
         read_until(process.stderr, "step 2/")
-        descriptors = list(Path(f"/proc/{process.pid}/fd").iterdir())
-        spilled = [link.stat() for link in descriptors if link.readlink().parent == spill]
+        spilled = process.files_in(spill)
         process.kill()
     assert sum(file.st_size for file in spilled) > 50 * MIB
     assert all(file.st_mode & 0o077 == 0 for file in spilled)

@@ -41,7 +41,7 @@ class Run:
         return self.overspill(*self.arguments, **self.flags | flags)
 
     def start(self, **flags):
-        return self.overspill.start(*self.arguments, **self.flags | flags)
+        return self.overspill.start_paced(*self.arguments, **self.flags | flags)
 
     def log(self):
         return [row | {"seconds": 0} for row in parity.read_log(self.output)]
@@ -93,15 +93,15 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_pat
         assert {row.get("skipped", False) for row in unbroken.log()[8:]} == {False, True}
 
     broken = Run(overspill, tmp_path, save_steps=1, resume=True, **flags)
-    delays, kills = random.Random(name), 0
-    while kills < 12 and not list(broken.output.glob("*config.json")):
-        with broken.start(**placements[kills % 2]) as process:
+    delays = random.Random(name)
+    # A paced run gets at most two steps further each time, so it never ends by itself.
+    for kill in range(min(12, (len(unbroken.log()) - 1) // 2)):
+        with broken.start(**placements[kill % 2]) as process:
             read_until(process.stderr, "Saved")
             time.sleep(delays.uniform(0, 0.01))
             process.kill()
-        kills += 1
-        assert not [path for path in flags["offload_dir"].glob("*") if "quantize" not in flags]
-    assert kills > 1
+        assert process.returncode == -signal.SIGKILL
+        assert "quantize" in flags or not list(flags["offload_dir"].glob("*"))
     assert "Going on from" in broken(**placements[1]).stderr
     assert broken.bits() == unbroken.bits()
     assert not list(broken.output.glob("**/*.partial"))

@@ -10,12 +10,12 @@ import pickle
 import random
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import models
 import pytest
 import recipes
+from conftest import read_until
 
 STEPS = 10
 # Rows of one length, since DeepSpeed alone takes a mean of the micro-batches' means.
@@ -260,15 +260,6 @@ def test_overflow_at_the_minimum_scale_ends_the_run(overspill, model, tmp_path):
     assert not (tmp_path / "out/config.json").exists()
 
 
-def bytes_held_under(process, folder):
-    """Spill files have no names, so they are found through the process's descriptors."""
-    try:
-        links = list(Path(f"/proc/{process.pid}/fd").iterdir())
-        return sum(link.stat().st_size for link in links if folder in link.readlink().parents)
-    except OSError:  # a descriptor was closed meanwhile
-        return 0
-
-
 @pytest.mark.parametrize("stage", [1, 3])
 def test_nvme_offload_writes_under_nvme_path(overspill, model, tmp_path, stage):
     nvme = overspill.cache / f"nvme {stage}"
@@ -279,12 +270,11 @@ def test_nvme_offload_writes_under_nvme_path(overspill, model, tmp_path, stage):
         keys = config(OPTIMIZERS["AdamW"], zero_optimization={"stage": stage} | zero)
         flags = {"deepspeed": write_config(tmp_path, keys), "max_steps": 60, "memory": "1GiB"}
         flags |= {"data": data, "output_dir": tmp_path / name, "report": tmp_path / "report"}
-        held = 0
-        with overspill.start("train", model, **flags) as process:
-            while process.poll() is None:
-                held = max(held, bytes_held_under(process, nvme))
-                time.sleep(0.002)
-            assert process.returncode == 0, process.stderr.read()
+        with overspill.start_paced("train", model, **flags) as process:
+            read_until(process.stderr, "step 2/")
+            held = sum(file.st_size for file in process.files_in(nvme))
+            said = process.stderr.read()
+        assert process.returncode == 0, said
         written = json.loads((tmp_path / "report").read_text())["disk_written_bytes"]
         return held, written, (tmp_path / name / "model.safetensors").read_bytes()
 

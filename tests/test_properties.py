@@ -100,6 +100,7 @@ def test_the_budget_holds_and_changes_no_bit(overspill, seed):
         assert result.peak_bytes <= flags["memory"]
         if command != "train" or "dry_run" in flags:
             return result.stdout
+        assert ("Going on from" in result.stderr) == ("resume" in flags)
         (weights,) = output.glob("*.safetensors")
         return [row | {"seconds": 0} for row in parity.read_log(output)], hash(weights.read_bytes())
 

@@ -82,7 +82,7 @@ def test_the_budget_covers_what_the_engine_adds(python, tmp_path):
 @pytest.mark.memory
 def test_fifty_engines_leave_nothing(python, text_model):
     program = """
-    import gc
+    import gc, time
     gc.disable()  # an engine that is dropped must not wait for a collection
     for turn in range(55):
         engine = overspill.initialize(folder, threads=2, progress=False)
@@ -92,6 +92,9 @@ def test_fifty_engines_leave_nothing(python, text_model):
             engine.close()
         del engine
         if turn in (4, 54):
+            deadline = time.monotonic() + 10  # the kernel counts a joined thread a while longer
+            while status("Threads") > 1 and time.monotonic() < deadline:
+                time.sleep(0.01)
             counts = [status("Threads"), len(os.listdir("/proc/self/fd"))]
             print(json.dumps([resident(), *counts]))
     """

@@ -66,7 +66,6 @@ def test_long_prompts_are_counted_over_all_ranks(on, tmp_path):
 def test_tensor_parallel_matches_transformers(on, tmp_path, name):
     folder = models.folder(name)
     outputs = parity.generate(on(3), folder, PROMPTS[:4], tmp_path, 5, tensor_parallel=True)
-    assert len(outputs) == 4
     parity.assert_greedy(models.load(folder), outputs, 5)
 
 

@@ -183,16 +183,20 @@ static int sweep(baseline *clean, const fault *what) {
 static void each_run_ends_right_or_says_why(void **state) {
     (void)state;
     static baseline clean;
-    int wrongs = 0;
+    int wrongs = 0, sweeps = 0;
     for (const job *const *each = all_jobs; *each; each++) {
         if (only_job && strcmp(only_job, (*each)->name) != 0)
             continue;
         baseline_measure(&clean, *each);
         for (int i = 0; i < COUNT_OF(all_faults); i++)
-            if (!only_fault || !strcmp(only_fault, all_faults[i].name))
+            if (!only_fault || !strcmp(only_fault, all_faults[i].name)) {
                 wrongs += sweep(&clean, &all_faults[i]);
+                sweeps++;
+            }
         baseline_clear(&clean);
     }
+    if (!sweeps)
+        fail_msg("there is no such job or fault");
     assert_int_equal(wrongs, 0);
 }
 
