@@ -66,12 +66,25 @@ def fingerprint(folder):
 @pytest.mark.memory
 @pytest.mark.parametrize("spare_bytes", [0, 24 * MIB])
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_peak_stays_under_the_budget(job, command, spare_bytes):
-    flags = {"save_steps": 2} if command == "train" else {}
+def test_the_peak_stays_under_the_budget(job, disk, command, spare_bytes):
+    between_steps = {"save_steps": 2, "eval_steps": 2, "eval_data": disk / "rows.jsonl"}
+    flags = between_steps if command == "train" else {}
     budget = minimum_for(job, command, **flags) + spare_bytes
     result, report = job(command, memory=budget, **flags)
     assert result.peak_bytes <= budget == report["memory_budget_bytes"]
     assert report["peak_memory_bytes"] == pytest.approx(result.peak_bytes, abs=MIB)
+
+
+@pytest.mark.memory
+def test_a_bin_model_is_tuned_and_merged_in_less_than_its_size(overspill, disk):
+    folder, budget = models.folder("large", layout="bin"), 32 * MIB
+    assert (folder / "pytorch_model.bin").stat().st_size > budget
+    rows = models.write_rows(disk / "rows.jsonl", models.rows([9]))
+    for command, flags in [
+        ("train", {"data": rows, "lora_rank": 2, "max_steps": 1, "output_dir": disk / "adapter"}),
+        ("merge", {"adapter": disk / "adapter", "output_dir": disk / "merged"}),
+    ]:
+        assert overspill(command, folder, memory=budget, threads=2, **flags).peak_bytes <= budget
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -151,7 +164,7 @@ def test_runs_that_share_an_offload_folder_do_not_meet(overspill, disk):
 
 @pytest.mark.memory
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_logits_of_all_positions_are_never_held(overspill, disk, command):
+def test_the_logits_of_all_positions_are_not_needed_at_once(overspill, disk, command):
     tokens, vocabulary = 1000, 50_000
     shape = {"hidden_size": 12, "num_hidden_layers": 1, "max_position_embeddings": 1024}
     folder = models.folder("llama", vocab_size=vocabulary, **shape)
@@ -162,7 +175,8 @@ def test_the_logits_of_all_positions_are_never_held(overspill, disk, command):
         "eval": ["--data", rows],
     }[command]
     budget = tokens * vocabulary  # half of those logits, even in 16 bits
-    assert overspill(command, folder, *words, memory=budget, threads=2).peak_bytes <= budget
+    memory = budget if command == "train" else "2GiB"  # only training has a use for them
+    assert overspill(command, folder, *words, memory=memory, threads=2).peak_bytes <= budget
 
 
 @pytest.mark.memory
@@ -170,3 +184,11 @@ def test_inference_takes_no_memory_for_an_optimizer(job, model):
     moment_bytes = 2 * (model / "model.safetensors").stat().st_size
     for command in ("generate", "eval"):
         assert job(command, memory="2GiB", threads=2)[0].peak_bytes < moment_bytes
+
+
+def test_weights_asked_to_stay_on_disk_do_so_in_any_budget(job, model):
+    weight_bytes = (model / "model.safetensors").stat().st_size
+    config = json.dumps({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})
+    _, report = job("generate", deepspeed=config, memory="2GiB", threads=2, draft="none")
+    assert report["state"]["weights"]["resident_bytes"] == 0
+    assert report["disk_read_bytes"] > 3 * weight_bytes

@@ -78,11 +78,16 @@ RECIPES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_path, name):
     precision, flags = RECIPES[name]
-    flags = flags | {"num_train_epochs": 6, "offload_dir": overspill.cache / name}
+    flags, spills = flags | {"num_train_epochs": 6}, overspill.cache / name
     placements = [
-        {"deepspeed": write_config(tmp_path / "ram.json", "none", precision), "threads": 2},
+        {
+            "deepspeed": write_config(tmp_path / "ram.json", "none", precision),
+            "offload_dir": spills / "one",
+            "threads": 2,
+        },
         {
             "deepspeed": write_config(tmp_path / "disk.json", "nvme", precision),
+            "offload_dir": spills / "other",
             "memory": "40MiB",
             "threads": 1,
         },
@@ -101,7 +106,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_pat
             time.sleep(delays.uniform(0, 0.01))
             process.kill()
         assert process.returncode == -signal.SIGKILL
-        assert "quantize" in flags or not list(flags["offload_dir"].glob("*"))
+        assert "quantize" in flags or not list(spills.glob("*/*"))
     assert "Going on from" in broken(**placements[1]).stderr
     assert broken.bits() == unbroken.bits()
     assert not list(broken.output.glob("**/*.partial"))

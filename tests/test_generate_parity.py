@@ -139,6 +139,23 @@ def test_absent_untied_head_is_not_invented(overspill, tmp_path):
     assert "lm_head.weight" in overspill("eval", folder, data=data, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    ("name", "absent"),
+    [
+        ("llama", "model.norm.weight"),
+        ("qwen2", "model.layers.1.self_attn.v_proj.bias"),
+        ("qwen3", "model.layers.1.self_attn.k_norm.weight"),
+        ("gpt2", "transformer.h.1.mlp.c_proj.weight"),
+    ],
+)
+def test_no_other_absent_weight_is_invented(overspill, tmp_path, name, absent):
+    folder = models.copy(models.folder(name), tmp_path / "m")
+    others = {key: value for key, value in parity.read_weights(folder).items() if key != absent}
+    save_file(others, folder / "model.safetensors")
+    data = models.write_rows(tmp_path / "rows.jsonl", PROMPTS[1:])
+    assert f"has no tensor {absent}" in overspill("eval", folder, data=data, status=1).stderr
+
+
 def test_text_part_of_a_gemma3_folder(overspill, tmp_path):
     source = models.folder("gemma3_text")
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}

@@ -118,6 +118,14 @@ def test_takes_only_listed_shards_of_a_linked_snapshot(drive, tmp_path):
     assert_indexes(drive, tmp_path, models.load(source).state_dict())
 
 
+def test_one_safetensors_file_wins_over_a_bin(drive, folder):
+    safetensors.torch.save_file(plain_tensors(), folder / SINGLE)
+    torch.save({"other": torch.ones(1)}, folder / BIN)
+    assert_indexes(drive, folder, plain_tensors())
+    (folder / f"{BIN}.index.json").write_text(json.dumps({"weight_map": {"other": BIN}}))
+    assert_indexes(drive, folder, plain_tensors())
+
+
 def test_indexes_bin_shards(drive, folder):
     tensors = plain_tensors()
     shards = {name: f"pytorch_model-{i % 2 + 1}-of-2.bin" for i, name in enumerate(tensors)}

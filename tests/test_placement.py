@@ -116,6 +116,19 @@ def test_output_does_not_depend_on_the_batch(overspill, tmp_path, name):
     assert generate(PROMPTS[::-1], batch_size=2) == together[::-1]
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_output_does_not_depend_on_padding(overspill, tmp_path, name):
+    ids = PROMPTS[0]["input_ids"]
+    rows = [
+        {"input_ids": [2] * left + ids + [2] * right}
+        | {"attention_mask": [0] * left + [1] * len(ids) + [0] * right}
+        for left, right in [(0, 0), (70, 0), (0, 5)]
+    ]
+    outputs = parity.generate(overspill, models.folder(name), rows, tmp_path, 9)
+    bare, *padded = ((row["token_ids"], row["logprobs"]) for row in outputs)
+    assert padded == [bare] * 2
+
+
 def test_streamed_gradients_are_pytorchs(overspill, tmp_path):
     folder = models.folder("large")
     flags = parity.LINEAR_STEP | {

@@ -17,7 +17,6 @@ SEEDS = range(int(os.environ.get("OVERSPILL_DRAWS", "12")))
 NAMES = sorted([*models.FAMILIES, "opt-350m", "llama-biased", "llama-yarn"])
 
 
-
 def spread(draw, least, most):
     """Small values are as likely as large ones."""
     return round(least * (most / least) ** draw.random())

@@ -34,6 +34,11 @@ def test_an_end_token_that_also_pads_is_a_target(tokenize, tmp_path):
     assert tokenize(tmp_path, [{"text": "one</s>two"}]).rows == [labelled([], ids)]
 
 
+def test_a_plain_prompt_gets_bos_and_no_eos(tokenize, tmp_path, plain):
+    [row] = tokenize(tmp_path, [{"prompt": "one two"}], mode="prompts").rows
+    assert row["input_ids"] == plain("one two").input_ids
+
+
 def test_bos_is_not_doubled(tokenize, tmp_path, plain):
     ids = plain("<s>one", add_special_tokens=False).input_ids
     rows = tokenize(tmp_path, [{"text": "<s>one"}, {"prompt": "<s>one", "completion": ""}]).rows

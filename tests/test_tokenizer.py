@@ -102,11 +102,21 @@ def test_ids_and_decoded_text(ours, name):
     assert skipped == reference.decode_batch(rows, True)
 
 
+RUNS = ["a", " ", "\n", " \n", "7", "!", "the", "語", "😀", "\u0301\u0323", "<"]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen", "gemma3"])
 def test_long_runs(ours, name):
-    units = ["a", " ", "\n", " \n", "7", "!", "the", "語", "😀", "\u0301\u0323", "<"]
-    texts = [unit * 3001 + "x" for unit in units]
-    ours.check_ids(texts, bare(ours.install(name)))
+    ours.check_ids([unit * 3001 + "x" for unit in RUNS], bare(ours.install(name)))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "qwen", "gemma3"])
+def test_long_runs_take_little_stack_and_far_from_quadratic_work(ours, name):
+    """One run has 45 billion pairs. The limit is on CPU time, which a busy machine spares."""
+    ours.install(name)
+    ours.line = ["prlimit", "--stack=262144", "--cpu=15", "--core=0", *ours.line]
+    replies = ours.ask([{"text": unit, "repeat": 300_000} for unit in RUNS])
+    assert all(reply["count"] > 1000 for reply in replies)
 
 
 @pytest.mark.parametrize("invert", [False, True])

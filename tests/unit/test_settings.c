@@ -176,6 +176,16 @@ static void one_notice_names_what_was_not_used(void **state) {
         "you mean gradient_clipping?); not needed: aio, stage3_max_live_parameters\n");
 }
 
+// Trainer makes a bucket of 0.9 times the square of the width.
+static void a_size_may_be_auto_or_have_a_fraction(void **state) {
+    trial *self = *state;
+    recipe_for(self, "",
+               "{zero_optimization: {stage: 3, stage3_prefetch_bucket_size: 15099494.4, "
+               "reduce_bucket_size: auto, offload_param: {device: nvme, buffer_size: 1.5e8}}}");
+    assert_true(self->settings.parameters_on_disk);
+    assert_contains(self->notices, "not needed: stage3_prefetch_bucket_size, reduce_bucket_size");
+}
+
 static void inference_looks_only_at_its_own_keys(void **state) {
     trial *self = *state;
     const char *config = "{train_batch_size: -1, optimizer: {type: Lamb}, zero_optimization: {"
@@ -264,6 +274,7 @@ int main(void) {
         cmocka_unit_test_prestate(any_two_batch_sizes_give_the_third, &shared),
         cmocka_unit_test_prestate(a_hand_written_file_reads_as_a_clean_one, &shared),
         cmocka_unit_test_prestate(one_notice_names_what_was_not_used, &shared),
+        cmocka_unit_test_prestate(a_size_may_be_auto_or_have_a_fraction, &shared),
         cmocka_unit_test_prestate(inference_looks_only_at_its_own_keys, &shared),
         cmocka_unit_test_prestate(a_run_of_unknown_length_cannot_decay, &shared),
         cmocka_unit_test_prestate(a_changed_recipe_is_named, &shared),

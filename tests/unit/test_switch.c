@@ -50,6 +50,11 @@ static uint64_t generate(osp_engine *engine) {
     return hash;
 }
 
+static void save(osp_engine *engine) {
+    OK(osp_save_checkpoint(engine, "saved", &error));
+    OK(path_remove("out", &error) && osp_save_pretrained(engine, "out", &error));
+}
+
 static uint64_t hash_of_parameters(osp_engine *engine) {
     uint64_t hash = 0;
     osp_parameter each;
@@ -111,6 +116,8 @@ static void rounds_equal_uninterrupted_training(void **state) {
             assert_true(now != last_score);
             last_score = now;
             generate(switching);
+            if (round % 3 == 0)
+                save(switching);
             early = round == 3 ? holdings_now() : early;
         }
         holdings late = holdings_now();
@@ -134,6 +141,7 @@ static void rounds_keep_memory_flat(void **state) {
         train(engine, round);
         score(engine);
         generate(engine);
+        save(engine);
         if (round == 3) {
             resident = status_bytes("RssAnon:");
             heap = (int64_t)mallinfo2().uordblks;
