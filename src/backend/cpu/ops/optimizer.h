@@ -1,7 +1,7 @@
 // Master weights and Adam.
 #pragma once
 
-#include "backend/cpu/ops/rows.h"
+#include "backend/cpu/ops/vector.h"
 
 // Both halves are read as bf16, which puts their bits in the upper half of a lane, unchanged.
 typedef struct {

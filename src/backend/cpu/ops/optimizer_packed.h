@@ -10,8 +10,6 @@
 
 enum { PACKED_VECTORS = PACKED_BLOCK / LANES };
 
-typedef int32_t vec_integers __attribute__((vector_size(4 * LANES)));
-
 typedef struct {
     vec means[PACKED_VECTORS], squares[PACKED_VECTORS];
     vec_bits noise[PACKED_VECTORS];
@@ -30,10 +28,10 @@ INLINE void unpack_moments(moment_block *block, const uint16_t *from) {
         words[i] = vec_load_u16(from + i * LANES);
         carried |= -(words[i] >> 15) & scale_bits(i);
     }
-    uint32_t scales = (uint32_t)vec_sum(__builtin_convertvector((vec_integers)carried, vec));
+    uint32_t scales = (uint32_t)vec_sum(vec_from_ints((vec_ints)carried));
     float unit = float_from_bits(scales >> 8 << 23);
     UNROLLED_FOR (int i = 0; i < PACKED_VECTORS; i++) {
-        vec ratio = __builtin_convertvector((vec_integers)(words[i] << 17) >> 25, vec) * unit;
+        vec ratio = vec_from_ints((vec_ints)(words[i] << 17) >> 25) * unit;
         block->squares[i] = (vec)(((scales & 0xff) << 23) + ((words[i] & 0xff) << 20));
         block->means[i] = ratio * vec_sqrt(block->squares[i]);
     }
@@ -57,16 +55,16 @@ INLINE void pack_moments(uint16_t *to, const moment_block *block) {
     UNROLLED_FOR (int i = 0; i < PACKED_VECTORS; i++) {
         squares[i] = vec_max(squares[i], vec_splat(float_from_bits(floor << 23)));
         vec ratio = block->means[i] / vec_sqrt(squares[i]);
-        vec size = (vec)((vec_bits)ratio & 0x7fffffff);
+        vec size = vec_abs(ratio);
         ratios[i] = vec_keep((vec_bits)(size < 0x1p64f), ratio); // 0 / 0 where nothing has moved
         top = vec_max(top, vec_keep((vec_bits)(size < 0x1p64f), size));
     }
     // The least unit lets an idle mean reach zero, and never a slow subnormal number.
     uint32_t unit = top_exponent(top * (66.0f / 64), 100) - 5;
     UNROLLED_FOR (int i = 0; i < PACKED_VECTORS; i++) {
-        vec dither = __builtin_convertvector((vec_integers)(block->noise[i] & 0xfff), vec);
+        vec dither = vec_from_ints((vec_ints)(block->noise[i] & 0xfff));
         vec raised = ratios[i] * float_from_bits((254 - unit) << 23) + (dither * 0x1p-12f + 64);
-        vec_bits mean = (vec_bits) __builtin_convertvector(raised, vec_integers) ^ 64;
+        vec_bits mean = (vec_bits)vec_to_ints(raised) ^ 64;
         vec_bits square = ((vec_bits)squares[i] - (floor << 23)) >> 20;
         vec_bits carried = (vec_bits)((scale_bits(i) & (unit << 8 | floor)) != 0) & 0x8000;
         vec_store_u16(to + i * LANES, carried | mean << 8 | square);

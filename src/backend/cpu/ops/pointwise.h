@@ -18,7 +18,7 @@ INLINE activated sigmoid_gate(vec x, vec u, vec du) {
 // The normal distribution's tail is Abramowitz and Stegun's 7.1.26, good to 1e-7.
 INLINE activated exact_gelu(vec x) {
     static const float series[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    vec t = 1.0f / (1.0f + (vec)((vec_bits)x & 0x7fffffff) * (0.3275911f * (float)M_SQRT1_2));
+    vec t = 1.0f / (1.0f + vec_abs(x) * (0.3275911f * (float)M_SQRT1_2));
     vec sum = vec_splat(1.061405429f), bell = vec_exp(-0.5f * x * x);
     UNROLLED_FOR (int i = 0; i < COUNT_OF(series); i++)
         sum = vec_fma(sum, t, vec_splat(series[i]));

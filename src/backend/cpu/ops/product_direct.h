@@ -30,8 +30,7 @@ INLINE int direct_vectors(int height) {
 }
 
 INLINE vec alternate(vec even, vec odd) {
-    return vec_select((vec_bits)((__builtin_convertvector(vec_lanes(), vec_ints) & 1) == 0), even,
-                      odd);
+    return vec_select((vec_bits)((vec_to_ints(vec_lanes()) & 1) == 0), even, odd);
 }
 
 // With one vector, every product would need a load of its own. So the cells of two rows of a are

@@ -249,9 +249,9 @@ static void multiply_dequantized(backend *self, product whole) {
     pool_run(cpu->pool, divide_up(columns, job.columns), dequantized_product_task, &job);
 }
 
-static void op_matmul_any(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
+static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
     if (!dtype_is_quantized(b.type)) {
-        op_matmul(self, c, a, b, flags);
+        multiply_in_floats(self, c, a, b, flags);
         return;
     }
     assert(!(flags & MATMUL_TRANSPOSE_A) && c.rows == a.rows);

@@ -35,18 +35,6 @@ INLINE float zero_step(dtype type) {
     return (largest_code(type) + 1) / (LARGEST_ZERO + 1);
 }
 
-INLINE vec vec_from_ints(vec_ints value) {
-    return __builtin_convertvector(value, vec);
-}
-
-INLINE vec_ints vec_to_ints(vec value) {
-    return __builtin_convertvector(value, vec_ints);
-}
-
-INLINE vec vec_abs(vec value) {
-    return (vec)((vec_bits)value & 0x7fffffff);
-}
-
 INLINE vec vec_nearest(vec value) {
     return value + 0x1.8p23f - 0x1.8p23f;
 }

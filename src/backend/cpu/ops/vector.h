@@ -16,6 +16,18 @@ INLINE void vec_store(void *to, vec value) {
     memcpy(to, &value, sizeof value);
 }
 
+INLINE vec vec_from_ints(vec_ints value) {
+    return __builtin_convertvector(value, vec);
+}
+
+INLINE vec_ints vec_to_ints(vec value) {
+    return __builtin_convertvector(value, vec_ints);
+}
+
+INLINE vec vec_abs(vec value) {
+    return (vec)((vec_bits)value & 0x7fffffff);
+}
+
 // `mask` is the result of a comparison.
 INLINE vec vec_select(vec_bits mask, vec yes, vec no) {
     return (vec)((mask & (vec_bits)yes) | (~mask & (vec_bits)no));
