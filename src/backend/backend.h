@@ -111,11 +111,11 @@ typedef struct {
 
     // c = a b, a b' or a' b. Elements of b are first rounded to a's type. The summed index may be
     // split at even places, with MATMUL_ACCUMULATE, and c anywhere, without changing a bit.
-    // Where there is `quantize`, b may be quantized and is then split only between panels. a b'
-    // rounds each block of a's rows to twice b's bits; a b needs an f32 c.
+    // A quantized b is split only between panels. On the CPU, a b' then rounds each block of a's
+    // rows to twice b's bits; a b needs an f32 c.
     void (*matmul)(backend *, matrix c, matrix a, matrix b, unsigned flags);
     // host_to = host_from or its transpose, as nearly as base/quantized.h allows. False if a value
-    // is not finite, or too large. NULL where a back end has no integer kernels.
+    // is not finite, or too large.
     bool (*quantize)(backend *, matrix host_to, matrix host_from, bool transposed);
 
     // The bias is optional. y may be x.
@@ -154,7 +154,7 @@ typedef struct {
                             const attention_span *host_spans, int64_t span_count);
 
     // Folds f32 logits of the ids from `first_id`, a multiple of LOSS_BLOCK, into each row's state;
-    // a first_id of 0 starts afresh. `targets` may be NULL; a negative one is no target.
+    // a first_id of 0 starts afresh. A negative target is none.
     void (*loss_scan)(backend *, loss_state *states, matrix logits, int64_t first_id,
                       const int32_t *targets);
     // d_logits = scale * (softmax - one-hot), and zero in rows without a target.

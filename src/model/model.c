@@ -56,9 +56,6 @@ void model_adapt(model *self, parameter *weight, int rank) {
 
 bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error) {
     const architecture *shape = &self->shape;
-    if (!self->device->ops.quantize)
-        return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s has no kernels for quantized weights",
-                    self->device->name);
     for (int i = 0; i < shape->parameter_count; i++) {
         parameter *each = &self->parameters[i];
         bool in_block = model_is_projection(self, i) && i != shape->embedding.widen.weight &&

@@ -175,7 +175,7 @@ void check_quantized(void) {
     // Tokens, outputs and inputs. The last ones pass a piece of b, and a band of a.
     static const int sizes[][3] = {{1, 1, 1},   {1, 67, 131}, {2, 32, 64},   {3, 35, 97},
                                    {7, 49, 40}, {21, 33, 70}, {40, 270, 33}, {53, 5, 8300}};
-    for (int i = 0; i < 2 * COUNT_OF(sizes) && serial->ops.quantize; i++) {
+    for (int i = 0; i < 2 * COUNT_OF(sizes); i++) {
         const int *size = sizes[i / 2];
         dtype type = i % 2 ? DTYPE_INT4 : DTYPE_INT8;
         describe("%s, %d by %d by %d", dtype_name(type), size[0], size[1], size[2]);

@@ -36,7 +36,7 @@ static void check_loss(int vocabulary, double range) {
     }
     put(logits, 0, vocabulary - 1, NAN);
     put(logits, 1, 0, INFINITY);
-    RUN(serial, loss_scan, states, logits, 0, NULL);
+    RUN(serial, loss_scan, states, logits, 0, targets);
     EXPECT(isnan(states[0].sum) && isnan(states[1].sum));
     free_matrices();
 }

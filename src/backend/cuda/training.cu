@@ -17,7 +17,7 @@ static void loss_scan(backend *self, loss_state *states, matrix logits, int64_t 
         sum = lane_sum(sum);
         if (lane)
             return;
-        int64_t target = targets ? targets[row] - first_id : -1;
+        int64_t target = targets[row] - first_id;
         states[row] = {maximum,
                        target >= 0 && target < logits.columns ? values[target] : state.target_logit,
                        state.sum * exp((double)state.maximum - maximum) + sum};
@@ -28,7 +28,7 @@ static void loss_backward(backend *self, matrix d_logits, matrix logits, int64_t
                           const int32_t *targets, const loss_state *states, float scale) {
     each_octet(self, logits.rows, logits.columns, [=] __device__(int64_t row, int64_t column) {
         octet slopes = {};
-        if (targets && targets[row] >= 0) {
+        if (targets[row] >= 0) {
             const float maximum = states[row].maximum, sum = (float)states[row].sum;
             const int64_t target = targets[row] - first_id - column;
             slopes = load_octet(logits, row, column);

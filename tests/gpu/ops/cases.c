@@ -219,7 +219,7 @@ static void losses(int variant) {
     int64_t rows = random_size(), split = LOSS_BLOCK * (1 + random_below(4));
     matrix logits = random_matrix(DTYPE_F32, rows, split + random_size(), 20);
     matrix rest = matrix_columns(logits, split, logits.columns - split);
-    const int32_t *targets = variant ? random_indices(rows, logits.columns) : NULL;
+    const int32_t *targets = random_indices(rows, variant ? logits.columns : 0);
     loss_state *states = on_device(host, sizeof host);
     RUN(loss_scan, states, matrix_columns(logits, 0, split), 0, targets);
     RUN(loss_scan, states, rest, split, targets);

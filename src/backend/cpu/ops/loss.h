@@ -38,7 +38,7 @@ static void loss_scan_task(const void *context, int64_t first, int64_t end) {
         loss_state state = job->first_id ? job->scanned[row] : (loss_state){.maximum = -FLT_MAX};
         for (int64_t i = 0; i < count; i += LOSS_BLOCK)
             scan_block(&state, row_of_floats(logits, count), i);
-        int64_t target = job->targets ? job->targets[row] - job->first_id : -1;
+        int64_t target = job->targets[row] - job->first_id;
         if (target >= 0 && target < count)
             state.target_logit = logits[target];
         job->scanned[row] = state;
@@ -55,7 +55,7 @@ static void op_loss_scan(backend *self, loss_state *states, matrix logits, int64
 static void loss_backward_task(const void *context, int64_t first, int64_t end) {
     const loss_job job = *(const loss_job *)context;
     for (int64_t row = first; row < end; row++) {
-        if (!job.targets || job.targets[row] < 0) {
+        if (job.targets[row] < 0) {
             zero_matrix(matrix_rows(job.d_logits, row, 1));
             continue;
         }
