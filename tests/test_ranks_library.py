@@ -74,6 +74,24 @@ def test_nothing_between_steps_changes_them(run, tmp_path, options):
     assert parity.distance(*weights) == 0
 
 
+def test_a_rank_may_leave_training_on_its_own(run):
+    """As it must when one of its rows is too long to be read beside the placement."""
+    told = run(
+        2,
+        """
+    losses = []
+    for leaving in (None, 1):
+        with open_engine() as engine:
+            engine.train_batch(rows[engine.rank :: 2])
+            if engine.rank == leaving:
+                engine.eval().train()
+            losses.append(engine.train_batch(rows[engine.rank :: 2]))
+            tell(engine, *losses)
+    """,
+    )
+    assert told == [[told[0][0]] * 2] * 2
+
+
 def test_rows_of_a_parameter_cross_owners(run):
     told = run(
         3,

@@ -353,15 +353,17 @@ void model_update(model *self, adam_step plain, adam_step decayed) {
     forget_copies(self);
 }
 
-static void update_parameter(pass *p, program *whole, int64_t stage) {
-    parameter *each = &whole->model->parameters[stage];
+static void update_parameter(void *context, int64_t stage) {
+    pass p = pass_begin(context);
+    parameter *each = &p.model->parameters[stage];
     for (int64_t tile = 0; each->trainable && tile < parameter_tiles(each); tile++)
-        apply_update(p, each, tile);
+        apply_update(&p, each, tile);
 }
 
+// Not in step with other ranks: one may have to give up its placement on its own.
 bool model_flush(model *self, osp_error *error) {
-    const phase all = {update_parameter, self->parameter_count};
-    if (self->update_pending && !run(&(program){.model = self}, &all, 1, NULL, error))
+    if (self->update_pending &&
+        !store_run(self->store, self->parameter_count, update_parameter, self, NULL, error))
         return false;
     finish_update(self);
     return true;
