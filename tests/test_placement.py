@@ -98,6 +98,11 @@ def test_logits_give_the_same_bits_kept_spilled_or_computed_again(overspill, tmp
     assert spilled["resident_bytes"] < spilled["bytes"]
     assert absent is None
 
+    job.flags["eval_data"] = tmp_path / "rows.jsonl"  # whose logits nothing reads back
+    job.run(memory=job.minimum(1) + (16 << 20), threads=1)
+    assert job.report["state"]["logits"]["resident_bytes"] < spilled["bytes"] / 2
+    assert job.report["disk_written_bytes"] < reports[1]["disk_written_bytes"] + kept["bytes"] / 4
+
 
 def test_lora_gives_the_same_bits(overspill, tmp_path):
     flags = {"lora_rank": 5, "lora_target_modules": "all-linear"}

@@ -112,8 +112,10 @@ static matrix run_acquire(pass *p, int64_t index, int64_t tokens, bool again) {
     if (!p->model->geometry.keeps_logits)
         return matrix_dense(p->space->head.logits, DTYPE_F32, tokens,
                             min64(LOGIT_COLUMNS, p->model->shape.vocabulary));
-    return again ? matrix_rows(store_acquire(p->store, kept, index, ACCESS_CONSUME), 0, tokens)
-                 : store_fill(p->store, kept, index, 0, tokens);
+    if (p->training && !again)
+        return store_fill(p->store, kept, index, 0, tokens);
+    // An evaluation only borrows the room.
+    return matrix_rows(store_acquire(p->store, kept, index, ACCESS_CONSUME), 0, tokens);
 }
 
 // The next piece starts at `row` of the tile. `again` says that this is the second sweep.
