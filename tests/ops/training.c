@@ -70,9 +70,9 @@ static void check_master_halves(void) {
     free_matrices();
 }
 
-static void check_adam(bool halves) {
+static void check_adam(bool halves, dtype gradient_type) {
     enum { ROWS = 50, COLUMNS = 203 };
-    describe("adam, halves %d", halves);
+    describe("adam, halves %d, gradients in %s", halves, dtype_name(gradient_type));
     const adam_step step = {0.7f, 0.01f, 0.9f, 0.1f, 0.99f, 0.01f, 0.999f, 0.02f, 1.5f, 1e-3f, 0};
     matrix w = random_matrix(DTYPE_F32, ROWS, COLUMNS, 1), new_w = copy_of(w);
     matrix m = random_matrix(DTYPE_F32, ROWS, COLUMNS, 1), v = copy_of(m);
@@ -80,7 +80,7 @@ static void check_adam(bool halves) {
         for (int j = 0; j < COLUMNS; j++)
             put(v, i, j, 2 * get(m, i, j) * get(m, i, j));
     matrix new_m = copy_of(m), new_v = copy_of(v);
-    matrix gradient = random_matrix(random_type(), ROWS, COLUMNS, 1);
+    matrix gradient = random_matrix(gradient_type, ROWS, COLUMNS, 1);
     master value = random_master(halves, ROWS, COLUMNS);
     RUN(threaded, master_store, value, w);
     RUN(threaded, adam, &step, value, new_m, new_v, gradient);
@@ -214,8 +214,10 @@ void check_training(void) {
     check_loss(1003, 2);
     check_loss(1003, 300);
     check_master_halves();
-    check_adam(false);
-    check_adam(true);
+    for (dtype type = DTYPE_F32; type <= DTYPE_F16; type++) {
+        check_adam(false, type);
+        check_adam(true, type);
+    }
     for (dtype type = DTYPE_BF16; type <= DTYPE_F16; type++) {
         check_adam_mirrored(type, type);
         check_adam_mirrored(type, DTYPE_F32);
