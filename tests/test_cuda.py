@@ -58,8 +58,8 @@ class Card:
             assert self.counts[held] == 0, f"{held} were not given back"
         if not flags.get("dry_run"):
             assert self.counts["peak_allocations"] == (2 if "draft" in flags else 1)
-            # The double's card has 40 multiprocessors, which makes 440 MiB of context.
-            peak = self.counts["peak_device_bytes"] + 440 * MIB
+            context = (320 + 3 * settings.get("multiprocessors", 40)) * MIB
+            peak = self.counts["peak_device_bytes"] + context
             assert peak <= self.report["peak_gpu_memory_bytes"]
             assert self.report["peak_gpu_memory_bytes"] <= self.report["gpu_memory_budget_bytes"]
         return result
@@ -222,6 +222,16 @@ def test_budgets_change_only_the_rounding_of_training(card, overspill):
         held.append((resident(card, "trained weights"), resident(card, "moments")))
     assert held[0][0] < held[1][0] < held[2][0]
     assert 0 == held[1][1] < held[2][1] < held[4][1]  # the update moves over, a share at a time
+
+
+@pytest.mark.parametrize(("extra", "on_card"), [(MIB, False), (8 * MIB, True)])
+def test_a_slow_card_keeps_its_logits(card, overspill, extra, on_card):
+    folder, slow = medium(vocab_size=2100, num_hidden_layers=1), {"multiprocessors": 1}
+    least = card.least(folder, True, double=slow)["minimum_gpu_memory_bytes"]
+    ours = card.train(folder, gpu_memory=least + extra, double=slow)
+    assert (resident(card, "logits") > 0) == on_card
+    assert ("logits" in card.report["state"]) != on_card
+    assert_same_training(ours, card.train(folder, on=overspill))
 
 
 def test_a_plan_repeats_bit_for_bit_in_any_order_of_the_streams(card):
