@@ -48,7 +48,10 @@ bool io_evict(int descriptor, int64_t offset, int64_t bytes) {
     // A write error is reported only once, so a later fsync would not see it.
     bool ok =
         !sync_file_range(descriptor, offset, bytes, flags) || (errno != EIO && errno != ENOSPC);
-    (void)posix_fadvise(descriptor, offset, bytes, POSIX_FADV_DONTNEED);
+    // A page that the range covers only in part would stay, and pages may be larger than blocks.
+    int64_t page_bytes = sysconf(_SC_PAGESIZE), start = round_down(offset, page_bytes);
+    (void)posix_fadvise(descriptor, start, bytes ? round_up(offset + bytes, page_bytes) - start : 0,
+                        POSIX_FADV_DONTNEED);
     return ok;
 }
 
