@@ -17,6 +17,8 @@ foreach(source ${programs})
   target_link_libraries(${name} PRIVATE unit_support)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+# Freed blocks in the threads' caches count as used, and would look like a slow leak.
+set_tests_properties(test_switch PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.malloc.tcache_count=0)
 
 # The code that shares memory between threads, and its tests, again under ThreadSanitizer. These
 # objects keep the linker from taking their plain namesakes.
@@ -34,6 +36,8 @@ if(NOT SANITIZED)
     add_executable(races_${name} unit/test_${name}.c)
     target_link_libraries(races_${name} PRIVATE threaded)
     add_test(NAME races_${name} COMMAND races_${name})
+    # As ThreadSanitizer says on aarch64 with 16 KiB pages.
+    set_tests_properties(races_${name} PROPERTIES SKIP_REGULAR_EXPRESSION "unsupported VMA range")
   endforeach()
 endif()
 
