@@ -136,11 +136,15 @@ def balanced_step_tokens(bench, flops):
 
 def train_1b(bench):
     use_model(bench, "1B")
-    flops = matrix_rate(bench)
-    tokens = bench.flags.tokens or balanced_step_tokens(bench, flops)
+    tokens = bench.flags.tokens or balanced_step_tokens(bench, matrix_rate(bench))
     bench.flags.tokens = tokens
     job = f"Fine-tune 1B in 1 GiB, {tokens} tokens a step"
-    tight, ample = train(bench, tokens, "1GiB"), train(bench, tokens, ample_memory())
+    runs = bench.interleave(
+        tight=partial(train, bench, tokens, "1GiB"),
+        flops=partial(matrix_rate, bench),
+        ample=lambda: train(bench, tokens, ample_memory()),
+    )
+    tight, ample = runs.tight, runs.ample
     seconds, operations = tight["step_seconds"], 6 * bench.shape.parameters * tokens
     against = f"ourselves in {size(ample['peak'])}: {rate(tokens, ample['step_seconds'])}"
     yield figure(job, rate(tokens, seconds), against, ample["step_seconds"] / seconds, 0.9)
@@ -149,7 +153,7 @@ def train_1b(bench):
     theirs = peers.run(bench, "deepspeed", "train", bench.model, tokens, peers.scratch(bench), True)
     yield from either(
         against_peer(job, tokens, seconds, "DeepSpeed stage 3 on NVMe", theirs, 2),
-        against_matrix_rate(job, operations, seconds, flops, 0.8),
+        against_matrix_rate(job, operations, seconds, runs.flops, 0.8),
     )
 
 
