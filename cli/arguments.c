@@ -67,14 +67,20 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "--%s needs a value: --%s %s", flag->name, flag->name,
                     flag->value);
 
-    if (index < OWN_FLAGS)
-        return set_own_flag(self, index, value, error);
     if (!flag->value) {
         if (!as_truth(value))
             return FAIL(error, OSP_ERROR_USAGE, "--%s is '%s', but takes true or false", flag->name,
                         value);
         value = as_truth(value);
     }
+    if (index == FLAG_RAW) {
+        self->raw = !strcmp(value, "true");
+        return true;
+    }
+    if (index < OWN_FLAGS)
+        return set_own_flag(self, index, value, error);
+    if (!strcmp(flag->name, "resume"))
+        self->resume = !strcmp(value, "true");
     if (!strcmp(flag->name, "dry-run"))
         self->dry_run = !strcmp(value, "true");
     if (!strcmp(flag->name, "ranks"))

@@ -10,7 +10,7 @@ typedef struct {
     const char **prompts;         // ends with NULL
     size_t prompt_count;
     osp_options *options;
-    bool help, version, dry_run, has_adapter;
+    bool help, version, dry_run, has_adapter, raw, resume;
     bool alone; // --ranks 1
 } arguments;
 

@@ -24,7 +24,12 @@ static const command commands[] = {
 };
 
 static const osp_option own_flags[OWN_FLAGS] = {
-    [FLAG_PROMPT] = {"prompt", "TEXT", "text to continue; may be repeated", OSP_FOR_GENERATE},
+    [FLAG_PROMPT] = {"prompt", "TEXT",
+                     "a user's message, or for a model with no chat template, text to continue; "
+                     "may be repeated",
+                     OSP_FOR_GENERATE},
+    [FLAG_RAW] = {"raw", NULL, "continue --prompt as plain text, with no chat template",
+                  OSP_FOR_GENERATE},
     [FLAG_SYSTEM] = {"system", "TEXT", "the system message", OSP_FOR_CHAT},
     [FLAG_INPUT] = {"input", "FILE", "rows as JSON Lines, JSON, CSV or .txt; - is standard input",
                     OSP_FOR_GENERATE | OSP_FOR_TOKENIZE},

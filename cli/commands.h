@@ -12,6 +12,7 @@ typedef struct {
 // The flags that say where rows come from and where results go. The rest are the library's.
 enum {
     FLAG_PROMPT,
+    FLAG_RAW,
     FLAG_SYSTEM,
     FLAG_INPUT,
     FLAG_DATA,

@@ -142,6 +142,9 @@ static const option table[] = {
     {PLAIN("stop", "TEXT", WRITE, "end the text before TEXT; may be repeated"),
      FIELD(stop, AS_STOP_STRING)},
     {PLAIN("ignore-eos", NULL, WRITE, "go on past the end token"), SWITCH(ignore_eos)},
+    {PLAIN("continue-final-message", NULL, OSP_FOR_GENERATE,
+           "continue a row's last message (default: a final assistant's message is answered anew)"),
+     SWITCH(continue_final_message)},
     {PLAIN("batch-size", "N", WRITE, "most prompts in flight (default: the plan's choice)"),
      NUMBER(batch_size, RANGE_COUNT)},
     {PLAIN("draft", "MODEL", WRITE,
@@ -212,8 +215,12 @@ static const option table[] = {
      NUMBER(save_total_limit, RANGE_COUNT_OR_ZERO)},
     {PLAIN("save-dtype", "TYPE", TRAIN | OSP_FOR_MERGE, "export in f32, bf16 or f16 (default: the source's)"),
      CHOICE(save_dtype, dtypes)},
-    {PLAIN("resume", NULL, TRAIN, "go on from the newest whole checkpoint, if there is one"),
+    {PLAIN("resume", NULL, TRAIN | OSP_FOR_GENERATE,
+           "go on where a stopped run of this job left off, if there was one"),
      SWITCH(resume)},
+    {PLAIN("overwrite-output-dir", NULL, TRAIN | OSP_FOR_MERGE,
+           "replace files in the output folder that are not this job's; never an input"),
+     SWITCH(overwrite_output_dir)},
 };
 // clang-format on
 
@@ -345,7 +352,7 @@ bool options_override(osp_options *options, const osp_options *original, const c
     const option *row = find_by_name(name, error);
     if (!row)
         return false;
-    if ((row->public.commands != WRITE && row->offset != offsetof(osp_options, seed)) ||
+    if ((row->public.commands & ~WRITE && row->offset != offsetof(osp_options, seed)) ||
         row->offset == offsetof(osp_options, draft))
         return FAIL(error, OSP_ERROR_USAGE, "--%s cannot change once the engine is open",
                     row->public.name);

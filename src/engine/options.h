@@ -33,6 +33,7 @@ struct osp_options {
     int64_t max_new_tokens, min_new_tokens, top_k; // *
     double temperature, top_p, repetition_penalty; // *
     bool ignore_eos;                               // *
+    bool continue_final_message;
 
     // * These make the recipe.
     double learning_rate, weight_decay, max_grad_norm, adam_beta1, adam_beta2, adam_epsilon;
@@ -43,7 +44,7 @@ struct osp_options {
     bool no_shuffle, packing;
     lora_settings lora;
 
-    bool gradient_checkpointing, resume;
+    bool gradient_checkpointing, resume, overwrite_output_dir;
     double eval_steps;           // 0: only after the last step
     save_strategy save_strategy; // SAVE_NO also turns off saving by the clock
     double save_steps;           // 0: never by steps
