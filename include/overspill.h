@@ -165,8 +165,16 @@ bool osp_free_optimizer(osp_engine *engine, osp_error *error);
 
 bool osp_save_checkpoint(osp_engine *engine, const char *folder, osp_error *error);
 bool osp_load_checkpoint(osp_engine *engine, const char *folder, osp_error *error);
-// Writes a model folder that transformers loads, or a PEFT adapter when training one.
+// Writes a model folder that transformers loads, or a PEFT adapter when training one. It replaces
+// an earlier export there, and without the "overwrite-output-dir" option no other file.
 bool osp_save_pretrained(osp_engine *engine, const char *folder, osp_error *error);
+// Writes the model with its adapter folded in. Without "overwrite-output-dir", it replaces only
+// what the same merge wrote.
+bool osp_merge(osp_engine *engine, const char *output_dir, osp_error *error);
+
+// Fails if writing to `path` would create or change a file that the engine reads: one of the model,
+// the adapter, the tokenizer or the draft, or the DeepSpeed configuration. Ranks call it alone.
+bool osp_check_destination(osp_engine *engine, const char *path, osp_error *error);
 
 typedef struct {
     const char *name; // as transformers names it; valid until the engine closes

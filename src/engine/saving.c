@@ -203,3 +203,7 @@ bool engine_export(osp_engine *self, const char *folder, osp_error *error) {
 bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {
     return engine_conclude(self, engine_export(self, folder, error), error);
 }
+
+bool osp_merge(osp_engine *self, const char *output_dir, osp_error *error) {
+    return engine_conclude(self, engine_export(self, output_dir, error), error);
+}

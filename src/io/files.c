@@ -7,6 +7,44 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { LINK_LIMIT = 40 }; // the kernel's
+
+path_text path_resolve(const char *path) {
+    path_text resolved = {"/"}, rest = path_format("%s", path), target;
+    if (*path != '/' && !getcwd(resolved.text, sizeof resolved.text))
+        return rest;
+    int links = 0;
+    for (const char *at = rest.text; *(at += strspn(at, "/"));) {
+        path_text name = path_format("%.*s", (int)strcspn(at, "/"), at);
+        path_text next = path_join(resolved.text, name.text);
+        at += strlen(name.text);
+        ssize_t length = readlink(next.text, target.text, PATH_MAX);
+        if (length > 0 && links++ < LINK_LIMIT) {
+            rest = path_format("%.*s%s", (int)length, target.text, at);
+            at = rest.text;
+            if (*at == '/')
+                resolved = (path_text){"/"};
+        } else if (strcmp(name.text, ".") != 0) {
+            resolved = strcmp(name.text, "..") ? next : path_parent(resolved.text);
+        }
+    }
+    return resolved;
+}
+
+bool path_leads_to(const char *path, const char *other) {
+    path_text one = path_resolve(path), two = path_resolve(other);
+    struct stat first, second;
+    if (stat(one.text, &first) || stat(two.text, &second))
+        return !strcmp(one.text, two.text);
+    return S_ISREG(first.st_mode) && first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+bool path_is_within(const char *path, const char *folder) {
+    path_text inner = path_join(path_resolve(path).text, "");
+    path_text outer = path_join(path_resolve(folder).text, "");
+    return !strncmp(inner.text, outer.text, strlen(outer.text));
+}
+
 // Allocates nothing, as nftw would: it also clears up after running out of memory.
 static bool remove_at(int parent, const char *name) {
     if (!unlinkat(parent, name, 0) || errno == ENOENT)

@@ -5,6 +5,13 @@
 #include "base/path.h"
 #include "io/io.h"
 
+// The absolute path with no link, "." or "..". Unlike with realpath, it need not exist.
+path_text path_resolve(const char *path);
+// Whether both name one regular file, or would once it is made.
+bool path_leads_to(const char *path, const char *other);
+// Whether `path` is `folder` or lies below it, once both are resolved.
+bool path_is_within(const char *path, const char *folder);
+
 // Removes a file, or a folder with all that it holds. Follows no link. What is absent is no error.
 bool path_remove(const char *path, osp_error *error);
 bool path_rename(const io_calls *calls, const char *from, const char *to, osp_error *error);
