@@ -141,6 +141,13 @@ bool conversation_add_text(conversation *self, const char *role_name, const char
     return json_put_text(begin_message(self, who), "content", text, bytes) || FAIL_MEMORY(error);
 }
 
+void conversation_drop_last(conversation *self) {
+    size_t count = (size_t)--self->count;
+    json_object_array_del_idx(self->messages, count, 1);
+    buffer_truncate(&self->speakers, count);
+    buffer_truncate(&self->origins, count);
+}
+
 void conversation_free(conversation *self) {
     json_object_put(self->messages);
     buffer_free(&self->speakers);

@@ -27,4 +27,5 @@ bool conversation_add_list(conversation *self, json_object *list, const char *na
                            osp_error *error);
 bool conversation_add_text(conversation *self, const char *role, const char *text, size_t bytes,
                            osp_error *error);
+void conversation_drop_last(conversation *self);
 void conversation_free(conversation *self);

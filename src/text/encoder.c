@@ -1,6 +1,7 @@
 #include "text/encoder.h"
 
 #include "text/labels.h"
+#include "text/marks.h"
 #include "text/row_builder.h"
 #include "text/row_fields.h"
 
@@ -14,10 +15,12 @@ struct encoder {
     const tokenizer *words; // or NULL
     int64_t vocabulary_size;
     time_t now;
+    bool continuing;
     pthread_mutex_t lock; // between workers, until the first of them has loaded the template
     bool template_sought, template_loaded;
     osp_error template_fault;
     chat_template template;
+    turn_ends ends;
 };
 
 struct encoder_worker {
@@ -135,8 +138,11 @@ static bool load_shared_template(encoder *shared, osp_error *error) {
     pthread_mutex_lock(&shared->lock);
     if (!shared->template_sought) {
         shared->template_sought = true;
-        shared->template_loaded = chat_template_load(&shared->template, shared->folder,
-                                                     shared->words, &shared->template_fault);
+        shared->template_loaded =
+            chat_template_load(&shared->template, shared->folder, shared->words,
+                               &shared->template_fault) &&
+            turn_ends_init(&shared->ends, tokenizer_describe(shared->words)->vocabulary_size,
+                           &shared->template_fault);
     }
     pthread_mutex_unlock(&shared->lock);
     if (!shared->template_loaded)
@@ -146,7 +152,8 @@ static bool load_shared_template(encoder *shared, osp_error *error) {
 
 static bool load_template(job *self, osp_error *error) {
     return load_shared_template(self->shared, error) &&
-           allow(&self->out.memory, self->shared->template.memory_bytes, error);
+           allow(&self->out.memory, self->shared->template.memory_bytes + self->shared->ends.count,
+                 error);
 }
 
 static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
@@ -160,8 +167,26 @@ static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
         .labels = BUFFER_ITEMS(&self->out.row->labels, int32_t),
         .count = id_count(&self->out),
         .text_bytes = self->out.covered_bytes,
+        .ends = &self->shared->ends,
     };
-    return !label_turns(chat, &tokens) || append_eos(&self->out, error);
+    if (!label_turns(chat, &tokens))
+        return true;
+    turn_ends_note(tokens.ends, self->out.facts->eos, ENDS_REPLY);
+    return append_eos(&self->out, error);
+}
+
+static bool render_prompt(job *self, conversation *talk, rendered_chat *chat, osp_error *error) {
+    if (self->shared->continuing)
+        return chat_render_unfinished(chat, error);
+    while (talk->count && talk->speakers.data[talk->count - 1] == SPEAKER_ASSISTANT) {
+        conversation_drop_last(talk);
+        self->out.row->dropped_answer = true;
+    }
+    if (!talk->count)
+        return FAIL(error, OSP_ERROR_INPUT,
+                    "the row holds only the assistant's answer, and no message to answer; to "
+                    "continue that answer, pass --continue-final-message");
+    return chat_render(chat, true, error);
 }
 
 static bool encode_conversation(job *self, conversation *talk, osp_error *error) {
@@ -173,7 +198,8 @@ static bool encode_conversation(job *self, conversation *talk, osp_error *error)
                           .now = self->shared->now,
                           .memory = &self->out.memory};
     bool ok = (chat.variant = chat_template_choose(chat.template, talk->tools, error)) &&
-              chat_render(&chat, !self->out.for_training, error);
+              (self->out.for_training ? chat_render(&chat, false, error)
+                                      : render_prompt(self, talk, &chat, error));
     tokenizer_input text = {buffer_text(&chat.whole.text), chat.whole.text.size,
                             BUFFER_ITEMS(&chat.outside, byte_range),
                             BUFFER_COUNT(&chat.outside, byte_range)};
@@ -384,10 +410,31 @@ bool encoder_check_chat(encoder *self, osp_error *error) {
     return load_shared_template(self, error) && chat_template_choose(&self->template, false, error);
 }
 
+void encoder_set_continuing(encoder *self, bool continuing) {
+    self->continuing = continuing;
+}
+
+bool encoder_wants_template(encoder *self, const char *text, bool *wants, osp_error *error) {
+    *wants = false;
+    if (!self->words)
+        return true;
+    bool marked = true;
+    bool ok = load_shared_template(self, error) &&
+              (!self->template.usual.file ||
+               text_holds_marks(&self->template, text, self->now, &marked, error));
+    *wants = ok && !marked;
+    return ok;
+}
+
+int encoder_turn_ends(encoder *self, int32_t ids[EOS_ID_LIMIT]) {
+    return turn_ends_list(&self->ends, ids);
+}
+
 void encoder_close(encoder *self) {
     if (!self)
         return;
     chat_template_free(&self->template);
+    turn_ends_free(&self->ends);
     pthread_mutex_destroy(&self->lock);
     free(self->folder);
     free(self);

@@ -23,17 +23,27 @@ void encoder_close(encoder *self); // NULL is allowed
 // Some templates write today's date into each row. It is that of encoder_open unless set here: a
 // resumed run passes the time at which it first began, and so gets the same tokens.
 void encoder_set_time(encoder *self, time_t now);
+// Whether a prompt's last message is continued, as by transformers' continue_final_message. If not,
+// which is the default, a prompt that ends in the assistant's answer loses that answer.
+void encoder_set_continuing(encoder *self, bool continuing);
 // Fails as a row of messages would without a tokenizer, or a chat template that can be parsed.
 bool encoder_check_chat(encoder *self, osp_error *error);
+// Whether the model has a chat template, and `text` holds none of the marks that the template puts
+// between turns.
+bool encoder_wants_template(encoder *self, const char *text, bool *wants, osp_error *error);
+// The tokens that closed the trained turns of the rows so far, in ascending order; returns their
+// number. Listing them as EOS ids changes no row's tokens or labels.
+int encoder_turn_ends(encoder *self, int32_t ids[EOS_ID_LIMIT]);
 
 encoder_worker *encoder_worker_open(encoder *shared, osp_error *error);
 void encoder_worker_close(encoder_worker *worker); // NULL is allowed
 
 // Zero it first; each call replaces what it holds.
 typedef struct {
-    buffer ids;    // int32_t
-    buffer labels; // int32_t, one for each id and not shifted; empty for a prompt
-    bool cut;      // the row went on past max_length
+    buffer ids;          // int32_t
+    buffer labels;       // int32_t, one for each id and not shifted; empty for a prompt
+    bool cut;            // the row went on past max_length
+    bool dropped_answer; // the prompt ended in the assistant's answer, which is left out
     // An upper bound on what encoding took, the result and the chat template included. It depends
     // on the row alone. Passing `limit_bytes` is an OSP_ERROR_BUDGET, and this is then the least
     // that the row is known to need.

@@ -80,6 +80,12 @@ bool label_turns(const rendered_chat *chat, const chat_tokens *tokens) {
             byte_range token = token_bytes(chat, tokens, i);
             if (token.begin >= end)
                 break;
+            if (origins[token.begin] == ORIGIN_TEMPLATE &&
+                tokenizer_is_special(tokens->words, tokens->ids[i]))
+                turn_ends_note(tokens->ends, tokens->ids[i],
+                               !stops || token.end < end ? WITHIN_TURN
+                               : span.is_reply           ? ENDS_REPLY
+                                                         : ENDS_HISTORY);
             // Some templates put a tool's answer inside the turn that called it.
             if (!memchr(origins + token.begin, ORIGIN_OUTSIDE, token.end - token.begin))
                 tokens->labels[i] = tokens->ids[i];

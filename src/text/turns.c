@@ -5,6 +5,7 @@
 
 #include "text/row_fields.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -44,11 +45,9 @@ static size_t after_last_of(const jinja_output *output, text_origin origin, size
     return found ? (size_t)(found - output->origins.data) + 1 : begin;
 }
 
-bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *error) {
+static bool keep_whole(rendered_chat *self, osp_error *error) {
     jinja_output *whole = &self->whole;
-    if (!render(self, self->talk->count, &self->talk->origins, add_generation_prompt, whole,
-                error) ||
-        !allow(self->memory, whole->held_bytes, error))
+    if (!allow(self->memory, whole->held_bytes, error))
         return false;
     size_t size = whole->text.size;
     for (size_t begin, end = 0; (begin = first_of(whole, ORIGIN_OUTSIDE, end, size)) < size;) {
@@ -59,6 +58,48 @@ bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *err
         BUFFER_PUSH(&self->outside, byte_range, {begin, end});
     }
     return buffer_check(&self->outside, error);
+}
+
+bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *error) {
+    return render(self, self->talk->count, &self->talk->origins, add_generation_prompt,
+                  &self->whole, error) &&
+           keep_whole(self, error);
+}
+
+// As in transformers, a tag after the text shows where it ends, and whether the template trims it.
+bool chat_render_unfinished(rendered_chat *self, osp_error *error) {
+    static const char tag[] = "CONTINUE_FINAL_MESSAGE_TAG ";
+    const conversation *talk = self->talk;
+    json_object *last = json_object_array_get_idx(talk->messages, (size_t)talk->count - 1);
+    json_object *content = row_field(last, "content");
+    if (!json_object_is_type(content, json_type_string))
+        return FAIL(error, OSP_ERROR_INPUT, "the last message has no text to continue");
+    buffer tagged = {0};
+    buffer_append(&tagged, json_object_get_string(content),
+                  (size_t)json_object_get_string_len(content));
+    buffer_append_text(&tagged, tag);
+    bool ok = buffer_check(&tagged, error) &&
+              allow(self->memory, 3 * (int64_t)tagged.size, error) &&
+              (json_put_text(last, "content", tagged.data, tagged.size) || FAIL_MEMORY(error));
+    buffer_free(&tagged);
+    jinja_output *whole = &self->whole;
+    if (!ok || !render(self, talk->count, &talk->origins, false, whole, error))
+        return false;
+    const char *text = buffer_text(&whole->text);
+    size_t end = whole->text.size;
+    while (end && strncmp(text + end - 1, tag, sizeof tag - 2))
+        end--;
+    if (!end--)
+        return FAIL(
+            error, OSP_ERROR_INPUT,
+            "the chat template in %s leaves out the last message, so it cannot be continued",
+            self->variant->file);
+    if (text[end + sizeof tag - 2] != ' ')
+        while (end && isspace((unsigned char)text[end - 1]))
+            end--;
+    buffer_truncate(&whole->text, end);
+    buffer_truncate(&whole->origins, end);
+    return keep_whole(self, error);
 }
 
 // ---- Tails
@@ -114,7 +155,8 @@ typedef struct {
     header headers[SPEAKER_COUNT + 1];
 } finder;
 
-static bool add_turn(rendered_chat *self, size_t begin, size_t end, osp_error *error) {
+static bool add_turn(rendered_chat *self, int64_t message, size_t begin, size_t end,
+                     osp_error *error) {
     const jinja_output *whole = &self->whole;
     if (begin >= end)
         return true;
@@ -125,7 +167,10 @@ static bool add_turn(rendered_chat *self, size_t begin, size_t end, osp_error *e
     size_t content_end = answer < end ? begin : after_last_of(whole, ORIGIN_ASSISTANT, begin, end);
     if (!allow(self->memory, 3 * sizeof(turn), error))
         return false;
-    BUFFER_PUSH(&self->turns, turn, {begin, answer, content_end});
+    const conversation *talk = self->talk;
+    bool is_reply = message < 0 || message == talk->count - 1 ||
+                    talk->speakers.data[message + 1] == SPEAKER_TOOL;
+    BUFFER_PUSH(&self->turns, turn, {begin, answer, content_end, is_reply});
     return buffer_check(&self->turns, error);
 }
 
@@ -189,7 +234,7 @@ static bool add_unlooped_turn(rendered_chat *self, int64_t message, byte_range c
     size_t begin = known ? anchor + repeated_bytes(whole, anchor, buffer_text(&tail), tail.size)
                          : content.begin;
     ok = ok && find_tail(self, message + 1, false, &tail, &known, error) &&
-         add_turn(self, begin,
+         add_turn(self, message, begin,
                   content.end + repeated_bytes(whole, content.end, buffer_text(&tail), tail.size),
                   error);
     buffer_free(&tail);
@@ -225,7 +270,8 @@ static bool add_message_turn(finder *self, int64_t message, bool tagged, osp_err
     if (tagged || !pass)
         return true;
     size_t begin = first_of(&chat->whole, ORIGIN_ASSISTANT, pass->begin, pass->end);
-    return skip_header(self, pass, &begin, error) && add_turn(chat, begin, pass->end, error);
+    return skip_header(self, pass, &begin, error) &&
+           add_turn(chat, message, begin, pass->end, error);
 }
 
 // Some templates' generation tags take in the header, or a last EOS that belongs to no turn.
@@ -240,7 +286,8 @@ static bool add_tagged_turn(finder *self, const jinja_span *tag, osp_error *erro
         talk->speakers.data[tag->message] == SPEAKER_ASSISTANT &&
         !skip_header(self, pass, &begin, error))
         return false;
-    return add_turn(self->chat, begin > tag->begin ? begin : tag->begin, tag->end, error);
+    return add_turn(self->chat, tag->message, begin > tag->begin ? begin : tag->begin, tag->end,
+                    error);
 }
 
 static bool find_turns(finder *self, osp_error *error) {

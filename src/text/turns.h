@@ -23,8 +23,11 @@ typedef struct {
 typedef struct {
     size_t begin, end;
     size_t content_end; // of the message's own text; `begin` if it has none
+    bool is_reply;      // the last message, or a tool call
 } turn;
 
 bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *error);
+// Ends with the last message's text, which the model is to continue.
+bool chat_render_unfinished(rendered_chat *self, osp_error *error);
 bool chat_find_turns(rendered_chat *self, osp_error *error);
 void rendered_chat_free(rendered_chat *self);
