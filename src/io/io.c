@@ -14,8 +14,10 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 enum { THREADS = 8, STACK_BYTES = 256 << 10 };
+enum { SAMPLES = 16, SAMPLE_BYTES = 512 };
 enum { ENDED_EARLY = -1 }; // a request's failure that no errno names
 
 struct io_queue {
@@ -33,12 +35,24 @@ struct io_queue {
     bool closing;
 };
 
+// The first bytes that a read gave.
+typedef struct {
+    int64_t offset, bytes;
+    uint64_t hash;
+} sample;
+
 struct io_file {
     io_queue *queue;
     int descriptor;
     _Atomic bool direct;
     bool spill;
     int64_t reserved_bytes;
+
+    // Of a file that is only read. These are the calling thread's.
+    bool watched, changed;
+    struct stat opened;
+    sample samples[SAMPLES]; // one for each equal part of the file
+
     char path[]; // of a spill file, its folder
 };
 
@@ -244,7 +258,12 @@ static io_file *open_file(io_queue *queue, const char *path, int flags, bool spi
 }
 
 io_file *io_file_open(io_queue *queue, const char *path, osp_error *error) {
-    return open_file(queue, path, O_RDONLY, false, error);
+    io_file *file = open_file(queue, path, O_RDONLY, false, error);
+    if (!file || (file->watched = io_file_status(file, &file->opened)))
+        return file;
+    error_set_system(error, "cannot examine %s", path);
+    io_file_close(file);
+    return NULL;
 }
 
 io_file *io_file_create(io_queue *queue, const char *path, osp_error *error) {
@@ -315,6 +334,57 @@ bool io_is_done(const io_request *request) {
     return request->done;
 }
 
+static bool is_same_time(struct timespec one, struct timespec other) {
+    return one.tv_sec == other.tv_sec && one.tv_nsec == other.tv_nsec;
+}
+
+static bool is_same_version(const struct stat *one, const struct stat *other) {
+    return one->st_size == other->st_size && is_same_time(one->st_mtim, other->st_mtim);
+}
+
+static bool refuse_changed(const io_file *file, osp_error *error) {
+    return FAIL(error, OSP_ERROR_INPUT,
+                "%s changed while it was in use; start again once nothing writes to it",
+                file->path);
+}
+
+bool io_file_check_version(const io_file *file, const struct stat *earlier, osp_error *error) {
+    return is_same_version(&file->opened, earlier) || refuse_changed(file, error);
+}
+
+static void keep_sample(const io_request *read) {
+    io_file *file = read->file;
+    sample *kept = &file->samples[read->offset / (file->opened.st_size / SAMPLES + 1) % SAMPLES];
+    int64_t bytes = min64(read->needed_bytes, SAMPLE_BYTES);
+    if (!kept->bytes)
+        *kept = (sample){read->offset, bytes, XXH3_64bits(read->data, (size_t)bytes)};
+}
+
+static bool still_holds_samples(io_file *file) {
+    _Alignas(IO_ALIGNMENT) char block[IO_ALIGNMENT];
+    for (const sample *kept = file->samples; kept < file->samples + SAMPLES; kept++) {
+        io_request read = {file, block, kept->offset, IO_ALIGNMENT, .needed_bytes = kept->bytes};
+        if (kept->bytes &&
+            (transfer(&read) || XXH3_64bits(block, (size_t)kept->bytes) != kept->hash))
+            return false;
+    }
+    return true;
+}
+
+// A write moves the modification time before its data can be read, so asking after each read is
+// enough. A copy that puts that time back still moves the change time. But so do a rename, a new
+// link and chmod, which are harmless, so then the samples decide.
+static bool has_changed(io_file *file) {
+    struct stat now;
+    if (file->changed || !io_file_status(file, &now))
+        return file->changed;
+    file->changed =
+        !is_same_version(&now, &file->opened) ||
+        (!is_same_time(now.st_ctim, file->opened.st_ctim) && !still_holds_samples(file));
+    file->opened.st_ctim = now.st_ctim;
+    return file->changed;
+}
+
 bool io_wait(io_queue *queue, io_request *request, osp_error *error) {
     if (!request->done) {
         pthread_mutex_lock(&queue->lock);
@@ -322,8 +392,12 @@ bool io_wait(io_queue *queue, io_request *request, osp_error *error) {
             pthread_cond_wait(&queue->has_done, &queue->lock);
         pthread_mutex_unlock(&queue->lock);
     }
-    const io_file *file = request->file;
+    io_file *file = request->file;
     tell_of_fallback(file);
+    if (file->watched && has_changed(file))
+        return refuse_changed(file, error);
+    if (file->watched && !request->failure)
+        keep_sample(request);
     if (!request->failure)
         return true;
     if (request->failure == ENDED_EARLY)

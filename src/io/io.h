@@ -34,7 +34,8 @@ const io_calls *io_queue_calls(const io_queue *queue);
 int64_t io_bytes_read(const io_queue *queue);
 int64_t io_bytes_written(const io_queue *queue);
 
-io_file *io_file_open(io_queue *queue, const char *path, osp_error *error); // to read
+// To read. Once anything has written to the file, every read fails. It may be renamed or removed.
+io_file *io_file_open(io_queue *queue, const char *path, osp_error *error);
 // A private file that has no name, and so vanishes with the process. `folder` is made if absent,
 // and refused if it is kept in RAM.
 io_file *io_file_open_spill(io_queue *queue, const char *folder, osp_error *error);
@@ -47,6 +48,8 @@ bool io_file_finish(io_file *file, int64_t bytes, osp_error *error);
 void io_file_close(io_file *file);
 const char *io_file_path(const io_file *file);
 bool io_file_status(const io_file *file, struct stat *status); // sets errno
+// Fails if a file to read was written to, or replaced, between `earlier` and its opening.
+bool io_file_check_version(const io_file *file, const struct stat *earlier, osp_error *error);
 
 // Writes out a range that went through the page cache, and drops it from there. No bytes: to the
 // end.

@@ -12,6 +12,7 @@ struct io_reader {
     int64_t origin;        // the aligned offset in the file at which turn 0 starts
     int64_t position, end; // counted from the origin
     int64_t turns_submitted;
+    bool owns_file;
 };
 
 // Fills every slot but those that hold what is at or after the position.
@@ -26,7 +27,7 @@ static void read_ahead(io_reader *reader) {
     }
 }
 
-io_reader *io_reader_open(io_queue *queue, const char *path, int64_t offset, int64_t bytes,
+io_reader *io_reader_over(io_queue *queue, io_file *file, int64_t offset, int64_t bytes,
                           int64_t memory_bytes, osp_error *error) {
     io_reader *reader = calloc(1, sizeof *reader);
     if (!reader) {
@@ -37,13 +38,24 @@ io_reader *io_reader_open(io_queue *queue, const char *path, int64_t offset, int
     reader->position = offset - reader->origin;
     reader->end = reader->position + bytes;
     memory_bytes = min64(memory_bytes, round_up(reader->end, (int64_t)RING_SLOTS * IO_ALIGNMENT));
-    if (ring_open(&reader->ring, queue, memory_bytes, error))
-        reader->ring.file = io_file_open(queue, path, error);
-    if (!reader->ring.file) {
+    reader->ring.file = file;
+    if (!ring_open(&reader->ring, queue, memory_bytes, error)) {
         io_reader_close(reader);
         return NULL;
     }
     read_ahead(reader);
+    return reader;
+}
+
+io_reader *io_reader_open(io_queue *queue, const char *path, int64_t offset, int64_t bytes,
+                          int64_t memory_bytes, osp_error *error) {
+    io_file *file = io_file_open(queue, path, error);
+    io_reader *reader =
+        file ? io_reader_over(queue, file, offset, bytes, memory_bytes, error) : NULL;
+    if (reader)
+        reader->owns_file = true;
+    else
+        io_file_close(file);
     return reader;
 }
 
@@ -72,6 +84,8 @@ bool io_reader_read(io_reader *reader, void *data, int64_t bytes, osp_error *err
 void io_reader_close(io_reader *reader) {
     if (!reader)
         return;
+    if (!reader->owns_file)
+        reader->ring.file = NULL;
     ring_close(&reader->ring);
     free(reader);
 }

@@ -125,6 +125,68 @@ static void names_a_truncated_file(void **state) {
     io_close(queue);
 }
 
+static bool read_through(io_queue *queue, io_file *file, osp_error *error) {
+    static char data[FILE_BYTES];
+    io_reader *reader = io_reader_over(queue, file, 0, FILE_BYTES, MEMORY_BYTES, error);
+    bool ok = io_reader_read(reader, data, FILE_BYTES, error);
+    io_reader_close(reader);
+    if (ok)
+        assert_memory_equal(data, pattern(), FILE_BYTES);
+    return ok;
+}
+
+// The clock of file times is coarse, so this goes on until the change time has moved.
+static void set_write_time(const char *path, time_t seconds) {
+    struct stat before, after;
+    assert_int_equal(stat(path, &before), 0);
+    do {
+        struct timespec times[] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
+        assert_int_equal(utimensat(AT_FDCWD, path, times, 0), 0);
+        assert_int_equal(stat(path, &after), 0);
+    } while (!memcmp(&before.st_ctim, &after.st_ctim, sizeof before.st_ctim));
+}
+
+static void notices_a_write_to_an_open_file(void **state) {
+    osp_error error;
+    path_text path = path_join(*state, "file");
+    io_queue *queue = io_open(&io_system_calls, NULL, &error);
+    for (int restores_time = 0; restores_time < 2; restores_time++) {
+        assert_true(write_pattern(queue, path.text, FILE_BYTES, &error));
+        set_write_time(path.text, 1000);
+        io_file *file = io_file_open(queue, path.text, &error);
+        assert_true(read_through(queue, file, &error));
+        int descriptor = open(path.text, O_WRONLY);
+        size_t bytes = restores_time ? FILE_BYTES - 1 : 1;
+        assert_int_equal(pwrite(descriptor, pattern(), bytes, FILE_BYTES - (off_t)bytes), bytes);
+        close(descriptor);
+        if (restores_time)
+            set_write_time(path.text, 1000);
+        assert_false(read_through(queue, file, &error));
+        assert_contains(error.message, "file changed while it was in use");
+        io_file_close(file);
+    }
+    io_close(queue);
+}
+
+static void reads_on_when_only_a_name_changes(void **state) {
+    osp_error error;
+    path_text path = path_join(*state, "file"), moved = path_join(*state, "moved");
+    io_queue *queue = io_open(&io_system_calls, NULL, &error);
+    assert_true(write_pattern(queue, path.text, FILE_BYTES, &error));
+    set_write_time(path.text, 1000);
+    io_file *file = io_file_open(queue, path.text, &error);
+    assert_true(read_through(queue, file, &error));
+    assert_int_equal(rename(path.text, moved.text), 0);
+    assert_int_equal(chmod(moved.text, 0400), 0);
+    set_write_time(moved.text, 1000);
+    assert_true(read_through(queue, file, &error));
+    assert_true(write_pattern(queue, path.text, 5000, &error));
+    assert_int_equal(rename(path.text, moved.text), 0);
+    assert_true(read_through(queue, file, &error));
+    io_file_close(file);
+    io_close(queue);
+}
+
 static void spill_through(const char *folder, faults *plan) {
     static _Alignas(IO_ALIGNMENT) char out[IO_ALIGNMENT], in[IO_ALIGNMENT];
     memcpy(out, pattern(), sizeof out);
@@ -235,6 +297,8 @@ int main(void) {
         scratch_test(falls_back_and_says_so_once),
         scratch_test(reports_every_failed_call),
         scratch_test(names_a_truncated_file),
+        scratch_test(notices_a_write_to_an_open_file),
+        scratch_test(reads_on_when_only_a_name_changes),
         scratch_test(spill_files_have_no_name),
         cmocka_unit_test(takes_paths_apart),
         scratch_test(removes_a_tree_but_not_what_it_links_to),
