@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 import transformers
 from conftest import json_lines
+from safetensors.torch import load_file, save_file
 from vocabularies import byte_tokenizer
 
 transformers.logging.set_verbosity_error()
@@ -165,6 +166,32 @@ def _folder(name, dtype, layout, changes):
         (path / "model.safetensors").unlink()
         torch.save(model.state_dict(), path / "pytorch_model.bin")
     return path
+
+
+@functools.cache
+def multimodal_folder():
+    """A saved Gemma 3 with a vision tower."""
+    path = Path(tempfile.mkdtemp(prefix="gemma3-", dir=_scratch.name))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=json.loads((folder("gemma3_text") / "config.json").read_text()),
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    randomize(model)
+    model.save_pretrained(path)
+    return path
+
+
+def edit_tensors(file, change):
+    """Rewrites a safetensors file with what `change` makes of its tensors."""
+    tensors = change(load_file(file))
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def copy(source, target, without=(), **changes):

@@ -112,7 +112,11 @@ def test_merge_needs_an_adapter_and_spares_its_inputs(overspill, tmp_path):
     ("changes", "words"),
     [
         ({"use_dora": True}, "use_dora is true"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, "no tensor base_model.model.lm_head.weight"),
+        ({"modules_to_save": "lm_head"}, "list of names"),
+        ({"target_modules": ["q_proj"]}, "layers.0.self_attn.v_proj.lora_A.weight"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
+        ({"velora_config": {}}, "velora_config"),
         ({"bias": "all"}, 'bias is "all"'),
         ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"layers_to_transform": 0}, "layers_to_transform is 0"),
@@ -141,6 +145,11 @@ def test_targets_that_match_nothing_are_refused(overspill, tmp_path):
     result = overspill("train", models.folder("gpt2"), data=data, status=None, **flags)
     assert result.returncode in (1, 2)
     assert "target" in result.stderr
+
+
+def test_a_tied_head_is_no_target(overspill):
+    flags = {"lora_rank": 2, "lora_target_modules": "q_proj,lm_head", "dry_run": True}
+    assert "lm_head" in overspill("train", models.folder("qwen3"), status=1, **flags).stderr
 
 
 def test_a_rank_that_could_not_be_loaded_again_is_refused(overspill):

@@ -20,11 +20,11 @@ static osp_engine *open_named(osp_engine *self, osp_error *error) {
     options->quantize = is_self ? DTYPE_INT4 : DTYPE_F32;
     snprintf(options->offload_dir, sizeof options->offload_dir, "%.*s", OPTION_PATH_BYTES - 1,
              self->spill_folder.text);
-    if (is_self)
-        memcpy(options->adapter, self->options.adapter, sizeof options->adapter);
     osp_engine *draft =
         engine_open_draft(self, is_self ? self->folder.text : self->options.draft, options, error);
     osp_options_free(options);
+    if (draft && is_self)
+        draft->adapter_folder = self->adapter_folder;
     return draft;
 }
 

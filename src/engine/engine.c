@@ -29,7 +29,8 @@ static bool open_model(osp_engine *self, osp_error *error) {
     architecture shape;
     if (!architecture_read(&shape, self->config, error))
         return FAIL_WITHIN(error, "%s", path_join(self->folder.text, "config.json").text);
-    return model_open(&self->model, &shape, self->store, self->device, error);
+    return model_open(&self->model, &shape, self->store, self->device, error) &&
+           engine_find_adapter(self, error) && engine_find_text(self, error);
 }
 
 static bool open_device(osp_engine *self, osp_error *error) {
@@ -121,6 +122,8 @@ void osp_close(osp_engine *engine) {
     kv_cache_close(&engine->cache);
     batch_close(&engine->batch);
     model_close(&engine->model);
+    for (int64_t i = 0; i < BUFFER_COUNT(&engine->earlier_models, model); i++)
+        model_close(&BUFFER_ITEMS(&engine->earlier_models, model)[i]);
     store_close(engine->store);
     for (int64_t i = 0; i < BUFFER_COUNT(&engine->files, io_file *); i++)
         io_file_close(BUFFER_ITEMS(&engine->files, io_file *)[i]);
@@ -135,6 +138,8 @@ void osp_close(osp_engine *engine) {
     tokenizer_free(engine->tokenizer);
     json_object_put(engine->config);
     json_object_put(engine->generation_config);
+    free(engine->holdings);
+    buffer_free(&engine->earlier_models);
     buffer_free(&engine->files);
     buffer_free(&engine->name);
     buffer_free(&engine->assumptions);

@@ -20,6 +20,9 @@ enum {
     MEASURE_SENT
 };
 
+// What an adapter has of a parameter: nothing, a value that replaces the model's, or one to train.
+typedef enum { NOT_HELD, HELD_FROZEN, HELD_TRAINED } adapter_holding;
+
 struct osp_engine {
     osp_options options, opened_with;
     osp_observer observer;
@@ -35,8 +38,9 @@ struct osp_engine {
 
     buffer name; // as the caller gave it
     path_text folder, spill_folder;
-    json_object *config, *generation_config; // either may be NULL
-    osp_error no_model;                      // why there is none, or none that can be used
+    // As the model runs: the weights or an adapter may have changed them. Either may be NULL.
+    json_object *config, *generation_config;
+    osp_error no_model; // why there is none, or none that can be used
 
     io_queue *io;
     backend *device;
@@ -44,6 +48,7 @@ struct osp_engine {
     int64_t draft_gpu_bytes, least_draft_gpu_bytes; // of the GPU budget, kept out of the plan
     store *store;
     model model;
+    buffer earlier_models;   // see engine_reshape
     buffer files;            // of io_file pointers
     io_file *quantized_file; // from the first placement that needs it
     bool bound, same_everywhere, has_weights;
@@ -51,7 +56,11 @@ struct osp_engine {
     int64_t index_bytes;
     path_text largest_file; // of weights
     int64_t largest_file_bytes;
-    adapter_config adapter; // if its rank is not 0
+    adapter_config adapter;   // if its rank is not 0
+    path_text adapter_folder; // of --adapter, or the model's own; or empty
+    adapter_holding
+        *holdings; // for each of the architecture's parameters; NULL without that folder
+    bool adapter_has_tokenizer, adapter_has_template;
 
     tokenizer *tokenizer; // NULL if the folder has none
     encoder *encoder;
@@ -94,14 +103,55 @@ bool draft_plan(osp_engine *self, const workload *job, int64_t budget_bytes, osp
 
 // ---- loading.c: each does its work once
 
-const char *engine_text_folder(const osp_engine *self);
-bool engine_load_text(osp_engine *self, osp_error *error);
 // Resolves the settings, and ties every parameter to its place in a file.
 bool engine_load_model(osp_engine *self, settings_purpose purpose, osp_error *error);
 // The same, for a call that reads or changes parameters, which a dry run cannot.
 bool engine_load_for_access(osp_engine *self, osp_error *error);
-// Adds the factors of self->adapter to the weights that it targets.
+
+// ---- binding.c
+
+#define HEAD_NAME "lm_head.weight" // in a file, even where the model ties it
+
+typedef struct {
+    struct weights *index;
+    int64_t first_file; // among the engine's
+} weight_files;
+
+bool engine_is_from_hub(const osp_engine *self);
+bool engine_is_multimodal(const osp_engine *self);
+bool engine_is_tied(const osp_engine *self);
+bool engine_open_files(osp_engine *self, struct weights *index, weight_files *opened,
+                       osp_error *error);
+// Makes the tensor of this name the parameter's source, and marks it as used.
+bool engine_bind(osp_engine *self, weight_files from, const char *name, parameter *target,
+                 osp_error *error);
+bool engine_bind_weights(osp_engine *self, osp_error *error);
+// Sets a key of `section`, which is self->config or a part of it, and opens the model again. It
+// keeps its sources, and must have nothing else yet. Takes over `value`.
+bool engine_reshape(osp_engine *self, json_object *section, const char *key, json_object *value,
+                    osp_error *error);
+// Gives the head a weight of its own, whose source is at first the embedding's.
+bool engine_untie(osp_engine *self, osp_error *error);
+
+// ---- adapting.c
+
+bool engine_find_adapter(osp_engine *self, osp_error *error);
+bool engine_bind_adapter(osp_engine *self, osp_error *error);
+// Adds the factors of a new self->adapter to the weights that it targets.
 bool engine_adapt(osp_engine *self, osp_error *error);
+adapter_holding engine_holding(const osp_engine *self, int index);
+// A parameter's names in the adapter's export, and their number: none if the adapter does not hold
+// it, and two for a tied embedding.
+int engine_adapter_names(const osp_engine *self, int index, adapter_name names[2]);
+
+// ---- text_source.c
+
+// Looks at what the adapter brings.
+bool engine_find_text(osp_engine *self, osp_error *error);
+const char *engine_text_folder(const osp_engine *self); // that has the tokenizer
+const char *engine_template_folder(const osp_engine *self);
+bool engine_load_text(osp_engine *self, osp_error *error);
+bool engine_read_generation_config(osp_engine *self, osp_error *error);
 int64_t engine_max_length(const osp_engine *self);
 
 // ---- ranks.c

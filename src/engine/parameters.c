@@ -17,7 +17,7 @@ static parameter *find_rows(osp_engine *self, const char *name, int64_t first_ro
     parameter *found = NULL;
     for (int i = 0; !found && i < whole->parameter_count; i++)
         if (!strcmp(whole->parameters[i].shape.name, name) ||
-            (i == whole->shape.head.weight && !strcmp(name, "lm_head.weight")))
+            (i == whole->shape.head.weight && !strcmp(name, HEAD_NAME)))
             found = &whole->parameters[i];
     if (!found)
         error_set(error, OSP_ERROR_USAGE, "the model has no parameter named %s", name);

@@ -62,9 +62,9 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
                     "--lora-rank is %lld, but the adapter to go on from has rank %d",
                     (long long)how->lora.rank, self->adapter.rank);
     const lora_settings *asked = &self->options.lora;
-    if (*self->options.adapter && (asked->alpha || asked->dropout || *asked->target_modules))
+    if (*self->adapter_folder.text && (asked->alpha || asked->dropout || *asked->target_modules))
         notify(&self->observer, "%s keeps its own alpha, dropout and target modules",
-               self->options.adapter);
+               *self->options.adapter ? self->options.adapter : self->adapter_folder.text);
     how->frozen_type = self->options.quantize;
     if (dtype_is_quantized(how->frozen_type) && !self->adapter.rank && !how->lora.rank)
         return FAIL(error, OSP_ERROR_USAGE,
@@ -81,7 +81,7 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
     whole->packs_moments = how->adam.moments == MOMENTS_8BIT;
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
-        each->trainable = each->is_factor || !self->adapter.rank;
+        each->trainable = !self->adapter.rank || engine_holding(self, i) == HELD_TRAINED;
         if ((model_splits_master(whole, each) || model_shards(whole, each)) &&
             !split_earlier_value(self, each, error))
             return false;

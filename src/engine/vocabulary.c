@@ -100,6 +100,17 @@ static bool grow(osp_engine *self, table *tables, int count, int64_t tokens, osp
     return false;
 }
 
+// An adapter that holds one of the tables now needs the other too, or their sizes would differ.
+static bool hold_both_tables(osp_engine *self) {
+    int tables[] = {self->model.shape.embedding.tokens, self->model.shape.head.weight};
+    if (engine_holding(self, tables[0]) == NOT_HELD && engine_holding(self, tables[1]) == NOT_HELD)
+        return false;
+    for (int i = 0; i < COUNT_OF(tables); i++)
+        if (self->holdings[tables[i]] == NOT_HELD)
+            self->holdings[tables[i]] = HELD_FROZEN;
+    return true;
+}
+
 bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
     if (!engine_load_for_access(self, error))
         return false;
@@ -129,7 +140,8 @@ bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error
         return false;
     encoder_close(self->encoder); // it refuses the new ids
     self->encoder = NULL;
-    if (self->options.lora.rank || (self->trains && self->adapter.rank))
+    if (!hold_both_tables(self) &&
+        (self->options.lora.rank || (self->trains && self->adapter.rank)))
         notify(&self->observer, "LoRA leaves the new tokens' rows frozen, and an adapter's export "
                                 "does not hold them");
     return true;

@@ -2,6 +2,7 @@
 
 #include "base/fields.h"
 #include "base/path.h"
+#include "base/sizes.h"
 
 #include <math.h>
 #include <string.h>
@@ -106,7 +107,7 @@ static bool finish(adapter_config *self, bool ok, const char *family, osp_error 
     if (ok && !self->all_linear && !self->targets.text.size)
         add_names(&self->targets, default_targets(family));
     if (ok && buffer_check(&self->targets.text, error) &&
-        buffer_check(&self->exclusions.text, error))
+        buffer_check(&self->exclusions.text, error) && buffer_check(&self->saved.text, error))
         return true;
     adapter_config_free(self);
     return false;
@@ -160,6 +161,7 @@ static void refuse_variants(const fields *config) {
                                              "use_rslora",
                                              "target_modules",
                                              "exclude_modules",
+                                             "modules_to_save",
                                              "peft_type",
                                              "task_type",
                                              "bias",
@@ -181,6 +183,9 @@ static void refuse_variants(const fields *config) {
     // The others also rewrite the base model's weights when PEFT loads the adapter.
     static const char *const harmless_starts[] = {"true", "false",      "gaussian",
                                                   "eva",  "orthogonal", NULL};
+    // These turn their variant on even when they are empty.
+    static const char *const switches[] = {"arrow_config", "kasa_config",   "monteclora_config",
+                                           "use_bdlora",   "velora_config", NULL};
     const char *remedy = "Overspill has plain LoRA only; merge this adapter into its model with "
                          "PEFT's merge_and_unload, and use the result";
 
@@ -198,8 +203,25 @@ static void refuse_variants(const fields *config) {
 
     json_object_iter entry;
     json_object_object_foreachC(config->object, entry) {
-        if (!is_among(entry.key, understood) && fields_is_set(config, entry.key))
+        bool is_on =
+            fields_is_set(config, entry.key) ||
+            (is_among(entry.key, switches) && json_object_is_type(entry.val, json_type_object));
+        if (is_on && !is_among(entry.key, understood))
             fields_reject(config, entry.key, OSP_ERROR_UNSUPPORTED, "%s", remedy);
+    }
+}
+
+static void read_saved_modules(adapter_config *self, const fields *config) {
+    json_object *list = fields_value(config, "modules_to_save");
+    if (list && !json_object_is_type(list, json_type_array))
+        fields_reject(config, "modules_to_save", OSP_ERROR_INPUT, "it must be a list of names");
+    read_modules(&self->saved, config, "modules_to_save");
+    // PEFT knows the tied modules by these two names alone.
+    static const char *const tied[] = {"embed_tokens", "lm_head", NULL};
+    bool asked = fields_flag(config, "ensure_weight_tying", false);
+    for (const char *name = NULL; asked && (name = next_name(&self->saved, name));) {
+        const char *dot = strrchr(name, '.');
+        self->keeps_tying |= is_among(dot ? dot + 1 : name, tied);
     }
 }
 
@@ -215,6 +237,7 @@ static bool read_object(adapter_config *self, json_object *object, osp_error *er
     if (!self->all_linear)
         read_modules(&self->targets, &config, "target_modules");
     read_modules(&self->exclusions, &config, "exclude_modules");
+    read_saved_modules(self, &config);
     return fields_ok(&config);
 }
 
@@ -232,6 +255,7 @@ bool adapter_config_read(adapter_config *self, const char *folder, const char *f
 void adapter_config_free(adapter_config *self) {
     free_modules(&self->targets);
     free_modules(&self->exclusions);
+    free_modules(&self->saved);
     *self = (adapter_config){0};
 }
 
@@ -243,29 +267,37 @@ static json_object *number_to_json(double value) {
 
 bool adapter_config_format(const adapter_config *self, const char *base_model, bool transposed,
                            buffer *text, osp_error *error) {
+    const size_t name_bytes = strcspn(base_model, self->base_on_hub ? "@" : "");
+    const char *revision = base_model[name_bytes] ? base_model + name_bytes + 1 : NULL;
     json_object *object = json_object_new_object();
     const struct {
         const char *key;
         json_object *value;
+        bool is_null;
     } entries[] = {
-        {"peft_type", json_object_new_string("LORA")},
-        {"task_type", json_object_new_string("CAUSAL_LM")},
-        {"base_model_name_or_path", json_object_new_string(base_model)},
-        {"r", json_object_new_int(self->rank)},
-        {"lora_alpha", number_to_json(self->alpha)},
-        {"lora_dropout", json_object_new_double(self->dropout)},
-        {"use_rslora", json_object_new_boolean(self->rank_stabilized)},
-        {"target_modules",
-         self->all_linear ? json_object_new_string("all-linear") : modules_to_json(&self->targets)},
-        {"exclude_modules", modules_to_json(&self->exclusions)},
-        {"fan_in_fan_out", json_object_new_boolean(transposed)},
-        {"bias", json_object_new_string("none")},
-        {"inference_mode", json_object_new_boolean(true)},
+        {"peft_type", .value = json_object_new_string("LORA")},
+        {"task_type", .value = json_object_new_string("CAUSAL_LM")},
+        {"base_model_name_or_path",
+         .value = json_object_new_string_len(base_model, (int)name_bytes)},
+        {"revision", revision ? json_object_new_string(revision) : NULL, !revision},
+        {"r", .value = json_object_new_int(self->rank)},
+        {"lora_alpha", .value = number_to_json(self->alpha)},
+        {"lora_dropout", .value = json_object_new_double(self->dropout)},
+        {"use_rslora", .value = json_object_new_boolean(self->rank_stabilized)},
+        {"target_modules", .value = self->all_linear ? json_object_new_string("all-linear")
+                                                     : modules_to_json(&self->targets)},
+        {"exclude_modules", modules_to_json(&self->exclusions), !self->exclusions.text.size},
+        {"modules_to_save", modules_to_json(&self->saved), !self->saved.text.size},
+        {"fan_in_fan_out", .value = json_object_new_boolean(transposed)},
+        {"bias", .value = json_object_new_string("none")},
+        {"inference_mode", .value = json_object_new_boolean(true)},
     };
-    for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
-        bool is_null = !strcmp(entries[i].key, "exclude_modules") && !self->exclusions.text.size;
-        text->failed |=
-            !(entries[i].value || is_null) || !json_put(object, entries[i].key, entries[i].value);
+    for (int i = 0; i < COUNT_OF(entries); i++)
+        text->failed |= !(entries[i].value || entries[i].is_null) ||
+                        !json_put(object, entries[i].key, entries[i].value);
+    if (self->keeps_tying) { // older PEFT does not know the key
+        json_object *yes = json_object_new_boolean(true);
+        text->failed |= !yes || !json_put(object, "ensure_weight_tying", yes);
     }
     json_append(text, object, JSON_INDENTED);
     buffer_append_text(text, "\n");
@@ -277,14 +309,33 @@ double adapter_scale(const adapter_config *self) {
     return self->alpha / (self->rank_stabilized ? sqrt(self->rank) : self->rank);
 }
 
-static size_t module_bytes(const char *weight_name) {
-    return (size_t)(strrchr(weight_name, '.') - weight_name);
+// ---- Names ----
+
+static adapter_name module_of(adapter_naming naming, const char *parameter_name) {
+    const bool nested = naming == NAMING_MULTIMODAL && !strncmp(parameter_name, "model.", 6);
+    const char *start = nested                              ? "model.language_model."
+                        : naming == NAMING_EARLY_MULTIMODAL ? "language_model."
+                                                            : "";
+    const char *rest = parameter_name + (nested ? 6 : 0);
+    adapter_name module;
+    snprintf(module.text, sizeof module.text, "%s%.*s", start, (int)(strrchr(rest, '.') - rest),
+             rest);
+    return module;
+}
+
+bool adapter_saves(adapter_config *self, const char *parameter_name) {
+    const adapter_name module = module_of(self->naming, parameter_name);
+    for (size_t bytes = 1; module.text[bytes - 1]; bytes++) // the module, and those around it
+        if (strchr(".", module.text[bytes]) && has_module(&self->saved, module.text, bytes))
+            return true;
+    return false;
 }
 
 bool adapter_targets(adapter_config *self, const char *weight_name, bool is_projection) {
-    const size_t bytes = module_bytes(weight_name);
-    return (self->all_linear ? is_projection : has_module(&self->targets, weight_name, bytes)) &&
-           !has_module(&self->exclusions, weight_name, bytes);
+    const adapter_name module = module_of(self->naming, weight_name);
+    const size_t bytes = strlen(module.text);
+    return (self->all_linear ? is_projection : has_module(&self->targets, module.text, bytes)) &&
+           !has_module(&self->exclusions, module.text, bytes) && !adapter_saves(self, weight_name);
 }
 
 bool adapter_check_targets(const adapter_config *self, osp_error *error) {
@@ -296,7 +347,36 @@ bool adapter_check_targets(const adapter_config *self, osp_error *error) {
                 set->text.data);
 }
 
-void adapter_tensor_name(char name[ADAPTER_NAME_BYTES], const char *weight_name, char factor) {
-    snprintf(name, ADAPTER_NAME_BYTES, "base_model.model.%.*s.lora_%c.weight",
-             (int)module_bytes(weight_name), weight_name, factor);
+adapter_naming adapter_naming_of(const char *tensor_name) {
+    return strstr(tensor_name, "language_model.model.") ||
+                   strstr(tensor_name, "language_model.lm_head.")
+               ? NAMING_EARLY_MULTIMODAL
+           : strstr(tensor_name, "language_model.") ? NAMING_MULTIMODAL
+                                                    : NAMING_TEXT;
+}
+
+void adapter_list_module(module_set *set, adapter_naming naming, const char *parameter_name) {
+    const adapter_name module = module_of(naming, parameter_name);
+    add_name(set, module.text, strlen(module.text));
+}
+
+bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,
+                             module_set saved, osp_error *error) {
+    free_modules(&self->targets);
+    free_modules(&self->exclusions);
+    free_modules(&self->saved);
+    self->targets = targets;
+    self->exclusions = (module_set){0};
+    self->saved = saved;
+    self->naming = naming;
+    self->all_linear = false;
+    return buffer_check(&targets.text, error) && buffer_check(&saved.text, error);
+}
+
+adapter_name adapter_tensor_name(adapter_naming naming, const char *parameter_name,
+                                 const char *part) {
+    adapter_name name;
+    snprintf(name.text, sizeof name.text, "base_model.model.%.100s%s%s",
+             module_of(naming, parameter_name).text, part, strrchr(parameter_name, '.'));
+    return name;
 }

@@ -17,12 +17,28 @@ typedef struct {
     int fault;     // PCRE2's error code, once a search has been given up
 } module_set;
 
+// PEFT names a module by its path in the model that it wrapped, and a multimodal one nests the text
+// model. Parameters come here under the text model's names.
+typedef enum {
+    NAMING_TEXT,             // model.layers.0, lm_head
+    NAMING_MULTIMODAL,       // model.language_model.layers.0, lm_head
+    NAMING_EARLY_MULTIMODAL, // language_model.model.layers.0, language_model.lm_head
+} adapter_naming;
+
+typedef struct {
+    char text[ADAPTER_NAME_BYTES];
+} adapter_name;
+
 typedef struct {
     int rank;
     double alpha, dropout;
     bool rank_stabilized;
     bool all_linear; // every projection is a target
     module_set targets, exclusions;
+    module_set saved;      // modules_to_save: these are trained whole
+    bool keeps_tying;      // ensure_weight_tying, where it has an effect on a tied model
+    adapter_naming naming; // in the three sets
+    bool base_on_hub;      // so that its name may end in @REVISION
 } adapter_config;
 
 // `targets` is "all-linear", names between commas, or a regular expression; no names at all mean
@@ -47,5 +63,17 @@ bool adapter_targets(adapter_config *self, const char *weight_name, bool is_proj
 // Fails if any of those answers could not be found.
 bool adapter_check_targets(const adapter_config *self, osp_error *error);
 
-// The name in PEFT's file of that weight's factor 'A' or 'B'.
-void adapter_tensor_name(char name[ADAPTER_NAME_BYTES], const char *weight_name, char factor);
+// Whether a parameter belongs to one of the modules_to_save.
+bool adapter_saves(adapter_config *self, const char *parameter_name);
+
+// The naming that a tensor of an adapter's file has.
+adapter_naming adapter_naming_of(const char *tensor_name);
+// Adds a parameter's module, by its whole name.
+void adapter_list_module(module_set *set, adapter_naming naming, const char *parameter_name);
+// Takes over the two sets, which then leave nothing to exclude.
+bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,
+                             module_set saved, osp_error *error);
+// The name in PEFT's file of a parameter. `part` is "", or what PEFT puts inside the parameter's
+// module, such as ".lora_A" or ".base_layer".
+adapter_name adapter_tensor_name(adapter_naming naming, const char *parameter_name,
+                                 const char *part);

@@ -1,5 +1,6 @@
 #include "formats/model_folder.h"
 
+#include "base/fields.h"
 #include "formats/weight_file.h"
 #include "io/files.h"
 
@@ -117,6 +118,19 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
     json_object_put(*config);
     *config = NULL;
     return false;
+}
+
+bool model_named_weights(json_object *config, const char **name, osp_error *error) {
+    const char *key = "transformers_weights";
+    const fields settings = fields_begin(config, error);
+    *name = fields_text(&settings, key, NULL);
+    while (*name && !strncmp(*name, "./", 2))
+        *name += 2;
+    if (*name && !(path_stays_inside(*name) && (path_has_suffix(*name, ".safetensors") ||
+                                                path_has_suffix(*name, ".safetensors.index.json"))))
+        fields_reject(&settings, key, OSP_ERROR_INPUT,
+                      "it must name a safetensors file, or an index of them, inside the folder");
+    return fields_ok(&settings) || FAIL_WITHIN(error, "config.json");
 }
 
 static bool add_shard(const char *path, const buffer *shard, buffer *names, osp_error *error) {

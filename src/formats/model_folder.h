@@ -14,6 +14,8 @@ extern const char *const model_companions[];
 // them.
 enum { WEIGHT_FORMATS = 2 };
 extern const char *const model_weight_names[WEIGHT_FORMATS];
+// The file that a config's transformers_weights puts in their place; or NULL. The config owns it.
+bool model_named_weights(json_object *config, const char **name, osp_error *error);
 // Appends the names of the shards that an index lists, each once and ended by a NUL.
 bool model_index_shards(const char *path, buffer *names, osp_error *error);
 

@@ -47,4 +47,5 @@ typedef struct {
     int file;       // index among the model's weight files
     int64_t offset; // in the file; it can be odd, whatever the type
     bool strided;   // its rows do not simply follow one another
+    bool used;      // see weights_mark_used
 } stored_tensor;

@@ -6,12 +6,20 @@
 #include "io/files.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdlib.h>
 
+enum { NAMED_TENSORS = 5 }; // in a message
+
+typedef struct {
+    char *path; // owned
+    struct stat status;
+} listed_file;
+
 struct weights {
     tensor_list list; // once all files are read, in the order of the names without wrappers
-    buffer paths;     // char *, owned
+    buffer files;     // listed_file
     path_text origin; // the folder or the one file, for messages
 };
 
@@ -45,15 +53,20 @@ static bool add_file(weights *index, const char *path, osp_error *error) {
     // Else each small read would pull megabytes of weights into the page cache.
     (void)posix_fadvise(fileno(file.stream), 0, 0, POSIX_FADV_RANDOM);
     int64_t first = weights_count(index);
-    bool ok = path_has_suffix(path, ".bin") ? torch_file_read(&file, &index->list, error)
-                                            : safetensors_read(&file, &index->list, error);
+    struct stat status;
+    bool ok =
+        (!fstat(fileno(file.stream), &status) || FAIL_SYSTEM(error, "cannot examine %s", path)) &&
+        (path_has_suffix(path, ".bin") ? torch_file_read(&file, &index->list, error)
+                                       : safetensors_read(&file, &index->list, error));
     fclose(file.stream);
     if (!ok)
         return false;
     for (int64_t i = first; i < weights_count(index); i++)
         BUFFER_ITEMS(&index->list.tensors, stored_tensor)[i].file = weights_file_count(index);
-    char **slot = buffer_extend(&index->paths, sizeof *slot);
-    return (slot && (*slot = strdup(path))) || FAIL_MEMORY(error);
+    listed_file *slot = buffer_extend(&index->files, sizeof *slot);
+    if (slot)
+        *slot = (listed_file){strdup(path), status};
+    return (slot && slot->path) || FAIL_MEMORY(error);
 }
 
 static bool add_shards(weights *index, const char *folder, const char *listing, osp_error *error) {
@@ -66,27 +79,34 @@ static bool add_shards(weights *index, const char *folder, const char *listing, 
     return ok;
 }
 
+// Adds nothing if the file is absent.
+static bool add_named(weights *index, const char *folder, const char *name, osp_error *error) {
+    path_text path = path_join(folder, name);
+    return !path_exists(path.text) ||
+           (path_has_suffix(name, ".index.json") ? add_shards(index, folder, path.text, error)
+                                                 : add_file(index, path.text, error));
+}
+
 static bool add_folder(weights *index, const char *folder, osp_error *error) {
-    for (int format = 0; format < WEIGHT_FORMATS; format++) {
-        path_text whole = path_join(folder, model_weight_names[format]);
-        path_text listing = path_format("%s.index.json", whole.text);
-        if (path_exists(whole.text))
-            return add_file(index, whole.text, error);
-        if (path_exists(listing.text))
-            return add_shards(index, folder, listing.text, error);
+    for (int i = 0; i < 2 * WEIGHT_FORMATS; i++) {
+        path_text name = path_format("%s%s", model_weight_names[i / 2], i % 2 ? ".index.json" : "");
+        if (path_exists(path_join(folder, name.text).text))
+            return add_named(index, folder, name.text, error);
     }
     return model_folder_refuse_stray_weights(folder, error);
 }
 
-static weights *open_with(bool (*add)(weights *, const char *, osp_error *), const char *origin,
-                          osp_error *error) {
+static weights *begin(const char *origin, osp_error *error) {
     weights *index = calloc(1, sizeof *index);
-    if (!index) {
+    if (index)
+        index->origin = path_format("%s", origin);
+    else
         (void)FAIL_MEMORY(error);
-        return NULL;
-    }
-    index->origin = path_format("%s", origin);
-    if (!add(index, origin, error)) {
+    return index;
+}
+
+static weights *finish(weights *index, bool added) {
+    if (!added) {
         weights_close(index);
         return NULL;
     }
@@ -100,19 +120,26 @@ static weights *open_with(bool (*add)(weights *, const char *, osp_error *), con
 }
 
 weights *weights_open_folder(const char *folder, osp_error *error) {
-    return open_with(add_folder, folder, error);
+    weights *index = begin(folder, error);
+    return finish(index, index && add_folder(index, folder, error));
+}
+
+weights *weights_open_named(const char *folder, const char *name, osp_error *error) {
+    weights *index = begin(folder, error);
+    return finish(index, index && add_named(index, folder, name, error));
 }
 
 weights *weights_open_file(const char *path, osp_error *error) {
-    return open_with(add_file, path, error);
+    weights *index = begin(path, error);
+    return finish(index, index && add_file(index, path, error));
 }
 
 void weights_close(weights *index) {
     if (!index)
         return;
     for (int file = 0; file < weights_file_count(index); file++)
-        free(BUFFER_ITEMS(&index->paths, char *)[file]);
-    buffer_free(&index->paths);
+        free(BUFFER_ITEMS(&index->files, listed_file)[file].path);
+    buffer_free(&index->files);
     buffer_free(&index->list.tensors);
     buffer_free(&index->list.names);
     free(index);
@@ -121,18 +148,22 @@ void weights_close(weights *index) {
 int64_t weights_memory_bytes(const weights *index) {
     const tensor_list *list = &index->list;
     size_t bytes =
-        sizeof *index + index->paths.capacity + list->tensors.capacity + list->names.capacity;
+        sizeof *index + index->files.capacity + list->tensors.capacity + list->names.capacity;
     for (int file = 0; file < weights_file_count(index); file++)
         bytes += strlen(weights_file_path(index, file)) + 1;
     return (int64_t)bytes;
 }
 
 int weights_file_count(const weights *index) {
-    return (int)BUFFER_COUNT(&index->paths, char *);
+    return (int)BUFFER_COUNT(&index->files, listed_file);
 }
 
 const char *weights_file_path(const weights *index, int file) {
-    return BUFFER_ITEMS(&index->paths, char *)[file];
+    return BUFFER_ITEMS(&index->files, listed_file)[file].path;
+}
+
+const struct stat *weights_file_status(const weights *index, int file) {
+    return &BUFFER_ITEMS(&index->files, listed_file)[file].status;
 }
 
 int64_t weights_count(const weights *index) {
@@ -162,9 +193,13 @@ static int match(const weights *index, const char *name, const stored_tensor *fo
     return matches;
 }
 
-bool weights_has(const weights *index, const char *name) {
+const stored_tensor *weights_first(const weights *index, const char *name) {
     const stored_tensor *found[2];
-    return match(index, name, found) > 0;
+    return match(index, name, found) ? found[0] : NULL;
+}
+
+bool weights_has(const weights *index, const char *name) {
+    return weights_first(index, name);
 }
 
 typedef struct {
@@ -225,4 +260,32 @@ const stored_tensor *weights_find(const weights *index, const char *name, int64_
                                   int64_t columns, bool vector, osp_error *error) {
     tensor_form form = {name, STORED_OTHER, vector ? 1 : 2, rows, columns};
     return weights_find_form(index, &form, error);
+}
+
+void weights_mark_used(weights *index, const stored_tensor *tensor) {
+    BUFFER_ITEMS(&index->list.tensors, stored_tensor)[tensor - weights_at(index, 0)].used = true;
+}
+
+int64_t weights_mark_matching(weights *index, const char *pattern) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < weights_count(index); i++)
+        if (!fnmatch(pattern, weights_at(index, i)->form.name, 0)) {
+            weights_mark_used(index, weights_at(index, i));
+            count++;
+        }
+    return count;
+}
+
+int64_t weights_mark_vision(weights *index) {
+    return weights_mark_matching(index, "*vision_tower.*") +
+           weights_mark_matching(index, "*multi_modal_projector.*");
+}
+
+void weights_name_unused(const weights *index, buffer *text) {
+    int64_t count = 0;
+    for (int64_t i = 0; i < weights_count(index); i++)
+        if (!weights_at(index, i)->used && count++ < NAMED_TENSORS)
+            buffer_format(text, "%s%.120s", count > 1 ? ", " : "", weights_at(index, i)->form.name);
+    if (count > NAMED_TENSORS)
+        buffer_format(text, " and %" PRId64 " more", count - NAMED_TENSORS);
 }

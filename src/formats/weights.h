@@ -1,14 +1,18 @@
 // Where each tensor of a model lies on disk. Only the files' headers are read.
 #pragma once
 
-#include "base/error.h"
+#include "base/buffer.h"
 #include "formats/tensor.h"
+
+#include <sys/stat.h>
 
 typedef struct weights weights;
 
 // Takes model.safetensors, its shards, pytorch_model.bin or its shards, in that order. A folder
 // that holds no weights of any kind gives an index of no files.
 weights *weights_open_folder(const char *folder, osp_error *error);
+// The same for one file of the folder, which may be an index of shards.
+weights *weights_open_named(const char *folder, const char *name, osp_error *error);
 // One safetensors file, or a torch.save file if its name ends in ".bin".
 weights *weights_open_file(const char *path, osp_error *error);
 void weights_close(weights *index);
@@ -16,6 +20,8 @@ int64_t weights_memory_bytes(const weights *index);
 
 int weights_file_count(const weights *index);
 const char *weights_file_path(const weights *index, int file);
+const struct stat *weights_file_status(const weights *index,
+                                       int file); // before its header was read
 
 // All tensors, in no useful order.
 int64_t weights_count(const weights *index);
@@ -25,9 +31,18 @@ const stored_tensor *weights_at(const weights *index, int64_t position);
 // sides, such as "model.", "transformer.", "module." and "base_model.", but never choose between
 // two.
 bool weights_has(const weights *index, const char *name);
+const stored_tensor *weights_first(const weights *index, const char *name); // unchecked; or NULL
 // A parameter: contiguous, of this shape, and with a type that is a dtype. A vector has one row.
 const stored_tensor *weights_find(const weights *index, const char *name, int64_t rows,
                                   int64_t columns, bool vector, osp_error *error);
 // A contiguous tensor of exactly this form, of any type.
 const stored_tensor *weights_find_form(const weights *index, const tensor_form *form,
                                        osp_error *error);
+
+void weights_mark_used(weights *index, const stored_tensor *tensor);
+// Marks the tensors whose names fit an fnmatch pattern, and returns how many they are.
+int64_t weights_mark_matching(weights *index, const char *pattern);
+// The same for the parts of a multimodal model that text does not pass through.
+int64_t weights_mark_vision(weights *index);
+// Appends "a, b and 7 more" for the tensors that were not marked; nothing if there are none.
+void weights_name_unused(const weights *index, buffer *text);
