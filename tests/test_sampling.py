@@ -22,6 +22,12 @@ SETTINGS = [
     {"do_sample": True, "top_k": 0, "top_p": 0.3, "temperature": 1.5},
     {"do_sample": True, "top_k": 7, "top_p": 0.8, "temperature": 0.7, "repetition_penalty": 1.3},
     {"do_sample": True, "top_k": 3, "min_new_tokens": 4, "repetition_penalty": 0.6},
+    {"do_sample": True, "top_k": 0, "min_p": 0.05},
+    {"do_sample": True, "top_k": 200, "typical_p": 0.3},
+    {"do_sample": True, "top_k": 0, "epsilon_cutoff": 0.01},
+    {"do_sample": True, "top_k": 0, "eta_cutoff": 0.05, "temperature": 1.2},
+    {"do_sample": True, "typical_p": 0.2, "epsilon_cutoff": 0.9},
+    {"do_sample": True, "temperature": 2.0, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.7},
 ]
 PROMPT_TOKENS, NEW_TOKENS = 2, 3
 

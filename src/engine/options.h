@@ -5,7 +5,12 @@
 #include "generate/stop_text.h"
 #include "train/recipe.h"
 
-enum { OPTION_LIMIT = 96, OPTION_PATH_BYTES = 4096, OPTION_CONFIG_BYTES = 16384 };
+enum {
+    OPTION_LIMIT = 96,
+    OPTION_KEYS_BYTES = 512,
+    OPTION_PATH_BYTES = 4096,
+    OPTION_CONFIG_BYTES = 16384
+};
 
 typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;
 typedef enum { SAVE_STEPS, SAVE_EPOCH, SAVE_NO } save_strategy;
@@ -33,6 +38,9 @@ struct osp_options {
     int64_t max_new_tokens, min_new_tokens, top_k; // *
     double temperature, top_p, repetition_penalty; // *
     bool ignore_eos;                               // *
+    int64_t no_repeat_ngram_size;                  // *
+    double min_p;                                  // *
+    char ignore_generation_keys[OPTION_KEYS_BYTES];
     bool continue_final_message;
 
     // * These make the recipe.

@@ -230,15 +230,10 @@ bool engine_check_same_inference(osp_engine *self, osp_error *error) {
 }
 
 static uint64_t hash_choosing(const generation *job) {
-    const sampling *how = &job->sampling;
-    const double reals[] = {how->temperature, how->top_p, how->repetition_penalty};
-    const int64_t counts[] = {how->max_new_tokens, how->min_new_tokens, how->top_k, how->ignore_eos,
-                              job->guess};
-    uint64_t hash = XXH3_64bits_withSeed(reals, sizeof reals, job->seed);
-    hash = XXH3_64bits_withSeed(counts, sizeof counts, hash);
+    uint64_t hash = random_derive(job->seed, job->guess);
     for (int i = 0; i < job->stops->count; i++)
         hash = random_derive(hash, hash_text(job->stops->strings[i]));
-    return XXH3_64bits_withSeed(how->eos_ids, (size_t)how->eos_count * sizeof *how->eos_ids, hash);
+    return sampling_hash(&job->sampling, hash);
 }
 
 // Every rank chooses tokens and spells them out, from the files of its own host.

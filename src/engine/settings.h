@@ -26,7 +26,8 @@ typedef struct {
 bool settings_resolve(settings *self, const osp_options *options, settings_purpose purpose,
                       const osp_observer *observer, osp_error *error);
 
-// Options over generation_config.json over config.json. Either file may be NULL.
+// Options over generation_config.json over config.json. Either file may be NULL, and `self` borrows
+// its lists from them. A key that would change the tokens, and that is not applied, is an error.
 bool settings_resolve_sampling(sampling *self, const osp_options *options,
                                json_object *generation_config, json_object *model_config,
                                const osp_observer *observer, osp_error *error);

@@ -41,13 +41,15 @@ workload generation_workload(const generation *job, const architecture *shape) {
     const prompts *all = job->prompts;
     int64_t new_tokens = most_new_tokens(job, shape);
     int64_t longest = max64(min64(all->longest + new_tokens, shape->context), 1);
+    if (job->sampling.max_length)
+        longest = min64(longest, job->sampling.max_length);
     scheduler none = {.job = job}, one = {.job = job, .seat_count = 1};
     carve(&none, shape, longest);
     carve(&one, shape, longest);
     int64_t text_bytes = new_tokens * COMPLETION_BYTES_PER_TOKEN;
     return (workload){.kind = JOB_GENERATE,
                       .rows = max64(all->count, 1),
-                      .tokens = all->tokens,
+                      .tokens = min64(all->tokens, all->count * longest),
                       .longest = longest,
                       .steps = new_tokens,
                       .guesses = job->guess ? GUESS_LIMIT : 0,
@@ -69,11 +71,25 @@ static void add_sequence(scheduler *self, seat *row) {
     self->counts->guesses += row->guessed;
 }
 
-static void describe_refusal(const scheduler *self, prompt_head head, osp_error *problem) {
+static bool fills_max_length(const generation *job, int64_t prompt_tokens) {
+    return sampling_most_new_tokens(&job->sampling, prompt_tokens) < 1;
+}
+
+static void describe_max_length(const generation *job, int64_t prompt_tokens, osp_error *problem) {
     error_set(problem, OSP_ERROR_INPUT,
-              "%s:%lld: the prompt has %lld tokens, and the model's context holds %lld",
-              self->job->source, (long long)head.line, (long long)head.tokens,
-              (long long)self->model->shape.context);
+              "a prompt has %lld tokens, and the model's max_length ends a row at %lld; give "
+              "--max-new-tokens",
+              (long long)prompt_tokens, (long long)job->sampling.max_length);
+}
+
+static void describe_refusal(const scheduler *self, prompt_head head, osp_error *problem) {
+    if (head.tokens > self->model->shape.context)
+        error_set(problem, OSP_ERROR_INPUT,
+                  "the prompt has %lld tokens, and the model's context holds %lld",
+                  (long long)head.tokens, (long long)self->model->shape.context);
+    else
+        describe_max_length(self->job, head.tokens, problem);
+    error_prefix(problem, "%s:%lld", self->job->source, (long long)head.line);
 }
 
 static bool admit(scheduler *self, seat *row, osp_error *error) {
@@ -83,24 +99,24 @@ static bool admit(scheduler *self, seat *row, osp_error *error) {
     prompt_head head;
     if (!prompts_read_head(job->prompts, index, &head, error))
         return false;
-    if (head.tokens > context) {
+    if (head.tokens > context || fills_max_length(job, head.tokens)) {
         result->finish = FINISH_ERROR;
         return true;
     }
     if (!prompts_read_ids(job->prompts, index, row->ids, head.tokens, error))
         return false;
+    int64_t most_new = sampling_most_new_tokens(&job->sampling, head.tokens);
     // The last new token is never run, so it needs no position.
-    *row =
-        (seat){.result = result,
-               .ids = row->ids,
-               .known = (int32_t)head.tokens,
-               .most_known = (int32_t)min64(head.tokens + most_new_tokens(job, &self->model->shape),
-                                            max64(context, head.tokens + 1)),
-               .text_guess = -1,
-               .random_key = random_derive(job->seed, head.random_key),
-               .cached = row->cached,
-               .drafted = row->drafted,
-               .draftable = job->draft && row - self->seats < job->draft->geometry.batch};
+    *row = (seat){.result = result,
+                  .ids = row->ids,
+                  .known = (int32_t)head.tokens,
+                  .most_known =
+                      (int32_t)min64(head.tokens + most_new, max64(context, head.tokens + 1)),
+                  .text_guess = -1,
+                  .random_key = random_derive(job->seed, head.random_key),
+                  .cached = row->cached,
+                  .drafted = row->drafted,
+                  .draftable = job->draft && row - self->seats < job->draft->geometry.batch};
     for (int32_t i = 0; job->draft && row->draftable && i < row->known; i++)
         row->draftable = row->ids[i] < job->draft->shape.vocabulary;
     if (job->tokenizer)
@@ -166,7 +182,12 @@ static bool choose_token(scheduler *self, seat *row, int64_t logit_row, osp_erro
     row->ids[row->known++] = choice.token;
     self->counts->new_tokens++;
     bool ends = sampling_ends_row(&job->sampling, choice.token);
-    completion_add(result, choice, job->tokenizer, job->stops);
+    if (job->sampling.stop_strings && !ends) {
+        ends = stop_text_ends_row(&self->stops, job->tokenizer, row->ids, row->known, &self->line);
+        if (!buffer_check(&self->line, error))
+            return false;
+    }
+    completion_add(result, choice, job->tokenizer, &self->stops);
     if (ends || row->known == row->most_known)
         completion_finish(result, ends ? FINISH_STOP : FINISH_LENGTH, job->tokenizer);
     return true;
@@ -281,6 +302,18 @@ static bool run(scheduler *self, osp_error *error) {
     return true;
 }
 
+static bool gather_stops(const generation *job, stop_strings *stops, osp_error *error) {
+    json_object *listed = job->sampling.stop_strings;
+    *stops = listed ? (stop_strings){.count = (int)sampling_list_count(listed)} : *job->stops;
+    for (int i = 0; listed && i < stops->count; i++)
+        snprintf(stops->strings[i], STOP_STRING_BYTES, "%s",
+                 json_object_get_string(sampling_list_item(listed, i)));
+    return !listed || job->tokenizer ||
+           FAIL(error, OSP_ERROR_INPUT,
+                "the model's stop_strings need a tokenizer, and it has none; give --tokenizer, or "
+                "--ignore-generation-keys stop_strings");
+}
+
 bool generate(model *placed, kv_cache *cache, const generation *job, generation_counts *counts,
               osp_error *error) {
     scheduler self = {.model = placed,
@@ -290,7 +323,8 @@ bool generate(model *placed, kv_cache *cache, const generation *job, generation_
                       .seat_count = min64(placed->geometry.batch, job->prompts->count),
                       .decode_seconds = model_token_seconds(placed)};
     carve(&self, &placed->shape, placed->job.longest);
-    if (!arena_map(&self.memory, self.memory.used_bytes, error))
+    if (!gather_stops(job, &self.stops, error) ||
+        !arena_map(&self.memory, self.memory.used_bytes, error))
         return false;
     carve(&self, &placed->shape, placed->job.longest);
     bool done = run(&self, error);
@@ -300,8 +334,14 @@ bool generate(model *placed, kv_cache *cache, const generation *job, generation_
         buffer_free(&self.results[i].text);
     buffer_free(&self.line);
     arena_unmap(&self.memory);
-    if (!done || !job->prompts->too_long)
-        return done;
+    if (!done)
+        return false;
+    if (!job->prompts->too_long) {
+        if (!fills_max_length(job, job->prompts->longest))
+            return true;
+        describe_max_length(job, job->prompts->longest, error);
+        return false;
+    }
     describe_refusal(&self, job->prompts->first_too_long, error);
     if (job->prompts->too_long > 1)
         error_prefix(error, "%lld prompts are too long; the first",

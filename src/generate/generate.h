@@ -33,7 +33,8 @@ typedef struct {
     double decode_seconds;
 } generation_counts;
 
-// The model is placed for that workload or a larger one. A prompt longer than the context gets a
-// row with an error; the others are finished before the call fails.
+// The model is placed for that workload or a larger one. A prompt longer than the context, or that
+// leaves no room under max_length, gets a row with an error; the others are finished before the
+// call fails.
 bool generate(model *placed, kv_cache *cache, const generation *job, generation_counts *counts,
               osp_error *error);

@@ -1,13 +1,16 @@
-// Top-k and top-p each come down to a lowest score that stays. It is found a byte at a time, from
-// histograms of the scores' bits, so the vocabulary is never sorted.
+// Top-k, top-p and typical-p each come down to a lowest score that stays. It is found a byte at a
+// time, from histograms of the scores' bits, so the vocabulary is never sorted.
 #include "generate/sampling.h"
 
 #include "base/number.h"
 #include "base/random.h"
+#include "base/sizes.h"
 #include "generate/logits.h"
+#include "generate/penalties.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <xxhash.h>
 
 typedef struct {
     uint32_t order; // rises with the score
@@ -32,29 +35,46 @@ static entrants carve(void *scratch, int64_t count) {
     return (entrants){count, (int32_t *)(scores + 2 * count), scores, scores + count, spare};
 }
 
+// Of ids, of strings, or of lists of them.
+static uint64_t hash_list(json_object *list, uint64_t hash) {
+    if (json_object_is_type(list, json_type_string))
+        return XXH3_64bits_withSeed(json_object_get_string(list),
+                                    (size_t)json_object_get_string_len(list), hash);
+    if (!json_object_is_type(list, json_type_array))
+        return random_derive(hash, list ? (uint64_t)json_object_get_int64(list) : UINT64_MAX);
+    for (int64_t i = 0; i < sampling_list_count(list); i++)
+        hash = hash_list(sampling_list_item(list, i), hash);
+    return random_derive(~hash, (uint64_t)sampling_list_count(list));
+}
+
+uint64_t sampling_hash(const sampling *self, uint64_t seed) {
+    const double reals[] = {
+        self->temperature,    self->top_p,      self->typical_p,         self->min_p,
+        self->epsilon_cutoff, self->eta_cutoff, self->repetition_penalty};
+    const int64_t counts[] = {
+        self->max_new_tokens, self->min_new_tokens,       self->max_length, self->min_length,
+        self->top_k,          self->no_repeat_ngram_size, self->ignore_eos};
+    json_object *lists[] = {self->suppress_tokens,     self->begin_suppress_tokens,
+                            self->forced_bos_token_id, self->forced_eos_token_id,
+                            self->bad_words_ids,       self->stop_strings};
+    uint64_t hash = XXH3_64bits_withSeed(reals, sizeof reals, seed);
+    hash = XXH3_64bits_withSeed(counts, sizeof counts, hash);
+    for (int i = 0; i < COUNT_OF(lists); i++)
+        hash = hash_list(lists[i], hash);
+    return XXH3_64bits_withSeed(self->eos_ids, (size_t)self->eos_count * sizeof *self->eos_ids,
+                                hash);
+}
+
+int64_t sampling_most_new_tokens(const sampling *self, int64_t prompt_tokens) {
+    return self->max_length ? min64(self->max_new_tokens, self->max_length - prompt_tokens)
+                            : self->max_new_tokens;
+}
+
 bool sampling_ends_row(const sampling *self, int32_t token) {
     for (int i = 0; i < self->eos_count && !self->ignore_eos; i++)
         if (self->eos_ids[i] == token)
             return true;
     return false;
-}
-
-static bool forbids_ending(const sampling *self, const sampling_row *row) {
-    return row->new_tokens < self->min_new_tokens && !self->ignore_eos;
-}
-
-static void penalize(const sampling *self, const sampling_row *row, float *scores) {
-    const float *logits = row->logits, penalty = (float)self->repetition_penalty;
-    memcpy(scores, logits, (size_t)row->vocabulary * sizeof *scores);
-    // Starting from the logit each time penalizes a token once, however often it occurs.
-    for (int64_t i = 0; i < row->id_count && penalty != 1; i++) {
-        int32_t id = row->ids[i];
-        if (id >= 0 && id < row->vocabulary)
-            scores[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
-    }
-    for (int i = 0; i < self->eos_count && forbids_ending(self, row); i++)
-        if (self->eos_ids[i] < row->vocabulary)
-            scores[self->eos_ids[i]] = -INFINITY;
 }
 
 static uint32_t order_of(float score) {
@@ -138,17 +158,74 @@ static double keep_top_p(const entrants *tokens, double wanted) {
     return sum;
 }
 
+// Takes the weight from tokens that have less than `least`, but not from the heaviest. Returns what
+// the others weigh.
+static double keep_heavy(const entrants *tokens, double least) {
+    least = fmin(least, logits_highest(tokens->weights, tokens->count));
+    double sum = 0;
+    for (int64_t i = 0; i < tokens->count; i++) {
+        if (tokens->weights[i] < least)
+            tokens->weights[i] = 0;
+        sum += tokens->weights[i];
+    }
+    return sum;
+}
+
+// The expected score of a draw. A token with this score is as surprising as the entropy says.
+static double mean_score(const entrants *tokens) {
+    double scores = 0, sum = 0;
+    for (int64_t i = 0; i < tokens->count; i++) {
+        if (tokens->weights[i] > 0)
+            scores += (double)tokens->weights[i] * tokens->scores[i];
+        sum += tokens->weights[i];
+    }
+    return scores / sum;
+}
+
+static float typicality(float score, double mean) {
+    return (float)-fabs(score - mean);
+}
+
+// Leaves weight to the tokens nearest the mean score that weigh `wanted`. Returns what they weigh.
+static double keep_typical(const entrants *tokens, double wanted) {
+    double mean = mean_score(tokens), sum = 0;
+    for (int64_t i = 0; i < tokens->count; i++)
+        tokens->spare[i] =
+            (ranked){order_of(typicality(tokens->scores[i], mean)), tokens->weights[i]};
+    float cut = find_cut(tokens->spare, tokens->count, wanted);
+    for (int64_t i = 0; i < tokens->count; i++) {
+        if (typicality(tokens->scores[i], mean) < cut)
+            tokens->weights[i] = 0;
+        sum += tokens->weights[i];
+    }
+    return sum;
+}
+
+// In the order of transformers' warpers. The highest score weighs 1.
 static int32_t draw(const sampling *self, entrants *tokens, float highest, uint64_t key) {
     keep_top_k(tokens, self->top_k);
     double sum = logits_weigh(tokens->scores, tokens->count, highest, (float)self->temperature,
                               tokens->weights);
     if (self->top_p < 1)
         sum = keep_top_p(tokens, self->top_p * sum);
+    if (self->min_p > 0)
+        sum = keep_heavy(tokens, self->min_p);
+    if (self->typical_p < 1)
+        sum = keep_typical(tokens, self->typical_p * sum);
+    if (self->epsilon_cutoff > 0)
+        sum = keep_heavy(tokens, self->epsilon_cutoff * sum);
+    if (self->eta_cutoff > 0) {
+        double typical_weight = exp((mean_score(tokens) - highest) / self->temperature);
+        sum = keep_heavy(tokens,
+                         fmin(self->eta_cutoff * sum, sqrt(self->eta_cutoff) * typical_weight));
+    }
     double left = random_uniform(key) * sum;
     for (int64_t i = 0; i < tokens->count; i++)
         if ((left -= tokens->weights[i]) < 0)
             return tokens->ids[i];
-    return tokens->ids[logits_find(tokens->scores, highest)]; // rounding left a little over
+    // Rounding left a little over.
+    float heaviest = logits_highest(tokens->weights, tokens->count);
+    return tokens->ids[logits_find(tokens->weights, heaviest)];
 }
 
 bool sampling_choose(const sampling *self, const sampling_row *row, void *scratch,
@@ -160,13 +237,16 @@ bool sampling_choose(const sampling *self, const sampling_row *row, void *scratc
                     "overflow the compute type",
                     logits_find(row->logits, highest), isnan(highest) ? "NaN" : "infinite");
     bool samples = (float)self->temperature > 0;
-    if (samples || self->repetition_penalty != 1 || forbids_ending(self, row)) {
+    if (samples || penalties_may_apply(self, row)) {
         entrants tokens = carve(scratch, row->vocabulary);
-        penalize(self, row, tokens.scores);
+        penalties_apply(self, row, tokens.scores);
         float best = logits_highest(tokens.scores, tokens.count);
         if (!isfinite(best))
-            return FAIL(error, OSP_ERROR_USAGE,
-                        "min-new-tokens and repetition-penalty leave no token to choose");
+            return FAIL(
+                error, OSP_ERROR_USAGE,
+                "the flags and the model's generation config leave no token to choose after "
+                "%" PRId64 " tokens",
+                row->id_count);
         choice->token = samples ? draw(self, &tokens, best, row->key)
                                 : (int32_t)logits_find(tokens.scores, best);
     } else {

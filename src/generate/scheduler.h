@@ -40,6 +40,7 @@ typedef struct {
 
     float *logits;
     void *sampling_scratch;
+    stop_strings stops; // the job's, or else its model's
     buffer line;
 } scheduler;
 

@@ -23,3 +23,21 @@ stop_scan stop_text_scan(const stop_strings *stops, const char *text, size_t byt
     bool stopped = match_end <= bytes;
     return (stop_scan){.clear_bytes = stopped ? match_start : clear_bytes, .stopped = stopped};
 }
+
+bool stop_text_ends_row(const stop_strings *stops, const tokenizer *words, const int32_t *ids,
+                        int64_t count, buffer *scratch) {
+    // A token spells a byte or more, so these hold the start of any string.
+    token_decoder decoder = {0};
+    buffer_truncate(scratch, 0);
+    for (int64_t i = count > STOP_STRING_BYTES ? count - STOP_STRING_BYTES - 1 : 0; i < count - 1;
+         i++)
+        token_decoder_push(words, &decoder, ids[i], scratch);
+    const size_t before = scratch->size;
+    token_decoder_push(words, &decoder, ids[count - 1], scratch);
+    for (int i = 0; i < stops->count; i++) {
+        size_t bytes = strlen(stops->strings[i]), from = before < bytes ? 0 : before - bytes + 1;
+        if (memmem(buffer_text(scratch) + from, scratch->size - from, stops->strings[i], bytes))
+            return true;
+    }
+    return false;
+}

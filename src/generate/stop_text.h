@@ -1,8 +1,7 @@
 // Stop strings over text that arrives in pieces.
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "text/tokenizer.h"
 
 enum { STOP_STRING_LIMIT = 16, STOP_STRING_BYTES = 256 };
 
@@ -19,3 +18,9 @@ typedef struct {
 // `text` is all that earlier scans did not clear, then the new piece. If the row ends for another
 // reason, what was held back is ordinary text.
 stop_scan stop_text_scan(const stop_strings *stops, const char *text, size_t bytes);
+
+// Whether a stop string ends within the last of a row's ids. This is transformers' rule, by which
+// the prompt's text and that of special tokens count too. The caller checks `scratch` for lack of
+// memory.
+bool stop_text_ends_row(const stop_strings *stops, const tokenizer *words, const int32_t *ids,
+                        int64_t count, buffer *scratch);

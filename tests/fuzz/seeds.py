@@ -244,7 +244,8 @@ LLAMA = {
     "max_position_embeddings": 64,
     "tie_word_embeddings": True,
 }
-GENERATION = {"do_sample": True, "temperature": 0.5, "top_k": 3, "top_p": 0.9, "num_beams": 2}
+GENERATION = {"do_sample": True, "temperature": 0.5, "top_k": 3, "top_p": 0.9, "num_beams": 1}
+GENERATION |= {"suppress_tokens": [2], "bad_words_ids": [[3, 4]], "stop_strings": ["ab"]}
 GENERATION |= {"eos_token_id": [1], "max_new_tokens": 5, "min_new_tokens": 1}
 
 

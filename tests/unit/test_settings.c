@@ -242,11 +242,12 @@ static void flags_overrule_generation_defaults(void **state) {
                         "\"eos_token_id\": [5, 7], \"num_beams\": 4, \"typical_p\": 1.0}";
     sampling found = sampling_for(self, "", "null");
     assert_true(!found.temperature && found.max_new_tokens == 256 && sampling_ends_row(&found, 2));
-    found = sampling_for(self, "top-p=0.5", model);
+    found = sampling_for(self, "top-p=0.5 ignore-generation-keys=num_beams", model);
     assert_true(found.temperature == 0.6 && found.top_p == 0.5 && found.top_k == 50);
     assert_true(sampling_ends_row(&found, 7) && !sampling_ends_row(&found, 2));
-    assert_string_equal(self->notices, "generation_config.json: not applied: num_beams\n");
-    found = sampling_for(self, "temperature=0 ignore-eos=true", model);
+    assert_string_equal(self->notices, "");
+    found =
+        sampling_for(self, "temperature=0 ignore-eos=true ignore-generation-keys=num_beams", model);
     assert_true(!found.temperature && !sampling_ends_row(&found, 7));
     found = sampling_for(self, "top-k=5", "{\"temperature\": 0.6}");
     assert_true(!found.temperature);
