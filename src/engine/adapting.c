@@ -5,23 +5,43 @@
 #include "formats/weights.h"
 
 #include <stdlib.h>
+#include <strings.h>
+
+// A hub repository's weights often have its adapter merged in already, so there transformers
+// applies the adapter to the base that it names.
+static bool go_to_base(osp_engine *self, const osp_observer *observer, osp_error *error) {
+    path_text base, repository = path_format("%s", self->name.data);
+    if (!adapter_read_base(self->folder.text, &base, error))
+        return false;
+    size_t bytes = strcspn(repository.text, "@");
+    if (!*base.text ||
+        (bytes == strcspn(base.text, "@") && !strncasecmp(base.text, repository.text, bytes)))
+        return true;
+    notify(observer, "the adapter in %s names %s as its base, so the weights are that model's",
+           repository.text, base.text);
+    buffer_truncate(&self->name, 0);
+    buffer_append_text(&self->name, base.text);
+    return buffer_check(&self->name, error) &&
+           (hub_resolve(base.text, HUB_WITHOUT_WEIGHTS, &self->observer, &self->folder, error) ||
+            FAIL_WITHIN(error, "the base of the adapter in %s", repository.text));
+}
 
 bool engine_find_adapter(osp_engine *self, osp_error *error) {
-    const char *folder = self->folder.text, *given = self->options.adapter;
+    const char *name = self->name.data, *given = self->options.adapter;
     if (*given && !hub_resolve(given, HUB_ADAPTER, &self->observer, &self->adapter_folder, error))
         return false;
-    // In a hub repository, weights beside an adapter are not what transformers applies it to.
-    if (engine_is_from_hub(self) || !path_exists(path_join(folder, ADAPTER_CONFIG_FILE).text))
+    const char *folder = self->folder.text;
+    if (!path_exists(path_join(folder, ADAPTER_CONFIG_FILE).text) ||
+        !path_exists(path_join(folder, "config.json").text))
         return true;
     const osp_observer *observer = self->is_draft ? NULL : &self->observer;
     if (!*given) {
         self->adapter_folder = self->folder;
-        notify(observer, "%s also holds an adapter, which is applied, as transformers does",
-               folder);
+        notify(observer, "%s also holds an adapter, which is applied, as transformers does", name);
     } else if (!path_is_same(self->adapter_folder.text, folder)) {
-        notify(observer, "--adapter takes the place of the adapter in %s", folder);
+        notify(observer, "--adapter takes the place of the adapter in %s", name);
     }
-    return true;
+    return !engine_is_from_hub(self) || go_to_base(self, observer, error);
 }
 
 static adapter_naming own_naming(const osp_engine *self) {

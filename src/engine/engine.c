@@ -18,6 +18,7 @@ const char *osp_version(void) {
 
 static bool open_model(osp_engine *self, osp_error *error) {
     if (!hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, &self->observer, &self->folder, error) ||
+        !engine_find_adapter(self, error) ||
         !(self->store = store_open(self->io, self->device, self->spill_folder.text, error)))
         return false;
     // A folder with only a tokenizer can still tokenize.
@@ -30,7 +31,7 @@ static bool open_model(osp_engine *self, osp_error *error) {
     if (!architecture_read(&shape, self->config, error))
         return FAIL_WITHIN(error, "%s", path_join(self->folder.text, "config.json").text);
     return model_open(&self->model, &shape, self->store, self->device, error) &&
-           engine_find_adapter(self, error) && engine_find_text(self, error);
+           engine_find_text(self, error);
 }
 
 static bool open_device(osp_engine *self, osp_error *error) {

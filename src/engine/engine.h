@@ -135,6 +135,7 @@ bool engine_untie(osp_engine *self, osp_error *error);
 
 // ---- adapting.c
 
+// That of --adapter, or one beside the model, whose base may then become the model.
 bool engine_find_adapter(osp_engine *self, osp_error *error);
 bool engine_bind_adapter(osp_engine *self, osp_error *error);
 // Adds the factors of a new self->adapter to the weights that it targets.

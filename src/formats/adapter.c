@@ -1,7 +1,6 @@
 #include "formats/adapter.h"
 
 #include "base/fields.h"
-#include "base/path.h"
 #include "base/sizes.h"
 
 #include <math.h>
@@ -250,6 +249,19 @@ bool adapter_config_read(adapter_config *self, const char *folder, const char *f
                     (read_object(self, object, error) || FAIL_WITHIN(error, "%s", path.text));
     json_object_put(object);
     return finish(self, ok, family, error);
+}
+
+bool adapter_read_base(const char *folder, path_text *base, osp_error *error) {
+    path_text path = path_join(folder, ADAPTER_CONFIG_FILE);
+    json_object *object = NULL;
+    if (!json_read_file(path.text, &object, error))
+        return false;
+    const fields config = fields_begin(object, error);
+    const char *name = fields_text(&config, "base_model_name_or_path", "");
+    const char *revision = fields_text(&config, "revision", "");
+    *base = path_format("%s%s%s", name, *name && *revision ? "@" : "", *name ? revision : "");
+    json_object_put(object);
+    return fields_ok(&config) || FAIL_WITHIN(error, "%s", path.text);
 }
 
 void adapter_config_free(adapter_config *self) {

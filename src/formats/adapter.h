@@ -4,6 +4,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/path.h"
 
 #define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
@@ -50,6 +51,8 @@ bool adapter_config_new(adapter_config *self, const char *targets, const char *f
 bool adapter_config_read(adapter_config *self, const char *folder, const char *family,
                          osp_error *error);
 void adapter_config_free(adapter_config *self);
+// The model that the adapter in `folder` was trained on, as NAME[@REVISION]; empty if unknown.
+bool adapter_read_base(const char *folder, path_text *base, osp_error *error);
 
 // Appends the text of adapter_config.json. `transposed` is for weights stored as GPT-2's are.
 bool adapter_config_format(const adapter_config *self, const char *base_model, bool transposed,
