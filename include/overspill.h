@@ -145,9 +145,23 @@ bool osp_tokenize(osp_engine *engine, const osp_rows *rows, const osp_sink *sink
 bool osp_generate(osp_engine *engine, const osp_rows *rows, const osp_sink *sink, osp_error *error);
 bool osp_evaluate(osp_engine *engine, const osp_rows *rows, osp_score *score, osp_error *error);
 
+// osp_generate into a regular file of JSON Lines. It replaces a finished file, and refuses that of
+// a run that was stopped. With `resume`, it keeps the whole rows of the same job and makes the
+// rest.
+bool osp_generate_file(osp_engine *engine, const osp_rows *rows, const char *path, bool resume,
+                       osp_error *error);
+
+// Whether a text that a person typed is better sent as a user's message than as a "prompt": the
+// model has a chat template, and the text holds none of its marks.
+bool osp_wants_chat_template(osp_engine *engine, const char *text, bool *wants, osp_error *error);
+
 // Optional, before a user is asked for a first message: finds the tokenizer, the chat template and
 // the weights that osp_generate needs for "messages", and fails as it would without them.
 bool osp_prepare_chat(osp_engine *engine, osp_error *error);
+// Optional too: refuses a budget that one turn would not fit in. Gives the most bytes of a
+// conversation worth keeping, and sets four times that aside for the caller. A turn that then fails
+// with OSP_ERROR_BUDGET has kept within the budget, and can be tried again with fewer messages.
+bool osp_plan_chat(osp_engine *engine, size_t *most_bytes, osp_error *error);
 
 // A whole training run: epochs, log, checkpoints and the export. `eval_rows` may be NULL.
 bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows,
@@ -175,6 +189,11 @@ bool osp_merge(osp_engine *engine, const char *output_dir, osp_error *error);
 // Fails if writing to `path` would create or change a file that the engine reads: one of the model,
 // the adapter, the tokenizer or the draft, or the DeepSpeed configuration. Ranks call it alone.
 bool osp_check_destination(osp_engine *engine, const char *path, osp_error *error);
+// Fails if `path` holds the rows of an unfinished osp_generate_file, or is a name that osp_fit or
+// osp_merge needs in `output_dir`, which may be NULL.
+bool osp_check_replaceable(const char *path, const char *output_dir, osp_error *error);
+// Whether both paths lead to one regular file, or would once it is made.
+bool osp_same_file(const char *path, const char *other);
 
 typedef struct {
     const char *name; // as transformers names it; valid until the engine closes

@@ -1,6 +1,8 @@
 """Notices and progress: on standard error, or else to a logger and a function."""
 
+import contextlib
 import logging
+import re
 import shutil
 import sys
 import time
@@ -10,6 +12,7 @@ from .events import Progress, Step
 
 _TERMINAL_PERIOD_SECONDS = 0.1
 _LOG_PERIOD_SECONDS = 30
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a notice may quote a model's files
 
 
 class Silent:
@@ -49,7 +52,7 @@ class Screen(Silent):
         if heading.startswith("Plan to "):
             self._plans_shown.add(heading)
         self._erase()
-        print(text, file=sys.stderr, flush=True)
+        self._write(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text) + "\n")
 
     def step(self, step: Step) -> None:
         self._loss = f", loss {step.loss:.4f}"
@@ -59,7 +62,7 @@ class Screen(Silent):
         if not self._start or self._start[0].activity != progress.activity:
             self._start, self._shown_at = (progress, now), now
             return
-        terminal = sys.stderr.isatty()
+        terminal = _stderr_is_open() and sys.stderr.isatty()
         period = _TERMINAL_PERIOD_SECONDS if terminal else _LOG_PERIOD_SECONDS
         if now - self._shown_at < period and (terminal or progress.unit != "steps"):
             return
@@ -67,7 +70,7 @@ class Screen(Silent):
         line = self._describe(progress, self._start[0], now - self._start[1])
         if terminal:
             line = f"\r{line[: shutil.get_terminal_size().columns - 1]}\033[K"
-        print(line, end="" if terminal else "\n", file=sys.stderr, flush=True)
+        self._write(line if terminal else line + "\n")
         self._drawn = terminal
 
     def finish(self) -> None:
@@ -89,5 +92,15 @@ class Screen(Silent):
 
     def _erase(self) -> None:
         if self._drawn:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
+            self._write("\r\033[K")
         self._drawn = False
+
+    def _write(self, text: str) -> None:
+        """Without a standard error, `print` would take standard output, or end the job."""
+        if _stderr_is_open():
+            with contextlib.suppress(OSError):
+                print(text, end="", file=sys.stderr, flush=True)
+
+
+def _stderr_is_open() -> bool:
+    return sys.stderr is not None and not getattr(sys.stderr, "closed", False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import queue
@@ -205,6 +206,16 @@ class Engine:
             raise
         return rows
 
+    def generate_file(
+        self, prompts: Rows, output: PathName, *, resume: bool = False, **options: Any
+    ) -> None:
+        """As `generate`, but writes the rows to a file of JSON Lines, and keeps none in memory.
+
+        The file of a run that was stopped is refused. With `resume`, its rows are kept.
+        """
+        with self._generating(Job(), prompts, options) as (engine, rows):
+            call(lib.osp_generate_file, engine, rows, _path(output), bool(resume))
+
     def stream(self, prompt: Row, **options: Any) -> Generator[str, None, None]:
         """Yields the new text of one prompt as it is made. Leaving the loop stops the work."""
         pieces: queue.SimpleQueue[str | BaseException | None] = queue.SimpleQueue()
@@ -326,6 +337,14 @@ class Engine:
         return self._session.rows(None if rows is None else json_rows(rows, "text"))
 
     def _generate(self, job: Job, prompts: Rows, options: Mapping[str, Any]) -> None:
+        with self._generating(job, prompts, options) as (engine, rows):
+            call(lib.osp_generate, engine, rows, self._session.sink())
+
+    @contextlib.contextmanager
+    def _generating(
+        self, job: Job, prompts: Rows, options: Mapping[str, Any]
+    ) -> Iterator[tuple[Any, Any]]:
+        """The handle and the rows, with `options` in force for the length of a `with` block."""
         source = (
             os.fspath(prompts) if isinstance(prompts, os.PathLike) else json_rows(prompts, "prompt")
         )
@@ -334,7 +353,7 @@ class Engine:
             try:
                 for name, value in changes:
                     call(lib.osp_set_option, engine, name, value)
-                call(lib.osp_generate, engine, self._session.rows(source), self._session.sink())
+                yield engine, self._session.rows(source)
             finally:
                 for name, _ in changes:  # fails only for a name that could not be set either
                     lib.osp_set_option(engine, name, ffi.NULL, ffi.new("osp_error *"))

@@ -79,6 +79,7 @@ struct osp_engine {
     osp_engine *draft;     // guesses for this one, within its budget
     bool is_draft;         // then the threads and the I/O queue are borrowed
     bool has_generated;
+    int64_t chat_bytes; // set aside for the caller's conversation; 0 outside a chat
     generation_counts generated;
     double checkpoint_seconds; // of the latest that a run saved
     forecast forecast;         // only in a dry run

@@ -1,9 +1,18 @@
 // Tokenizing, generating and evaluating.
 #include "base/sizes.h"
-#include "engine/engine.h"
+#include "base/streams.h"
+#include "engine/results.h"
 #include "generate/relay.h"
 
 enum { ASSUMED_EVAL_ROWS = 8, USUAL_TOKEN_BYTES = 5 };
+
+// The size of a conversation, as JSON. More would be beyond the context, or too large to tokenize.
+enum {
+    LEAST_CHAT_BYTES = 64 * 1024,
+    CHAT_BYTES_PER_TOKEN = 64,
+    BUDGET_BYTES_PER_CHAT_BYTE = 128,
+    CHAT_COPIES = 4,
+};
 
 typedef struct {
     const osp_sink *sink;
@@ -110,39 +119,147 @@ static bool run_generation(osp_engine *self, const generation *job, osp_error *e
     return done;
 }
 
-bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
-    prompts all = {0};
-    generation job = {.prompts = &all,
-                      .source = rows && rows->path ? rows->path : "prompt",
-                      .stops = &self->options.stop,
-                      .seed = (uint64_t)self->options.seed,
-                      .guess = strcmp(self->options.draft, "none") != 0,
-                      .sink = sink,
-                      .observer = &self->observer};
-    const osp_observer *told_once = self->has_generated ? NULL : &self->observer;
+// Everything but the prompts.
+static bool begin_generation(osp_engine *self, const osp_observer *told, generation *job,
+                             osp_error *error) {
+    *job = (generation){.stops = &self->options.stop,
+                        .seed = (uint64_t)self->options.seed,
+                        .guess = strcmp(self->options.draft, "none") != 0,
+                        .observer = &self->observer};
     engine_begin_job(self);
-    bool done = engine_load_model(self, SETTINGS_FOR_INFERENCE, error) &&
-                settings_resolve_sampling(&job.sampling, &self->options, self->generation_config,
-                                          self->config, told_once, error) &&
-                draft_open(self, error) && engine_read_prompts(self, rows, &all, error);
-    job.tokenizer = self->tokenizer;
+    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error) ||
+        !settings_resolve_sampling(&job->sampling, &self->options, self->generation_config,
+                                   self->config, told, error) ||
+        !draft_open(self, error))
+        return false;
     if (self->draft) {
-        job.draft = &self->draft->model;
-        job.draft_cache = &self->draft->cache;
+        job->draft = &self->draft->model;
+        job->draft_cache = &self->draft->cache;
     }
-    done = done && engine_check_same_generation(self, &job, error);
-    if (done && job.stops->count && !job.tokenizer)
-        done = FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
-                    self->folder.text);
-    done = done && place_for_generation(self, &job, error) &&
-           (self->options.dry_run || run_generation(self, &job, error));
+    return true;
+}
+
+static bool load_text_between_jobs(osp_engine *self, osp_error *error) {
+    return self->encoder || (engine_unplace(self, error) && engine_load_text(self, error));
+}
+
+// A run that goes on in `file` reads its prompts as of the day on which it began.
+static bool read_prompts(osp_engine *self, const osp_rows *rows, const results *file,
+                         generation *job, osp_error *error) {
+    if (file && !load_text_between_jobs(self, error))
+        return false;
+    if (file)
+        encoder_set_time(self->encoder, (time_t)file->job.began_at);
+    bool done = engine_read_prompts(self, rows, job->prompts, error);
+    if (file)
+        encoder_set_time(self->encoder, time(NULL));
+    job->source = rows && rows->path ? rows->path : "prompt";
+    job->tokenizer = self->tokenizer;
+    return done && engine_check_same_generation(self, job, error) &&
+           (!job->stops->count || job->tokenizer ||
+            FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
+                 self->folder.text));
+}
+
+// Such a job fails, even if all its rows are there already.
+static bool has_long_prompt(const generation *job) {
+    return job->prompts->too_long ||
+           sampling_most_new_tokens(&job->sampling, job->prompts->longest) < 1;
+}
+
+static bool run_prompts(osp_engine *self, const generation *job, results *file, osp_error *error) {
+    if (file && !results_inspect(file, job, error))
+        return false;
+    int64_t kept = file ? file->next : 0;
+    bool done = comm_most(self->comm, "kept rows", &kept, 1, error);
+    prompts_skip(job->prompts, kept);
+    bool all_kept = kept && !job->prompts->count && !has_long_prompt(job);
+    done = done && (all_kept || (place_for_generation(self, job, error) &&
+                                 (self->options.dry_run || run_generation(self, job, error))));
+    return file ? results_finish(file, done, error) : done;
+}
+
+// `file` is NULL, or what the sink writes to.
+static bool generate_rows(osp_engine *self, const osp_rows *rows, const osp_sink *sink,
+                          results *file, osp_error *error) {
+    prompts all = {0};
+    generation job;
+    bool done = begin_generation(self, self->has_generated ? NULL : &self->observer, &job, error);
+    job.prompts = &all;
+    job.sink = sink;
+    done =
+        done && read_prompts(self, rows, file, &job, error) && run_prompts(self, &job, file, error);
     prompts_close(&all);
+    return done;
+}
+
+static bool conclude_generation(osp_engine *self, bool done, osp_error *error) {
     if (engine_conclude(self, done, error))
         return true;
     // The ranks may have stopped at different places, and their KV caches have to be alike.
     if (self->comm && self->model.job.kind == JOB_GENERATE)
         (void)engine_unplace(self, &(osp_error){0});
     return false;
+}
+
+bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
+    return conclude_generation(self, generate_rows(self, rows, sink, NULL, error), error);
+}
+
+static bool check_spares_rows(const char *path, const osp_rows *rows, osp_error *error) {
+    return !rows || !rows->path ||
+           !path_leads_to(path, strcmp(rows->path, "-") ? rows->path : "/dev/stdin") ||
+           FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it holds the rows, which are only read",
+                path);
+}
+
+bool osp_generate_file(osp_engine *self, const osp_rows *rows, const char *path, bool resume,
+                       osp_error *error) {
+    if (!engine_leads(self) || self->options.dry_run)
+        return osp_generate(self, rows, &(osp_sink){0}, error);
+    reserve_standard_streams();
+    if (!check_spares_rows(path, rows, error) || !osp_check_destination(self, path, error))
+        return conclude_generation(self, false, error);
+    results file;
+    const osp_sink sink = results_sink(&file);
+    bool done = results_open(&file, self, path, resume || self->options.resume, error) &&
+                generate_rows(self, rows, &sink, &file, error);
+    results_close(&file);
+    return conclude_generation(self, done, error);
+}
+
+bool osp_wants_chat_template(osp_engine *self, const char *text, bool *wants, osp_error *error) {
+    bool done = load_text_between_jobs(self, error) &&
+                encoder_wants_template(self->encoder, text, wants, error);
+    return engine_conclude(self, done, error);
+}
+
+// The least chat has one message, of the length that a dry run assumes.
+static bool plan_chat(osp_engine *self, osp_error *error) {
+    generation job;
+    self->chat_bytes = CHAT_COPIES * (int64_t)LEAST_CHAT_BYTES;
+    if (!begin_generation(self, NULL, &job, error) || !load_text_between_jobs(self, error))
+        return false;
+    int64_t context = self->model.shape.context, tokens = min64(ASSUMED_PROMPT_TOKENS, context);
+    prompts one = {.count = 1,
+                   .tokens = tokens,
+                   .longest = tokens,
+                   .longest_bytes = USUAL_TOKEN_BYTES * tokens};
+    job.prompts = &one;
+    self->reading_bytes = engine_reading_bytes(one.longest_bytes);
+    workload least = workload_of(self, &job);
+    if (!engine_plan(self, &least, error))
+        return false;
+    int64_t slack = self->budget_bytes - self->plan.minimum_bytes;
+    self->chat_bytes +=
+        CHAT_COPIES * min64(slack / BUDGET_BYTES_PER_CHAT_BYTE, CHAT_BYTES_PER_TOKEN * context);
+    return true;
+}
+
+bool osp_plan_chat(osp_engine *self, size_t *most_bytes, osp_error *error) {
+    bool done = plan_chat(self, error);
+    *most_bytes = (size_t)self->chat_bytes / CHAT_COPIES;
+    return engine_conclude(self, done, error);
 }
 
 bool osp_prepare_chat(osp_engine *self, osp_error *error) {

@@ -9,7 +9,7 @@
 
 int64_t engine_standing_bytes(const osp_engine *self) {
     int64_t per_parameter = 3 * sizeof(parameter) + 4 * sizeof(parameter_shape);
-    return self->process_bytes + self->index_bytes +
+    return self->process_bytes + self->index_bytes + self->chat_bytes +
            self->model.shape.parameter_count * per_parameter +
            (self->tokenizer ? tokenizer_describe(self->tokenizer)->held_bytes : 0);
 }

@@ -1,4 +1,5 @@
 // Reading a job's rows within the budget, and handing them to the other ranks.
+#include "base/streams.h"
 #include "engine/engine.h"
 
 #include <malloc.h>
@@ -10,6 +11,7 @@
 #define READER_BYTES_PER_ROW_BYTE 192
 
 void engine_begin_job(osp_engine *self) {
+    reserve_standard_streams();
     self->reading_bytes = 0;
     buffer_truncate(&self->assumptions, 0);
 }
@@ -156,11 +158,20 @@ static bool assume_prompts(osp_engine *self, prompts *assumed, osp_error *error)
 
 static bool build_prompts(osp_engine *self, const osp_rows *rows, prompts *read, osp_error *error) {
     row_feed feed;
-    if (!engine_feed(self, rows, &feed, error))
+    // A chat goes on after a refusal, so it may not overstep the budget even to learn a minimum.
+    if (!engine_feed(self, rows, &feed, error) ||
+        (self->chat_bytes && !engine_limit_feed(self, &feed, error)))
         return false;
+    encoder_set_continuing(self->encoder, self->options.continue_final_message);
     prompt_source source = {&feed.rows, self->encoder, self->model.shape.context, feed.memory_bytes,
                             &self->observer};
     bool done = prompts_build(read, &source, self->io, self->spill_folder.text, error);
+    if (done && read->dropped_answers)
+        notify(&self->observer,
+               "%lld of the %lld rows end%s in the assistant's answer. The model is not shown it, "
+               "and answers the turn before; --continue-final-message would continue it",
+               (long long)read->dropped_answers, (long long)read->count,
+               read->dropped_answers == 1 ? "s" : "");
     return engine_fed(self, &feed, done, read->minimum_memory_bytes, error);
 }
 

@@ -151,7 +151,8 @@ const char *osp_plan_summary(osp_engine *engine) {
 }
 
 void engine_announce(osp_engine *self) {
-    if (!self->options.dry_run)
+    bool amid_chat = self->chat_bytes && self->has_generated;
+    if (!self->options.dry_run && !amid_chat)
         notify(&self->observer, "%s", osp_plan_summary(self));
     if (!self->mentioned_gpu && !OPTION_GIVEN(&self->options, device) && gpu_seems_present())
         notify(&self->observer, "This machine has an NVIDIA GPU. --device cuda would use it, but "

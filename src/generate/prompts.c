@@ -44,6 +44,9 @@ static bool add_prompt(prompts *self, const input_row *row, const encoded_row *e
     prompt_head head = {BUFFER_COUNT(&encoded->ids, int32_t), row->line,
                         random_derive(hash, count_repeat(repeats, hash, self->count))};
     self->count++;
+    for (int i = prompts_digest_count(self->count - 1); i < PROMPT_DIGESTS; i++)
+        self->digests[i] = random_derive(self->digests[i], hash);
+    self->dropped_answers += encoded->dropped_answer;
     self->longest_bytes = max64(self->longest_bytes, (int64_t)bytes);
     if (head.tokens <= context) {
         self->tokens += head.tokens;
@@ -99,6 +102,19 @@ bool prompts_build(prompts *self, const prompt_source *source, io_queue *queue,
 void prompts_close(prompts *self) {
     spool_close(self->records);
     self->records = NULL;
+}
+
+int prompts_digest_count(int64_t count) {
+    int digests = 0;
+    while (digests < PROMPT_DIGESTS && count >> digests)
+        digests++;
+    return digests;
+}
+
+void prompts_skip(prompts *self, int64_t count) {
+    self->first += count;
+    self->count -= count;
+    self->tokens = min64(self->tokens, self->count * self->longest);
 }
 
 static int64_t record_of(const prompts *self, int64_t index) {

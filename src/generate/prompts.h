@@ -11,6 +11,8 @@ typedef struct {
     uint64_t random_key;
 } prompt_head;
 
+enum { PROMPT_DIGESTS = 48 };
+
 typedef struct {
     spool *records;
     int64_t first, skipped; // of a rank's share: where it starts, and how many lie between two
@@ -20,6 +22,8 @@ typedef struct {
     int64_t minimum_memory_bytes; // for reading them
     int64_t too_long;             // for the context; a rank's share still counts those of all
     prompt_head first_too_long;
+    int64_t dropped_answers;          // of rows that ended in the assistant's
+    uint64_t digests[PROMPT_DIGESTS]; // of the tokens of the first 1, 2, 4, ... prompts
 } prompts;
 
 typedef struct {
@@ -33,6 +37,10 @@ typedef struct {
 bool prompts_build(prompts *self, const prompt_source *source, io_queue *queue,
                    const char *spill_folder, osp_error *error);
 void prompts_close(prompts *self);
+// How many of the digests cover no more than `count` prompts.
+int prompts_digest_count(int64_t count);
+// Leaves out the first `count`.
+void prompts_skip(prompts *self, int64_t count);
 
 bool prompts_read_head(prompts *self, int64_t index, prompt_head *head, osp_error *error);
 bool prompts_read_ids(prompts *self, int64_t index, int32_t *ids, int64_t tokens, osp_error *error);

@@ -20,7 +20,7 @@ typedef struct {
 
 prompts prompts_of_rank(const prompts *all, int rank, int ranks) {
     prompts own = *all;
-    own.first = rank;
+    own.first += rank;
     own.skipped = ranks - 1;
     own.count = share_of(all->count, rank, ranks).count;
     own.tokens = min64(all->tokens, own.count * all->longest);
