@@ -2,58 +2,46 @@
 // what is new is computed.
 #include "chat.h"
 
+#include "conversation.h"
+#include "editor.h"
 #include "fail.h"
 #include "signals.h"
 
-#include <editline/readline.h>
-#include <json.h>
-#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+static const char blanks[] = " \t\n";
+static const char help[] =
+    "/clear   forget the conversation, but for the system message\n"
+    "/exit    end the chat; so does Ctrl-D\n"
+    "/help    show this\n"
+    "Ctrl-C stops a reply, or drops the message being typed. Up and Down recall earlier messages.\n"
+    "A paste is one message. Any other line goes to the model, even if it starts with a slash.";
 
 typedef struct {
     osp_engine *engine;
     display *screen;
     output *replies;
-    bool typed; // at a terminal
-    json_object *row, *messages;
-    size_t first_turn; // after the system message
+    input keys;
+    editor *editor; // NULL without a terminal
+    conversation talk;
+    message text; // the user's, and then the reply to it
 
-    bool asked;
-    FILE *reply;
-    bool too_long, cut_short, forgot;
+    const char *row; // until the library has taken it
+    bool past_context, cut_short;
 } chat;
 
 static void say(chat *self, const char *text) {
     display_say(self->screen, "", text);
 }
 
-static bool add_message(chat *self, const char *role, const char *content, osp_error *error) {
-    json_object *message = json_object_new_object();
-    return (message && !json_object_array_add(self->messages, message) &&
-            !json_object_object_add(message, "role", json_object_new_string(role)) &&
-            !json_object_object_add(message, "content", json_object_new_string(content))) ||
-           FAIL_MEMORY(error);
-}
-
-static size_t message_count(const chat *self) {
-    return json_object_array_length(self->messages) - self->first_turn;
-}
-
-static void forget_oldest(chat *self, size_t count) {
-    if (count)
-        json_object_array_del_idx(self->messages, self->first_turn, count);
-}
-
-static void forget_latest(chat *self) {
-    json_object_array_del_idx(self->messages, json_object_array_length(self->messages) - 1, 1);
-}
+// ---- One turn
 
 static bool next_row(void *context, const char **json) {
     chat *self = context;
-    *json = self->asked ? NULL : json_object_to_json_string(self->row);
-    self->asked = true;
+    *json = self->row;
+    self->row = NULL;
     return true;
 }
 
@@ -61,123 +49,153 @@ static bool show_text(void *context, const char *text, size_t bytes) {
     chat *self = context;
     display_clear(self->screen);
     self->screen->bar_held = true;
-    return fwrite(text, 1, bytes, self->reply) == bytes &&
-           output_write(self->replies, text, bytes, "");
+    message_append(&self->text, text, bytes);
+    return output_write(self->replies, text, bytes, "");
 }
 
 static bool note_ending(void *context, const char *json) {
     chat *self = context;
-    json_object *row = json_tokener_parse(json);
-    const char *reason = json_object_get_string(json_object_object_get(row, "finish_reason"));
-    self->too_long = reason && !strcmp(reason, "error");
-    self->cut_short = reason && !strcmp(reason, "length");
-    json_object_put(row);
+    // Quotes within a string are escaped, so no text can pass for these.
+    self->past_context = strstr(json, "\"finish_reason\":\"error\"");
+    self->cut_short = strstr(json, "\"finish_reason\":\"length\"");
     return true;
+}
+
+static bool refuse_length(const chat *self, osp_error *error) {
+    return FAIL(error, OSP_ERROR_BUDGET,
+                "it is too long; with this model and --memory, a chat holds %zu bytes",
+                self->talk.most_bytes);
 }
 
 // Asks for a reply to the conversation without its oldest `left_out` messages.
 static bool ask(chat *self, size_t left_out, osp_error *error) {
-    json_object *shown = json_object_new_array();
-    bool made = shown && !json_object_object_add(self->row, "messages", shown);
-    for (size_t i = 0; made && i < json_object_array_length(self->messages); i++)
-        if (i < self->first_turn || i >= self->first_turn + left_out)
-            made = !json_object_array_add(
-                shown, json_object_get(json_object_array_get_idx(self->messages, i)));
-    self->asked = self->too_long = self->cut_short = false;
-    return (made || FAIL_MEMORY(error)) &&
-           osp_generate(self->engine, &(osp_rows){.next = next_row, .context = self},
+    self->past_context = self->cut_short = false;
+    if (!(self->row = conversation_row(&self->talk, left_out)))
+        return refuse_length(self, error);
+    return osp_generate(self->engine, &(osp_rows){.next = next_row, .context = self},
                         &(osp_sink){self, note_ending, show_text}, error);
 }
 
-// A full context costs the oldest exchanges, a quarter at a time so that the cache lasts a while.
-// A message that does not fit even alone costs none.
-static bool generate_reply(chat *self, osp_error *error) {
-    size_t left_out = 0;
-    bool done;
-    while (!(done = ask(self, left_out, error)) && self->too_long &&
-           message_count(self) - left_out > 1)
-        left_out += 2 * (1 + (message_count(self) - left_out) / 8);
-    self->forgot = left_out && !self->too_long;
-    if (self->forgot)
-        forget_oldest(self, left_out);
-    return done;
+// Whether a turn failed only for its length.
+static bool found_no_room(const chat *self, const osp_error *error) {
+    return self->past_context || (error->status == OSP_ERROR_BUDGET && !self->text.bytes);
 }
 
-static bool take_turn(chat *self, const char *line, osp_error *error) {
-    char *reply = NULL;
-    size_t bytes;
-    if (!add_message(self, "user", line, error))
-        return false;
-    if (!(self->reply = open_memstream(&reply, &bytes)))
-        return FAIL_MEMORY(error);
-    bool done = generate_reply(self, error), interrupted = signals_take_interrupt();
-    bool kept = !fclose(self->reply) && (done || (interrupted && bytes));
+// A full context or budget costs the oldest exchanges, a quarter at a time so that the cache lasts
+// a while. A message that does not fit even alone costs none.
+static bool generate_reply(chat *self, size_t *left_out, osp_error *error) {
+    while (!ask(self, *left_out, error)) {
+        const size_t shown = self->talk.count - *left_out;
+        if (!found_no_room(self, error) || shown == 1)
+            return false;
+        *left_out += 2 * (1 + shown / 8);
+    }
+    return true;
+}
+
+static bool leave_out(chat *self, const osp_error *reason) {
+    display_say(self->screen, "Your message is left out: ", reason->message);
+    return true;
+}
+
+static bool take_turn(chat *self, osp_error *error) {
+    message *text = &self->text;
+    if (text->too_long || !conversation_ask(&self->talk, text->text, text->bytes))
+        return refuse_length(self, error) || leave_out(self, error);
+    message_clear(text);
+    size_t left_out = 0;
+    const bool done = generate_reply(self, &left_out, error);
+    const bool interrupted = signals_take_interrupt();
     display_clear(self->screen);
-    if (done || bytes)
+    if (done || text->bytes)
         output_write(self->replies, "", 0, "\n");
     self->screen->bar_held = false;
-    if (self->forgot)
-        say(self, "(The context was full, so the model has forgotten the oldest exchanges.)");
+    if (!done && !(interrupted && text->bytes)) {
+        conversation_forget_latest(&self->talk);
+        return interrupted || (found_no_room(self, error) && leave_out(self, error));
+    }
+    conversation_forget_oldest(&self->talk, left_out);
+    if (!conversation_answer(&self->talk, text->text, text->bytes) || left_out)
+        say(self, "(The context or --memory was full, so the model has forgotten the oldest "
+                  "exchanges.)");
     if (self->cut_short)
         say(self, "(The reply was cut short, by --max-new-tokens or by the end of the context.)");
-    if (self->too_long)
-        display_say(self->screen, "Your message is left out: ", error->message);
-    if (!kept)
-        forget_latest(self);
-    done = kept ? add_message(self, "assistant", reply, error) : interrupted || self->too_long;
-    free(reply);
-    return done;
+    return true;
 }
 
-// NULL at the end of the input.
-static char *read_line(const chat *self) {
-    char *line = NULL;
-    if (!self->typed) {
-        if (getline(&line, &(size_t){0}, stdin) < 0) {
-            free(line);
-            return NULL;
-        }
-        line[strcspn(line, "\r\n")] = '\0';
-        return line;
-    }
-    while (!(line = readline("> ")) && signals_take_interrupt())
-        puts("");
-    if (line && *line)
-        add_history(line);
-    return line;
+// ---- The chat
+
+// Whether the message is that, blanks aside.
+static bool is(const message *typed, const char *word) {
+    const char *start = typed->text + strspn(typed->text, blanks);
+    if (typed->too_long || strncmp(start, word, strlen(word)))
+        return false;
+    const char *rest = start + strlen(word);
+    return rest + strspn(rest, blanks) == typed->text + typed->bytes;
+}
+
+static void remark_on(chat *self, const message *typed) {
+    if (typed->mended)
+        say(self, "(Bytes that are not UTF-8 text were replaced with \xef\xbf\xbd.)");
+    if (typed->text[0] == '/' && !typed->text[1 + strcspn(typed->text + 1, " \t\n/")])
+        say(self, "(That is no command, so it goes to the model. /help lists the commands.)");
 }
 
 static bool converse(chat *self, osp_error *error) {
-    bool going = true;
-    for (char *line; going && (line = read_line(self)); free(line)) {
-        if (!strcmp(line, "/exit")) {
-            free(line);
+    message *typed = &self->text;
+    while (self->editor ? editor_read(self->editor, typed) : input_read_line(&self->keys, typed)) {
+        if (is(typed, "/exit"))
             break;
+        if (is(typed, "/clear")) {
+            conversation_forget_oldest(&self->talk, self->talk.count);
+        } else if (is(typed, "/help") || is(typed, "/?")) {
+            say(self, help);
+        } else if (!is(typed, "")) {
+            remark_on(self, typed);
+            if (!take_turn(self, error))
+                return false;
         }
-        if (!strcmp(line, "/clear"))
-            forget_oldest(self, message_count(self));
-        else if (line[strspn(line, " \t")])
-            going = take_turn(self, line, error);
     }
-    return going;
+    return true;
+}
+
+// Typing shows on standard error if the replies go to a pipe or a file.
+static bool open_editor(chat *self) {
+    FILE *screen = isatty(STDOUT_FILENO) ? stdout : stderr;
+    if (!isatty(STDIN_FILENO) || !isatty(fileno(screen)))
+        return true;
+    say(self, "Ctrl-C stops a reply, /exit or Ctrl-D ends the chat, and /help tells the rest.");
+    return (self->editor = editor_open(&self->keys, screen));
 }
 
 bool chat_run(osp_engine *engine, const char *system, display *screen, output *replies,
               osp_error *error) {
-    chat self = {.engine = engine,
-                 .screen = screen,
-                 .replies = replies,
-                 .typed = isatty(STDIN_FILENO) && isatty(STDOUT_FILENO),
-                 .row = json_object_new_object(),
-                 .messages = json_object_new_array(),
-                 .first_turn = system != NULL};
-    (void)setlocale(LC_CTYPE, "C.UTF-8"); // the editor drops what its locale cannot spell
+    chat self = {.engine = engine, .screen = screen, .replies = replies};
+    if (!osp_prepare_chat(engine, error) || !osp_plan_chat(engine, &self.text.most_bytes, error))
+        return false;
     signals_interrupt_only();
-    if (self.typed)
-        say(&self, "Ctrl-C stops a reply, /clear starts anew, and /exit or Ctrl-D ends the chat.");
-    bool done = ((self.row && self.messages) || FAIL_MEMORY(error)) &&
-                (!system || add_message(&self, "system", system, error)) && converse(&self, error);
-    json_object_put(self.row);
-    json_object_put(self.messages);
+    const bool opened = conversation_open(&self.talk, system, self.text.most_bytes) &&
+                        (self.text.text = malloc(self.text.most_bytes + 1)) && open_editor(&self);
+    const bool done = opened ? converse(&self, error) : FAIL_MEMORY(error);
+    editor_close(self.editor);
+    conversation_close(&self.talk);
+    free(self.text.text);
     return done;
+}
+
+bool chat_plan(osp_engine *engine, osp_error *error) {
+    return osp_plan_chat(engine, &(size_t){0}, error) &&
+           osp_generate(engine, NULL, &(osp_sink){0}, error);
+}
+
+// Until rank 0 closes its engine.
+bool chat_assist(osp_engine *engine, osp_error *error) {
+    if (!osp_prepare_chat(engine, error) || !osp_plan_chat(engine, &(size_t){0}, error))
+        return false;
+    for (;;) {
+        chat self = {0};
+        if (!osp_generate(engine, NULL, &(osp_sink){&self, note_ending, NULL}, error) &&
+            !found_no_room(&self, error))
+            return false;
+    }
 }

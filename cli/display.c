@@ -1,6 +1,7 @@
 #include "display.h"
 
-#include <ctype.h>
+#include "characters.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,12 +44,8 @@ void display_say(display *self, const char *prefix, const char *text) {
     if (self->bar_held)
         fputc('\n', stderr);
     fputs(prefix, stderr);
-    for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if (iscntrl(*at) && *at != '\n' && *at != '\t')
-            fprintf(stderr, "\\x%02x", *at);
-        else if (*at != '\n' || at[1])
-            fputc(*at, stderr);
-    }
+    const size_t bytes = strlen(text);
+    write_visibly(stderr, text, bytes - (bytes && text[bytes - 1] == '\n'));
     fputc('\n', stderr);
 }
 

@@ -1,6 +1,7 @@
 #include "job.h"
 
 #include "chat.h"
+#include "destinations.h"
 #include "fail.h"
 #include "output.h"
 #include "signals.h"
@@ -16,29 +17,60 @@ typedef struct {
     display *screen;
     osp_engine *engine;
     output results;
-    bool results_on_terminal;
+    json_object *prompt_rows; // of --prompt
     size_t prompts_read;
-    json_object *prompt_row; // the latest
 } job;
 
 // ---- Rows in, results out ----
 
+// Each of these takes over `value`, and gives NULL if memory ran out, now or before.
+static json_object *with_field(json_object *object, const char *key, json_object *value) {
+    if (object && value && !json_object_object_add(object, key, value))
+        return object;
+    json_object_put(object);
+    json_object_put(value);
+    return NULL;
+}
+
+static json_object *with_item(json_object *array, json_object *value) {
+    if (array && value && !json_object_array_add(array, value))
+        return array;
+    json_object_put(array);
+    json_object_put(value);
+    return NULL;
+}
+
+static json_object *prompt_row(const char *prompt, bool as_message) {
+    json_object *text = json_object_new_string(prompt);
+    if (!as_message)
+        return with_field(json_object_new_object(), "prompt", text);
+    json_object *turn =
+        with_field(json_object_new_object(), "role", json_object_new_string("user"));
+    return with_field(json_object_new_object(), "messages",
+                      with_item(json_object_new_array(), with_field(turn, "content", text)));
+}
+
+static bool make_prompt_rows(job *self, osp_error *error) {
+    self->prompt_rows = json_object_new_array();
+    for (const char **prompt = self->request->prompts; *prompt; prompt++) {
+        bool as_message = false;
+        if (!self->request->raw &&
+            !osp_wants_chat_template(self->engine, *prompt, &as_message, error))
+            return false;
+        self->prompt_rows = with_item(self->prompt_rows, prompt_row(*prompt, as_message));
+    }
+    return self->prompt_rows || FAIL_MEMORY(error);
+}
+
 static bool next_prompt(void *context, const char **json) {
     job *self = context;
-    const char *prompt = self->request->prompts[self->prompts_read];
-    *json = NULL;
-    if (!prompt)
-        return true;
-    self->prompts_read++;
-    json_object_put(self->prompt_row);
-    self->prompt_row = json_object_new_object();
-    json_object *text = self->prompt_row ? json_object_new_string(prompt) : NULL;
-    return text && !json_object_object_add(self->prompt_row, "prompt", text) &&
-           (*json = json_object_to_json_string(self->prompt_row));
+    json_object *row = json_object_array_get_idx(self->prompt_rows, self->prompts_read++);
+    *json = row ? json_object_to_json_string(row) : NULL;
+    return *json || !row;
 }
 
 static bool write_result(job *self, const char *text, size_t bytes, const char *ending) {
-    if (self->results_on_terminal) {
+    if (output_is_terminal(&self->results)) {
         display_clear(self->screen);
         self->screen->bar_held = !*ending;
     }
@@ -72,10 +104,15 @@ static json_number number_of(double value) {
 // ---- The commands ----
 
 static bool generate(job *self, const osp_rows *rows, osp_error *error) {
-    if (!self->request->prompt_count)
+    const arguments *request = self->request;
+    if (destinations_resumable(request))
+        return osp_generate_file(self->engine, rows, request->given[FLAG_OUTPUT], request->resume,
+                                 error);
+    if (!request->prompt_count)
         return osp_generate(self->engine, rows, &(osp_sink){self, write_row, NULL}, error);
     const osp_rows prompts = {.next = next_prompt, .context = self};
-    return osp_generate(self->engine, &prompts, &(osp_sink){self, end_text, write_text}, error);
+    return make_prompt_rows(self, error) &&
+           osp_generate(self->engine, &prompts, &(osp_sink){self, end_text, write_text}, error);
 }
 
 static bool evaluate(job *self, const osp_rows *rows, osp_error *error) {
@@ -106,42 +143,21 @@ static bool run_command(job *self, osp_error *error) {
     case OSP_FOR_GENERATE:
         return generate(self, rows, error);
     case OSP_FOR_CHAT:
-        return self->request->dry_run ? osp_generate(self->engine, NULL, &(osp_sink){0}, error)
-                                      : osp_prepare_chat(self->engine, error) &&
-                                            chat_run(self->engine, given[FLAG_SYSTEM], self->screen,
-                                                     &self->results, error);
+        return self->request->dry_run ? chat_plan(self->engine, error)
+                                      : chat_run(self->engine, given[FLAG_SYSTEM], self->screen,
+                                                 &self->results, error);
     case OSP_FOR_TRAIN:
         return train(self, rows, error);
     case OSP_FOR_EVAL:
         return evaluate(self, rows, error);
     case OSP_FOR_MERGE:
-        return osp_save_pretrained(self->engine, given[FLAG_OUTPUT_DIR], error);
+        return osp_merge(self->engine, given[FLAG_OUTPUT_DIR], error);
     default:
         return osp_tokenize(self->engine, rows, &(osp_sink){self, write_row, NULL}, error);
     }
 }
 
 // ---- Before and after ----
-
-// Training makes its output folder, so a file directly inside it can be written by the end.
-static bool is_in_output_dir(const arguments *request, const char *path) {
-    const char *folder = request->given[FLAG_OUTPUT_DIR], *slash = strrchr(path, '/');
-    if (!folder || !slash || !slash[1] || request->dry_run)
-        return false;
-    const size_t length = (size_t)(slash - path);
-    return !strncmp(folder, path, length) && !folder[length + strspn(folder + length, "/")];
-}
-
-static bool check_destination(const arguments *request, size_t flag, osp_error *error) {
-    const char *path = request->given[flag];
-    if (!path)
-        return true;
-    for (size_t other = FLAG_INPUT; other < flag; other++)
-        if (output_would_replace(path, request->given[other]))
-            return FAIL(error, OSP_ERROR_USAGE, "--%s would overwrite %s, which is also --%s",
-                        flag_at(flag)->name, path, flag_at(other)->name);
-    return is_in_output_dir(request, path) || output_check(path, error);
-}
 
 // What a job that went well still owes: its plan, or a file that is empty if it had no rows.
 static void finish_results(job *self) {
@@ -155,23 +171,23 @@ static void finish_results(job *self) {
 }
 
 bool job_run(const arguments *request, display *screen, osp_error *error) {
-    if (!check_destination(request, FLAG_OUTPUT, error) ||
-        !check_destination(request, FLAG_REPORT, error)) {
+    if (!destinations_check(request, error)) {
         if (osp_ranks(NULL) > 1 && !request->alone) // the others are waiting to join this one
             osp_close(osp_open(request->model, request->options, NULL, &(osp_error){0}));
         return false;
     }
+    const bool own_file = !request->dry_run && !destinations_resumable(request);
     job self = {.request = request,
                 .screen = screen,
-                .results = {.path = request->dry_run ? NULL : request->given[FLAG_OUTPUT]}};
-    self.results_on_terminal = output_is_terminal(&self.results);
+                .results = {.path = own_file ? request->given[FLAG_OUTPUT] : NULL}};
     osp_observer observer = display_observer(screen);
     observer.should_stop = signals_asked_to_stop;
     self.engine = osp_open(request->model, request->options, &observer, error);
     if (!self.engine)
         return false;
 
-    bool done = run_command(&self, error);
+    bool done =
+        destinations_check_against(self.engine, request, error) && run_command(&self, error);
     display_clear(screen);
     if (done)
         finish_results(&self);
@@ -181,22 +197,7 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     if (done && request->given[FLAG_REPORT])
         done = output_replace(request->given[FLAG_REPORT], osp_report(self.engine), error);
     osp_close(self.engine);
-    json_object_put(self.prompt_row);
-    return done;
-}
-
-static bool note_row(void *context, const char *json) {
-    (void)json;
-    return *(bool *)context = true;
-}
-
-// Until rank 0 closes its engine. A message that is too long fails too, but only after its row.
-static bool assist_chat(osp_engine *engine, osp_error *error) {
-    bool done, answered;
-    do {
-        answered = false;
-        done = osp_generate(engine, NULL, &(osp_sink){&answered, note_row, NULL}, error);
-    } while (answered);
+    json_object_put(self.prompt_rows);
     return done;
 }
 
@@ -211,10 +212,11 @@ bool job_assist(const arguments *request, display *screen, osp_error *error) {
         return error->status == OSP_ERROR_USAGE;
     bool done = true;
     if (request->command->bit == OSP_FOR_CHAT && !request->dry_run)
-        done = osp_prepare_chat(self.engine, error) && assist_chat(self.engine, error);
+        done = chat_assist(self.engine, error);
     else if (request->command->bit != OSP_FOR_TOKENIZE)
         done = run_command(&self, error);
     output_close(&self.results, &(osp_error){0});
     osp_close(self.engine);
+    json_object_put(self.prompt_rows);
     return done || error->status == OSP_ERROR_STOPPED; // rank 0 knows whether that is a failure
 }

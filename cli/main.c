@@ -2,6 +2,9 @@
 #include "job.h"
 #include "signals.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
 static int run(arguments *request, char **words, display *screen) {
@@ -34,9 +37,19 @@ static int run(arguments *request, char **words, display *screen) {
     return error.status == OSP_ERROR_USAGE ? EXIT_USAGE : EXIT_FAILED;
 }
 
+// The next file to be opened would take a closed stream's place, and get its text. Each stand-in is
+// open the wrong way, so that using it still fails.
+static bool fill_closed_streams(void) {
+    return (fcntl(STDIN_FILENO, F_GETFD) >= 0 || open("/dev/null", O_WRONLY) >= 0) &&
+           (fcntl(STDOUT_FILENO, F_GETFD) >= 0 || open("/dev/null", O_RDONLY) >= 0) &&
+           (fcntl(STDERR_FILENO, F_GETFD) >= 0 || open("/dev/null", O_RDONLY) >= 0);
+}
+
 int main(int count, char **words) {
     if (count < 1)
         return EXIT_USAGE;
+    if (!fill_closed_streams())
+        return EXIT_FAILED;
     display screen;
     display_init(&screen);
     arguments request;

@@ -1,27 +1,39 @@
 #include "output.h"
 
+#include "characters.h"
 #include "fail.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
-static bool is_standard(const char *path) {
+enum { MOST_CACHED_BYTES = 4 << 20 };
+
+bool output_is_standard(const char *path) {
     return !path || !strcmp(path, "-");
 }
 
+bool output_is_file(const char *path) {
+    struct stat status;
+    return !stat(path, &status) && S_ISREG(status.st_mode);
+}
+
 static bool fail_to_write(const char *path, int cause, osp_error *error) {
+    if (cause == EWOULDBLOCK && !output_is_standard(path))
+        return FAIL(error, OSP_ERROR_INPUT, "another run is writing to %s", path);
     return FAIL(error, OSP_ERROR_SYSTEM, "cannot write %s: %s",
-                is_standard(path) ? "standard output" : path, strerror(cause));
+                output_is_standard(path) ? "standard output" : path, strerror(cause));
 }
 
 bool output_check(const char *path, osp_error *error) {
-    if (is_standard(path))
+    if (output_is_standard(path))
         return true;
     struct stat status;
     const bool exists = stat(path, &status) == 0;
@@ -34,30 +46,55 @@ bool output_check(const char *path, osp_error *error) {
     return access(exists ? path : dirname(copy), W_OK) == 0 || fail_to_write(path, errno, error);
 }
 
-bool output_is_terminal(const output *self) {
-    return is_standard(self->path) && isatty(STDOUT_FILENO);
+// Open MPI gives its ranks a terminal of its own, and passes on what they write to wherever its own
+// output goes.
+static bool is_relayed_to_file(void) {
+    char relay[64];
+    struct stat status;
+    snprintf(relay, sizeof relay, "/proc/%d/fd/1", (int)getppid());
+    return getenv("OMPI_COMM_WORLD_SIZE") && !stat(relay, &status) && !S_ISCHR(status.st_mode);
 }
 
-bool output_would_replace(const char *path, const char *other) {
-    if (is_standard(path) || !other)
-        return false;
-    struct stat mine, theirs;
-    if (stat(path, &mine))
-        return !strcmp(path, other);
-    const int failed = is_standard(other) ? fstat(STDIN_FILENO, &theirs) : stat(other, &theirs);
-    return !failed && S_ISREG(mine.st_mode) && mine.st_dev == theirs.st_dev &&
-           mine.st_ino == theirs.st_ino;
+// A file that standard output goes to as well is added to through it, or one would undo the other.
+static bool goes_to_standard(const char *path) {
+    return output_is_standard(path) || osp_same_file(path, "/dev/stdout");
+}
+
+// A file is emptied only once no other run is known to be writing it.
+static int open_alone(const char *path) {
+    const int descriptor = open(path, O_WRONLY | O_CREAT | O_NOCTTY | O_CLOEXEC, 0666);
+    if (descriptor < 0 || !output_is_file(path) ||
+        ((!flock(descriptor, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK) &&
+         !ftruncate(descriptor, 0)))
+        return descriptor;
+    const int cause = errno;
+    close(descriptor);
+    errno = cause;
+    return -1;
 }
 
 static bool open_once(output *self) {
-    if (!self->opened) {
-        self->descriptor = is_standard(self->path)
-                               ? dup(STDOUT_FILENO)
-                               : open(self->path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (!self->opened && !self->failure) {
+        const bool standard = goes_to_standard(self->path);
+        self->descriptor = standard ? dup(STDOUT_FILENO) : open_alone(self->path);
         self->opened = self->descriptor >= 0;
         self->failure = self->opened ? 0 : errno;
+        self->terminal = isatty(self->descriptor) && !(standard && is_relayed_to_file());
     }
     return self->opened;
+}
+
+bool output_is_terminal(output *self) {
+    return open_once(self) && self->terminal;
+}
+
+static bool leave_page_cache(output *self) {
+    self->cached_bytes = 0;
+    if (output_is_standard(self->path) || !output_is_file(self->path))
+        return true;
+    self->failure = fdatasync(self->descriptor) ? errno : 0;
+    (void)posix_fadvise(self->descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    return !self->failure;
 }
 
 // Takes back the start of a row that did not fit. A pipe cannot, and says so.
@@ -66,9 +103,7 @@ static bool take_back(int descriptor, size_t bytes) {
     return bytes && start >= 0 && ftruncate(descriptor, start) == 0;
 }
 
-bool output_write(output *self, const char *text, size_t bytes, const char *ending) {
-    if (self->failure || !open_once(self))
-        return false;
+static bool write_exactly(output *self, const char *text, size_t bytes, const char *ending) {
     const size_t total = bytes + strlen(ending);
     for (size_t done = 0; done < total;) {
         const size_t of_text = done < bytes ? done : bytes;
@@ -85,10 +120,30 @@ bool output_write(output *self, const char *text, size_t bytes, const char *endi
         }
         done += (size_t)written;
     }
-    return true;
+    return (self->cached_bytes += total) < MOST_CACHED_BYTES || leave_page_cache(self);
+}
+
+static bool write_to_terminal(output *self, const char *text, size_t bytes, const char *ending) {
+    char *shown = NULL;
+    size_t shown_bytes;
+    FILE *stream = open_memstream(&shown, &shown_bytes);
+    if (stream)
+        write_visibly(stream, text, bytes);
+    if (!stream || fclose(stream))
+        self->failure = ENOMEM;
+    const bool written = !self->failure && write_exactly(self, shown, shown_bytes, ending);
+    free(shown);
+    return written;
+}
+
+bool output_write(output *self, const char *text, size_t bytes, const char *ending) {
+    return !self->failure && open_once(self) &&
+           (self->terminal ? write_to_terminal : write_exactly)(self, text, bytes, ending);
 }
 
 bool output_close(output *self, osp_error *error) {
+    if (self->opened && !self->failure)
+        leave_page_cache(self);
     if (self->opened && close(self->descriptor) && !self->failure)
         self->failure = errno;
     self->opened = false;
@@ -98,7 +153,8 @@ bool output_close(output *self, osp_error *error) {
 bool output_replace(const char *path, const char *text, osp_error *error) {
     // A pipe, a device or a link such as /dev/stdout is written through, not renamed over.
     struct stat status;
-    const bool in_place = is_standard(path) || (!lstat(path, &status) && !S_ISREG(status.st_mode));
+    const bool in_place =
+        goes_to_standard(path) || (!lstat(path, &status) && !S_ISREG(status.st_mode));
     char temporary[PATH_MAX + 32];
     snprintf(temporary, sizeof temporary, "%s.%d.partial", path, (int)getpid());
     output file = {.path = in_place ? path : temporary};

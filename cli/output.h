@@ -8,16 +8,21 @@ typedef struct {
     const char *path;
     int descriptor;
     bool opened;
-    int failure; // errno of the write that failed
+    bool terminal; // once opened
+    int failure;   // errno of the write that failed
+    size_t cached_bytes;
 } output;
 
+bool output_is_standard(const char *path);
+// Whether it is a regular file, and not a pipe or a device.
+bool output_is_file(const char *path);
 // Whether a file could be written there, without making one.
 bool output_check(const char *path, osp_error *error);
-bool output_is_terminal(const output *self);
-// Whether writing `path` would destroy `other`, which is a file or "-" for standard input.
-bool output_would_replace(const char *path, const char *other);
+// Opens the file, so ask only when about to write.
+bool output_is_terminal(output *self);
 
-// Writes `text` and `ending`. In a file, they appear whole or not at all.
+// Writes `text` and `ending`. In a file, they appear whole or not at all. A terminal is shown
+// control characters instead of being sent them.
 bool output_write(output *self, const char *text, size_t bytes, const char *ending);
 // Reports any write that failed.
 bool output_close(output *self, osp_error *error);

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import time
 
@@ -11,7 +12,7 @@ import chats
 import models
 import pytest
 import torch
-from conftest import json_lines, read_until
+from conftest import json_lines, read_until, script
 
 BRIEFLY = {"max_new_tokens": 5, "ignore_eos": True}
 ENDLESSLY = {"max_steps": 1_000_000, "per_device_train_batch_size": 2}
@@ -65,6 +66,8 @@ def test_help_lists_a_commands_own_flags(overspill, command, listed, unlisted):
         ("train m --data x --output-dir=", "--output-dir is empty"),
         ("generate m", "generate needs --input FILE or --prompt TEXT"),
         ("generate m --prompt a --input x", "not both"),
+        ("generate m --input x --resume", "a regular file as --output"),
+        ("generate m --prompt a --output x --resume", "needs rows from --input"),
         ("generate m --prompt two words", "unexpected 'words'"),
         ("generate m --prompt --memory 1G", "--prompt needs a value"),
         ("generate m --prompt a --memory", "--memory needs a value"),
@@ -91,7 +94,7 @@ def test_every_spelling_of_a_flag_means_the_same(overspill, model, rows):
 
 
 def test_messages_cannot_drive_the_terminal(overspill):
-    assert "'\\x1b[2J'" in overspill("\x1b[2J", status=2).stderr
+    assert "'\\x1b[2J\\u009b2J'" in overspill("\x1b[2J\x9b2J", status=2).stderr
 
 
 # ---- Results ----
@@ -148,12 +151,89 @@ def test_the_input_is_never_overwritten(overspill, model, rows, tmp_path, flag):
     assert rows.read_text() == before
 
 
+@pytest.mark.parametrize("flag", ["--output", "--report"])
+def test_no_file_of_the_model_is_overwritten(overspill, model, rows, tmp_path, flag):
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = tmp_path / "deepspeed.json"
+    config.write_text("{}")
+    (tmp_path / "soft").symlink_to(folder / "tokenizer.json")
+    (tmp_path / "hard").hardlink_to(folder / "config.json")
+    for path in (folder / "model.safetensors", tmp_path / "soft", tmp_path / "hard", config):
+        before = path.read_bytes()
+        for words in (["generate", folder, "--input", rows], ["eval", folder, "--data", rows]):
+            assert str(path) in overspill(*words, flag, path, deepspeed=config, status=2).stderr
+        assert path.read_bytes() == before
+
+
+def test_standard_output_is_not_appended_to_an_input(overspill, model, rows, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    for path, words in [
+        (rows, ["tokenize", folder, "--input", rows]),
+        (rows, ["chat", folder]),
+        (folder / "config.json", ["generate", folder, "--prompt", "a"]),
+    ]:
+        before = path.read_bytes()
+        overspill(*words, status=2, wrapper=["sh", "-c", 'exec "$@" <"$0" >>"$0"', path])
+        assert path.read_bytes() == before
+
+
+def test_the_report_replaces_no_result(overspill, model, rows, tmp_path):
+    tuned = tmp_path / "tuned"
+    (tmp_path / "link").symlink_to(tuned)
+    for name in ("", "log.jsonl", "config.json", "tokenizer.json", "checkpoint-1/state.json"):
+        report = tmp_path / "link" / name
+        overspill("train", model, data=rows, output_dir=tuned, report=report, status=2)
+    assert not tuned.exists()
+    both = tmp_path / "both"
+    overspill("eval", model, data=rows, output=both, report=f"{tmp_path}/./both", status=2)
+    overspill("eval", model, data=rows, report=both, wrapper=["sh", "-c", 'exec "$@" >"$0"', both])
+    score, report = both.read_text().split("\n", 1)
+    assert "loss" in json.loads(score)
+    assert "seconds" in json.loads(report)
+
+
+@pytest.mark.parametrize("closed", [">&- 2>&-", "<&- >&- 2>&-", "<&- 2>&-"])
+@pytest.mark.parametrize("installed", [False, True], ids=["built", "by-pip"])
+def test_closed_streams_send_nothing_into_files(
+    overspill, python, model, rows, tmp_path, closed, installed
+):
+    command, start = (python, ["-m", "overspill"]) if installed else (overspill, [])
+    flags = {"data": rows, "output_dir": tmp_path / "tuned", "max_steps": 2}
+    command(*start, "train", model, wrapper=["sh", "-c", f'exec "$@" {closed}', "sh"], **flags)
+    log = (tmp_path / "tuned/log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in log] == [1, 2]
+
+
+def test_results_for_a_closed_stream_are_a_failure(overspill, model, rows):
+    closed = ["sh", "-c", 'exec "$@" >&-', "sh"]
+    said = overspill("generate", model, "--input", rows, status=1, wrapper=closed).stderr
+    assert "cannot write standard output" in said
+
+
+def test_a_host_with_closed_streams_prints_into_no_file(python, model, rows, tmp_path):
+    host = script("""
+        import contextlib, os
+        def talk(_step):
+            for stream in range(3):
+                with contextlib.suppress(OSError):
+                    os.write(stream, b"chatter")
+        with overspill.initialize(sys.argv[1], max_steps=2) as engine:
+            engine.fit(sys.argv[2], sys.argv[3], callbacks=[talk])
+    """)
+    closed = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    python(*host, model, rows, tmp_path / "tuned", wrapper=closed)
+    log = (tmp_path / "tuned/log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in log] == [1, 2]
+
+
 def test_an_early_failure_spares_earlier_files(overspill, model, rows, tmp_path):
     earlier = {name: tmp_path / name for name in ("output", "report")}
     for path in earlier.values():
         path.write_text("earlier")
     overspill("generate", model, "--input", rows, memory="1MiB", status=1, **earlier)
     assert [path.read_text() for path in earlier.values()] == ["earlier"] * 2
+    overspill("generate", model, "--input", rows, memory="1MiB", status=1, output=tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 def test_a_row_that_does_not_fit_is_taken_back(overspill, model, rows, tmp_path):

@@ -89,3 +89,9 @@ def test_generates_in_64_mib_and_trains_in_128(overspill, tmp_path, folder):
     assert overspill("train", folder, memory="128MiB", **flags).peak_bytes <= 128 << 20
     first, second = parity.read_log(tmp_path / "out")
     assert second["loss"] < first["loss"]
+
+
+def test_a_chat_model_answers_a_prompt(overspill):
+    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
+    answer = overspill("generate", name, prompt=question, max_new_tokens=12).stdout
+    assert answer.startswith("The capital of France is Paris")
