@@ -13,7 +13,7 @@ import models
 import parity
 import pytest
 import recipes
-from conftest import errors_in, read_until
+from conftest import errors_in, read_until, script
 
 ROWS = models.rows([30, 7, 33, 65, 2, 20, 41, 18])
 LONG_RUN = {"max_steps": 100000, "per_device_train_batch_size": 2, "threads": 1}
@@ -246,6 +246,33 @@ def test_a_build_without_mpi_says_so(overspill, data, tmp_path):
     folder = models.folder("llama")
     assert "a build with MPI" in alone("eval", folder, data=data, env=launched, status=2).stderr
     assert alone("eval", folder, data=data, env=launched, ranks=1).rows
+
+
+def test_the_processes_of_torchrun_are_refused(overspill, data):
+    folder = models.folder("llama")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun += ["--no-python", "--nproc-per-node=2"]
+    result = overspill("eval", folder, data=data, wrapper=torchrun, status=1)
+    assert not result.stdout
+    assert "mpirun -n 2 instead, or give --ranks 1" in result.stderr
+
+
+@pytest.mark.parametrize("outer", [{}, {"SLURM_PROCID": 0, "SLURM_STEP_NUM_TASKS": 2}])
+def test_a_process_of_a_torch_launcher_can_work_alone(overspill, python, data, outer):
+    folder, launched = models.folder("llama"), {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 4} | outer
+    assert "mpirun -n 4" in overspill("eval", folder, data=data, env=launched, status=2).stderr
+    opening = script("overspill.initialize(sys.argv[1])")
+    assert "UsageError: WORLD_SIZE is 4" in python(*opening, folder, env=launched, status=1).stderr
+    assert overspill("eval", folder, data=data, env=launched, ranks=1).rows
+
+
+def test_torchs_variables_may_describe_the_job(overspill, on, data):
+    folder = models.folder("llama")
+    (alone,) = overspill("eval", folder, data=data, env={"RANK": 0, "WORLD_SIZE": 1}).rows
+    ranks = on(2, each="export RANK LOCAL_RANK=$RANK WORLD_SIZE=2")
+    (together,) = ranks("eval", folder, data=data).rows
+    assert together["loss"] == pytest.approx(alone["loss"])
 
 
 # ---- Two hosts ----

@@ -33,6 +33,20 @@ static launch launch_of_process(void) {
     return (launch){0};
 }
 
+// torchrun, deepspeed and accelerate start processes that MPI cannot join, even from within a task
+// of srun. A script under mpirun may also set their variables, to what MPI says.
+static bool refuse_torch_launcher(long mpi_ranks, osp_error *error) {
+    const char *world = getenv("WORLD_SIZE");
+    long ranks = world && getenv("RANK") ? strtol(world, NULL, 10) : 0;
+    if (ranks <= 1 || ranks == mpi_ranks || (mpi_ranks > 1 && !getenv("LOCAL_RANK")))
+        return true;
+    return FAIL(error, OSP_ERROR_USAGE,
+                "WORLD_SIZE is %ld, as under torchrun, deepspeed or accelerate, whose processes "
+                "cannot join as ranks; start the job with mpirun -n %ld instead, or give --ranks 1 "
+                "for each to work alone",
+                ranks, ranks);
+}
+
 int comm_launched_rank(void) {
     return (int)launch_of_process().rank;
 }
@@ -69,6 +83,8 @@ static transport *join(long launched, osp_error *error) {
 bool comm_open(comm **self, int64_t ranks, bool pretend, osp_error *error) {
     long launched = launch_of_process().ranks;
     *self = NULL;
+    if (ranks != 1 && !refuse_torch_launcher(launched, error))
+        return false;
     if (max64(ranks, launched) > MOST_RANKS && ranks != 1)
         return FAIL(error, OSP_ERROR_USAGE, "a job can have %d ranks at most", MOST_RANKS);
     if (ranks == 1 || (!ranks && launched <= 1))
