@@ -1,7 +1,6 @@
 """overspill.torch.OffloadAdamW against torch.optim.AdamW: alone, among ranks and in frameworks."""
 
 import copy
-import functools
 import gc
 import multiprocessing
 import os
@@ -459,6 +458,44 @@ def with_trainer(kind, output, resume, mapped):
     trainer.train(resume and str(resume / "checkpoint-10"))
     assert trainer.state.global_step == 20
     return trainer.model
+
+
+def small_trainer(kind, output, optimizer=None, **changes):
+    settings = {"learning_rate": 3e-4, "adam_beta1": 0.5, "adam_beta2": 0.8, "adam_epsilon": 1e-4}
+    settings |= {"weight_decay": 5.0, "max_steps": 4, "save_strategy": "no"} | changes
+    return kind(
+        models.load(models.folder("llama")),
+        transformers.TrainingArguments(output, use_cpu=True, disable_tqdm=True, **settings),
+        data_collator=recipes.pad,
+        train_dataset=ROWS,
+        optimizer_cls_and_kwargs=optimizer,
+    )
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "changes"),
+    [
+        ((OffloadAdamW, TIGHT), {}),
+        ((OffloadAdamW, TIGHT | {"lr": 3e-4}), {"learning_rate": 1.0}),
+        ((OffloadAdamW, TIGHT | {"betas": (0.5, 0.8)}), {"adam_beta1": 0.99}),
+    ],
+)
+def test_trainer_takes_its_arguments_unless_the_options_have_them(folder, optimizer, changes):
+    theirs = small_trainer(transformers.Trainer, folder)
+    ours = small_trainer(MappedTrainer, folder, optimizer, **changes)
+    theirs.train()
+    ours.train()
+    assert isinstance(ours.optimizer.optimizer, OffloadAdamW)
+    start = models.load(models.folder("llama")).parameters()
+    for first, our, their in zip(
+        start, ours.model.parameters(), theirs.model.parameters(), strict=True
+    ):
+        assert (our - their).norm() < 1e-3 * (their - first).norm()
+
+
+def test_trainer_refuses_a_weight_decay_that_it_would_drop(folder):
+    with pytest.raises(UsageError, match="TrainingArguments"):
+        small_trainer(MappedTrainer, folder, (OffloadAdamW, {"weight_decay": 0.1})).train()
 
 
 class Lit(lightning.LightningModule):
