@@ -162,6 +162,7 @@ def test_conversion_fits_the_dry_runs_minimum(overspill, tmp_path, offload, name
     (entry,) = entries(offload)
     tight = entry.read_bytes()
     assert len(tight) == 4096 + job.report["quantized_bytes"]
+    assert job.run(memory=minimum, threads=2).peak_bytes <= minimum  # which checks the entry
     entry.unlink()
     job.run(threads=1)
     assert entry.read_bytes() == tight
@@ -240,12 +241,19 @@ def test_leftovers_are_dropped(score, tmp_path, offload):
     assert entries(offload) == [kept]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"x" + data[1:]])
-def test_damaged_entry_is_replaced(score, offload, damage):
+def test_damaged_entry_is_replaced(score, offload):
     loss = score.loss(models.folder("llama"), converts=True)
     (entry,) = entries(offload)
-    entry.write_bytes(damage(entry.read_bytes()))
-    assert score.loss(models.folder("llama"), converts=True) == loss
+    sound = entry.read_bytes()
+    # The title, the checksum, the first weight, one in the middle, and the last padding.
+    places = [0, 4095, 4096, len(sound) // 2, len(sound) - 1]
+    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in places]
+    for damaged in [*flipped, sound[:-1], sound + b"x", b""]:
+        entry.write_bytes(damaged)
+        result = score(models.folder("llama"))
+        assert f"Replacing {entry}" in result.stderr
+        assert result.rows[0]["loss"] == loss
+        assert entry.read_bytes() == sound
 
 
 def test_processes_share_one_conversion(score, offload):

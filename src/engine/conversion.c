@@ -4,6 +4,9 @@
 #include "io/reader.h"
 #include "io/writer.h"
 
+#define XXH_INLINE_ALL // for a state on the stack
+#include <xxhash.h>
+
 #define LEAST_STREAM_BYTES (256 * KIB)
 #define MOST_MEMORY_BYTES (32 * MIB)
 
@@ -14,6 +17,7 @@ typedef struct {
     int64_t share_bytes; // for each of: reading, the source's rows, a band, and writing
     char *source, *band;
     osp_progress progress;
+    XXH3_state_t *hash;
 } conversion;
 
 static int64_t tensor_disk_bytes(const tensor *whole) {
@@ -42,6 +46,10 @@ int64_t quantize_least_bytes(const model *whole) {
                                 QUANTIZED_PANEL * each->quantized.stride_bytes));
     }
     return 4 * round_up(share, PAGE_BYTES);
+}
+
+int64_t quantize_memory_bytes(const model *whole, const quantize_request *request) {
+    return max64(min64(request->memory_bytes, MOST_MEMORY_BYTES), quantize_least_bytes(whole));
 }
 
 static io_reader *open_source(const conversion *self, const tensor *source, osp_error *error) {
@@ -96,6 +104,7 @@ static bool fill_transposed_band(const conversion *self, const parameter *weight
 static bool append(conversion *self, int64_t bytes, osp_error *error) {
     self->progress.done += bytes;
     notify_progress(self->request->observer, self->progress);
+    XXH3_64bits_update(self->hash, self->band, (size_t)bytes);
     return io_writer_append(self->writer, self->band, bytes, error);
 }
 
@@ -119,12 +128,13 @@ static bool convert_weight(conversion *self, const parameter *weight, osp_error 
 }
 
 bool quantize_convert(const model *whole, const quantize_request *request, const buffer *header,
-                      const char *path, osp_error *error) {
-    int64_t memory_bytes =
-        max64(min64(request->memory_bytes, MOST_MEMORY_BYTES), quantize_least_bytes(whole));
-    conversion self = {request, whole->device,
-                       .share_bytes = round_down(memory_bytes / 4, PAGE_BYTES),
-                       .progress = {"quantizing", "bytes", .total = quantize_disk_bytes(whole)}};
+                      const char *path, uint64_t *checksum, osp_error *error) {
+    XXH3_state_t hash;
+    XXH3_64bits_reset(&hash);
+    conversion self = {
+        request, whole->device,
+        .share_bytes = round_down(quantize_memory_bytes(whole, request) / 4, PAGE_BYTES),
+        .hash = &hash, .progress = {"quantizing", "bytes", .total = quantize_disk_bytes(whole)}};
     arena memory = {0};
     if (!arena_map(&memory, 2 * self.share_bytes, error))
         return false;
@@ -141,5 +151,6 @@ bool quantize_convert(const model *whole, const quantize_request *request, const
     if (self.writer)
         io_writer_close(self.writer);
     arena_unmap(&memory);
+    *checksum = XXH3_64bits_digest(&hash);
     return done;
 }

@@ -2,17 +2,21 @@
 //
 // 1. An entry starts with a header of whole disk blocks, which holds NUL-ended strings: a title
 //    with the version and a hash of the layout, then the stamp and the path of each source file.
-// 2. An entry is used only if its header is the very one that a conversion would write now.
+//    Its last bytes are the checksum of all that follows it.
+// 2. An entry is used only if its header is the very one that a conversion would write now, and
+//    this job has read it through and found that checksum.
 // 3. An entry gets its name once the disk holds all of it, and never changes afterwards. Reading
 //    needs no lock, and goes on unharmed if the entry is replaced or removed.
 // 4. Whoever makes or removes a file holds the folder's lock, so any partial file that the holder
-//    finds was left by a process that died.
+//    finds was left by a process that died. Where there are no locks, each process converts into a
+//    partial file of its own, which counts as left only once it has long stopped growing.
 #include "engine/quantize.h"
 
 #include "base/quantized.h"
 #include "base/random.h"
 #include "io/disk.h"
 #include "io/files.h"
+#include "io/reader.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,11 +24,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
+
+#define XXH_INLINE_ALL // for a state on the stack
 #include <xxhash.h>
 
 #define TITLE "overspill quantized weights"
+
+enum { ENTRY_VERSION = 2, ABANDONED_SECONDS = 3600 };
+
+typedef XXH64_canonical_t checksum;
 
 typedef struct {
     const quantize_request *request;
@@ -32,6 +43,7 @@ typedef struct {
     int64_t bytes; // of the whole entry
     path_text folder, path;
     int lock;
+    bool lockless; // the file system has no locks
 } entry;
 
 typedef struct {
@@ -82,39 +94,90 @@ static bool describe_entry(entry *self, const model *whole, osp_error *error) {
     buffer sources = {0}, *header = &self->header;
     uint64_t name = 0, layout = 0;
     bool done = list_sources(whole, &sources, &name, &layout, error);
-    buffer_format(header, TITLE " %d %016" PRIx64 "%c", QUANTIZED_VERSION, layout, 0);
+    buffer_format(header, TITLE " %d.%d %016" PRIx64 "%c", QUANTIZED_VERSION, ENTRY_VERSION, layout,
+                  0);
     buffer_append(header, buffer_text(&sources), sources.size);
     buffer_free(&sources);
-    do
+    for (size_t zeros = 0;
+         (zeros <= sizeof(checksum) || header->size % IO_ALIGNMENT) && !header->failed; zeros++)
         append_string(header, "");
-    while (header->size % IO_ALIGNMENT && !header->failed);
     self->bytes = (int64_t)header->size + quantize_disk_bytes(whole);
     self->folder = path_format("%s/quantized-%u", self->request->offload_folder, geteuid());
     self->path = path_format("%s/%016" PRIx64 ".weights", self->folder.text, name);
     return done && buffer_check(header, error);
 }
 
-// NULL unless the entry is there, and is what a conversion would make.
-static io_file *open_entry(const entry *self) {
-    io_queue *io = self->request->io;
-    osp_error absent;
-    io_file *file = io_file_open(io, self->path.text, &absent);
-    int64_t header_bytes = (int64_t)self->header.size;
-    struct stat found;
-    arena memory = {0};
-    bool matches = file && io_file_status(file, &found) && found.st_size == self->bytes &&
-                   arena_map(&memory, header_bytes, &absent);
-    if (matches) {
-        io_request read = {file, memory.base, .bytes = header_bytes, .needed_bytes = header_bytes};
-        io_submit(io, &read);
-        matches = io_wait(io, &read, &absent) &&
-                  !memcmp(memory.base, self->header.data, self->header.size);
+// The header, up to the checksum.
+static size_t description_bytes(const entry *self) {
+    return self->header.size - sizeof(checksum);
+}
+
+static bool read_header(const entry *self, io_reader *reader, checksum *stored, osp_error *error) {
+    const void *data;
+    for (int64_t done = 0, end = (int64_t)description_bytes(self), piece; done < end;
+         done += piece) {
+        if (!io_reader_borrow(reader, end - done, &data, &piece, error))
+            return false;
+        if (memcmp(data, self->header.data + done, (size_t)piece) != 0)
+            return FAIL(error, OSP_ERROR_INPUT, "it is out of date, or its header is damaged");
     }
-    arena_unmap(&memory);
-    if (matches)
-        return file;
-    io_file_close(file);
-    return NULL;
+    return io_reader_read(reader, stored, sizeof *stored, error);
+}
+
+static bool check_weights(const entry *self, io_reader *reader, const checksum *stored,
+                          osp_error *error) {
+    osp_progress progress = {"checking", "bytes",
+                             .total = self->bytes - (int64_t)self->header.size};
+    XXH3_state_t hash;
+    XXH3_64bits_reset(&hash);
+    while (progress.done < progress.total) {
+        const void *data;
+        int64_t piece;
+        if (!may_continue(self->request->observer, error) ||
+            !io_reader_borrow(reader, progress.total, &data, &piece, error))
+            return false;
+        XXH3_64bits_update(&hash, data, (size_t)piece);
+        progress.done += piece;
+        notify_progress(self->request->observer, progress);
+    }
+    return XXH3_64bits_digest(&hash) == XXH64_hashFromCanonical(stored) ||
+           FAIL(error, OSP_ERROR_INPUT, "it is damaged, for its checksum is wrong");
+}
+
+typedef struct {
+    io_file *file;  // if the entry is there, and is what a conversion would make
+    stamp seen;     // empty if it is not there
+    osp_error flaw; // otherwise
+} finding;
+
+static stamp stamp_at(const char *path) {
+    struct stat file;
+    return stat(path, &file) ? (stamp){0} : stamp_of(&file);
+}
+
+// This costs one pass over the weights, as a token does when they are streamed. Checking tiles as
+// they are used would save that, but would find damage only when it is too late to convert again.
+static bool examine_entry(const entry *self, const model *whole, finding *found, osp_error *error) {
+    io_queue *io = self->request->io;
+    osp_error *flaw = &found->flaw;
+    *found = (finding){.seen = stamp_at(self->path.text)};
+    if (!*found->seen.text)
+        return true;
+    io_file *file = io_file_open(io, self->path.text, flaw);
+    io_reader *reader = file ? io_reader_open(io, self->path.text, 0, self->bytes,
+                                              quantize_memory_bytes(whole, self->request), flaw)
+                             : NULL;
+    checksum stored;
+    struct stat status;
+    if (reader && read_header(self, reader, &stored, flaw) &&
+        ((io_file_status(file, &status) && status.st_size == self->bytes) ||
+         FAIL(flaw, OSP_ERROR_INPUT, "it is damaged, for its length is wrong")) &&
+        check_weights(self, reader, &stored, flaw))
+        found->file = file;
+    io_reader_close(reader);
+    if (!found->file)
+        io_file_close(file);
+    return flaw->status != OSP_ERROR_STOPPED || stopped_on_request(error);
 }
 
 // Whether a source that the file's header names is gone, or has changed.
@@ -139,12 +202,18 @@ static bool is_stale(const char *path) {
     return stale;
 }
 
+static bool is_abandoned(const entry *self, const char *partial) {
+    struct stat file;
+    return !self->lockless ||
+           (!stat(partial, &file) && time(NULL) - file.st_mtime > ABANDONED_SECONDS);
+}
+
 static bool drop_stale_entries(const entry *self, osp_error *error) {
     buffer names = {0};
     bool done = folder_list(self->folder.text, &names, error);
     FOR_EACH_NAME(name, &names) {
         path_text path = path_join(self->folder.text, name);
-        if (done && (path_has_suffix(name, ".partial") ||
+        if (done && ((path_has_suffix(name, ".partial") && is_abandoned(self, path.text)) ||
                      (path_has_suffix(name, ".weights") && is_stale(path.text))))
             done = path_remove(path.text, error);
     }
@@ -172,7 +241,9 @@ static bool take_lock(entry *self, bool wait, osp_error *error) {
     if ((self->lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0)
         return FAIL_SYSTEM(error, "cannot open %s", path.text);
     for (bool told = false; flock(self->lock, LOCK_EX | LOCK_NB); told = true) {
-        if (errno != EWOULDBLOCK || !wait)
+        if (errno != EWOULDBLOCK) // each file system that lacks locks has its own way to say so
+            return self->lockless = true;
+        if (!wait)
             return FAIL_SYSTEM(error, "cannot lock %s", path.text);
         if (!told)
             notify(self->request->observer, "Waiting for another process that quantizes into %s",
@@ -197,16 +268,39 @@ static bool check_disk(const entry *self, osp_error *error) {
                         "the quantized weights (see --offload-dir)", error);
 }
 
+static bool write_checksum(const entry *self, const char *path, uint64_t hash, osp_error *error) {
+    const io_calls *calls = io_queue_calls(self->request->io);
+    checksum stored;
+    XXH64_canonicalFromHash(&stored, hash);
+    int descriptor = calls->open(calls->context, path, O_WRONLY | O_CLOEXEC, 0);
+    bool done = descriptor >= 0;
+    for (size_t at = 0; done && at < sizeof stored;) {
+        ssize_t moved = calls->pwrite(calls->context, descriptor, stored.digest + at,
+                                      sizeof stored - at, (off_t)(description_bytes(self) + at));
+        done = moved > 0 || (moved < 0 && errno == EINTR);
+        at += (size_t)max64(moved, 0);
+    }
+    done = (done && !calls->fsync(calls->context, descriptor)) ||
+           FAIL_SYSTEM(error, "cannot write %s", path);
+    if (descriptor >= 0)
+        close(descriptor);
+    return done;
+}
+
 static bool make_entry(const entry *self, const model *whole, osp_error *error) {
     const quantize_request *request = self->request;
     const io_calls *calls = io_queue_calls(request->io);
-    path_text partial = path_format("%s.partial", self->path.text);
-    if (!path_remove(self->path.text, error) || !check_disk(self, error))
+    uint64_t tag, hash;
+    if (getrandom(&tag, sizeof tag, 0) < 0)
+        return FAIL_SYSTEM(error, "cannot name a file in %s", self->folder.text);
+    path_text partial = path_format("%s.%016" PRIx64 ".partial", self->path.text, tag);
+    if (!check_disk(self, error))
         return false;
     notify(request->observer, "Quantizing the weights once, into %s (%s)", self->path.text,
            size_format(self->bytes).text);
     bool done =
-        quantize_convert(whole, request, &self->header, partial.text, error) &&
+        quantize_convert(whole, request, &self->header, partial.text, &hash, error) &&
+        write_checksum(self, partial.text, hash, error) &&
         (!is_stale(partial.text) ||
          FAIL(error, OSP_ERROR_INPUT, "the model's files changed while they were in use")) &&
         path_rename(calls, partial.text, self->path.text, error) &&
@@ -218,17 +312,27 @@ static bool make_entry(const entry *self, const model *whole, osp_error *error) 
 }
 
 static io_file *find_or_make(entry *self, const model *whole, osp_error *error) {
-    io_file *file = open_entry(self);
-    if (file) {
+    finding found;
+    if (!examine_entry(self, whole, &found, error))
+        return NULL;
+    if (found.file) {
         osp_error untidy; // which is no reason to wait, or to fail
         if (take_lock(self, false, &untidy))
             (void)drop_stale_entries(self, &untidy);
-        return file;
+        return found.file;
     }
-    if (!take_lock(self, true, error) || !drop_stale_entries(self, error))
+    if (!take_lock(self, true, error))
         return NULL;
-    if ((file = open_entry(self)))
-        return file;
+    bool made_meanwhile = strcmp(stamp_at(self->path.text).text, found.seen.text) != 0;
+    if (made_meanwhile && (!examine_entry(self, whole, &found, error) || found.file))
+        return found.file;
+    if (*found.seen.text) {
+        notify(self->request->observer, "Replacing %s: %s", self->path.text, found.flaw.message);
+        if (!path_remove(self->path.text, error))
+            return NULL;
+    }
+    if (!drop_stale_entries(self, error))
+        return NULL;
     return make_entry(self, whole, error) ? io_file_open(self->request->io, self->path.text, error)
                                           : NULL;
 }
