@@ -7,6 +7,7 @@
 #include <pwd.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -27,6 +28,37 @@ static bool is_network(uint32_t kind) {
     return false;
 }
 
+// One that states no size, as some FUSE mounts do, is not thereby full.
+static int64_t free_bytes_of(const struct statfs *system) {
+    double bytes = system->f_blocks ? (double)system->f_bavail * (double)system->f_frsize : 0x1p60;
+    return (int64_t)(bytes < 0x1p60 ? bytes : 0x1p60);
+}
+
+static bool is_wsl2_root(uint64_t device) {
+    struct utsname kernel;
+    struct stat root;
+    return !uname(&kernel) && strstr(kernel.release, "microsoft-standard") && !stat("/", &root) &&
+           root.st_dev == device;
+}
+
+// WSL2's root claims a terabyte, but is a file that grows on a Windows drive. Linux is not told
+// which; by default it is the system's, from which WSL also mounts its drivers.
+static bool limit_to_windows_drive(disk_facts *facts, osp_error *error) {
+    const char *drive = getenv("OVERSPILL_WSL_DRIVE");
+    bool named = drive && *drive;
+    struct stat status;
+    struct statfs system;
+    if (!named)
+        drive = !stat("/mnt/c", &status) && status.st_dev != facts->device ? "/mnt/c"
+                                                                           : "/usr/lib/wsl/drivers";
+    if (stat(drive, &status) || statfs(drive, &system))
+        return !named || FAIL_SYSTEM(error, "OVERSPILL_WSL_DRIVE: cannot use %s", drive);
+    facts->device = status.st_dev;
+    facts->limited_by_windows = free_bytes_of(&system) < facts->free_bytes;
+    facts->free_bytes = min64(facts->free_bytes, free_bytes_of(&system));
+    return true;
+}
+
 bool disk_inspect(const char *path, disk_facts *facts, osp_error *error) {
     path_text nearest = path_format("%s", path);
     struct stat status;
@@ -39,14 +71,11 @@ bool disk_inspect(const char *path, disk_facts *facts, osp_error *error) {
     if (statfs(nearest.text, &system))
         return FAIL_SYSTEM(error, "cannot inspect the file system of %s", path);
     uint32_t kind = (uint32_t)system.f_type;
-    // One that states no size, as some FUSE mounts do, is not thereby full.
-    double free_bytes =
-        system.f_blocks ? (double)system.f_bavail * (double)system.f_frsize : 0x1p60;
-    *facts = (disk_facts){.free_bytes = (int64_t)(free_bytes < 0x1p60 ? free_bytes : 0x1p60),
+    *facts = (disk_facts){.free_bytes = free_bytes_of(&system),
                           .device = status.st_dev,
                           .in_memory = kind == TMPFS_MAGIC || kind == RAMFS_MAGIC,
                           .on_network = is_network(kind)};
-    return true;
+    return !is_wsl2_root(facts->device) || limit_to_windows_drive(facts, error);
 }
 
 bool disk_require(const char *path, int64_t bytes, const char *purpose, osp_error *error) {
@@ -54,8 +83,12 @@ bool disk_require(const char *path, int64_t bytes, const char *purpose, osp_erro
     if (!disk_inspect(path, &facts, error))
         return false;
     return bytes <= facts.free_bytes ||
-           FAIL(error, OSP_ERROR_BUDGET, "not enough disk space at %s: %s needs %s, and %s is free",
-                path, purpose, size_format(bytes).text, size_format(facts.free_bytes).text);
+           FAIL(error, OSP_ERROR_BUDGET,
+                "not enough disk space at %s: %s needs %s, and %s is free%s", path, purpose,
+                size_format(bytes).text, size_format(facts.free_bytes).text,
+                facts.limited_by_windows ? " on the Windows drive that holds WSL's disk "
+                                           "(OVERSPILL_WSL_DRIVE names it, if it is not C:)"
+                                         : "");
 }
 
 bool disk_allows_spills(const char *path, osp_error *error) {

@@ -7,6 +7,7 @@ typedef struct {
     int64_t free_bytes;
     uint64_t device; // equal for two paths that draw on the same space
     bool in_memory, on_network;
+    bool limited_by_windows; // WSL2: the free bytes are those of the drive under its virtual disk
 } disk_facts;
 
 // Of the file system that holds `path`, or would hold it once it is made.
