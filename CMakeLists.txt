@@ -24,7 +24,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-                  json-c libpcre2-8 libutf8proc libcurl libxxhash)
+                  json-c libpcre2-8 libutf8proc libcurl libxxhash nettle)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/(backend/cuda|comm/mpi)/[^/]*$")

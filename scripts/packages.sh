@@ -22,6 +22,7 @@ build libpcre2-dev          pkg-config libpcre2-8
 build libutf8proc-dev       pkg-config libutf8proc
 build libcurl4-openssl-dev  pkg-config libcurl
 build libxxhash-dev         pkg-config libxxhash
+build nettle-dev            pkg-config nettle
 build libedit-dev           pkg-config libedit
 demo  ca-certificates       test -d /etc/ssl/certs
 demo  jq                    command -v jq

@@ -6,6 +6,8 @@ import json
 import threading
 import urllib.parse
 
+LARGE = (".safetensors", ".bin")
+
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, *arguments):
@@ -15,7 +17,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server.hub
         path = urllib.parse.urlsplit(self.path).path
         hub.requests.append((self.server, self.command, path, self.headers))
-        status, headers, body = hub.answer(self.server, path, self.headers)
+        trouble = hub.troubles.get(hub.kind_of(self.server, self.command, path))
+        status, headers, body = (
+            (*trouble.pop(0), b"") if trouble else hub.answer(self.server, path, self.headers)
+        )
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, str(value))
@@ -45,6 +50,8 @@ class Hub:
         self.token = None  # makes the repository gated
         self.cuts = []  # the storage breaks off its next answers after this many bytes
         self.ranges = True
+        self.troubles = {}  # for a kind of request, the status and headers of its next answers
+        self.served = {}  # what is sent in place of these files
         self.overrides = {}  # of the headers that describe a file
         self.front, self.storage = Server(self), Server(self)
 
@@ -61,10 +68,13 @@ class Hub:
             if method == "GET" and (server is self.storage or path.startswith("/content/"))
         ]
 
+    def kind_of(self, server, method, path):
+        return "storage" if server is self.storage else "api" if "/api/" in path else method
+
     def answer(self, server, path, headers):
         parts = [urllib.parse.unquote(part) for part in path.split("/")[1:]]
         if server is self.storage:
-            return self.content(self.files[parts[-1]], headers)
+            return self.content((self.files | self.served)["/".join(parts)], headers)
         if "tiny" in parts and "owner" not in parts:
             return 307, {"Location": path.replace("/tiny/", "/owner/tiny/")}, b""
         match parts:
@@ -77,11 +87,13 @@ class Hub:
                 return self.describe("/".join(name_parts), headers)
             case ["content", *name_parts]:
                 name = "/".join(name_parts)
-                return 200, self.identity(name), self.files[name]
+                return 200, self.identity(name), (self.files | self.served)[name]
         return 401, {}, b""
 
     def identity(self, name):
-        etag = f'"{hashlib.sha256(self.files[name]).hexdigest()}"'
+        data = self.files[name]
+        blob_id = hashlib.sha1(b"blob %d\0" % len(data) + data)
+        etag = f'"{(hashlib.sha256(data) if name.endswith(LARGE) else blob_id).hexdigest()}"'
         return {"X-Repo-Commit": self.commit, "X-Linked-ETag": etag} | self.overrides
 
     def describe(self, name, headers):
@@ -89,7 +101,7 @@ class Hub:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if name not in self.files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit}, b""
-        if not name.endswith((".safetensors", ".bin")):
+        if not name.endswith(LARGE):
             return 307, {"Location": f"/content/{name}"} | self.identity(name), b"Redirect"
         link = {"Location": f"{self.storage.url}/{name}", "X-Linked-Size": len(self.files[name])}
         return 302, link | self.identity(name), b"Found"
@@ -97,5 +109,6 @@ class Hub:
     def content(self, data, headers):
         if not (self.ranges and headers["Range"]):
             return 200, {}, data
-        start = int(headers["Range"].removeprefix("bytes=").split("-")[0])
-        return 206, {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}, data[start:]
+        start, last = headers["Range"].removeprefix("bytes=").split("-")
+        start, end = int(start), min(int(last) + 1 if last else len(data), len(data))
+        return 206, {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}, data[start:end]

@@ -8,66 +8,25 @@
 #include "io/files.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-#include <strings.h>
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_./"
+#define ANY_WEIGHTS "weights in safetensors or .bin form"
 
 static const char *const adapter_weight_names[WEIGHT_FORMATS] = {ADAPTER_WEIGHTS_FILE,
                                                                  "adapter_model.bin"};
 
 typedef struct {
     path_text repository, revision;
+    const char *pin; // a commit or the revision: what is asked for
     hub_need need;
     const osp_observer *observer;
     hub_cache cache;
-    hub_client *client;
-    buffer listing; // the repository's files, each ended by a NUL
+    hub_client *client; // NULL while only the cache is searched
+    buffer listing;     // the repository's files, each ended by a NUL
+    bool in_doubt;      // the cache lacks some file, and does not know that the commit does too
 } resolution;
 
-static const char *config_name(const resolution *self) {
-    return self->need == HUB_ADAPTER ? ADAPTER_CONFIG_FILE : "config.json";
-}
-
-// Each format is one file or an index of shards, so there are twice as many candidates as formats.
-static path_text weights_candidate(const resolution *self, int candidate) {
-    const char *const *names =
-        self->need == HUB_ADAPTER ? adapter_weight_names : model_weight_names;
-    return path_format("%s%s", names[candidate / 2], candidate % 2 ? ".index.json" : "");
-}
-
-static bool list_shards(const resolution *self, const char *index, buffer *names,
-                        osp_error *error) {
-    return !path_has_suffix(index, ".index.json") ||
-           model_index_shards(path_join(hub_cache_snapshot(&self->cache).text, index).text, names,
-                              error);
-}
-
-// ---- From the cache alone ----
-
-static bool weights_are_cached(const resolution *self) {
-    for (int candidate = 0; candidate < 2 * WEIGHT_FORMATS; candidate++) {
-        path_text name = weights_candidate(self, candidate);
-        if (!hub_cache_has(&self->cache, name.text))
-            continue;
-        buffer shards = {0};
-        bool whole = list_shards(self, name.text, &shards, &(osp_error){0});
-        FOR_EACH_NAME(shard, &shards) {
-            whole = whole && hub_cache_has(&self->cache, shard);
-        }
-        buffer_free(&shards);
-        return whole;
-    }
-    return false;
-}
-
-static bool is_cached(resolution *self) {
-    return hub_cache_recall(&self->cache, self->revision.text) &&
-           hub_cache_has(&self->cache, config_name(self)) &&
-           (self->need == HUB_WITHOUT_WEIGHTS || weights_are_cached(self));
-}
-
-// ---- From the hub ----
+// ---- Asking the hub ----
 
 static path_text url_escape(const char *text, bool keep_slashes) {
     path_text escaped = {0};
@@ -111,12 +70,12 @@ static bool read_description(resolution *self, json_stream *stream, osp_error *e
 }
 
 // Learns the commit and its files.
-static bool describe_repository(resolution *self, osp_error *error) {
+static bool describe_repository(resolution *self, bool patient, osp_error *error) {
     path_text path = path_format("api/models/%s/revision/%s", self->repository.text,
-                                 url_escape(self->revision.text, false).text);
+                                 url_escape(self->pin, false).text);
     buffer body = {0};
     FILE *file = NULL;
-    bool ok = hub_client_get(self->client, path.text, &body, error) &&
+    bool ok = hub_client_get(self->client, path.text, patient, &body, error) &&
               ((file = fmemopen(body.data, body.size, "r")) || FAIL_MEMORY(error));
     if (ok) {
         json_stream stream = json_stream_begin(file, "the hub's answer");
@@ -163,11 +122,10 @@ static bool plan_fetches(resolution *self, const buffer *names, buffer *fetches,
     return buffer_check(fetches, error);
 }
 
-// Fetches the files that the snapshot lacks, and empties the list.
-static bool fetch_all(resolution *self, buffer *names, osp_error *error) {
+static bool download_all(resolution *self, const buffer *names, osp_error *error) {
     buffer fetches = {0};
     osp_progress progress = {.activity = "downloading", .unit = "bytes"};
-    bool ok = buffer_check(names, error) && plan_fetches(self, names, &fetches, &progress, error);
+    bool ok = plan_fetches(self, names, &fetches, &progress, error);
     for (int64_t i = 0; ok && i < BUFFER_COUNT(&fetches, hub_fetch); i++) {
         hub_fetch fetch = BUFFER_ITEMS(&fetches, hub_fetch)[i];
         path_text url = file_url(self, fetch.name);
@@ -180,13 +138,45 @@ static bool fetch_all(resolution *self, buffer *names, osp_error *error) {
             notify_progress(self->observer, progress);
     }
     buffer_free(&fetches);
-    buffer_truncate(names, 0);
     return ok;
 }
 
-static void want(const resolution *self, buffer *names, const char *name) {
-    if (is_listed(self, name))
+// ---- Choosing files. One walk both fetches them, and finds whether the cache has them all. ----
+
+static bool offers(resolution *self, const char *name) {
+    if (self->client) {
+        if (is_listed(self, name))
+            return true;
+        hub_cache_note_absence(&self->cache, name);
+    } else if (hub_cache_has(&self->cache, name)) {
+        return true;
+    } else {
+        self->in_doubt |= !hub_cache_knows_absence(&self->cache, name);
+    }
+    return false;
+}
+
+static bool want(resolution *self, buffer *names, const char *name) {
+    bool offered = offers(self, name);
+    if (offered)
         buffer_append(names, name, strlen(name) + 1);
+    return offered;
+}
+
+static bool has_all(const resolution *self, const buffer *names, osp_error *error) {
+    FOR_EACH_NAME(name, names) {
+        if (!hub_cache_has(&self->cache, name))
+            return FAIL(error, OSP_ERROR_INPUT, "the cache lacks %s", name);
+    }
+    return true;
+}
+
+// Sees to it that the snapshot has the files, and empties the list.
+static bool fetch_all(resolution *self, buffer *names, osp_error *error) {
+    bool ok = buffer_check(names, error) &&
+              (self->client ? download_all(self, names, error) : has_all(self, names, error));
+    buffer_truncate(names, 0);
+    return ok;
 }
 
 static bool refuse_lacking(const resolution *self, const char *what, osp_error *error) {
@@ -194,75 +184,110 @@ static bool refuse_lacking(const resolution *self, const char *what, osp_error *
            FAIL(error, OSP_ERROR_UNSUPPORTED, "the repository has no %s", what);
 }
 
-static bool fetch_weights(resolution *self, buffer *names, osp_error *error) {
-    if (self->need == HUB_WITH_WEIGHTS) { // a quantized model is refused before its weights come
-        json_object *config;
-        if (!model_folder_read_config(hub_cache_snapshot(&self->cache).text, &config, error))
-            return false;
-        json_object_put(config);
-    }
-    for (int candidate = 0; candidate < 2 * WEIGHT_FORMATS; candidate++) {
-        path_text name = weights_candidate(self, candidate);
-        want(self, names, name.text);
-        if (names->size || names->failed)
-            return fetch_all(self, names, error) && list_shards(self, name.text, names, error) &&
-                   fetch_all(self, names, error);
-    }
-    return refuse_lacking(self, "weights in safetensors or .bin form", error);
-}
-
-static bool fetch_files(resolution *self, osp_error *error) {
-    if (!is_listed(self, config_name(self)))
-        return refuse_lacking(self, config_name(self), error);
-    buffer names = {0};
-    for (int i = 0; self->need != HUB_ADAPTER && model_companions[i]; i++)
-        want(self, &names, model_companions[i]);
-    want(self, &names, config_name(self)); // last, so that a snapshot that has it has the others
-    bool ok = fetch_all(self, &names, error) &&
-              (self->need == HUB_WITHOUT_WEIGHTS || fetch_weights(self, &names, error));
-    buffer_free(&names);
-    return ok;
-}
-
-static bool download(resolution *self, osp_error *error) {
-    const char *endpoint = getenv("HF_ENDPOINT");
-    path_text token;
-    if (!hub_read_token(&token, error))
-        return false;
-    self->client = hub_client_open(endpoint && *endpoint ? endpoint : "https://huggingface.co",
-                                   token.text, self->observer, error);
-    bool ok = self->client &&
-              (describe_repository(self, error) ||
-               FAIL_WITHIN(error, "no such folder here, and as a hub name")) &&
-              fetch_files(self, error);
-    if (ok)
-        hub_cache_remember(&self->cache, self->revision.text);
-    hub_client_close(self->client);
-    buffer_free(&self->listing);
-    return ok;
-}
-
-static bool is_offline(void) {
-    static const char *const yes[] = {"1", "on", "yes", "true"};
-    const char *value = getenv("HF_HUB_OFFLINE");
-    for (int i = 0; value && i < COUNT_OF(yes); i++)
-        if (!strcasecmp(value, yes[i]))
+// Lists the best of the formats on offer, as one file or as an index of shards.
+static bool want_weights(resolution *self, buffer *names, const char *const *formats) {
+    for (int i = 0; i < WEIGHT_FORMATS; i++)
+        if (want(self, names, formats[i]) ||
+            want(self, names, path_format("%s.index.json", formats[i]).text))
             return true;
     return false;
 }
 
+// `names` holds one file, which may be an index.
+static bool fetch_with_shards(resolution *self, buffer *names, osp_error *error) {
+    path_text path = path_join(hub_cache_snapshot(&self->cache).text, buffer_text(names));
+    return fetch_all(self, names, error) &&
+           (!path_has_suffix(path.text, ".index.json") ||
+            (model_index_shards(path.text, names, error) && fetch_all(self, names, error)));
+}
+
+// A quantized model is refused before its weights come.
+static bool fetch_model_weights(resolution *self, buffer *names, osp_error *error) {
+    json_object *config;
+    const char *named = NULL;
+    bool ok = model_folder_read_config(hub_cache_snapshot(&self->cache).text, &config, error) &&
+              model_named_weights(config, &named, error) &&
+              ((named ? want(self, names, named) : want_weights(self, names, model_weight_names)) ||
+               refuse_lacking(self, named ? named : ANY_WEIGHTS, error));
+    json_object_put(config);
+    return ok && fetch_with_shards(self, names, error);
+}
+
+// A merged model may have kept the config of an adapter that is gone.
+static bool fetch_adapter_weights(resolution *self, buffer *names, osp_error *error) {
+    if (want_weights(self, names, adapter_weight_names))
+        return fetch_with_shards(self, names, error);
+    return self->need != HUB_ADAPTER || refuse_lacking(self, ANY_WEIGHTS, error);
+}
+
+// A config comes after its companions, so that a snapshot that has it has them too.
+static bool fetch_files(resolution *self, osp_error *error) {
+    const bool has_model = offers(self, "config.json"),
+               has_adapter = offers(self, ADAPTER_CONFIG_FILE);
+    if (self->need == HUB_ADAPTER ? !has_adapter : !has_model)
+        return refuse_lacking(self, self->need == HUB_ADAPTER ? ADAPTER_CONFIG_FILE : "config.json",
+                              error);
+    buffer names = {0};
+    for (int i = 0; model_companions[i]; i++)
+        want(self, &names, model_companions[i]);
+    want(self, &names, ADAPTER_CONFIG_FILE);
+    if (self->need != HUB_ADAPTER)
+        want(self, &names, "config.json");
+    bool ok = fetch_all(self, &names, error) &&
+              (!has_adapter || fetch_adapter_weights(self, &names, error)) &&
+              (self->need != HUB_WITH_WEIGHTS || fetch_model_weights(self, &names, error));
+    buffer_free(&names);
+    return ok;
+}
+
+// ---- The cache, or the hub ----
+
+static bool is_cached(resolution *self) {
+    return hub_cache_recall(&self->cache, self->pin) && fetch_files(self, &(osp_error){0});
+}
+
+static bool has_whole_model(const resolution *self, const char *revision) {
+    resolution search = {.pin = revision, .need = HUB_WITH_WEIGHTS, .cache = self->cache};
+    return is_cached(&search);
+}
+
+// Offline, a revision is what its ref says, so that never leaves a whole model for a part of one.
+static void move_ref(const resolution *self) {
+    if (has_whole_model(self, self->cache.commit) || !has_whole_model(self, self->revision.text) ||
+        hub_cache_knows_absence(&self->cache, "config.json"))
+        hub_cache_remember(&self->cache, self->revision.text);
+}
+
+static bool download(resolution *self, bool patient, osp_error *error) {
+    self->client = hub_client_open(self->observer, error);
+    bool ok = self->client &&
+              (describe_repository(self, patient, error) ||
+               (patient && FAIL_WITHIN(error, "no such folder here, and as a hub name"))) &&
+              fetch_files(self, error);
+    hub_client_close(self->client);
+    self->client = NULL;
+    buffer_free(&self->listing);
+    return ok;
+}
+
 static bool resolve(resolution *self, osp_error *error) {
-    if (is_offline())
-        return is_cached(self) ||
-               FAIL(error, OSP_ERROR_INPUT,
-                    "no such folder, HF_HUB_OFFLINE is set, and %s lacks its files",
-                    self->cache.folder.text);
-    if (download(self, error))
+    const char *offline = hub_offline_variable();
+    const bool cached = is_cached(self);
+    const hub_cache copy = self->cache;
+    if (offline)
+        return cached ||
+               FAIL(error, OSP_ERROR_INPUT, "no such folder, %s is set, and %s lacks its files",
+                    offline, self->cache.folder.text);
+    // A commit never changes. With a copy to fall back on, a hub in trouble is not waited for.
+    if ((cached && !self->in_doubt && hub_is_commit(self->pin)) || download(self, !cached, error)) {
+        move_ref(self);
         return true;
-    if ((error->status != OSP_ERROR_SYSTEM && error->status != OSP_ERROR_INPUT) || !is_cached(self))
+    }
+    if (!cached || (error->status != OSP_ERROR_SYSTEM && error->status != OSP_ERROR_INPUT))
         return false;
-    notify(self->observer, "using the cached copy of %s, which could not be brought up to date",
-           self->repository.text);
+    self->cache = copy;
+    notify(self->observer, "using the cached copy of %s, which could not be brought up to date: %s",
+           self->repository.text, error->message);
     return true;
 }
 
@@ -271,6 +296,20 @@ static bool is_hub_name(const char *name) {
     return length < 200 && strspn(name, NAME_CHARACTERS) == length &&
            (isalnum((unsigned char)*name) || *name == '_') && path_stays_inside(name) &&
            strchr(name, '/') == strrchr(name, '/') && !strstr(name, "--");
+}
+
+static bool resolve_name(resolution *self, const char *model, const char *commit,
+                         osp_error *error) {
+    int length = (int)strcspn(model, "@");
+    self->repository = path_format("%.*s", length, model);
+    self->revision = path_format("%s", model[length] ? model + length + 1 : "main");
+    self->pin = commit ? commit : self->revision.text;
+    if (!is_hub_name(self->repository.text) || !path_stays_inside(self->revision.text))
+        return FAIL(error, OSP_ERROR_INPUT,
+                    "%s: no such folder, and not a hub name of the form OWNER/NAME[@REVISION]",
+                    model);
+    return (hub_cache_locate(&self->cache, self->repository.text, error) && resolve(self, error)) ||
+           FAIL_WITHIN(error, "%s", model);
 }
 
 bool hub_resolve(const char *model, hub_need need, const osp_observer *observer, path_text *folder,
@@ -282,17 +321,17 @@ bool hub_resolve(const char *model, hub_need need, const osp_observer *observer,
         return model_file_check(model, NULL, error) && model_refuse_foreign_file(model, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
                     model);
-    int length = (int)strcspn(model, "@");
-    resolution self = {.repository = path_format("%.*s", length, model),
-                       .revision = path_format("%s", model[length] ? model + length + 1 : "main"),
-                       .need = need,
-                       .observer = observer};
-    if (!is_hub_name(self.repository.text) || !path_stays_inside(self.revision.text))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "%s: no such folder, and not a hub name of the form OWNER/NAME[@REVISION]",
-                    model);
-    if (!hub_cache_locate(&self.cache, self.repository.text, error) || !resolve(&self, error))
-        return FAIL_WITHIN(error, "%s", model);
+    resolution self = {.need = need, .observer = observer};
+    if (!resolve_name(&self, model, NULL, error))
+        return false;
     *folder = hub_cache_snapshot(&self.cache);
     return true;
+}
+
+// A snapshot's folder is named by its commit.
+bool hub_add_weights(const char *model, const osp_observer *observer, const path_text *folder,
+                     osp_error *error) {
+    resolution self = {.need = HUB_WITH_WEIGHTS, .observer = observer};
+    return !strcmp(model, folder->text) ||
+           resolve_name(&self, model, strrchr(folder->text, '/') + 1, error);
 }

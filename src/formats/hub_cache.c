@@ -1,13 +1,11 @@
 #include "formats/hub_cache.h"
 
 #include "base/sizes.h"
-#include "io/disk.h"
+#include "formats/hub_digest.h"
 #include "io/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,56 +14,9 @@ bool hub_is_commit(const char *text) {
     return strspn(text, "0123456789abcdef") == COMMIT_DIGITS && !text[COMMIT_DIGITS];
 }
 
-// huggingface_hub expands a leading "~", which a Dockerfile or a unit file leaves as it is.
-static bool path_from_environment(const char *variable, path_text *path) {
-    const char *value = getenv(variable), *home = getenv("HOME");
-    if (!value || !*value)
-        return false;
-    *path =
-        home && !strncmp(value, "~/", 2) ? path_join(home, value + 2) : path_format("%s", value);
-    return true;
-}
-
-static bool find_path(const char *variable, const char *name, path_text *path, osp_error *error) {
-    if (path_from_environment(variable, path))
-        return true;
-    if (!path_from_environment("HF_HOME", path) && !user_cache_folder("huggingface", path, error))
-        return false;
-    *path = path_join(path->text, name);
-    return true;
-}
-
-// The first word of a text or of a file; empty if there is none.
-static path_text first_word(const char *text) {
-    text += strspn(text, " \t\r\n");
-    return path_format("%.*s", (int)strcspn(text, " \t\r\n"), text);
-}
-
-static path_text read_word(const char *path) {
-    path_text text = {0};
-    FILE *file = fopen(path, "re");
-    if (file) {
-        text.text[fread(text.text, 1, PATH_MAX, file)] = 0;
-        fclose(file);
-    }
-    return first_word(text.text);
-}
-
-bool hub_read_token(path_text *token, osp_error *error) {
-    const char *value = getenv("HF_TOKEN");
-    *token = first_word(value ? value : "");
-    if (*token->text)
-        return true;
-    path_text path;
-    if (!find_path("HF_TOKEN_PATH", "token", &path, error))
-        return false;
-    *token = read_word(path.text);
-    return true;
-}
-
 bool hub_cache_locate(hub_cache *cache, const char *repository, osp_error *error) {
     path_text root;
-    if (!find_path("HF_HUB_CACHE", "hub", &root, error))
+    if (!hub_cache_root(&root, error))
         return false;
     const char *slash = strchr(repository, '/');
     path_text name =
@@ -81,8 +32,8 @@ static path_text ref_path(const hub_cache *cache, const char *revision) {
 }
 
 bool hub_cache_recall(hub_cache *cache, const char *revision) {
-    path_text commit =
-        hub_is_commit(revision) ? first_word(revision) : read_word(ref_path(cache, revision).text);
+    path_text commit = hub_is_commit(revision) ? path_format("%s", revision)
+                                               : hub_read_word(ref_path(cache, revision).text);
     if (!hub_is_commit(commit.text))
         return false;
     memcpy(cache->commit, commit.text, sizeof cache->commit);
@@ -92,7 +43,7 @@ bool hub_cache_recall(hub_cache *cache, const char *revision) {
 void hub_cache_remember(const hub_cache *cache, const char *revision) {
     path_text path = ref_path(cache, revision);
     osp_error ignored;
-    if (!hub_is_commit(revision) && strcmp(read_word(path.text).text, cache->commit) != 0 &&
+    if (!hub_is_commit(revision) && strcmp(hub_read_word(path.text).text, cache->commit) != 0 &&
         folder_make(path_parent(path.text).text, &ignored))
         (void)file_write(&io_system_calls, path.text, cache->commit, COMMIT_DIGITS, &ignored);
 }
@@ -111,6 +62,30 @@ bool hub_cache_has(const hub_cache *cache, const char *name) {
     return length_of(path_join(hub_cache_snapshot(cache).text, name).text) >= 0;
 }
 
+// Returns a descriptor, or -1.
+static int open_with_folder(const char *path, osp_error *error) {
+    if (!folder_make(path_parent(path).text, error))
+        return -1;
+    int descriptor = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
+    if (descriptor < 0)
+        error_set_system(error, "cannot create %s", path);
+    return descriptor;
+}
+
+static path_text absence_path(const hub_cache *cache, const char *name) {
+    return path_format("%s/.no_exist/%s/%s", cache->folder.text, cache->commit, name);
+}
+
+bool hub_cache_knows_absence(const hub_cache *cache, const char *name) {
+    return length_of(absence_path(cache, name).text) >= 0;
+}
+
+void hub_cache_note_absence(const hub_cache *cache, const char *name) {
+    int descriptor = open_with_folder(absence_path(cache, name).text, &(osp_error){0});
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
 static path_text blob_path(const hub_cache *cache, const hub_blob *blob, const char *suffix) {
     return path_format("%s/blobs/%s%s", cache->folder.text, blob->etag, suffix);
 }
@@ -120,18 +95,11 @@ static bool has_blob(const hub_cache *cache, const hub_blob *blob) {
 }
 
 int64_t hub_cache_missing_bytes(const hub_cache *cache, const hub_blob *blob) {
-    int64_t begun = max64(length_of(blob_path(cache, blob, ".incomplete").text), 0);
+    struct stat partial; // another tool's may have holes
+    int64_t begun = stat(blob_path(cache, blob, ".incomplete").text, &partial)
+                        ? 0
+                        : min64(partial.st_size, partial.st_blocks * S_BLKSIZE);
     return has_blob(cache, blob) ? 0 : max64(blob->bytes - begun, 0);
-}
-
-// Returns a descriptor, or -1.
-static int open_with_folder(const char *path, osp_error *error) {
-    if (!folder_make(path_parent(path).text, error))
-        return -1;
-    int descriptor = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
-    if (descriptor < 0)
-        error_set_system(error, "cannot create %s", path);
-    return descriptor;
 }
 
 // The holder may be another rank, which shows no progress of its own.
@@ -150,21 +118,56 @@ static bool wait_for_lock(const hub_cache *cache, int lock, const hub_fetch *fet
     return true;
 }
 
+static bool empty_file(int descriptor, osp_error *error) {
+    return !ftruncate(descriptor, 0) || FAIL_SYSTEM(error, "cannot write to the cache");
+}
+
+// What the file holds already may come from any tool, so only the digest tells whether it was
+// right.
+static bool complete_file(hub_client *client, const hub_fetch *fetch, int descriptor,
+                          const osp_observer *observer, osp_error *error) {
+    const bool checked = hub_digest_is_known(&fetch->blob);
+    if (!checked) {
+        notify(observer, "the hub gives no digest of %s, so only its length is checked",
+               fetch->name);
+        if (!empty_file(descriptor, error))
+            return false;
+    }
+    for (bool again = false, matches = !checked;; again = true) {
+        if (!hub_client_download(client, fetch->url_path, descriptor, fetch->blob.bytes,
+                                 fetch->progress, error) ||
+            (checked && !hub_digest_check(&fetch->blob, descriptor, observer, &matches, error)))
+            return false;
+        if (matches)
+            return true;
+        if (!empty_file(descriptor, error))
+            return false;
+        if (again)
+            return FAIL(error, OSP_ERROR_SYSTEM,
+                        "the download is damaged: twice, its %s checksum was not the hub's %s",
+                        strlen(fetch->blob.etag) == COMMIT_DIGITS ? "git" : "SHA-256",
+                        fetch->blob.etag);
+        notify(observer, "%s does not have the hub's checksum; downloading it afresh", fetch->name);
+    }
+}
+
 static bool download_blob(const hub_cache *cache, hub_client *client, const hub_fetch *fetch,
-                          osp_error *error) {
+                          const osp_observer *observer, osp_error *error) {
     path_text partial = blob_path(cache, &fetch->blob, ".incomplete");
     int descriptor = open_with_folder(partial.text, error);
     if (descriptor < 0)
         return false;
-    bool ok = hub_client_download(client, fetch->url_path, descriptor, fetch->blob.bytes,
-                                  fetch->progress, error);
+    bool ok = complete_file(client, fetch, descriptor, observer, error);
     close(descriptor);
+    if (!ok && !length_of(partial.text))
+        (void)unlink(partial.text);
     return ok && (path_rename(&io_system_calls, partial.text,
                               blob_path(cache, &fetch->blob, "").text, error) ||
                   has_blob(cache, &fetch->blob));
 }
 
-static bool link_blob(const hub_cache *cache, const hub_fetch *fetch, osp_error *error) {
+static bool link_blob(const hub_cache *cache, const hub_fetch *fetch, bool is_new,
+                      osp_error *error) {
     path_text link = path_join(hub_cache_snapshot(cache).text, fetch->name);
     path_text target = path_format("../../blobs/%s", fetch->blob.etag);
     for (const char *at = fetch->name; (at = strchr(at, '/')); at++)
@@ -173,9 +176,12 @@ static bool link_blob(const hub_cache *cache, const hub_fetch *fetch, osp_error 
         return true;
     if (!folder_make(path_parent(link.text).text, error) || !path_remove(link.text, error))
         return false;
-    // Where there are no links, the snapshot holds the file itself.
-    return !symlink(target.text, link.text) || errno == EEXIST ||
-           path_rename(&io_system_calls, blob_path(cache, &fetch->blob, "").text, link.text, error);
+    if (hub_may_link() && (!symlink(target.text, link.text) || errno == EEXIST))
+        return true;
+    // Without links, the snapshot holds the file itself. Other snapshots may link to an older blob.
+    path_text blob = blob_path(cache, &fetch->blob, "");
+    return is_new ? path_rename(&io_system_calls, blob.text, link.text, error)
+                  : file_copy(&io_system_calls, blob.text, link.text, error);
 }
 
 bool hub_cache_add(const hub_cache *cache, hub_client *client, const hub_fetch *fetch,
@@ -184,10 +190,10 @@ bool hub_cache_add(const hub_cache *cache, hub_client *client, const hub_fetch *
                                 error);
     if (lock < 0)
         return false;
-    bool ok = wait_for_lock(cache, lock, fetch, observer, error) &&
-              (hub_cache_has(cache, fetch->name) || has_blob(cache, &fetch->blob) ||
-               download_blob(cache, client, fetch, error)) &&
-              link_blob(cache, fetch, error);
+    bool ok = wait_for_lock(cache, lock, fetch, observer, error);
+    bool is_new = !hub_cache_has(cache, fetch->name) && !has_blob(cache, &fetch->blob);
+    ok = ok && (!is_new || download_blob(cache, client, fetch, observer, error)) &&
+         link_blob(cache, fetch, is_new, error);
     close(lock);
     return ok;
 }

@@ -3,6 +3,7 @@
 //   models--OWNER--NAME/blobs/ETAG             a file's content; ETAG.incomplete while it grows
 //   models--OWNER--NAME/snapshots/COMMIT/FILE  a link to its blob
 //   models--OWNER--NAME/refs/REVISION          the commit that a branch or a tag stood for
+//   models--OWNER--NAME/.no_exist/COMMIT/FILE  says that the commit has no such file
 //   .locks/models--OWNER--NAME/ETAG.lock       held by whoever downloads the blob
 #pragma once
 
@@ -17,8 +18,6 @@ typedef struct {
 } hub_cache;
 
 bool hub_is_commit(const char *text);
-// From the environment, or else from the file that `hf auth login` writes; empty if there is none.
-bool hub_read_token(path_text *token, osp_error *error);
 
 bool hub_cache_locate(hub_cache *cache, const char *repository, osp_error *error);
 // Sets the commit, if the cache knows the revision.
@@ -28,6 +27,8 @@ void hub_cache_remember(const hub_cache *cache, const char *revision);
 
 path_text hub_cache_snapshot(const hub_cache *cache);
 bool hub_cache_has(const hub_cache *cache, const char *name);
+bool hub_cache_knows_absence(const hub_cache *cache, const char *name);
+void hub_cache_note_absence(const hub_cache *cache, const char *name); // does what it can
 int64_t hub_cache_missing_bytes(const hub_cache *cache, const hub_blob *blob);
 
 typedef struct {
@@ -36,6 +37,6 @@ typedef struct {
     osp_progress progress;
 } hub_fetch;
 
-// Downloads the blob unless another process does, and links it into the snapshot.
+// Downloads the blob unless another process does, checks it, and links it into the snapshot.
 bool hub_cache_add(const hub_cache *cache, hub_client *client, const hub_fetch *fetch,
                    const osp_observer *observer, osp_error *error);

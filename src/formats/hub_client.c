@@ -12,18 +12,26 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { BODY_LIMIT_BYTES = 4 << 20, EVICT_BYTES = 8 << 20, RETRIES = 4 };
+enum { BODY_LIMIT_BYTES = 4 << 20, EVICT_BYTES = 8 << 20 };
+// The hub's storage refuses to send more than 50 GB in one answer.
+enum { RANGE_BYTES = 1 << 30 };
+// A hub that has never answered is seldom about to. Its rate limits last five minutes.
+enum { RETRIES = 7, RETRIES_UNANSWERED = 2, LONGEST_PAUSE_SECONDS = 600 };
 
 // What the headers of one request said. A large file is a redirect that describes what it links to.
 typedef struct {
     char etag[80], linked_etag[80], length[24], linked_length[24], error_code[40];
+    char error_message[256], retry_after[40], rate_limit[80];
+    long status;
+    bool has_data;
 } reply;
 
 struct hub_client {
     CURL *curl;
     struct curl_slist *headers;
     const osp_observer *observer;
-    path_text endpoint;
+    hub_access access;
+    bool has_answered;
     char curl_message[CURL_ERROR_SIZE];
 
     // The request under way.
@@ -43,7 +51,9 @@ static void keep_header(const char *line, size_t bytes, const char *name, char *
         while (length < bytes && line[length] == ' ')
             length++;
         snprintf(value, room, "%.*s", (int)(bytes - length), line + length);
-        value[strcspn(value, "\r\n")] = 0;
+        while (*value >= ' ' && *value <= '~') // some are shown to the user
+            value++;
+        *value = 0;
     }
 }
 
@@ -51,13 +61,19 @@ static size_t on_header(char *line, size_t unit, size_t count, void *context) {
     hub_client *client = context;
     reply *seen = &client->reply;
     size_t bytes = unit * count;
-    if (bytes > 5 && !strncmp(line, "HTTP/", 5))
+    if (bytes > 5 && !strncmp(line, "HTTP/", 5)) {
         seen->etag[0] = seen->length[0] = 0;
+        curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &seen->status);
+        client->has_answered = true;
+    }
     keep_header(line, bytes, "ETag:", seen->etag, sizeof seen->etag);
     keep_header(line, bytes, "Content-Length:", seen->length, sizeof seen->length);
     keep_header(line, bytes, "X-Linked-ETag:", seen->linked_etag, sizeof seen->linked_etag);
     keep_header(line, bytes, "X-Linked-Size:", seen->linked_length, sizeof seen->linked_length);
     keep_header(line, bytes, "X-Error-Code:", seen->error_code, sizeof seen->error_code);
+    keep_header(line, bytes, "X-Error-Message:", seen->error_message, sizeof seen->error_message);
+    keep_header(line, bytes, "Retry-After:", seen->retry_after, sizeof seen->retry_after);
+    keep_header(line, bytes, "RateLimit:", seen->rate_limit, sizeof seen->rate_limit);
     // The storage behind the link need not answer HEAD, so end the request here.
     return client->headers_only && *seen->linked_etag && *seen->linked_length ? 0 : bytes;
 }
@@ -72,6 +88,9 @@ static bool add_to_body(hub_client *client, const char *data, size_t bytes) {
 
 // By offset, so that two processes whose locks do not work write the same bytes to one place.
 static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
+    if (!client->reply.has_data && client->reply.status == 200) // the whole file, and not the range
+        client->written_bytes = 0;
+    client->reply.has_data = true;
     int64_t start = client->written_bytes, end = start + (int64_t)bytes;
     if (end > client->file_bytes) {
         (void)!ftruncate(client->descriptor, 0);
@@ -110,7 +129,8 @@ static int on_tick(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl
 
 // NULL leaves it to libcurl. The one in a wheel looks where the system that built it keeps them.
 static const char *trusted_certificates(void) {
-    static const char *const variables[] = {"CURL_CA_BUNDLE", "SSL_CERT_FILE"};
+    static const char *const variables[] = {"CURL_CA_BUNDLE", "SSL_CERT_FILE",
+                                            "REQUESTS_CA_BUNDLE"};
     static const char *const places[] = {"/etc/ssl/certs/ca-certificates.crt",
                                          "/etc/pki/tls/certs/ca-bundle.crt",
                                          "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"};
@@ -128,11 +148,11 @@ static const char *trusted_certificates(void) {
 
 static void configure(hub_client *client) {
     CURL *curl = client->curl;
-    const char *bundle = trusted_certificates(), *timeout = getenv("HF_HUB_DOWNLOAD_TIMEOUT");
+    const char *bundle = trusted_certificates(), *folder = getenv("SSL_CERT_DIR");
     if (bundle)
         curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
-    long stall_seconds = timeout ? strtol(timeout, NULL, 10) : 0;
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, stall_seconds > 0 ? stall_seconds : 30L);
+    if (folder && *folder)
+        curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
@@ -155,8 +175,11 @@ static void configure(hub_client *client) {
     curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
 }
 
-hub_client *hub_client_open(const char *endpoint, const char *token, const osp_observer *observer,
-                            osp_error *error) {
+hub_client *hub_client_open(const osp_observer *observer, osp_error *error) {
+    hub_access access;
+    if (!hub_access_read(&access, error))
+        return NULL;
+    const char *token = access.token.text;
     hub_client *client = calloc(1, sizeof *client);
     if (!client || curl_global_init(CURL_GLOBAL_DEFAULT)) {
         free(client);
@@ -164,7 +187,7 @@ hub_client *hub_client_open(const char *endpoint, const char *token, const osp_o
         return NULL;
     }
     client->observer = observer;
-    client->endpoint = path_format("%s", endpoint);
+    client->access = access;
     client->curl = curl_easy_init();
     if (*token)
         client->headers =
@@ -188,59 +211,140 @@ void hub_client_close(hub_client *client) {
     malloc_trim(0); // TLS leaves megabytes in the heap, and they would count against the budget
 }
 
-static bool explain_status(const hub_client *client, long status, osp_error *error) {
-    const char *code = client->reply.error_code;
-    const char *login = client->headers ? "a token that has access" : "your token";
-    if (!strcmp(code, "GatedRepo"))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "it is gated: accept its terms on its page at %s, and set HF_TOKEN to %s",
-                    client->endpoint.text, login);
-    if (!strcmp(code, "RevisionNotFound"))
-        return FAIL(error, OSP_ERROR_INPUT, "the hub has no such revision");
-    if (status == 401 || status == 403 || status == 404)
-        return FAIL(
-            error, OSP_ERROR_INPUT,
-            "not found at %s (HTTP %ld); check the name, and if it is private, set HF_TOKEN to %s",
-            client->endpoint.text, status, login);
-    return FAIL(error, OSP_ERROR_SYSTEM, "%s answered HTTP %ld", client->endpoint.text, status);
+static bool is_transient(long status) {
+    return status == 408 || status == 429 || status >= 500;
+}
+
+static void explain_status(const hub_client *client, osp_error *error) {
+    const reply *seen = &client->reply;
+    const hub_access *access = &client->access;
+    const char *hub = access->endpoint, *code = seen->error_code;
+    const char *login = access->withholds_token
+                            ? "unset HF_HUB_DISABLE_IMPLICIT_TOKEN, so that your token is sent"
+                        : client->headers ? "set HF_TOKEN to a token that has access"
+                                          : "set HF_TOKEN to your token";
+    path_text said = path_format("HTTP %ld%s%s", seen->status, *seen->error_message ? ": " : "",
+                                 seen->error_message);
+    if (is_transient(seen->status))
+        error_set(error, OSP_ERROR_SYSTEM, "%s %s (%s)", hub,
+                  seen->status == 429 ? "has had too many requests" : "is in trouble", said.text);
+    else if (client->headers && seen->status == 401 &&
+             (!*code || strstr(seen->error_message, "Invalid credentials")))
+        error_set(error, OSP_ERROR_INPUT,
+                  "%s rejected the token from %s (%s); replace it, or remove it", hub,
+                  access->token_source.text, said.text);
+    else if (!strcmp(code, "GatedRepo"))
+        error_set(error, OSP_ERROR_INPUT,
+                  "it is gated: accept its terms on its page at %s, and %s (%s)", hub, login,
+                  said.text);
+    else if (!strcmp(code, "RevisionNotFound"))
+        error_set(error, OSP_ERROR_INPUT, "the hub has no such revision (%s)", said.text);
+    else if (seen->status == 401 || seen->status == 404)
+        error_set(error, OSP_ERROR_INPUT,
+                  "not found at %s (%s); check the name, and if it is private, %s", hub, said.text,
+                  login);
+    else
+        error_set(error, OSP_ERROR_INPUT, "%s refused (%s)", hub, said.text);
+}
+
+// What is missing of a file, or the next range of that.
+static void choose_range(const hub_client *client) {
+    int64_t start = client->written_bytes;
+    char range[48];
+    snprintf(range, sizeof range, "%" PRId64 "-%" PRId64, start,
+             min64(start + RANGE_BYTES, client->file_bytes) - 1);
+    bool in_ranges = client->file_bytes > RANGE_BYTES;
+    curl_easy_setopt(client->curl, CURLOPT_RANGE, in_ranges ? range : NULL);
+    curl_easy_setopt(client->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)(in_ranges ? 0 : start));
 }
 
 static CURLcode perform(hub_client *client, const char *path, osp_error *error) {
+    CURL *curl = client->curl;
+    const hub_access *access = &client->access;
     client->reply = (reply){0};
     client->failed = false;
     client->error = error;
-    curl_easy_setopt(client->curl, CURLOPT_URL, path_join(client->endpoint.text, path).text);
-    curl_easy_setopt(client->curl, client->headers_only ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
-    curl_easy_setopt(client->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)client->written_bytes);
-    CURLcode result = curl_easy_perform(client->curl);
+    if (client->body)
+        buffer_truncate(client->body, 0);
+    curl_easy_setopt(curl, CURLOPT_URL, path_join(access->endpoint, path).text);
+    curl_easy_setopt(curl, client->headers_only ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME,
+                     client->file_bytes ? access->stall_seconds : access->answer_seconds);
+    choose_range(client);
+    CURLcode result = curl_easy_perform(curl);
     if (!result || client->failed)
         return result;
     if (result == CURLE_WRITE_ERROR && client->headers_only)
         return CURLE_OK;
-    long status = 0;
-    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &status);
     if (result == CURLE_HTTP_RETURNED_ERROR)
-        explain_status(client, status, error);
+        explain_status(client, error);
     else
-        error_set(error, OSP_ERROR_SYSTEM, "no answer from %s: %s", client->endpoint.text,
+        error_set(error, OSP_ERROR_SYSTEM, "no answer from %s: %s", access->endpoint,
                   *client->curl_message ? client->curl_message : curl_easy_strerror(result));
     return result;
+}
+
+// As long as the hub asks, by a spent limit (`"api";r=0;t=55`) or by Retry-After.
+static double pause_seconds(const hub_client *client, int failures) {
+    const reply *seen = &client->reply;
+    const char *reset = strstr(seen->rate_limit, "t=");
+    if (seen->status == 429 && reset && strstr(seen->rate_limit, "r=0"))
+        return strtod(reset + 2, NULL) + 1;
+    curl_off_t asked = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_RETRY_AFTER, &asked);
+    if (asked > 0 || !strcmp(seen->retry_after, "0"))
+        return (double)asked;
+    return 0.25 * (1 << min64(failures, 5));
+}
+
+static bool pause_before_retry(const hub_client *client, int failures, osp_error *error) {
+    double seconds = pause_seconds(client, failures);
+    if (seconds > LONGEST_PAUSE_SECONDS)
+        return FAIL_WITHIN(error, "try again in %.0f minutes", seconds / 60);
+    if (seconds >= 1)
+        notify(client->observer, "%s; trying again in %.0f s", error->message, seconds);
+    for (double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(50000))
+        if (!may_continue(client->observer, error))
+            return false;
+    return true;
+}
+
+// Gives up after some tries in a row that get no further.
+static bool perform_patiently(hub_client *client, const char *path, osp_error *error) {
+    int64_t furthest = client->written_bytes;
+    for (int failures = 0;; failures++) {
+        CURLcode result = perform(client, path, error);
+        if (!result || (client->reply.has_data && !client->failed &&
+                        client->written_bytes == client->file_bytes))
+            return true;
+        if (client->written_bytes > furthest) {
+            furthest = client->written_bytes;
+            failures = 0;
+        }
+        if (result == CURLE_RANGE_ERROR) // the server only sends whole files
+            client->written_bytes = 0;
+        if (client->failed || error->status != OSP_ERROR_SYSTEM ||
+            failures >= (client->has_answered ? RETRIES : RETRIES_UNANSWERED) ||
+            !pause_before_retry(client, failures, error))
+            return false;
+    }
 }
 
 static void begin(hub_client *client, buffer *body, bool headers_only) {
     client->body = body;
     client->headers_only = headers_only;
-    client->written_bytes = 0;
+    client->written_bytes = client->file_bytes = 0;
 }
 
-bool hub_client_get(hub_client *client, const char *path, buffer *body, osp_error *error) {
+bool hub_client_get(hub_client *client, const char *path, bool patient, buffer *body,
+                    osp_error *error) {
     begin(client, body, false);
-    return !perform(client, path, error);
+    return patient ? perform_patiently(client, path, error) : !perform(client, path, error);
 }
 
 bool hub_client_describe(hub_client *client, const char *path, hub_blob *blob, osp_error *error) {
     begin(client, NULL, true);
-    if (perform(client, path, error))
+    if (!perform_patiently(client, path, error))
         return false;
     const reply *seen = &client->reply;
     const char *etag = *seen->linked_etag ? seen->linked_etag : seen->etag;
@@ -250,36 +354,21 @@ bool hub_client_describe(hub_client *client, const char *path, hub_blob *blob, o
     if (!digits || digits >= (int)sizeof blob->etag || (etag[digits] && etag[digits] != '"') ||
         !size_parse(length, &blob->bytes))
         return FAIL(error, OSP_ERROR_SYSTEM, "%s gave no usable ETag and size",
-                    client->endpoint.text);
+                    client->access.endpoint);
     snprintf(blob->etag, sizeof blob->etag, "%.*s", digits, etag);
     return true;
 }
 
-static bool pause_before_retry(const hub_client *client, int failures, osp_error *error) {
-    for (int tenths = 1 << failures; tenths; tenths--) {
-        if (!may_continue(client->observer, error))
-            return false;
-        usleep(100000);
-    }
-    return true;
-}
-
-// Gives up after a few tries in a row that get no further.
 static bool transfer_file(hub_client *client, const char *path, osp_error *error) {
-    int64_t furthest = client->written_bytes;
-    for (int failures = 0; client->written_bytes < client->file_bytes; failures++) {
-        CURLcode result = perform(client, path, error);
-        if (!result)
-            break;
-        if (client->written_bytes > furthest) {
-            furthest = client->written_bytes;
-            failures = 0;
-        }
-        if (result == CURLE_RANGE_ERROR) // the server only sends whole files
-            client->written_bytes = 0;
-        if (client->failed || error->status != OSP_ERROR_SYSTEM || failures == RETRIES ||
-            !pause_before_retry(client, failures, error))
-            return false;
+    for (bool more = true; more && client->written_bytes < client->file_bytes;) {
+        int64_t before = client->written_bytes;
+        if (!perform_patiently(client, path, error))
+            return client->file_bytes > RANGE_BYTES && client->reply.status == 400
+                       ? FAIL_WITHIN(
+                             error,
+                             "`hf download` can fetch a file of over 50 GB into the same cache")
+                       : false;
+        more = client->file_bytes > RANGE_BYTES && client->written_bytes > before;
     }
     return client->written_bytes == client->file_bytes ||
            FAIL(error, OSP_ERROR_SYSTEM,

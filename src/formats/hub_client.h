@@ -3,16 +3,18 @@
 
 #include "base/buffer.h"
 #include "base/observer.h"
+#include "formats/hub_environment.h"
 
 typedef struct hub_client hub_client;
 
-// `token` may be empty. It goes to the endpoint's own host and port, and to no other.
-hub_client *hub_client_open(const char *endpoint, const char *token, const osp_observer *observer,
-                            osp_error *error);
+// The token goes to the endpoint's own host and port, and to no other.
+hub_client *hub_client_open(const osp_observer *observer, osp_error *error);
 void hub_client_close(hub_client *client);
 
-// A refusal by the hub is OSP_ERROR_INPUT, and trouble on the way to it is OSP_ERROR_SYSTEM.
-bool hub_client_get(hub_client *client, const char *path, buffer *body, osp_error *error);
+// A refusal by the hub is OSP_ERROR_INPUT, and trouble on the way to it is OSP_ERROR_SYSTEM. Each
+// request is tried again after such trouble; this one only if `patient`.
+bool hub_client_get(hub_client *client, const char *path, bool patient, buffer *body,
+                    osp_error *error);
 
 typedef struct {
     char etag[65]; // hexadecimal; names the file in the cache
