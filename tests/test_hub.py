@@ -350,6 +350,7 @@ def test_variables_mean_what_they_do_to_huggingface_hub(
     variables = variables | {"HOME": tmp_path}
     theirs = Command(sys.executable, tmp_path)("-c", THEIR_READING, env=environment | variables)
     cache, offline, token = json.loads(theirs.stdout)
+    hub.requests.clear()
     ours = resolve("owner/tiny", "config", status=int(offline), **variables)
     assert f"{cache}/models--owner--tiny" in (ours.stderr if offline else ours.stdout)
     assert {request[3]["Authorization"] for request in hub.requests} == (

@@ -152,6 +152,7 @@ def check_licenses(packages):
     }
     assert "Daniel Stenberg" in texts["libcurl"]
     assert "Yann Collet" in texts["libxxhash"]
+    assert "Niels Möller" in texts["libnettle"]
     assert "GNU LESSER GENERAL PUBLIC LICENSE" in (folder / "LGPL-3").read_text()
 
 

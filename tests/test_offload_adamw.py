@@ -1,6 +1,7 @@
 """overspill.torch.OffloadAdamW against torch.optim.AdamW: alone, among ranks and in frameworks."""
 
 import copy
+import functools
 import gc
 import multiprocessing
 import os

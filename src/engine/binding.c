@@ -176,20 +176,11 @@ static bool bind_absent(osp_engine *self, const char *named, osp_error *error) {
     return true;
 }
 
-// A snapshot's folder is named by its commit, so the weights are those that go with the config.
-static bool fetch_weights(osp_engine *self, osp_error *error) {
-    const char *name = self->name.data;
-    if (!engine_is_from_hub(self))
-        return true;
-    path_text pinned =
-        path_format("%.*s@%s", (int)strcspn(name, "@"), name, strrchr(self->folder.text, '/') + 1);
-    return hub_resolve(pinned.text, HUB_WITH_WEIGHTS, &self->observer, &self->folder, error);
-}
-
 bool engine_bind_weights(osp_engine *self, osp_error *error) {
     const char *named;
     if (!model_named_weights(self->config, &named, error) ||
-        (!self->options.dry_run && !fetch_weights(self, error)))
+        (!self->options.dry_run &&
+         !hub_add_weights(self->name.data, &self->observer, &self->folder, error)))
         return false;
     weights *index = named ? weights_open_named(self->folder.text, named, error)
                            : weights_open_folder(self->folder.text, error);

@@ -53,7 +53,7 @@ int64_t quantize_memory_bytes(const model *whole, const quantize_request *reques
 }
 
 static io_reader *open_source(const conversion *self, const tensor *source, osp_error *error) {
-    return io_reader_open(self->request->io, io_file_path(source->file), source->offset,
+    return io_reader_over(self->request->io, source->file, source->offset,
                           source->rows * source->stride_bytes, self->share_bytes, error);
 }
 

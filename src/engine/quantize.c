@@ -164,7 +164,7 @@ static bool examine_entry(const entry *self, const model *whole, finding *found,
     if (!*found->seen.text)
         return true;
     io_file *file = io_file_open(io, self->path.text, flaw);
-    io_reader *reader = file ? io_reader_open(io, self->path.text, 0, self->bytes,
+    io_reader *reader = file ? io_reader_over(io, file, 0, self->bytes,
                                               quantize_memory_bytes(whole, self->request), flaw)
                              : NULL;
     checksum stored;

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "io/io.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <nettle/base16.h>
 #include <nettle/nettle-meta.h>
@@ -62,8 +63,9 @@ static bool follow(const recipe *how, const hub_blob *blob, int descriptor,
         how->hash->update(&state, (size_t)length + 1, piece);
     }
     osp_progress progress = {"checking", "bytes", .total = blob->bytes};
-    for (ssize_t moved;
-         (moved = TEMP_FAILURE_RETRY(pread(descriptor, piece, sizeof piece, progress.done)));) {
+    for (ssize_t moved; (moved = pread(descriptor, piece, sizeof piece, progress.done));) {
+        if (moved < 0 && errno == EINTR)
+            continue;
         if (moved < 0)
             return FAIL_SYSTEM(error, "cannot read from the cache");
         how->hash->update(&state, (size_t)moved, piece);
