@@ -1,5 +1,6 @@
 #include "characters.h"
 
+#include <string.h>
 #include <utf8proc.h>
 
 character character_at(const char *text, size_t bytes) {
@@ -15,6 +16,13 @@ size_t character_write(int32_t code, char *text) {
 
 bool character_is_control(int32_t code) {
     return utf8proc_category(code) == UTF8PROC_CATEGORY_CC;
+}
+
+bool is_utf8(const char *text) {
+    character next = {0};
+    for (size_t rest = strlen(text); rest && next.code != NOT_UTF8; rest -= next.bytes)
+        next = character_at(text += next.bytes, rest);
+    return next.code != NOT_UTF8;
 }
 
 void write_visibly(FILE *terminal, const char *text, size_t bytes) {

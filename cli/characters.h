@@ -19,6 +19,7 @@ character character_at(const char *text, size_t bytes);
 size_t character_write(int32_t code, char *text);
 // C0, DEL and C1: those that a terminal acts on.
 bool character_is_control(int32_t code);
+bool is_utf8(const char *text);
 
 // Writes text for a terminal to show, with every control character but the line break and the tab
 // spelled out. JSON keeps its meaning.

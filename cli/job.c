@@ -1,5 +1,6 @@
 #include "job.h"
 
+#include "characters.h"
 #include "chat.h"
 #include "destinations.h"
 #include "fail.h"
@@ -53,6 +54,8 @@ static json_object *prompt_row(const char *prompt, bool as_message) {
 static bool make_prompt_rows(job *self, osp_error *error) {
     self->prompt_rows = json_object_new_array();
     for (const char **prompt = self->request->prompts; *prompt; prompt++) {
+        if (!is_utf8(*prompt))
+            return FAIL(error, OSP_ERROR_INPUT, "--prompt is not UTF-8 text: %.80s", *prompt);
         bool as_message = false;
         if (!self->request->raw &&
             !osp_wants_chat_template(self->engine, *prompt, &as_message, error))

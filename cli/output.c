@@ -16,10 +16,6 @@
 
 enum { MOST_CACHED_BYTES = 4 << 20 };
 
-bool output_is_standard(const char *path) {
-    return !path || !strcmp(path, "-");
-}
-
 bool output_is_file(const char *path) {
     struct stat status;
     return !stat(path, &status) && S_ISREG(status.st_mode);

@@ -3,6 +3,8 @@
 
 #include "overspill.h"
 
+#include <string.h>
+
 // Start from {.path = ...}. The file is not touched until the first write.
 typedef struct {
     const char *path;
@@ -13,7 +15,10 @@ typedef struct {
     size_t cached_bytes;
 } output;
 
-bool output_is_standard(const char *path);
+static inline bool output_is_standard(const char *path) {
+    return !path || !strcmp(path, "-");
+}
+
 // Whether it is a regular file, and not a pipe or a device.
 bool output_is_file(const char *path);
 // Whether a file could be written there, without making one.

@@ -102,6 +102,11 @@ def test_a_prompt_goes_through_the_template_unless_raw_or_marked(overspill, talk
     assert generated(overspill, talker, [{"prompt": "Hi"}]).rows[0]["generated_text"] == plain
 
 
+def test_a_prompt_that_is_not_text_is_named(overspill, talker):
+    said = overspill("generate", talker, prompt="é caf\udce9", status=1).stderr
+    assert "--prompt is not UTF-8 text: é caf\\xe9" in said
+
+
 def test_a_final_answer_is_hidden_unless_it_is_to_be_continued(overspill, open_engine, talker):
     talks = [[says("user", f"Is it {i}?"), says("assistant", "It is")] for i in range(3)]
     rows = [{"messages": talk, "id": i} for i, talk in enumerate(talks)]
