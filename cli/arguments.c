@@ -24,19 +24,44 @@ static flag_name name_of(const char *word) {
     return name;
 }
 
-// Launch scripts write Python's True and False. Any other word gives NULL.
+// Launch scripts write Python's True and False, and Trainer takes these too. Any other word gives
+// NULL.
 static const char *as_truth(const char *word) {
-    if (word && !strcasecmp(word, "true"))
-        return "true";
-    return word && !strcasecmp(word, "false") ? "false" : NULL;
+    static const char *const words[] = {"true", "false", "yes", "no", "t", "f", "y", "n", "1", "0"};
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+        if (!strcasecmp(word, words[i]))
+            return words[i % 2];
+    return NULL;
 }
 
 // A value may start with dashes, but one that is a flag means that the value was left out.
 static bool is_value(const arguments *self, const char *word) {
     size_t index;
     osp_error unknown;
-    return word && (strncmp(word, "--", 2) ||
-                    !flag_find(self->command, name_of(word).text, &index, &unknown));
+    return strncmp(word, "--", 2) ||
+           !flag_find(self->command, name_of(word).text, &index, &unknown);
+}
+
+static bool value_is_optional(const osp_option *flag) {
+    return !flag->value || flag->value[0] == '[';
+}
+
+// Whether the word after a flag is its value. Where it need not be, it may be the model.
+static bool takes_word(const arguments *self, const osp_option *flag, const char *word) {
+    if (!value_is_optional(flag))
+        return is_value(self, word);
+    if (!self->model)
+        return !strcasecmp(word, "true") || !strcasecmp(word, "false");
+    return flag->value ? !is_flag(word) : as_truth(word) != NULL;
+}
+
+// The rest of a list of Trainer's, as in --report_to tensorboard wandb.
+static bool read_more_words(arguments *self, const osp_option *flag, char ***at, osp_error *error) {
+    const bool is_list = flag->value && strstr(flag->value, "...");
+    while (is_list && self->model && (*at)[1] && !is_flag((*at)[1]))
+        if (!osp_options_set(self->options, flag->name, *++*at, error))
+            return false;
+    return true;
 }
 
 static bool set_own_flag(arguments *self, size_t index, const char *value, osp_error *error) {
@@ -54,16 +79,16 @@ static bool set_own_flag(arguments *self, size_t index, const char *value, osp_e
 static bool read_flag(arguments *self, char ***at, osp_error *error) {
     const char *word = (*at)[0], *next = (*at)[1], *equals = strchr(word, '=');
     size_t index;
-    if (!flag_find(self->command, name_of(word).text, &index, error))
+    const osp_option *flag = flag_find(self->command, name_of(word).text, &index, error);
+    if (!flag)
         return false;
-    const osp_option *flag = flag_at(index);
 
     const char *value = "true";
     if (equals)
         value = equals + 1;
-    else if (next && (flag->value ? is_value(self, next) : as_truth(next) != NULL))
+    else if (next && takes_word(self, flag, next))
         value = *++*at;
-    else if (flag->value)
+    else if (!value_is_optional(flag))
         return FAIL(error, OSP_ERROR_USAGE, "--%s needs a value: --%s %s", flag->name, flag->name,
                     flag->value);
 
@@ -87,7 +112,8 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
         self->alone = strtod(value, NULL) == 1;
     if (!strcmp(flag->name, "adapter"))
         self->has_adapter = *value;
-    return osp_options_set(self->options, flag->name, value, error);
+    return osp_options_set(self->options, flag->name, value, error) &&
+           read_more_words(self, flag, at, error);
 }
 
 static bool read_operand(arguments *self, const char *word, osp_error *error) {

@@ -2,8 +2,8 @@
 
 #include "fail.h"
 
-#include <ctype.h>
 #include <string.h>
+#include <strings.h>
 
 static const command commands[] = {
     {"generate", OSP_FOR_GENERATE, "MODEL (--prompt TEXT)... | --input FILE [--output FILE]",
@@ -53,58 +53,69 @@ const osp_option *flag_at(size_t index) {
     return index < OWN_FLAGS ? &own_flags[index] : osp_option_at(index - OWN_FLAGS);
 }
 
-enum { LONGEST_NAME = 63, TOO_FAR = 4 };
+enum { MOST_SLIPS = 2, LETTERS_PER_SLIP = 4, SHORTEST_PART = 3 };
 
-static size_t least(size_t a, size_t b) {
-    return a < b ? a : b;
+// Whether so many letters added, dropped, changed or swapped with the next would give the name.
+static bool is_mistyped(const char *typed, const char *name, size_t slips) {
+    while (*name && !strncasecmp(typed, name, 1)) {
+        typed++;
+        name++;
+    }
+    if (!*typed || !*name)
+        return strlen(typed) + strlen(name) <= slips;
+    const bool swapped = typed[0] == name[1] && typed[1] == name[0];
+    return slips &&
+           (is_mistyped(typed + 1, name, slips - 1) || is_mistyped(typed, name + 1, slips - 1) ||
+            is_mistyped(typed + 1 + swapped, name + 1 + swapped, slips - 1));
 }
 
-// Levenshtein's, blind to the letter case of `typed`.
-static size_t edit_distance(const char *typed, const char *name) {
-    const size_t length = strnlen(name, LONGEST_NAME);
-    size_t row[LONGEST_NAME + 1];
-    for (size_t j = 0; j <= length; j++)
-        row[j] = j;
-    for (; *typed; typed++) {
-        const int letter = tolower((unsigned char)*typed);
-        size_t diagonal = row[0]++;
-        for (size_t j = 1; j <= length; j++) {
-            const size_t replaced = diagonal + (letter != name[j - 1]);
-            diagonal = row[j];
-            row[j] = least(replaced, least(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[length];
+static bool starts_with(const char *text, const char *start) {
+    return strlen(start) >= SHORTEST_PART && !strncmp(text, start, strlen(start));
+}
+
+// "temp" of "temperature", and "epochs" of "num-train-epochs".
+static bool is_short_for(const char *typed, const char *name) {
+    const size_t length = strlen(name), tail = strlen(typed);
+    return starts_with(name, typed) || (tail < length && name[length - tail - 1] == '-' &&
+                                        !strcmp(name + length - tail, typed));
 }
 
 typedef struct {
-    const char *typed, *name;
-    size_t distance;
+    const char *typed;
+    const char *mistyped, *shortened; // names that `typed` may stand for
+    size_t slips, shortened_count;
 } suggestion;
 
-// Takes a slip of the fingers first, then a name that holds what was typed or is held by it.
-static void consider(suggestion *best, const char *name) {
-    size_t distance = edit_distance(best->typed, name);
-    if (distance >= TOO_FAR - 1 || 2 * distance > strlen(name)) {
-        const bool related = strstr(name, best->typed) || strstr(best->typed, name);
-        distance = related && strlen(best->typed) > 2 ? TOO_FAR - 1 : TOO_FAR;
+static void consider(suggestion *self, const char *name, bool is_shortened) {
+    for (size_t slips = 0; slips <= MOST_SLIPS && slips <= strlen(name) / LETTERS_PER_SLIP; slips++)
+        if ((!self->mistyped || slips < self->slips) && is_mistyped(self->typed, name, slips)) {
+            self->mistyped = name;
+            self->slips = slips;
+        }
+    if (is_shortened) {
+        self->shortened = name;
+        self->shortened_count++;
     }
-    if (distance < best->distance)
-        *best = (suggestion){best->typed, name, distance};
+}
+
+// NULL rather than a far-fetched name, or one of several.
+static const char *meant_by(const suggestion *self) {
+    return self->mistyped ? self->mistyped : self->shortened_count == 1 ? self->shortened : NULL;
 }
 
 bool command_find(const char *name, const command **found, osp_error *error) {
-    suggestion best = {name, NULL, TOO_FAR};
+    suggestion best = {.typed = name};
     for (size_t i = 0; command_at(i); i++) {
         if (!strcmp(commands[i].name, name)) {
             *found = &commands[i];
             return true;
         }
-        consider(&best, commands[i].name);
+        const char *known = commands[i].name;
+        consider(&best, known, starts_with(known, name) || starts_with(name, known));
     }
-    if (best.name)
+    if (meant_by(&best))
         return FAIL(error, OSP_ERROR_USAGE, "unknown command '%s'; did you mean '%s'?", name,
-                    best.name);
+                    meant_by(&best));
     return FAIL(error, OSP_ERROR_USAGE, "unknown command '%s'", name);
 }
 
@@ -116,18 +127,32 @@ static bool refuse_foreign_flag(const command *owner, const osp_option *flag, os
                 twin);
 }
 
-bool flag_find(const command *owner, const char *name, size_t *index, osp_error *error) {
-    suggestion best = {name, NULL, TOO_FAR};
-    const osp_option *flag;
-    for (*index = 0; (flag = flag_at(*index)); ++*index) {
+static size_t count_listed_flags(void) {
+    size_t count = 0;
+    while (flag_at(count))
+        count++;
+    return count;
+}
+
+const osp_option *flag_find(const command *owner, const char *name, size_t *index,
+                            osp_error *error) {
+    const size_t listed = count_listed_flags();
+    suggestion best = {.typed = name};
+    for (*index = 0;; ++*index) {
+        const osp_option *flag =
+            *index < listed ? flag_at(*index) : osp_trainer_option_at(*index - listed);
+        if (!flag)
+            break;
         const bool applies = flag->commands & owner->bit;
         if (!strcmp(flag->name, name))
-            return applies || refuse_foreign_flag(owner, flag, error);
+            return applies || refuse_foreign_flag(owner, flag, error) ? flag : NULL;
         if (applies)
-            consider(&best, flag->name);
+            consider(&best, flag->name, *index < listed && is_short_for(name, flag->name));
     }
-    if (best.name)
-        return FAIL(error, OSP_ERROR_USAGE, "unknown flag --%s; did you mean --%s?", name,
-                    best.name);
-    return FAIL(error, OSP_ERROR_USAGE, "unknown flag --%s", name);
+    if (meant_by(&best))
+        (void)FAIL(error, OSP_ERROR_USAGE, "unknown flag --%s; did you mean --%s?", name,
+                   meant_by(&best));
+    else
+        (void)FAIL(error, OSP_ERROR_USAGE, "unknown flag --%s", name);
+    return NULL;
 }

@@ -29,4 +29,6 @@ const osp_option *flag_at(size_t index);
 
 // A failure suggests what may have been meant.
 bool command_find(const char *name, const command **found, osp_error *error);
-bool flag_find(const command *owner, const char *name, size_t *index, osp_error *error);
+// Also finds Trainer's flags, which flag_at leaves out. Below OWN_FLAGS, *index is a FLAG_*.
+const osp_option *flag_find(const command *owner, const char *name, size_t *index,
+                            osp_error *error);

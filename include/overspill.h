@@ -57,6 +57,11 @@ typedef struct {
 // Every option in turn; NULL past the last.
 const osp_option *osp_option_at(size_t index);
 
+// The same for the arguments of transformers' Trainer that are no options, but that osp_options_set
+// knows: it accepts one that changes no result, and refuses what Overspill cannot do. A `value` in
+// brackets may be left out, and one that ends in "..." may be set several times.
+const osp_option *osp_trainer_option_at(size_t index);
+
 // The words that an option takes, in turn; NULL past the last, or if it takes no fixed words.
 const char *osp_option_choice(const char *name, size_t index);
 

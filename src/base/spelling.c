@@ -2,32 +2,31 @@
 
 #include "base/sizes.h"
 
+#include <ctype.h>
 #include <string.h>
-#include <strings.h>
 
-enum { NAME_BYTES = 96 };
+enum { MOST_EDITS = 2, LETTERS_PER_EDIT = 4 };
 
-// Levenshtein's distance, blind to letter case.
-static int count_edits(const char *a, const char *b) {
-    int row[NAME_BYTES], b_bytes = (int)strlen(b);
-    if (strlen(a) >= NAME_BYTES || b_bytes >= NAME_BYTES)
-        return NAME_BYTES;
-    for (int j = 0; j <= b_bytes; j++)
-        row[j] = j;
-    for (; *a; a++) {
-        int diagonal = row[0]++;
-        for (int j = 1; j <= b_bytes; j++) {
-            int replaced = diagonal + (strncasecmp(a, &b[j - 1], 1) != 0);
-            diagonal = row[j];
-            row[j] = (int)min64(replaced, min64(row[j], row[j - 1]) + 1);
-        }
-    }
-    return row[b_bytes];
+static bool same_letter(char a, char b) {
+    return tolower((unsigned char)a) == tolower((unsigned char)b);
+}
+
+// Whether so many letters added, dropped, changed or swapped with the next turn one into the other.
+static bool is_within(const char *a, const char *b, int edits) {
+    for (; *a && same_letter(*a, *b); a++)
+        b++;
+    if (!*a || !*b)
+        return strlen(a) + strlen(b) <= (size_t)edits;
+    return edits-- &&
+           (is_within(a + 1, b, edits) || is_within(a, b + 1, edits) ||
+            is_within(a + 1, b + 1, edits) ||
+            (same_letter(a[0], b[1]) && same_letter(a[1], b[0]) && is_within(a + 2, b + 2, edits)));
 }
 
 void spelling_consider(spelling *self, const char *known) {
-    int edits = count_edits(self->typed, known);
-    int allowed = (int)min64(3, (int64_t)(strlen(known) + 1) / 3);
+    int allowed = (int)min64(MOST_EDITS, (int64_t)strlen(known) / LETTERS_PER_EDIT), edits = 0;
+    while (edits <= allowed && !is_within(self->typed, known, edits))
+        edits++;
     if (edits <= allowed && (!self->meant || edits < self->edits)) {
         self->meant = known;
         self->edits = edits;

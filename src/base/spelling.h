@@ -7,5 +7,6 @@ typedef struct {
     int edits;
 } spelling;
 
-// Begin with (spelling){.typed = name}, and call this with every known name.
+// Begin with (spelling){.typed = name}, and call this with every known name. A name is near
+// if a slip for every four of its letters, and two at most, would explain what was typed.
 void spelling_consider(spelling *self, const char *known);

@@ -26,7 +26,8 @@ typedef struct {
 } option;
 
 static const choice truths[] = {{"true", 1}, {"false", 0}, {"yes", 1}, {"no", 0},
-                                {"1", 1},    {"0", 0},     {NULL, 0}};
+                                {"1", 1},    {"0", 0},     {"t", 1},   {"f", 0},
+                                {"y", 1},    {"n", 0},     {NULL, 0}};
 static const choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {NULL, 0}};
 static const choice dtypes[] = {
     {"f32", DTYPE_F32},       {"bf16", DTYPE_BF16},   {"f16", DTYPE_F16},
@@ -74,7 +75,7 @@ enum {
 #define PRESET(name, value, commands, preset, help) \
     {name, value, help " (default " preset ")", commands}, preset
 #define FIELD(field, as) offsetof(osp_options, field), sizeof((osp_options){0}.field), .form = as
-#define SWITCH(field) FIELD(field, AS_SWITCH), .choices = truths
+#define SWITCH(field) FIELD(field, AS_SWITCH)
 #define NUMBER(field, within) FIELD(field, AS_NUMBER), .range = within
 #define CHOICE(field, among) FIELD(field, AS_CHOICE), .choices = among
 
@@ -260,20 +261,26 @@ static bool set_size(const option *row, int64_t *field, const char *text, osp_er
     return true;
 }
 
+bool option_read_truth(const char *text, bool *truth) {
+    const choice *each = truths;
+    while (each->name && strcasecmp(text, each->name) != 0)
+        each++;
+    if (each->name)
+        *truth = each->value;
+    return each->name;
+}
+
 static bool set_choice(const option *row, void *field, const char *text, osp_error *error) {
     char rule[256] = "";
     for (const choice *each = row->choices; each->name; each++) {
         if (!strcasecmp(text, each->name)) {
-            if (row->form == AS_SWITCH)
-                *(bool *)field = each->value;
-            else
-                memcpy(field, &each->value, sizeof each->value);
+            memcpy(field, &each->value, sizeof each->value);
             return true;
         }
         const char *joint = each == row->choices ? "" : each[1].name ? ", " : " or ";
         snprintf(rule + strlen(rule), sizeof rule - strlen(rule), "%s%s", joint, each->name);
     }
-    return refuse(row, text, row->form == AS_SWITCH ? "true or false" : rule, error);
+    return refuse(row, text, rule, error);
 }
 
 static bool set_text(const option *row, char *field, size_t room_bytes, const char *text,
@@ -299,6 +306,8 @@ static bool add_stop(const option *row, stop_strings *stops, const char *text, o
 static bool set_field(osp_options *options, const option *row, const char *text, osp_error *error) {
     void *field = (char *)options + row->offset;
     switch (row->form) {
+    case AS_SWITCH:
+        return option_read_truth(text, field) || refuse(row, text, "true or false", error);
     case AS_NUMBER:
         return set_number(row, field, text, error);
     case AS_SIZE:
@@ -312,23 +321,27 @@ static bool set_field(osp_options *options, const option *row, const char *text,
     }
 }
 
-static const option *find_by_name(const char *name, osp_error *error) {
+// The rows of the table, and then Trainer's arguments.
+static const osp_option *known_at(size_t index) {
+    return index < COUNT_OF(table) ? &table[index].public
+                                   : osp_trainer_option_at(index - COUNT_OF(table));
+}
+
+static bool find_known(const char *name, size_t *index, osp_error *error) {
     char dashed[64];
     snprintf(dashed, sizeof dashed, "%s", name);
     for (char *at = dashed; (at = strchr(at, '_'));)
         *at = '-';
     spelling guess = {.typed = dashed};
-    for (const option *row = table; row < table + COUNT_OF(table); row++) {
-        if (!strcmp(dashed, row->public.name))
-            return row;
-        spelling_consider(&guess, row->public.name);
+    for (*index = 0; known_at(*index); ++*index) {
+        if (!strcmp(dashed, known_at(*index)->name))
+            return true;
+        spelling_consider(&guess, known_at(*index)->name);
     }
     if (guess.meant)
-        error_set(error, OSP_ERROR_USAGE, "unknown option --%s; did you mean --%s?", name,
-                  guess.meant);
-    else
-        error_set(error, OSP_ERROR_USAGE, "unknown option --%.80s", name);
-    return NULL;
+        return FAIL(error, OSP_ERROR_USAGE, "unknown option --%s; did you mean --%s?", name,
+                    guess.meant);
+    return FAIL(error, OSP_ERROR_USAGE, "unknown option --%.80s", name);
 }
 
 static int find_by_field(size_t field_offset) {
@@ -358,13 +371,14 @@ const char *option_name(size_t field_offset) {
 
 bool options_override(osp_options *options, const osp_options *original, const char *name,
                       const char *value, osp_error *error) {
-    const option *row = find_by_name(name, error);
-    if (!row)
+    size_t index;
+    if (!find_known(name, &index, error))
         return false;
-    if ((row->public.commands & ~WRITE && row->offset != offsetof(osp_options, seed)) ||
+    const option *row = index < COUNT_OF(table) ? &table[index] : NULL;
+    if (!row || (row->public.commands & ~WRITE && row->offset != offsetof(osp_options, seed)) ||
         row->offset == offsetof(osp_options, draft))
         return FAIL(error, OSP_ERROR_USAGE, "--%s cannot change once the engine is open",
-                    row->public.name);
+                    known_at(index)->name);
     if (value)
         return osp_options_set(options, name, value, error);
     memcpy((char *)options + row->offset, (const char *)original + row->offset, row->bytes);
@@ -377,8 +391,9 @@ const osp_option *osp_option_at(size_t index) {
 }
 
 const char *osp_option_choice(const char *name, size_t index) {
-    const option *row = find_by_name(name, &(osp_error){0});
-    const choice *each = row && row->form == AS_CHOICE ? row->choices : NULL;
+    size_t row;
+    bool found = find_known(name, &row, &(osp_error){0}) && row < COUNT_OF(table);
+    const choice *each = found ? table[row].choices : NULL;
     while (each && each->name && index--)
         each++;
     return each ? each->name : NULL;
@@ -394,14 +409,20 @@ osp_options *osp_options_new(osp_error *error) {
 }
 
 bool osp_options_set(osp_options *options, const char *name, const char *value, osp_error *error) {
-    const option *row = find_by_name(name, error);
-    if (!row)
+    size_t index;
+    if (!find_known(name, &index, error))
         return false;
     if (!value)
-        return FAIL(error, OSP_ERROR_USAGE, "--%s needs a value", row->public.name);
-    if (!set_field(options, row, value, error))
+        return FAIL(error, OSP_ERROR_USAGE, "--%s needs a value", known_at(index)->name);
+    if (index >= COUNT_OF(table)) {
+        option_setting instead;
+        return trainer_arguments_set(&options->trainer, index - COUNT_OF(table), value, &instead,
+                                     error) &&
+               (!instead.name || osp_options_set(options, instead.name, instead.value, error));
+    }
+    if (!set_field(options, &table[index], value, error))
         return false;
-    options->given[row - table] = true;
+    options->given[index] = true;
     return true;
 }
 

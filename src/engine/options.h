@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/number.h"
+#include "engine/trainer_arguments.h"
 #include "generate/stop_text.h"
 #include "train/recipe.h"
 
@@ -60,6 +61,7 @@ struct osp_options {
     int64_t save_total_limit;    // 0: keep all
     dtype save_dtype;            // only if given
 
+    trainer_arguments trainer;
     bool given[OPTION_LIMIT]; // by row of the table
 };
 
@@ -70,6 +72,9 @@ void options_init(osp_options *options);
 bool option_given(const osp_options *options, size_t field_offset);
 // The flag behind a field, without its dashes.
 const char *option_name(size_t field_offset);
+
+// False if the text is none of the ways to write true and false.
+bool option_read_truth(const char *text, bool *truth);
 
 // osp_set_option: changes a generation option, or with a NULL value takes it from `original`.
 bool options_override(osp_options *options, const osp_options *original, const char *name,

@@ -287,6 +287,8 @@ bool settings_resolve(settings *self, const osp_options *options, settings_purpo
     bool training = purpose == SETTINGS_FOR_TRAINING;
     deepspeed_config file = {0};
     *self = (settings){0};
+    if (!trainer_arguments_review(options, observer, error))
+        return false;
     if (*options->deepspeed &&
         !deepspeed_read(&file, options->deepspeed, training, observer, error))
         return false;
