@@ -133,6 +133,33 @@ def test_split_behaviors(ours, behavior, invert):
         ours.check_ids(vocabularies.texts(30), bare(reference))
 
 
+PROPERTIES = """Alpha Alnum Blank Cntrl Digit Graph Lower Print Punct Space Upper XDigit Word ASCII
+Any Assigned Letter ^Letter Cased_Letter lowercase-letter Mark Number Decimal_Number Punctuation
+Symbol Separator Other White_Space Emoji Greek Yi Lu""".split()  # noqa: SIM905
+
+
+def test_properties_and_punctuation(ours):
+    reference = ours.install("opt")
+    text = (
+        "".join(map(chr, range(1, 256)))
+        + "ǅʰ\u0301\u0345αЖ٣\u1680\u200b\u2028—“€ⅣⒶ‿、ꀀ\ue000\uffff🙂"
+    )
+    patterns = [rf"\p{{{name}}}" for name in PROPERTIES] + [
+        r"\P{Alnum}",
+        r"[^\p{Graph}\P{Alpha}]|[\p{Blank}x]",
+    ]
+    splits = [pre_tokenizers.Split(Regex(pattern), "removed") for pattern in patterns]
+    splits += [
+        pre_tokenizers.Punctuation(),
+        *map(pre_tokenizers.Punctuation, ["removed", "contiguous"]),
+    ]
+    for split in splits:
+        marked = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)
+        reference.pre_tokenizer = pre_tokenizers.Sequence([split, marked])
+        ours.write("tokenizer.json", reference.to_str())
+        ours.check_ids([text], bare(reference))
+
+
 @pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])
 def test_normal_forms(ours, form):
     reference = ours.install("opt")

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "text/tokenizer/characters.h"
+#include "text/tokenizer/properties.h"
 
 #include <string.h>
 
@@ -12,21 +13,11 @@ enum { STEPS_PER_BYTE = 256, BASE_STEPS = 1 << 20 };
 
 // Each translate function returns how much it read, or 0 for syntax with no faithful translation.
 
-static size_t translate_property(const char *at, buffer *out) {
-    size_t length = strcspn(at, "}");
-    if (at[2] != '{' || !at[length])
-        return 0;
-    // A longer name than a category's is a script, where PCRE2 would add the script's extensions.
-    bool script = length > strlen("\\p{Lu");
-    buffer_format(out, "%.3s%s%.*s}", at, script ? "sc:" : "", (int)length - 3, at + 3);
-    return length + 1;
-}
-
 static size_t translate_escape(const char *at, bool in_class, buffer *out) {
     if (!at[1] || strchr("wWbBhHvQE", at[1]))
         return 0;
     if (at[1] == 'p' || at[1] == 'P')
-        return translate_property(at, out);
+        return translate_property(at, in_class, out);
     if (at[1] == 'u' && strspn(at + 2, "0123456789abcdefABCDEF") >= 4) {
         buffer_format(out, "\\x{%.4s}", at + 2);
         return 6;

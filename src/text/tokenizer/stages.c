@@ -79,7 +79,7 @@ static bool build_normalizer(loader *self, json_object *step, osp_error *error) 
 
 // ---- Pre-tokenizers
 
-static bool build_split(loader *self, json_object *step, osp_error *error) {
+static bool read_behavior(json_object *step, split_behavior *result, osp_error *error) {
     static const char *const behaviors[] = {
         [SPLIT_ISOLATED] = "Isolated",
         [SPLIT_REMOVED] = "Removed",
@@ -88,12 +88,23 @@ static bool build_split(loader *self, json_object *step, osp_error *error) {
         [SPLIT_CONTIGUOUS] = "Contiguous",
     };
     const char *behavior = member_text(step, "behavior");
+    for (*result = 0; (int)*result < COUNT_OF(behaviors); ++*result)
+        if (!strcmp(behavior, behaviors[*result]))
+            return true;
+    return FAIL(error, OSP_ERROR_UNSUPPORTED, "the %s behavior \"%s\" is not supported",
+                member_text(step, "type"), behavior);
+}
+
+static bool build_split(loader *self, json_object *step, osp_error *error) {
     stage added = {.kind = STAGE_SPLIT, .invert = member_flag(step, "invert", false)};
-    for (; (int)added.behavior < COUNT_OF(behaviors); added.behavior++)
-        if (!strcmp(behavior, behaviors[added.behavior]))
-            return add_seeking(self, step, added, error);
-    return FAIL(error, OSP_ERROR_UNSUPPORTED, "the Split behavior \"%s\" is not supported",
-                behavior);
+    return read_behavior(step, &added.behavior, error) && add_seeking(self, step, added, error);
+}
+
+// ASCII's symbols count as punctuation too.
+static bool build_punctuation(loader *self, json_object *step, osp_error *error) {
+    stage added = {.kind = STAGE_SPLIT, .behavior = SPLIT_ISOLATED};
+    return (!member(step, "behavior") || read_behavior(step, &added.behavior, error)) &&
+           pipeline_add(&self->result->stages, added, "[\\p{P}$+<=>^`|~]", error);
 }
 
 // Older files have add_prefix_space in place of prepend_scheme.
@@ -142,6 +153,8 @@ static bool build_pre_tokenizer(loader *self, json_object *step, osp_error *erro
         return build_split(self, step, error);
     if (is_type(step, "Metaspace"))
         return build_metaspace(self, step, error);
+    if (is_type(step, "Punctuation"))
+        return build_punctuation(self, step, error);
     if (is_type(step, "Digits"))
         return pipeline_add(&self->result->stages, (stage){.kind = STAGE_SPLIT},
                             member_flag(step, "individual_digits", false) ? "\\p{N}" : "\\p{N}+",
