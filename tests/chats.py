@@ -11,6 +11,15 @@ from vocabularies import byte_tokenizer
 
 TRL = Path(importlib.util.find_spec("trl").origin).parent  # found, not imported
 TEMPLATES = {path.stem: path.read_text() for path in sorted(TRL.glob("chat_templates/*.jinja"))}
+INDEXED = (
+    "{% for i in range(messages|length) %}{{ '<|' + messages[i].role + '|>\n' }}"
+    "{{ messages[i].content }}<|end|>\n{% endfor %}"
+    "{{ '<|assistant|>\n' if add_generation_prompt }}"
+)
+INDEXED_WITH_TAGS = INDEXED.replace(
+    "{{ messages[i].content }}<|end|>",
+    "{% generation %}{{ messages[i].content }}<|end|>{% endgeneration %}{{ '' }}",
+)
 
 
 def says(role, content, **more):

@@ -215,6 +215,7 @@ COSTLY = {
     "keys": {"unused": dict.fromkeys(range(90000), "")},
     "text": {"unused": "a" * 5 * MIB},
     "turns": {"messages": [says("user", "a"), says("assistant", "b")] * 2000},
+    "forms": {"messages": [says("user", chats.parts("a", "b")), says("assistant", "c")] * 1000},
     "tokens": {"prompt": "?" * 400_000, "completion": "a"},
 }
 

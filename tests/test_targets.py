@@ -83,7 +83,6 @@ TURNS = {
     "phi3": ["{}<|end|>"],
     "phi3_training": ["{}<|end|>"],
     "mistral": [" {}</s>"],
-    "mistral_7b_v0_3": [" {}</s>"],  # moves the system prompt to the last question
     "mistral_medium_3_5": ["{}</s>"],  # loops over messages of its own making
     "tinyllama": ["{}</s>"],
     "cohere2": ["{}<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"],
@@ -138,6 +137,12 @@ def test_an_answer_inside_the_calling_turn_is_no_target(tokenize, tmp_path):
     assert answer == "No rain.<turn|>"
 
 
+def test_the_assistant_goes_on_after_an_answer_inside_its_turn(tokenize, tmp_path):
+    tokenizer = chats.write_tokenizer(tmp_path, TEMPLATES["gemma4"], stops=["<|tool_response>"])
+    [row] = tokenize(tmp_path, [CONVERSATIONS["two tools"]]).rows
+    assert target_texts(tokenizer, row)[1:] == ["Checking.<turn|>"]
+
+
 def test_a_token_that_holds_the_leading_space_is_a_target(tokenize, tmp_path):
     tokenizer = chats.write_word_tokenizer(tmp_path, TEMPLATES["mistral"])
     [row] = tokenize(tmp_path, [CONVERSATIONS["exchange"]]).rows
@@ -146,15 +151,10 @@ def test_a_token_that_holds_the_leading_space_is_a_target(tokenize, tmp_path):
 
 
 CHATML = TEMPLATES["smollm2"]
-INDEXED = (
-    "{% for i in range(messages|length) %}{{ '<|' + messages[i].role + '|>\n' }}"
-    "{{ messages[i].content }}<|end|>\n{% endfor %}"
-    "{{ '<|assistant|>\n' if add_generation_prompt }}"
-)
 
 
 def test_a_loop_over_indices(tokenize, tmp_path):
-    tokenizer = chats.write_tokenizer(tmp_path, INDEXED)
+    tokenizer = chats.write_tokenizer(tmp_path, chats.INDEXED)
     [row] = tokenize(tmp_path, [{"messages": CONVERSATIONS["exchange"]["messages"] * 2}]).rows
     assert target_texts(tokenizer, row) == ["None at all.<|end|>"] * 2
 
@@ -210,17 +210,18 @@ def test_turns_in_a_prompt_are_no_targets(tokenize, tmp_path):
     assert target_texts(tokenizer, row) == ["Thanks<|im_end|>"]
 
 
-NAMED = [{"name": "tool_use", "template": "T"}, {"template": "D", "name": "default"}]
+J, P, C, D, T = (mark + "{{ messages }}{{ tools }}" for mark in "JPCDT")
+NAMED = [{"name": "tool_use", "template": T}, {"template": D, "name": "default"}]
 
 
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ({"chat_template.jinja": "\ufeffJ\r\n", "tokenizer_config.json": "C"}, "JJ"),
-        ({"chat_template.json": "P", "tokenizer_config.json": "C"}, "PP"),
-        ({"tokenizer_config.json": "C"}, "CC"),
+        ({"chat_template.jinja": f"\ufeff{J}\r\n", "tokenizer_config.json": C}, "JJ"),
+        ({"chat_template.json": P, "tokenizer_config.json": C}, "PP"),
+        ({"tokenizer_config.json": C}, "CC"),
         ({"tokenizer_config.json": NAMED}, "DT"),
-        ({"chat_template.jinja": "J", "additional_chat_templates/tool_use.jinja": "T"}, "JT"),
+        ({"chat_template.jinja": J, "additional_chat_templates/tool_use.jinja": T}, "JT"),
     ],
 )
 def test_where_the_template_is_found(tokenize, tmp_path, files, expected):
@@ -232,7 +233,7 @@ def test_where_the_template_is_found(tokenize, tmp_path, files, expected):
         is_json = path.suffix == ".json"
         path.write_text(json.dumps(settings | {"chat_template": template}) if is_json else template)
     rows = tokenize(tmp_path, [CONVERSATIONS["question"], CONVERSATIONS["offered"]], mode="prompts")
-    assert "".join(tokenizer.decode(row["input_ids"]) for row in rows.rows) == expected
+    assert "".join(tokenizer.decode(row["input_ids"][0]) for row in rows.rows) == expected
 
 
 def test_a_broken_template_spares_other_rows(tokenize, tmp_path):
@@ -248,7 +249,7 @@ def test_a_broken_template_spares_other_rows(tokenize, tmp_path):
     ("row", "message"),
     [
         ({"title": "a"}, 'a row needs "text"'),
-        ({"text": 5}, '"text" must be a JSON string'),
+        ({"text": True}, '"text" must be a JSON string'),
         ({"prompt": "a"}, '"completion" is missing'),
         ({"instruction": "a", "output": None}, '"output" is missing'),
         ({"messages": []}, '"messages" is empty'),

@@ -115,6 +115,7 @@ dict(a=1, **{'b': 2}), range(*[1, 3])|list, '{} {k}'.format(*n, **{'k': 0}), n|j
 strftime_now('%d %b %Y, %A %-d %H:%M'), strftime_now is defined, tools, documents, bos_token
 """.strip().split("\n")
 STATEMENTS = [
+    "a\n  {% raw %}\n {{ b }}{% if\n  {% endraw %}\nc {%- raw -%} d {%- endraw -%} e",
     "a\n  {% if true %}\n  b\n  {% endif %}\n c\n\n",
     "a  {% if true %}  \nb {% endif %}\r\n\r\n  {{ 1 }}\n\t{# note #}\nc\r",
     " \n {%- if true -%} \u3000\n a \n {{- 1 -}} \n {#- -#} b\n  {%+ endif +%}\nc",

@@ -1,6 +1,9 @@
 """Rows as Python programs hold them, turned into the JSON that the library reads."""
 
+import datetime
 import json
+import math
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -15,7 +18,7 @@ _TEXT_FIELDS = ("text", "prompt", "instruction")
 
 
 def plain(value: Any) -> Any:
-    """What JSON can hold of a value: None for such as a picture in a column that is not used."""
+    """What JSON can hold of a value: None if it can hold nothing of it."""
     if hasattr(value, "tolist"):  # an array, a tensor, or a scalar of either
         return value.tolist()
     if isinstance(value, Mapping):
@@ -23,6 +26,18 @@ def plain(value: Any) -> Any:
     if isinstance(value, range):
         return list(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else None
+
+
+def _cell(value: Any) -> Any:
+    """A value of a row that JSON lacks. It never becomes null, which would mean no field."""
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas' other blank cells
+        return math.nan
+    if (converted := plain(value)) is not None:
+        return converted
+    if isinstance(value, numbers.Number | datetime.date | datetime.time):
+        return str(value)
+    # Harmless in a column that is not used, and refused by the field's name in one that is.
+    return {"type": type(value).__name__}
 
 
 def _is_list(value: Any) -> bool:
@@ -35,7 +50,7 @@ def _batch_size(fields: Mapping[str, Any]) -> int | None:
         column: Any = fields.get(name)
         if _is_list(column) and len(column):
             first = next(iter(column))
-            if _is_list(first) or (name in _TEXT_FIELDS and isinstance(first, str)):
+            if _is_list(first) or (name in _TEXT_FIELDS and not isinstance(first, Mapping)):
                 return len(column)
     return None
 
@@ -54,7 +69,9 @@ def _each_row(rows: Any) -> Iterable[Any]:
     for name, column in columns.items():
         if len(column) != size:
             raise InputError(f"the batch has {size} rows, but its {name!r} has {len(column)}")
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    shared = dict(rows)  # what is no column, such as one system prompt, goes to every row
+    cells = zip(*columns.values(), strict=True)
+    return (shared | dict(zip(columns, row, strict=True)) for row in cells)
 
 
 def _encode(row: Any, text_field: str) -> bytes:
@@ -67,7 +84,7 @@ def _encode(row: Any, text_field: str) -> bytes:
     elif not isinstance(row, Mapping):
         raise InputError(f"a row is a mapping, a text or a list, and not {row!r:.80}")
     # The library names the row that holds half a surrogate pair.
-    return json.dumps(row, ensure_ascii=False, default=plain).encode(errors="surrogatepass")
+    return json.dumps(row, ensure_ascii=False, default=_cell).encode(errors="surrogatepass")
 
 
 def json_rows(rows: Rows, text_field: str) -> Iterator[bytes]:

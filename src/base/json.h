@@ -27,6 +27,12 @@ enum {
 int64_t json_tree_bytes(const char *text, size_t bytes);
 // Strict JSON in valid UTF-8; NaN and Infinity pass, as in Python. A null gives *value = NULL.
 bool json_parse(const char *text, size_t bytes, json_object **value, osp_error *error);
+// The same, but every number prints again as it is written. An integer that json-c would change,
+// such as -0 or one of 30 digits, becomes a double that keeps its text.
+bool json_parse_exactly(const char *text, size_t bytes, json_object **value, osp_error *error);
+// Whether the value is a number that was written as an integer.
+bool json_is_integer(json_object *value);
+bool json_is_nan(json_object *value);
 // A file that holds one object, such as config.json.
 bool json_read_file(const char *path, json_object **object, osp_error *error);
 

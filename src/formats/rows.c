@@ -17,10 +17,10 @@ enum {
 };
 
 static const char blanks[] = " \t\n";
-// CSV has no lists, and some JSON exports flatten them too: these fields may hold JSON as text.
+// CSV has no lists, so these columns hold them as JSON.
 static const char *const list_fields[] = {
     "messages", "conversations", "input_ids", "attention_mask", "labels", "tools", NULL};
-static const char *const text_fields[] = {"text", "prompt", "instruction", NULL};
+static const char *const text_fields[] = {"text", "prompt", "instruction", "chosen", NULL};
 
 // Leaves row->fields NULL at the end.
 typedef bool row_format(row_reader *self, input_row *row, osp_error *error);
@@ -76,7 +76,7 @@ static bool parse(row_reader *self, input_row *row, const char *text, size_t byt
                   json_object **value, osp_error *error) {
     return charge_text(self, row, bytes, error) &&
            charge(self, row, json_tree_bytes(text, bytes), error) &&
-           json_parse(text, bytes, value, error);
+           json_parse_exactly(text, bytes, value, error);
 }
 
 static bool add_text(row_reader *self, input_row *row, const char *key, const char *text,
@@ -403,7 +403,8 @@ bool rows_next(row_reader *self, input_row *row, osp_error *error) {
     *row = (input_row){.source = self->rows.path ? self->file.name : "rows"};
     if (self->ended)
         return true;
-    bool ok = self->read(self, row, error) && (!row->fields || parse_list_fields(self, row, error));
+    bool ok = self->read(self, row, error) &&
+              (!row->fields || self->read != read_csv || parse_list_fields(self, row, error));
     if (self->file.stream && ferror(self->file.stream))
         ok = FAIL_SYSTEM(error, "cannot read the file");
     release_if_large(&self->text);

@@ -1,7 +1,6 @@
 #include "text/conversation.h"
 
-#include "base/sizes.h"
-#include "text/row_fields.h"
+#include "text/message.h"
 
 #include <string.h>
 #include <strings.h>
@@ -9,28 +8,36 @@
 typedef struct {
     const char *spelling, *name;
     speaker speaker;
+    bool calls; // its content is tool calls, as JSON
 } role;
 
 static const role roles[] = {
-    {"user", "user", SPEAKER_USER},
-    {"human", "user", SPEAKER_USER},
-    {"assistant", "assistant", SPEAKER_ASSISTANT},
-    {"gpt", "assistant", SPEAKER_ASSISTANT},
-    {"chatgpt", "assistant", SPEAKER_ASSISTANT},
-    {"model", "assistant", SPEAKER_ASSISTANT},
-    {"bot", "assistant", SPEAKER_ASSISTANT},
-    {"system", "system", SPEAKER_SYSTEM},
-    {"developer", "developer", SPEAKER_SYSTEM},
-    {"tool", "tool", SPEAKER_TOOL},
-    {"observation", "tool", SPEAKER_TOOL},
-    {"function", "function", SPEAKER_TOOL},
-    {"ipython", "ipython", SPEAKER_TOOL},
-    {"environment", "environment", SPEAKER_TOOL},
+    {"user", "user", SPEAKER_USER, false},
+    {"human", "user", SPEAKER_USER, false},
+    {"assistant", "assistant", SPEAKER_ASSISTANT, false},
+    {"gpt", "assistant", SPEAKER_ASSISTANT, false},
+    {"chatgpt", "assistant", SPEAKER_ASSISTANT, false},
+    {"model", "assistant", SPEAKER_ASSISTANT, false},
+    {"bot", "assistant", SPEAKER_ASSISTANT, false},
+    {"function_call", "assistant", SPEAKER_ASSISTANT, true},
+    {"tool_call", "assistant", SPEAKER_ASSISTANT, true},
+    {"system", "system", SPEAKER_SYSTEM, false},
+    {"developer", "developer", SPEAKER_SYSTEM, false},
+    {"tool", "tool", SPEAKER_TOOL, false},
+    {"observation", "tool", SPEAKER_TOOL, false},
+    {"tool_response", "tool", SPEAKER_TOOL, false},
+    {"function_response", "tool", SPEAKER_TOOL, false},
+    {"function", "function", SPEAKER_TOOL, false},
+    {"ipython", "ipython", SPEAKER_TOOL, false},
+    {"environment", "environment", SPEAKER_TOOL, false},
 };
 
 // An unknown role is refused: most templates would drop its message without a word.
-static const role *find_role(const char *spelling, osp_error *error) {
-    const char *word = spelling + strspn(spelling, " ");
+static const role *find_role(json_object *given, osp_error *error) {
+    json_object *name = row_field(given, "role");
+    if (!require_text(name = name ? name : row_field(given, "from"), "role", error))
+        return NULL;
+    const char *spelling = json_object_get_string(name), *word = spelling + strspn(spelling, " ");
     size_t bytes = strcspn(word, " ");
     for (int i = 0; i < COUNT_OF(roles) && !word[bytes + strspn(word + bytes, " ")]; i++)
         if (strlen(roles[i].spelling) == bytes && !strncasecmp(word, roles[i].spelling, bytes))
@@ -40,116 +47,144 @@ static const role *find_role(const char *spelling, osp_error *error) {
     return NULL;
 }
 
-static json_object *begin_message(conversation *self, const role *who) {
+speaker speaker_of(json_object *given) {
+    osp_error ignored;
+    const role *who = find_role(given, &ignored);
+    return who ? who->speaker : SPEAKER_COUNT;
+}
+
+// ---- Weights
+
+// Leaves *trained as it is unless the message, or the part of one, has a weight.
+static bool read_weight(json_object *given, bool *trained, const char **key, osp_error *error) {
+    static const char *const keys[] = {"weight", "loss",     "loss_weight",  "loss_scale",
+                                       "train",  "training", "train_on_turn"};
+    *key = NULL;
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        json_object *weight = row_filled_field(given, keys[i]);
+        if (!weight)
+            continue;
+        truth on = value_as_switch(weight);
+        if (on == TRUTH_NEITHER)
+            return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                        "\"%s\" is %.40s, but a turn is trained on or not: use 1 or 0", keys[i],
+                        json_object_get_string(weight));
+        if (*key && *trained != (on == TRUTH_TRUE))
+            return FAIL(error, OSP_ERROR_INPUT, "\"%s\" contradicts \"%s\"", keys[i], *key);
+        *trained = on == TRUTH_TRUE;
+        *key = keys[i];
+    }
+    return true;
+}
+
+static bool refuse_partial_turn(const char *key, osp_error *error) {
+    return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "\"%s\" would train on part of a turn; weigh whole messages, or give "
+                "\"input_ids\" with \"labels\"",
+                key);
+}
+
+static bool weigh(json_object *given, message_facts *facts, osp_error *error) {
+    static const char *const details[] = {"train_detail", "training_detail"};
+    bool assistant = facts->speaker == SPEAKER_ASSISTANT, trained = assistant;
+    const char *key;
+    if (!read_weight(given, &trained, &key, error))
+        return false;
+    if (trained && !assistant)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "\"%s\" asks to train on a turn that is not the assistant's; remove it, or "
+                    "give \"input_ids\" with \"labels\"",
+                    key);
+    for (int i = 0; i < COUNT_OF(details); i++)
+        if (row_listed_field(given, details[i]))
+            return refuse_partial_turn(details[i], error);
+    json_object *parts = given_content(given);
+    for (size_t i = 0; i < list_length(parts) && facts->speaker != SPEAKER_TOOL; i++) {
+        bool part_trained = trained;
+        if (!read_weight(list_item(parts, i), &part_trained, &key, error))
+            return false;
+        if (part_trained != trained)
+            return refuse_partial_turn(key, error);
+    }
+    facts->untrained =
+        assistant && (!trained || value_as_switch(row_field(given, "masked")) == TRUTH_TRUE);
+    return true;
+}
+
+// ---- Messages
+
+static json_object *begin_message(conversation *self, message_facts facts, const char *role_name) {
     static const uint8_t origins[] = {[SPEAKER_SYSTEM] = ORIGIN_CONTEXT,
                                       [SPEAKER_USER] = ORIGIN_OUTSIDE,
                                       [SPEAKER_ASSISTANT] = ORIGIN_ASSISTANT,
                                       [SPEAKER_TOOL] = ORIGIN_OUTSIDE};
-    BUFFER_PUSH(&self->speakers, uint8_t, who->speaker);
-    BUFFER_PUSH(&self->origins, uint8_t, origins[who->speaker]);
-    if (self->speakers.failed || self->origins.failed ||
+    buffer_append(&self->facts, &facts, sizeof facts);
+    BUFFER_PUSH(&self->origins, uint8_t, origins[facts.speaker]);
+    if (self->facts.failed || self->origins.failed ||
         (!self->messages && !(self->messages = json_object_new_array())))
         return NULL;
     json_object *message = json_object_new_object();
     if (!message || !json_push(self->messages, message))
         return NULL;
     self->count++;
-    return json_put_text(message, "role", who->name, strlen(who->name)) ? message : NULL;
+    self->listed_count += !facts.column;
+    return json_put_text(message, "role", role_name, strlen(role_name)) ? message : NULL;
 }
 
-// Null fields are padding from Arrow tables, and would mislead `'tool_calls' in message`.
-static bool copy_other_fields(json_object *message, json_object *given) {
-    static const char *const keys[] = {"role", "from", "content", "value", "tool_calls"};
-    json_object_iter field;
-    json_object_object_foreachC(given, field) {
-        bool skipped = !field.val;
-        for (int i = 0; i < COUNT_OF(keys); i++)
-            skipped |= !strcasecmp(field.key, keys[i]);
-        if (!skipped && !json_put(message, field.key, json_object_get(field.val)))
-            return false;
-    }
-    return true;
-}
-
-// As transformers does, since templates know the reasoning under different names.
-static bool alias_reasoning(json_object *message) {
-    json_object *thinking = row_field(message, "thinking"),
-                *reasoning = row_field(message, "reasoning_content");
-    reasoning = reasoning ? reasoning : thinking ? thinking : row_field(message, "reasoning");
-    return !reasoning || (json_put(message, "reasoning_content", json_object_get(reasoning)) &&
-                          (thinking || json_put(message, "thinking", json_object_get(reasoning))));
-}
-
-static bool add_message(conversation *self, json_object *given, osp_error *error) {
-    if (!json_object_is_type(given, json_type_object))
+bool conversation_add(conversation *self, json_object *given, const char *column,
+                      osp_error *error) {
+    if (!is_object(given))
         return FAIL(error, OSP_ERROR_INPUT,
                     "a message must be an object with \"role\" and \"content\"");
-    json_object *name = row_field(given, "role"), *content = row_field(given, "content");
-    json_object *calls = row_field(given, "tool_calls");
-    name = name ? name : row_field(given, "from");
-    content = content ? content : row_field(given, "value");
-    const role *who =
-        require_text(name, "role", error) ? find_role(json_object_get_string(name), error) : NULL;
-    if (!who)
+    const role *who = find_role(given, error);
+    if (!who || !allow(self->memory, MESSAGE_BYTES, error))
         return false;
-    bool free_form =
-        content ? who->speaker == SPEAKER_TOOL || json_object_is_type(content, json_type_array)
-                : calls != NULL;
-    if (!free_form && !require_text(content, "content", error))
+    message_facts facts = {who->speaker, .column = column, .number = self->listed_count};
+    if (self->for_training && !weigh(given, &facts, error))
         return false;
-    bool has_content = content || json_object_object_get_ex(given, "content", NULL);
-    json_object *message = begin_message(self, who);
-    return (message && (!has_content || json_put(message, "content", json_object_get(content))) &&
-            (!calls || json_put(message, "tool_calls", json_object_get(calls))) &&
-            copy_other_fields(message, given) && alias_reasoning(message)) ||
-           FAIL_MEMORY(error);
+    json_object *message = begin_message(self, facts, who->name);
+    content_kind kind = who->calls                     ? CONTENT_CALLS
+                        : who->speaker == SPEAKER_TOOL ? CONTENT_DATA
+                                                       : CONTENT_TEXT;
+    return (message || FAIL_MEMORY(error)) &&
+           message_fill(message, given, kind, self->memory, error);
 }
 
-int64_t conversation_bytes(json_object *list) {
-    int64_t bytes = 0;
-    for (size_t i = 0;
-         json_object_is_type(list, json_type_array) && i < json_object_array_length(list); i++) {
-        json_object *message = json_object_array_get_idx(list, i);
-        json_object_iter field;
-        if (!json_object_is_type(message, json_type_object))
-            continue;
-        bytes += JSON_OBJECT_BYTES + 2 * JSON_KEY_BYTES; // for the reasoning's aliases
-        json_object_object_foreachC(message, field) {
-            bytes += JSON_KEY_BYTES + (int64_t)strlen(field.key);
-        }
-    }
-    return bytes;
+bool conversation_add_text(conversation *self, const char *role_name, json_object *content,
+                           const char *column, osp_error *error) {
+    json_object *given = json_object_new_object();
+    bool ok = ((json_put_text(given, "role", role_name, strlen(role_name)) &&
+                json_put(given, "content", json_object_get(content))) ||
+               FAIL_MEMORY(error)) &&
+              conversation_add(self, given, column, error);
+    json_object_put(given);
+    return ok;
 }
 
-bool conversation_add_list(conversation *self, json_object *list, const char *name,
-                           osp_error *error) {
-    if (!require_list(list, name, error))
-        return false;
-    if (!json_object_array_length(list))
-        return FAIL(error, OSP_ERROR_INPUT, "\"%s\" is empty", name);
-    for (size_t i = 0; i < json_object_array_length(list); i++)
-        if (!add_message(self, json_object_array_get_idx(list, i), error))
-            return FAIL_WITHIN(error, "%s[%zu]", name, i);
-    return true;
+void conversation_end_prompt(conversation *self) {
+    for (int64_t i = 0; i < self->count; i++)
+        facts_at(self, i)->untrained = true;
 }
 
-bool conversation_add_text(conversation *self, const char *role_name, const char *text,
-                           size_t bytes, osp_error *error) {
-    const role *who = find_role(role_name, error);
-    if (!who)
-        return false;
-    return json_put_text(begin_message(self, who), "content", text, bytes) || FAIL_MEMORY(error);
+int64_t conversation_reply(const conversation *self) {
+    for (int64_t i = self->count - 1; i >= 0 && facts_at(self, i)->speaker != SPEAKER_USER; i--)
+        if (is_assistant(self, i))
+            return i;
+    return -1;
 }
 
 void conversation_drop_last(conversation *self) {
     size_t count = (size_t)--self->count;
     json_object_array_del_idx(self->messages, count, 1);
-    buffer_truncate(&self->speakers, count);
+    buffer_truncate(&self->facts, count * sizeof(message_facts));
     buffer_truncate(&self->origins, count);
 }
 
 void conversation_free(conversation *self) {
     json_object_put(self->messages);
-    buffer_free(&self->speakers);
+    json_object_put(self->tools);
+    json_object_put(self->documents);
+    json_object_put(self->variables);
+    buffer_free(&self->facts);
     buffer_free(&self->origins);
 }

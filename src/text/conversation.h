@@ -2,6 +2,7 @@
 #pragma once
 
 #include "text/jinja/jinja.h"
+#include "text/row_fields.h"
 
 typedef enum {
     SPEAKER_SYSTEM,
@@ -11,21 +12,46 @@ typedef enum {
     SPEAKER_COUNT
 } speaker;
 
-// Zero it first, and free it whatever the outcome.
 typedef struct {
-    json_object *messages;    // shares values with the row
-    json_object *tools;       // borrowed; may be NULL
-    buffer speakers, origins; // for each message, a speaker and a text_origin, as uint8_t
-    int64_t count;
-    int64_t first_target; // earlier messages belong to the prompt, whoever speaks
+    speaker speaker;
+    bool untrained;     // by its weight, or as part of the prompt
+    const char *column; // the field of the row that it was made from; NULL if it was listed,
+    int64_t number;     // and then it has this number, from 0
+} message_facts;
+
+// Set the first two fields, zero the rest, and free it whatever the outcome.
+typedef struct {
+    allowance *memory;
+    bool for_training;
+    json_object *messages;                      // shares values with the row
+    json_object *tools, *documents, *variables; // may be NULL
+    buffer facts, origins;                      // for each message; an origin is a uint8_t
+    int64_t count, listed_count;
 } conversation;
 
-// An upper bound on what adding the list takes.
-int64_t conversation_bytes(json_object *list);
-// Takes {"role", "content"} and ShareGPT's {"from", "value"}. `name` is the list's, for errors.
-bool conversation_add_list(conversation *self, json_object *list, const char *name,
-                           osp_error *error);
-bool conversation_add_text(conversation *self, const char *role, const char *text, size_t bytes,
-                           osp_error *error);
+static inline json_object *message_at(const conversation *self, int64_t index) {
+    return list_item(self->messages, (size_t)index);
+}
+
+static inline message_facts *facts_at(const conversation *self, int64_t index) {
+    return BUFFER_ITEMS(&self->facts, message_facts) + index;
+}
+
+static inline bool is_assistant(const conversation *self, int64_t index) {
+    return facts_at(self, index)->speaker == SPEAKER_ASSISTANT;
+}
+
+// Takes {"role", "content"} and ShareGPT's {"from", "value"}. `column` may be NULL.
+bool conversation_add(conversation *self, json_object *given, const char *column, osp_error *error);
+// The content is a string or a number, and is borrowed.
+bool conversation_add_text(conversation *self, const char *role, json_object *content,
+                           const char *column, osp_error *error);
+// The messages so far are context, and never targets.
+void conversation_end_prompt(conversation *self);
+// The last message of the assistant, unless a user speaks after it; or -1.
+int64_t conversation_reply(const conversation *self);
 void conversation_drop_last(conversation *self);
 void conversation_free(conversation *self);
+
+// SPEAKER_COUNT if the message has no known role.
+speaker speaker_of(json_object *given);

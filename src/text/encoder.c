@@ -1,9 +1,12 @@
 #include "text/encoder.h"
 
+#include "text/fitting.h"
+#include "text/given_ids.h"
 #include "text/labels.h"
 #include "text/marks.h"
-#include "text/row_builder.h"
-#include "text/row_fields.h"
+#include "text/message.h"
+#include "text/refused_fields.h"
+#include "text/row_chat.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -50,6 +53,12 @@ static tokenizer_input input_of(json_object *string) {
 }
 
 static bool encode_text(job *self, json_object *text, osp_error *error) {
+    const char *column = row_context_column(self->fields, text);
+    if (column)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "\"%s\" has no place beside \"text\"; write the row as \"messages\", or remove "
+                    "the field",
+                    column);
     return require_text(text, "text", error) && require_tokenizer(self->shared, error) &&
            append_opening_text(&self->out, input_of(text), error) && append_eos(&self->out, error);
 }
@@ -69,64 +78,13 @@ static bool encode_pair(job *self, tokenizer_input prompt, tokenizer_input compl
     return append_further_text(&self->out, completion, error) && append_eos(&self->out, error);
 }
 
-static bool encode_plain_prompt(job *self, json_object *prompt, osp_error *error) {
-    if (!require_text(prompt, "prompt", error) || !require_tokenizer(self->shared, error) ||
-        !append_opening_text(&self->out, input_of(prompt), error))
+static bool encode_plain_prompt(job *self, tokenizer_input prompt, osp_error *error) {
+    if (!require_tokenizer(self->shared, error) || !append_opening_text(&self->out, prompt, error))
         return false;
     const tokenizer_facts *facts = self->out.facts;
     append_closing(&self->out, facts->after);
     if (!id_count(&self->out) && facts->bos != TOKEN_NONE)
         BUFFER_PUSH(&self->out.row->ids, int32_t, facts->bos);
-    return true;
-}
-
-// ---- Ids as given
-
-// Padding, which `mask` marks with 0, is left out.
-static bool append_numbers(job *self, json_object *list, const char *name, json_object *mask,
-                           buffer *numbers, osp_error *error) {
-    size_t count = json_object_array_length(list);
-    for (size_t i = 0; i < count; i++) {
-        if (mask && !json_object_get_boolean(json_object_array_get_idx(mask, i)))
-            continue;
-        json_object *item = json_object_array_get_idx(list, i);
-        int64_t id = json_object_get_int64(item);
-        // pandas turns integers into 7.0.
-        bool whole = json_object_is_type(item, json_type_double) &&
-                     json_object_get_double(item) == (double)id;
-        if (!whole && !json_object_is_type(item, json_type_int))
-            return FAIL(error, OSP_ERROR_INPUT, "%s[%zu] is not an integer", name, i);
-        bool ignored = id == NO_TARGET && numbers == &self->out.row->labels;
-        if (!ignored && (id < 0 || id >= self->shared->vocabulary_size))
-            return FAIL(error, OSP_ERROR_INPUT,
-                        "%s[%zu] is %" PRId64 ", outside the model's vocabulary of %" PRId64
-                        " tokens",
-                        name, i, id, self->shared->vocabulary_size);
-        BUFFER_PUSH(numbers, int32_t, (int32_t)id);
-    }
-    return true;
-}
-
-static bool encode_ids(job *self, json_object *ids, osp_error *error) {
-    json_object *labels = self->out.for_training ? row_filled_field(self->fields, "labels") : NULL;
-    json_object *mask = row_filled_field(self->fields, "attention_mask");
-    if (!require_list(ids, "input_ids", error) ||
-        (mask && !require_list(mask, "attention_mask", error)) ||
-        (labels && !require_list(labels, "labels", error)))
-        return false;
-    size_t count = json_object_array_length(ids);
-    if (labels && json_object_array_length(labels) != count)
-        return FAIL(error, OSP_ERROR_INPUT, "there are %zu labels for %zu input_ids",
-                    json_object_array_length(labels), count);
-    if (mask && json_object_array_length(mask) != count)
-        return FAIL(error, OSP_ERROR_INPUT, "attention_mask has %zu items for %zu input_ids",
-                    json_object_array_length(mask), count);
-    if (!allow(&self->out.memory, HELD_BYTES_PER_ID * (int64_t)count, error) ||
-        !append_numbers(self, ids, "input_ids", mask, &self->out.row->ids, error))
-        return false;
-    if (labels)
-        return append_numbers(self, labels, "labels", mask, &self->out.row->labels, error);
-    label_rest(&self->out, true);
     return true;
 }
 
@@ -158,7 +116,7 @@ static bool load_template(job *self, osp_error *error) {
 
 static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
     label_rest(&self->out, false);
-    if (!buffer_check(&self->out.row->labels, error) || !chat_find_turns(chat, error))
+    if (!buffer_check(&self->out.row->labels, error))
         return false;
     chat_tokens tokens = {
         .words = self->shared->words,
@@ -177,8 +135,8 @@ static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
 
 static bool render_prompt(job *self, conversation *talk, rendered_chat *chat, osp_error *error) {
     if (self->shared->continuing)
-        return chat_render_unfinished(chat, error);
-    while (talk->count && talk->speakers.data[talk->count - 1] == SPEAKER_ASSISTANT) {
+        return fit_unfinished(chat, talk, error);
+    while (talk->count && is_assistant(talk, talk->count - 1)) {
         conversation_drop_last(talk);
         self->out.row->dropped_answer = true;
     }
@@ -186,20 +144,25 @@ static bool render_prompt(job *self, conversation *talk, rendered_chat *chat, os
         return FAIL(error, OSP_ERROR_INPUT,
                     "the row holds only the assistant's answer, and no message to answer; to "
                     "continue that answer, pass --continue-final-message");
-    return chat_render(chat, true, error);
+    return fit_prompt(chat, talk, error);
+}
+
+// Empty turns at the end would teach the model to say nothing.
+static bool render_example(job *self, conversation *talk, rendered_chat *chat, osp_error *error) {
+    for (int64_t i = talk->count - 1; i >= 0; i--) {
+        if (!is_assistant(talk, i) || facts_at(talk, i)->untrained)
+            continue;
+        if (!message_is_empty(message_at(talk, i)))
+            break;
+        facts_at(talk, i)->untrained = self->out.row->empty_completion = true;
+    }
+    return fit_example(chat, talk, error);
 }
 
 static bool encode_conversation(job *self, conversation *talk, osp_error *error) {
-    talk->tools = row_filled_field(self->fields, "tools");
-    if (talk->tools && !require_list(talk->tools, "tools", error))
-        return false;
-    rendered_chat chat = {.template = &self->shared->template,
-                          .talk = talk,
-                          .now = self->shared->now,
-                          .memory = &self->out.memory};
+    rendered_chat chat = {.template = &self->shared->template, .now = self->shared->now};
     bool ok = (chat.variant = chat_template_choose(chat.template, talk->tools, error)) &&
-              (self->out.for_training ? chat_render(&chat, false, error)
-                                      : render_prompt(self, talk, &chat, error));
+              (self->out.for_training ? render_example : render_prompt)(self, talk, &chat, error);
     tokenizer_input text = {buffer_text(&chat.whole.text), chat.whole.text.size,
                             BUFFER_ITEMS(&chat.outside, byte_range),
                             BUFFER_COUNT(&chat.outside, byte_range)};
@@ -209,68 +172,134 @@ static bool encode_conversation(job *self, conversation *talk, osp_error *error)
     return ok;
 }
 
+static conversation begin_conversation(job *self) {
+    return (conversation){.memory = &self->out.memory, .for_training = self->out.for_training};
+}
+
+static bool add_completion(job *self, conversation *talk, json_object *completion,
+                           osp_error *error) {
+    conversation_end_prompt(talk);
+    if (is_array(completion) && !list_length(completion))
+        return self->out.row->empty_completion = true;
+    return value_is_blank(completion)
+               ? conversation_add_text(talk, "assistant", completion, "completion", error)
+               : row_chat_add_list(talk, self->fields, "completion", error);
+}
+
 // With a `completion`, only its turns are targets.
-static bool encode_messages(job *self, json_object *list, const char *name, json_object *completion,
+static bool encode_messages(job *self, const char *name, json_object *completion,
                             osp_error *error) {
-    conversation talk = {0};
-    bool ok = allow(&self->out.memory, conversation_bytes(list) + conversation_bytes(completion),
-                    error) &&
-              conversation_add_list(&talk, list, name, error);
-    talk.first_target = completion ? talk.count : 0;
-    ok = ok && (!completion || conversation_add_list(&talk, completion, "completion", error)) &&
-         load_template(self, error) && encode_conversation(self, &talk, error);
+    conversation talk = begin_conversation(self);
+    bool ok = row_chat_from_list(&talk, self->fields, name, error) &&
+              (!completion || add_completion(self, &talk, completion, error)) &&
+              load_template(self, error) && encode_conversation(self, &talk, error);
     conversation_free(&talk);
     return ok;
 }
 
-static bool encode_exchange(job *self, buffer *request, tokenizer_input answer, osp_error *error) {
-    bool has_template = self->shared->template.usual.file;
-    if (!has_template)
-        buffer_append_text(request, "\n\n");
-    if (!buffer_check(request, error))
+// ---- A request and its answer
+
+typedef struct {
+    const char *request_column, *answer_column;
+    const char *gap; // between the two, for a model with no chat template
+} exchange_kind;
+
+static const exchange_kind alpaca = {"instruction", "output", "\n\n"},
+                           pair = {"prompt", "completion", ""};
+
+static bool append_paragraph(job *self, buffer *text, json_object *string, const char *gap,
+                             osp_error *error) {
+    if (!allow(&self->out.memory, 4 * (int64_t)text_bytes(string), error))
         return false;
-    if (!has_template)
-        return encode_pair(self, (tokenizer_input){.text = request->data, .bytes = request->size},
-                           answer, error);
-    conversation talk = {0};
-    bool ok = conversation_add_text(&talk, "user", request->data, request->size, error) &&
-              conversation_add_text(&talk, "assistant", answer.text, answer.bytes, error) &&
-              encode_conversation(self, &talk, error);
+    buffer_append(text, json_object_get_string(string), text_bytes(string));
+    buffer_append_text(text, gap);
+    return buffer_check(text, error);
+}
+
+// With no chat template, the messages are the paragraphs of one prompt.
+static bool encode_paragraphs(job *self, const conversation *talk, const char *last_gap,
+                              json_object *answer, osp_error *error) {
+    buffer text = {0};
+    bool ok = true;
+    for (int64_t i = 0; ok && i < talk->count; i++) {
+        json_object *message = message_at(talk, i), *content = row_field(message, "content");
+        if (!is_text(content) || row_field(message, "tool_calls") ||
+            row_filled_field(message, "reasoning_content"))
+            ok = FAIL(error, OSP_ERROR_INPUT,
+                      "the model has no chat template, so \"%s\" can only hold plain text",
+                      facts_at(talk, i)->column);
+        ok = ok &&
+             append_paragraph(self, &text, content, i + 1 < talk->count ? "\n\n" : last_gap, error);
+    }
+    tokenizer_input prompt = {.text = buffer_text(&text), .bytes = text.size};
+    ok = ok && (answer ? encode_pair(self, prompt, input_of(answer), error)
+                       : encode_plain_prompt(self, prompt, error));
+    buffer_free(&text);
+    return ok;
+}
+
+// A prompt for generation has no `answer`.
+static bool encode_exchange(job *self, const exchange_kind *kind, json_object *request,
+                            json_object *answer, osp_error *error) {
+    conversation talk = begin_conversation(self);
+    bool ok = load_template(self, error) &&
+              row_chat_from_request(&talk, self->fields, request, kind->request_column, error);
+    if (kind == &pair)
+        conversation_end_prompt(&talk);
+    if (ok && !self->shared->template.usual.file)
+        ok = encode_paragraphs(self, &talk, kind->gap, answer, error);
+    else if (ok)
+        ok = (!answer ||
+              conversation_add_text(&talk, "assistant", answer, kind->answer_column, error)) &&
+             encode_conversation(self, &talk, error);
     conversation_free(&talk);
     return ok;
+}
+
+// The row keeps its tokens, so that `tokenize` can show them.
+static bool skip_if_empty(job *self, json_object *answer) {
+    if (value_is_blank(answer)) {
+        self->out.row->empty_completion = true;
+        buffer_truncate(&self->out.row->labels, 0);
+        label_rest(&self->out, false);
+    }
+    return true;
 }
 
 static bool encode_alpaca(job *self, json_object *instruction, osp_error *error) {
     json_object *input = row_field(self->fields, "input"),
-                *output = row_field(self->fields, "output");
-    if (!require_text(instruction, "instruction", error) ||
-        !require_text(output, "output", error) || (input && !require_text(input, "input", error)) ||
-        !load_template(self, error))
-        return false;
-    tokenizer_input task = input_of(instruction), detail = input_of(input);
-    size_t copied_bytes = 4 * (task.bytes + detail.bytes) + input_of(output).bytes;
-    if (!allow(&self->out.memory, (int64_t)copied_bytes, error))
-        return false;
-    buffer request = {0};
-    buffer_append(&request, task.text, task.bytes);
-    if (detail.bytes) {
-        buffer_append_text(&request, "\n\n");
-        buffer_append(&request, detail.text, detail.bytes);
-    }
-    bool ok = encode_exchange(self, &request, input_of(output), error);
-    buffer_free(&request);
+                *output = row_field(self->fields, "output"), *request = NULL;
+    buffer text = {0};
+    bool ok = require_text(instruction, "instruction", error) &&
+              require_text(output, "output", error) &&
+              (!input || require_text(input, "input", error)) &&
+              append_paragraph(self, &text, instruction, text_bytes(input) ? "\n\n" : "", error) &&
+              append_paragraph(self, &text, input, "", error) &&
+              ((request = json_object_new_string_len(buffer_text(&text), (int)text.size)) ||
+               FAIL_MEMORY(error));
+    buffer_free(&text);
+    ok =
+        ok && encode_exchange(self, &alpaca, request, output, error) && skip_if_empty(self, output);
+    json_object_put(request);
     return ok;
 }
 
-// ---- Kinds of row
-
-static bool encode_completion(job *self, json_object *prompt, json_object *completion,
-                              osp_error *error) {
-    if (json_object_is_type(prompt, json_type_array) && completion)
-        return encode_messages(self, prompt, "prompt", completion, error);
-    return require_text(completion, "completion", error) && require_text(prompt, "prompt", error) &&
-           encode_pair(self, input_of(prompt), input_of(completion), error);
+// A prompt is plain text, unless the row's "system" or "history" makes it a user's message.
+static bool encode_prompted(job *self, json_object *prompt, json_object *completion,
+                            osp_error *error) {
+    if (is_array(prompt))
+        return encode_messages(self, "prompt", completion, error);
+    if (!require_text(prompt, "prompt", error) ||
+        (completion && !require_text(completion, "completion", error)))
+        return false;
+    bool ok = row_context_column(self->fields, prompt)
+                  ? encode_exchange(self, &pair, prompt, completion, error)
+              : completion ? encode_pair(self, input_of(prompt), input_of(completion), error)
+                           : encode_plain_prompt(self, input_of(prompt), error);
+    return ok && skip_if_empty(self, completion);
 }
+
+// ---- Kinds of row
 
 static bool encode_training_kind(job *self, osp_error *error) {
     json_object *prompt = row_field(self->fields, "prompt"),
@@ -284,34 +313,39 @@ static bool encode_training_kind(job *self, osp_error *error) {
     bool has_alpaca =
         row_filled_field(self->fields, "instruction") && row_field(self->fields, "output");
     if (prompt && completion && (has_pair || !(has_text || has_alpaca)))
-        return encode_completion(self, prompt, completion, error);
+        return encode_prompted(self, prompt, completion, error);
     if (has_alpaca || (instruction && !text))
         return encode_alpaca(self, instruction, error);
     if (text)
         return encode_text(self, text, error);
     if (prompt || completion)
-        return encode_completion(self, prompt, completion, error);
+        return require_text(NULL, prompt ? "completion" : "prompt", error);
     return FAIL(error, OSP_ERROR_INPUT,
                 "a row needs \"text\", \"prompt\" and \"completion\", \"messages\", "
                 "\"conversations\", \"instruction\" and \"output\", or \"input_ids\"");
 }
 
 static bool encode_kind(job *self, osp_error *error) {
-    json_object *field;
-    if ((field = row_filled_field(self->fields, "input_ids")))
-        return encode_ids(self, field, error);
-    if ((field = row_filled_field(self->fields, "messages")))
-        return encode_messages(self, field, "messages", NULL, error);
-    if (self->out.for_training && (field = row_filled_field(self->fields, "conversations")))
-        return encode_messages(self, field, "conversations", NULL, error);
+    if (row_filled_field(self->fields, "input_ids"))
+        return append_given_ids(&self->out, self->fields, self->shared->vocabulary_size, error);
+    if (row_filled_field(self->fields, "messages"))
+        return encode_messages(self, "messages", NULL, error);
+    if (self->out.for_training && row_filled_field(self->fields, "conversations"))
+        return encode_messages(self, "conversations", NULL, error);
     if (self->out.for_training)
         return encode_training_kind(self, error);
-    if (!(field = row_field(self->fields, "prompt")))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "a row needs \"prompt\", \"messages\" or \"input_ids\"");
-    return json_object_is_type(field, json_type_array)
-               ? encode_messages(self, field, "prompt", NULL, error)
-               : encode_plain_prompt(self, field, error);
+    json_object *prompt = row_field(self->fields, "prompt");
+    return prompt ? encode_prompted(self, prompt, NULL, error)
+                  : FAIL(error, OSP_ERROR_INPUT,
+                         "a row needs \"prompt\", \"messages\" or \"input_ids\"");
+}
+
+static bool encode_row(job *self, osp_error *error) {
+    bool ok = row_prepare(self->fields, &self->out.memory, &self->fields, error) &&
+              refuse_fields(self->fields, self->out.for_training, error) &&
+              encode_kind(self, error);
+    json_object_put(self->fields);
+    return ok;
 }
 
 // ---- Jobs
@@ -357,7 +391,7 @@ bool encode_prompt(encoder_worker *worker, json_object *fields, int64_t limit_by
                    encoded_row *row, osp_error *error) {
     job self = begin_job(worker, fields, limit_bytes, row);
     self.out.for_training = false;
-    return end_job(&self, encode_kind(&self, error), error) &&
+    return end_job(&self, encode_row(&self, error), error) &&
            (row->ids.size || FAIL(error, OSP_ERROR_INPUT, "the prompt is empty"));
 }
 
@@ -365,7 +399,7 @@ bool encode_example(encoder_worker *worker, json_object *fields, int64_t max_len
                     int64_t limit_bytes, encoded_row *row, osp_error *error) {
     job self = begin_job(worker, fields, limit_bytes, row);
     self.out.max_length = max_length;
-    return end_job(&self, encode_kind(&self, error), error);
+    return end_job(&self, encode_row(&self, error), error);
 }
 
 bool encode_piece(encoder_worker *worker, json_object *fields, bool first, bool last,

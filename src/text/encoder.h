@@ -40,10 +40,11 @@ void encoder_worker_close(encoder_worker *worker); // NULL is allowed
 
 // Zero it first; each call replaces what it holds.
 typedef struct {
-    buffer ids;          // int32_t
-    buffer labels;       // int32_t, one for each id and not shifted; empty for a prompt
-    bool cut;            // the row went on past max_length
-    bool dropped_answer; // the prompt ended in the assistant's answer, which is left out
+    buffer ids;            // int32_t
+    buffer labels;         // int32_t, one for each id and not shifted; empty for a prompt
+    bool cut;              // the row went on past max_length
+    bool empty_completion; // which is not trained on
+    bool dropped_answer;   // the prompt ended in the assistant's answer, which is left out
     // An upper bound on what encoding took, the result and the chat template included. It depends
     // on the row alone. Passing `limit_bytes` is an OSP_ERROR_BUDGET, and this is then the least
     // that the row is known to need.

@@ -1,7 +1,6 @@
 #include "text/marks.h"
 
-#include "text/row_fields.h"
-#include "text/turns.h"
+#include "text/fitting.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -54,13 +53,16 @@ static bool holds_mark(const jinja_output *sample, const char *bos, const char *
 
 static bool search_sample(const chat_template *template, int turns, const char *text, time_t now,
                           bool *holds, osp_error *error) {
-    conversation talk = {0};
     allowance memory = {.limit_bytes = SAMPLE_LIMIT_BYTES};
-    rendered_chat chat = {.template = template, .talk = &talk, .now = now, .memory = &memory};
-    bool ok = (chat.variant = chat_template_choose(template, false, error));
+    conversation talk = {.memory = &memory};
+    rendered_chat chat = {.template = template, .now = now};
+    json_object *greeting = json_object_new_string("Hi");
+    bool ok = (greeting || FAIL_MEMORY(error)) &&
+              (chat.variant = chat_template_choose(template, false, error));
     for (int i = 0; ok && i < turns; i++)
-        ok = conversation_add_text(&talk, i % 2 ? "assistant" : "user", "Hi", 2, error);
-    ok = ok && chat_render(&chat, true, error);
+        ok = conversation_add_text(&talk, i % 2 ? "assistant" : "user", greeting, "prompt", error);
+    json_object_put(greeting);
+    ok = ok && fit_prompt(&chat, &talk, error);
     const char *bos = json_object_get_string(row_field(template->constants, "bos_token"));
     *holds = ok && holds_mark(&chat.whole, bos, text);
     rendered_chat_free(&chat);

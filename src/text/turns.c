@@ -3,10 +3,6 @@
 // template itself writes after the last byte that came from a message.
 #include "text/turns.h"
 
-#include "text/row_fields.h"
-
-#include <ctype.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,13 +10,15 @@
 
 static bool render(rendered_chat *self, int64_t count, const buffer *origins, bool prompt,
                    jinja_output *output, osp_error *error) {
-    allowance *memory = self->memory;
+    allowance *memory = self->talk.memory;
     jinja_input input = {
         .constants = self->template->constants,
-        .messages = self->talk->messages,
+        .messages = self->talk.messages,
         .message_count = count,
         .origins = BUFFER_ITEMS(origins, uint8_t),
-        .tools = self->talk->tools,
+        .tools = self->talk.tools,
+        .documents = self->talk.documents,
+        .variables = self->talk.variables,
         .add_generation_prompt = prompt,
         .now = self->now,
         .limit_bytes = memory->limit_bytes - memory->held_bytes,
@@ -45,15 +43,13 @@ static size_t after_last_of(const jinja_output *output, text_origin origin, size
     return found ? (size_t)(found - output->origins.data) + 1 : begin;
 }
 
-static bool keep_whole(rendered_chat *self, osp_error *error) {
-    jinja_output *whole = &self->whole;
-    if (!allow(self->memory, whole->held_bytes, error))
-        return false;
+bool chat_find_outside(rendered_chat *self, osp_error *error) {
+    const jinja_output *whole = &self->whole;
     size_t size = whole->text.size;
     for (size_t begin, end = 0; (begin = first_of(whole, ORIGIN_OUTSIDE, end, size)) < size;) {
         for (end = begin; whole->origins.data[end] == ORIGIN_OUTSIDE;)
             end++;
-        if (!allow(self->memory, 3 * sizeof(byte_range), error))
+        if (!allow(self->talk.memory, 3 * sizeof(byte_range), error))
             return false;
         BUFFER_PUSH(&self->outside, byte_range, {begin, end});
     }
@@ -61,50 +57,20 @@ static bool keep_whole(rendered_chat *self, osp_error *error) {
 }
 
 bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *error) {
-    return render(self, self->talk->count, &self->talk->origins, add_generation_prompt,
-                  &self->whole, error) &&
-           keep_whole(self, error);
+    self->prompted = add_generation_prompt;
+    return render(self, self->talk.count, &self->talk.origins, self->prompted, &self->whole,
+                  error) &&
+           allow(self->talk.memory, self->whole.held_bytes, error);
 }
 
-// As in transformers, a tag after the text shows where it ends, and whether the template trims it.
-bool chat_render_unfinished(rendered_chat *self, osp_error *error) {
-    static const char tag[] = "CONTINUE_FINAL_MESSAGE_TAG ";
-    const conversation *talk = self->talk;
-    json_object *last = json_object_array_get_idx(talk->messages, (size_t)talk->count - 1);
-    json_object *content = row_field(last, "content");
-    if (!json_object_is_type(content, json_type_string))
-        return FAIL(error, OSP_ERROR_INPUT, "the last message has no text to continue");
-    buffer tagged = {0};
-    buffer_append(&tagged, json_object_get_string(content),
-                  (size_t)json_object_get_string_len(content));
-    buffer_append_text(&tagged, tag);
-    bool ok = buffer_check(&tagged, error) &&
-              allow(self->memory, 3 * (int64_t)tagged.size, error) &&
-              (json_put_text(last, "content", tagged.data, tagged.size) || FAIL_MEMORY(error));
-    buffer_free(&tagged);
-    jinja_output *whole = &self->whole;
-    if (!ok || !render(self, talk->count, &talk->origins, false, whole, error))
-        return false;
-    const char *text = buffer_text(&whole->text);
-    size_t end = whole->text.size;
-    while (end && strncmp(text + end - 1, tag, sizeof tag - 2))
-        end--;
-    if (!end--)
-        return FAIL(
-            error, OSP_ERROR_INPUT,
-            "the chat template in %s leaves out the last message, so it cannot be continued",
-            self->variant->file);
-    if (text[end + sizeof tag - 2] != ' ')
-        while (end && isspace((unsigned char)text[end - 1]))
-            end--;
-    buffer_truncate(&whole->text, end);
-    buffer_truncate(&whole->origins, end);
-    return keep_whole(self, error);
+bool chat_must_stop(const rendered_chat *self, const osp_error *fault) {
+    return fault->status == OSP_ERROR_BUDGET || fault->status == OSP_ERROR_SYSTEM ||
+           self->spent_steps == JINJA_BASE_STEPS;
 }
 
 // ---- Tails
 
-static size_t tail_start(const jinja_output *output, size_t end) {
+size_t tail_start(const jinja_output *output, size_t end) {
     while (end && output->origins.data[end - 1] == ORIGIN_TEMPLATE)
         end--;
     return end;
@@ -116,17 +82,16 @@ static bool find_tail(rendered_chat *self, int64_t count, bool prompt, buffer *t
                       osp_error *error) {
     jinja_output part = {0};
     osp_error fault = {0};
-    *known = count && render(self, count, &self->talk->origins, prompt, &part, &fault);
+    *known = count && render(self, count, &self->talk.origins, prompt, &part, &fault);
     size_t start = *known ? tail_start(&part, part.text.size) : part.text.size;
     buffer_truncate(tail, 0);
     buffer_append(tail, buffer_text(&part.text) + start, part.text.size - start);
     jinja_output_free(&part);
-    if (fault.status == OSP_ERROR_BUDGET || fault.status == OSP_ERROR_SYSTEM ||
-        (fault.status && self->spent_steps == JINJA_BASE_STEPS)) {
+    if (fault.status && chat_must_stop(self, &fault)) {
         *error = fault;
         return false;
     }
-    return buffer_check(tail, error) && allow(self->memory, 2 * (int64_t)tail->size, error);
+    return buffer_check(tail, error) && allow(self->talk.memory, 2 * (int64_t)tail->size, error);
 }
 
 // How many bytes of `tail` the template wrote again at `at`. Half of a <tag> does not count.
@@ -153,6 +118,7 @@ typedef struct {
     rendered_chat *chat;
     const jinja_span **passes; // for each message, the pass of a loop that wrote it, or NULL
     header headers[SPEAKER_COUNT + 1];
+    bool skips_some; // not every message of the assistant is trained on
 } finder;
 
 static bool add_turn(rendered_chat *self, int64_t message, size_t begin, size_t end,
@@ -165,13 +131,17 @@ static bool add_turn(rendered_chat *self, int64_t message, size_t begin, size_t 
     size_t answer =
         first_of(whole, ORIGIN_OUTSIDE, first_of(whole, ORIGIN_ASSISTANT, begin, end), end);
     size_t content_end = answer < end ? begin : after_last_of(whole, ORIGIN_ASSISTANT, begin, end);
-    if (!allow(self->memory, 3 * sizeof(turn), error))
+    if (!allow(self->talk.memory, 3 * sizeof(turn), error))
         return false;
-    const conversation *talk = self->talk;
-    bool is_reply = message < 0 || message == talk->count - 1 ||
-                    talk->speakers.data[message + 1] == SPEAKER_TOOL;
+    const conversation *talk = &self->talk;
+    bool is_reply = message < 0 || (message == talk->count - 1
+                                        ? !self->prompted
+                                        : facts_at(talk, message + 1)->speaker == SPEAKER_TOOL);
     BUFFER_PUSH(&self->turns, turn, {begin, answer, content_end, is_reply});
-    return buffer_check(&self->turns, error);
+    // And it goes on after the last such answer.
+    size_t resumed =
+        first_of(whole, ORIGIN_ASSISTANT, after_last_of(whole, ORIGIN_OUTSIDE, answer, end), end);
+    return buffer_check(&self->turns, error) && add_turn(self, message, resumed, end, error);
 }
 
 static bool has_content(const rendered_chat *self, const jinja_span *span) {
@@ -188,8 +158,9 @@ static bool agrees(const header *before, const char *gap, size_t gap_bytes) {
 // Moves *begin past the header with which the pass begins. Leaves it if that cannot be told.
 static bool skip_header(finder *self, const jinja_span *pass, size_t *begin, osp_error *error) {
     const jinja_output *whole = &self->chat->whole;
-    const uint8_t *speakers = BUFFER_ITEMS(&self->chat->talk->speakers, uint8_t);
-    header *before = &self->headers[pass->message ? speakers[pass->message - 1] : SPEAKER_COUNT];
+    header *before =
+        &self->headers[pass->message ? facts_at(&self->chat->talk, pass->message - 1)->speaker
+                                     : SPEAKER_COUNT];
     size_t anchor = tail_start(whole, pass->begin), gap_bytes = pass->begin - anchor;
     const char *gap = whole->text.data + anchor;
     if (!before->sought || (gap_bytes != before->gap_bytes && !agrees(before, gap, gap_bytes))) {
@@ -212,10 +183,10 @@ static bool find_content(rendered_chat *self, int64_t message, byte_range *conte
                          osp_error *error) {
     buffer origins = {0};
     jinja_output marked = {0};
-    for (int64_t i = 0; i < self->talk->count; i++)
+    for (int64_t i = 0; i < self->talk.count; i++)
         BUFFER_PUSH(&origins, uint8_t, i == message ? ORIGIN_ASSISTANT : ORIGIN_CONTEXT);
     bool ok = buffer_check(&origins, error) &&
-              render(self, self->talk->count, &origins, false, &marked, error);
+              render(self, self->talk.count, &origins, self->prompted, &marked, error);
     content->begin = first_of(&marked, ORIGIN_ASSISTANT, 0, marked.text.size);
     content->end = after_last_of(&marked, ORIGIN_ASSISTANT, content->begin, marked.text.size);
     jinja_output_free(&marked);
@@ -241,20 +212,6 @@ static bool add_unlooped_turn(rendered_chat *self, int64_t message, byte_range c
     return ok;
 }
 
-// Training on what is left of such a message would teach the model to say nothing.
-static bool may_leave_no_text(const rendered_chat *self, int64_t index, osp_error *error) {
-    json_object *message = json_object_array_get_idx(self->talk->messages, (size_t)index);
-    json_object *calls = row_field(message, "tool_calls"),
-                *content = row_filled_field(message, "content");
-    bool has_calls = json_object_is_type(calls, json_type_array) && json_object_array_length(calls);
-    bool has_text = json_object_is_type(content, json_type_string) &&
-                    !strstr(json_object_get_string(content), "</think>");
-    return (!has_calls && !has_text) ||
-           FAIL(error, OSP_ERROR_INPUT,
-                "the chat template in %s leaves out the %s of message %" PRId64 " (counted from 0)",
-                self->variant->file, has_calls ? "tool calls" : "text", index);
-}
-
 static bool add_message_turn(finder *self, int64_t message, bool tagged, osp_error *error) {
     rendered_chat *chat = self->chat;
     const jinja_span *pass = self->passes[message];
@@ -264,8 +221,6 @@ static bool add_message_turn(finder *self, int64_t message, bool tagged, osp_err
             return false;
         if (content.begin < content.end)
             return tagged || add_unlooped_turn(chat, message, content, error);
-        if (!may_leave_no_text(chat, message, error))
-            return false;
     }
     if (tagged || !pass)
         return true;
@@ -276,52 +231,75 @@ static bool add_message_turn(finder *self, int64_t message, bool tagged, osp_err
 
 // Some templates' generation tags take in the header, or a last EOS that belongs to no turn.
 static bool add_tagged_turn(finder *self, const jinja_span *tag, osp_error *error) {
-    const conversation *talk = self->chat->talk;
-    if (tag->message < 0 ? talk->first_target || !has_content(self->chat, tag)
-                         : tag->message < talk->first_target)
+    const conversation *talk = &self->chat->talk;
+    if (tag->message < 0 ? self->skips_some || !has_content(self->chat, tag)
+                         : facts_at(talk, tag->message)->untrained)
         return true;
     const jinja_span *pass = tag->message < 0 ? NULL : self->passes[tag->message];
     size_t begin = tag->begin;
-    if (pass && pass->begin <= begin && begin < pass->end &&
-        talk->speakers.data[tag->message] == SPEAKER_ASSISTANT &&
+    if (pass && pass->begin <= begin && begin < pass->end && is_assistant(talk, tag->message) &&
         !skip_header(self, pass, &begin, error))
         return false;
     return add_turn(self->chat, tag->message, begin > tag->begin ? begin : tag->begin, tag->end,
                     error);
 }
 
-static bool find_turns(finder *self, osp_error *error) {
+static bool find_trained_turns(finder *self, osp_error *error) {
     const rendered_chat *chat = self->chat;
-    const jinja_span *spans = BUFFER_ITEMS(&chat->whole.spans, jinja_span);
-    int64_t count = BUFFER_COUNT(&chat->whole.spans, jinja_span);
-    // Of several loops over the messages, the one that wrote their text counts.
-    for (int64_t i = 0; i < count; i++)
-        if (!spans[i].generation && !has_content(chat, self->passes[spans[i].message]))
-            self->passes[spans[i].message] = &spans[i];
-    for (int64_t i = 0; i < count; i++)
-        if (spans[i].generation && !add_tagged_turn(self, &spans[i], error))
+    const conversation *talk = &chat->talk;
+    for (int64_t i = 0; i < talk->count; i++)
+        self->skips_some |= facts_at(talk, i)->untrained;
+    for (int64_t i = 0; i < BUFFER_COUNT(&chat->whole.spans, jinja_span); i++) {
+        const jinja_span *span = BUFFER_ITEMS(&chat->whole.spans, jinja_span) + i;
+        if (span->generation && !add_tagged_turn(self, span, error))
             return false;
+    }
     bool tagged = chat->turns.size;
-    for (int64_t i = chat->talk->first_target; i < chat->talk->count; i++)
-        if (chat->talk->speakers.data[i] == SPEAKER_ASSISTANT &&
+    for (int64_t i = 0; i < talk->count; i++)
+        if (is_assistant(talk, i) && !facts_at(talk, i)->untrained &&
             !add_message_turn(self, i, tagged, error))
             return false;
     return true;
 }
 
-bool chat_find_turns(rendered_chat *self, osp_error *error) {
-    if (!allow(self->memory, self->talk->count * 2 * (int64_t)sizeof(jinja_span *), error))
+static bool finder_begin(finder *self, rendered_chat *chat, osp_error *error) {
+    *self = (finder){.chat = chat};
+    buffer_truncate(&chat->turns, 0);
+    if (!allow(chat->talk.memory, chat->talk.count * 2 * (int64_t)sizeof(jinja_span *), error))
         return false;
-    finder search = {.chat = self,
-                     .passes = calloc((size_t)self->talk->count, sizeof(jinja_span *))};
-    bool ok = search.passes ? find_turns(&search, error) : FAIL_MEMORY(error);
-    for (int i = 0; i < COUNT_OF(search.headers); i++)
-        buffer_free(&search.headers[i].tail);
-    free(search.passes);
+    if (!(self->passes = calloc((size_t)chat->talk.count, sizeof(jinja_span *))))
+        return FAIL_MEMORY(error);
+    // Of several loops over the messages, the one that wrote their text counts.
+    const jinja_span *spans = BUFFER_ITEMS(&chat->whole.spans, jinja_span);
+    for (int64_t i = 0; i < BUFFER_COUNT(&chat->whole.spans, jinja_span); i++)
+        if (!spans[i].generation && !has_content(chat, self->passes[spans[i].message]))
+            self->passes[spans[i].message] = &spans[i];
+    return true;
+}
+
+static bool finder_end(finder *self, bool ok) {
+    for (int i = 0; i < COUNT_OF(self->headers); i++)
+        buffer_free(&self->headers[i].tail);
+    free(self->passes);
     return ok;
 }
 
+bool chat_find_turns(rendered_chat *self, osp_error *error) {
+    finder search;
+    return finder_end(&search,
+                      finder_begin(&search, self, error) && find_trained_turns(&search, error));
+}
+
+bool chat_find_turn(rendered_chat *self, int64_t message, osp_error *error) {
+    finder search;
+    return finder_end(&search, finder_begin(&search, self, error) &&
+                                   add_message_turn(&search, message, false, error));
+}
+
 void rendered_chat_free(rendered_chat *self) {
+    json_object_put(self->talk.messages);
+    json_object_put(self->talk.tools);
+    self->talk = (conversation){0};
     jinja_output_free(&self->whole);
     buffer_free(&self->outside);
     buffer_free(&self->turns);

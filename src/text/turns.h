@@ -1,18 +1,17 @@
 // A conversation through its template, and the bytes of the result that the assistant would write.
 #pragma once
 
-#include "text/allowance.h"
 #include "text/chat_template.h"
 #include "text/conversation.h"
 
-// Fill the first five fields, zero the rest, and free it whatever the outcome.
+// Zero what is not set, and free it whatever the outcome.
 typedef struct {
     const chat_template *template;
     const chat_variant *variant;
-    const conversation *talk;
     time_t now;
-    allowance *memory;
+    conversation talk;   // from form_apply
     int64_t spent_steps; // by all renderings so far
+    bool prompted;       // it ends with the generation prompt
     jinja_output whole;
     buffer outside; // byte_range: what users and tools wrote
     buffer turns;   // turn
@@ -27,7 +26,15 @@ typedef struct {
 } turn;
 
 bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *error);
-// Ends with the last message's text, which the model is to continue.
-bool chat_render_unfinished(rendered_chat *self, osp_error *error);
+// Whether a failure is the lack of memory or steps, and not the template rejecting its input.
+bool chat_must_stop(const rendered_chat *self, const osp_error *fault);
+bool chat_find_outside(rendered_chat *self, osp_error *error);
+// Those that are trained on.
 bool chat_find_turns(rendered_chat *self, osp_error *error);
+// That of one message, trained on or not.
+bool chat_find_turn(rendered_chat *self, int64_t message, osp_error *error);
+// It can then take another conversation.
 void rendered_chat_free(rendered_chat *self);
+
+// Where the template's own text before `end` begins.
+size_t tail_start(const jinja_output *output, size_t end);

@@ -49,7 +49,7 @@ typedef struct {
 
     buffer running; // ids of running text that do not fill a row yet
     XXH3_state_t *hash;
-    tally cut, without_targets;
+    tally cut, empty, without_targets;
 } tokenizing;
 
 // ---- Memory
@@ -117,12 +117,12 @@ static void count_row(tally *rows, const input_row *input) {
 }
 
 static bool deliver(tokenizing *self, const input_row *input, const int32_t *ids,
-                    const int32_t *labels, int64_t length, osp_error *error) {
+                    const int32_t *labels, int64_t length, bool empty, osp_error *error) {
     int64_t targets = 0;
     for (int64_t i = 1; i < length; i++)
         targets += labels[i] != NO_TARGET;
-    if (!targets)
-        count_row(&self->without_targets, input);
+    if (empty || !targets)
+        count_row(empty ? &self->empty : &self->without_targets, input);
     if (!targets && self->choice == ROWS_WITH_TARGETS)
         return true;
     dataset_facts *facts = self->facts;
@@ -151,7 +151,7 @@ static bool deliver_running(tokenizing *self, const slot *piece, osp_error *erro
         if (length < max_length && !piece->input.last)
             break;
         const int32_t *whole = BUFFER_ITEMS(row, int32_t);
-        if (!deliver(self, &piece->input, whole, whole, length, error))
+        if (!deliver(self, &piece->input, whole, whole, length, false, error))
             return false;
         buffer_truncate(row, 0);
     }
@@ -172,7 +172,7 @@ static bool finish_slot(tokenizing *self, slot *row, osp_error *error) {
         count_row(&self->cut, &row->input);
     return deliver(self, &row->input, BUFFER_ITEMS(&output->ids, int32_t),
                    BUFFER_ITEMS(&output->labels, int32_t), BUFFER_COUNT(&output->ids, int32_t),
-                   error);
+                   output->empty_completion, error);
 }
 
 // ---- Batches
@@ -227,7 +227,7 @@ static bool run_batches(tokenizing *self, osp_error *error) {
 }
 
 static bool sum_up(tokenizing *self, osp_error *error) {
-    const tally *cut = &self->cut, *bare = &self->without_targets;
+    const tally *cut = &self->cut, *empty = &self->empty, *bare = &self->without_targets;
     dataset_facts *facts = self->facts;
     facts->content_hash = XXH3_64bits_digest(self->hash);
     if (cut->count)
@@ -235,8 +235,14 @@ static bool sum_up(tokenizing *self, osp_error *error) {
                "%s: %" PRId64 " %s cut to --max-length %" PRId64 " (first at line %" PRId64 ")",
                self->name, cut->count, cut->count == 1 ? "row was" : "rows were",
                self->source->max_length, cut->first_line);
+    if (empty->count)
+        notify(self->source->observer,
+               "%s: %" PRId64 " %s an empty completion, which is left out of training and "
+                              "evaluation (first at line %" PRId64 ")",
+               self->name, empty->count, empty->count == 1 ? "row has" : "rows have",
+               empty->first_line);
     if (!facts->rows && self->choice == ROWS_WITH_TARGETS && !self->source->may_be_empty) {
-        if (!bare->count)
+        if (!bare->count && !empty->count)
             return FAIL(error, OSP_ERROR_INPUT, "%s: there are no rows", self->name);
         return FAIL(error, OSP_ERROR_INPUT, "%s: no row has a target token; %s", self->name,
                     cut->count ? "raise --max-length"

@@ -80,10 +80,47 @@ static void trim_after_tag(lexer *self, char sign) {
         skip(self, "\n");
 }
 
+// Where a tag that holds only `name` ends, if one begins at `tag`.
+static const char *bare_tag_end(const char *tag, const char *name) {
+    static const char spaces[] = " \t\n\v\f";
+    if (strncmp(tag, "{%", 2) != 0)
+        return NULL;
+    tag += 2 + (tag[2] == '-' || tag[2] == '+');
+    tag += strspn(tag, spaces);
+    if (strncmp(tag, name, strlen(name)) != 0)
+        return NULL;
+    tag += strlen(name);
+    tag += strspn(tag, spaces);
+    tag += *tag == '-' || *tag == '+';
+    return strncmp(tag, "%}", 2) ? NULL : tag + 2;
+}
+
+// Unlike other tags, `raw` keeps the line break after it.
+static void read_raw(lexer *self, const char *inside) {
+    move_to(self, inside);
+    if (inside[-3] == '-')
+        skip_space(self);
+    const char *tag = here(self), *end = NULL;
+    while ((tag = strstr(tag, "{%")) && !(end = bare_tag_end(tag, "endraw")))
+        tag++;
+    if (!end)
+        REJECT(self->run, "expected endraw");
+    emit(self, LEXEME_TEXT,
+         trim_before_tag(self, string_value(here(self), (size_t)(tag - here(self)))));
+    move_to(self, end);
+    trim_after_tag(self, end[-3]);
+    self->place = IN_TEXT;
+}
+
 static void open_tag(lexer *self) {
     const char *tag = here(self);
     if (!*tag) {
         emit(self, LEXEME_END, literal(""));
+        return;
+    }
+    const char *raw = bare_tag_end(tag, "raw");
+    if (raw) {
+        read_raw(self, raw);
         return;
     }
     move_to(self, tag + 2 + (tag[2] == '-' || tag[2] == '+'));
@@ -124,8 +161,7 @@ static void write_code(lexer *self, const char **at, size_t least, size_t most, 
     if (count < least || code > 0x10ffff || !utf8proc_codepoint_valid((int32_t)code))
         REJECT(self->run, "a string has a broken escape");
     uint8_t bytes[4];
-    write_bytes(self->run, (char *)bytes, (size_t)utf8proc_encode_char((int32_t)code, bytes),
-                ORIGIN_TEMPLATE);
+    write_bytes(self->run, (char *)bytes, (size_t)utf8proc_encode_char((int32_t)code, bytes));
     *at += count;
 }
 
@@ -138,7 +174,7 @@ static const char *write_escape(lexer *self, const char *at) {
         REFUSE(self->run, "a backslash before N or a non-ASCII character is not supported");
     at += simple || hex_digits || *at == '\n';
     if (simple)
-        write_bytes(self->run, &meanings[simple - letters], 1, ORIGIN_TEMPLATE);
+        write_bytes(self->run, &meanings[simple - letters], 1);
     else if (hex_digits)
         write_code(self, &at, hex_digits, hex_digits, 16);
     else if (at[-1] == '\\' && *at >= '0' && *at <= '7')
@@ -156,7 +192,7 @@ static void read_string(lexer *self) {
         if (*at == '\\')
             at = write_escape(self, at + 1);
         else
-            write_bytes(self->run, at++, 1, ORIGIN_TEMPLATE);
+            write_bytes(self->run, at++, 1);
     }
     move_to(self, at + 1);
     emit(self, LEXEME_CONSTANT, pop_string(self->run, 0));

@@ -3,6 +3,7 @@
 #include "text/jinja/lexer.h"
 #include "text/jinja/syntax.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -129,7 +130,21 @@ static node *parse_word(parser *self) {
         return make_leaf(self, NODE_CONSTANT, boolean_value(name.count == 4));
     if (spells(name, "none") || spells(name, "None"))
         return make_leaf(self, NODE_CONSTANT, NONE);
-    return make_leaf(self, NODE_NAME, name);
+    node *leaf = make_leaf(self, NODE_NAME, name);
+    leaf->otherwise = self->result.names;
+    return self->result.names = leaf;
+}
+
+static node *note_marker(parser *self, node *leaf) {
+    value text = leaf->constant;
+    bool has_sign = false;
+    for (size_t i = 0; text.kind == VALUE_STRING && i < text.count; i++)
+        has_sign |= text.text[i] & 0x80 || (text.text[i] != '_' && ispunct(text.text[i]));
+    if (has_sign) {
+        leaf->otherwise = self->result.markers;
+        self->result.markers = leaf;
+    }
+    return leaf;
 }
 
 static node *parse_primary(parser *self) {
@@ -139,7 +154,7 @@ static node *parse_primary(parser *self) {
         value constant = take_token(self);
         while (self->in.kind == LEXEME_CONSTANT && constant.kind == VALUE_STRING)
             constant = arithmetic(&self->run, '+', constant, take_token(self));
-        return make_leaf(self, NODE_CONSTANT, constant);
+        return note_marker(self, make_leaf(self, NODE_CONSTANT, constant));
     }
     if (accept(self, "(")) {
         node *inner =
@@ -481,6 +496,7 @@ static bool parse_template(parser *self, const char *source, size_t bytes) {
     if (setjmp(self->run.failure))
         return false;
     self->in = lexer_begin(&self->run, source, bytes);
+    self->result.source = self->in.source.text;
     self->result.body = parse_body(self);
     if (self->in.kind != LEXEME_END)
         REJECT(&self->run, "'%.*s' closes nothing", TEXT_OF(self->in.token));
@@ -493,7 +509,6 @@ jinja_template *jinja_parse(const char *source, size_t bytes, osp_error *error) 
                            .limit_bytes = JINJA_TREE_LIMIT_BYTES}};
     bool ok = parse_template(&self, source, bytes);
     buffer_free(&self.run.text);
-    buffer_free(&self.run.origins);
     if (!ok && error->status == OSP_ERROR_BUDGET)
         error->status = OSP_ERROR_UNSUPPORTED; // the limit is ours, not the user's
     jinja_template *result = ok ? malloc(sizeof *result) : NULL;
@@ -517,4 +532,30 @@ void jinja_free(jinja_template *self) {
 
 int64_t jinja_held_bytes(const jinja_template *self) {
     return self->held_bytes;
+}
+
+bool jinja_mentions(const jinja_template *self, const char *text) {
+    return strstr(self->source, text);
+}
+
+bool jinja_reads(const jinja_template *self, const char *variable) {
+    for (const node *leaf = self->names; leaf; leaf = leaf->otherwise)
+        if (spells(leaf->constant, variable))
+            return true;
+    return false;
+}
+
+size_t jinja_marker_bytes(const jinja_template *self, const char *text, size_t bytes) {
+    size_t longest = 0;
+    for (const node *leaf = self->markers; leaf; leaf = leaf->otherwise) {
+        const char *begin = leaf->constant.text, *end = begin + leaf->constant.count;
+        while (*begin == ' ' || *begin == '\n')
+            begin++;
+        while (end[-1] == ' ' || end[-1] == '\n')
+            end--;
+        size_t length = (size_t)(end - begin);
+        if (length > longest && length <= bytes && !memcmp(begin, text, length))
+            longest = length;
+    }
+    return longest;
 }

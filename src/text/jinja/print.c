@@ -10,44 +10,6 @@
 
 enum { FORMAT_STEPS = 10 }; // of a call of snprintf
 
-void write_bytes(run *self, const char *text, size_t bytes, text_origin origin) {
-    if (!bytes)
-        return;
-    if (self->text.size + bytes > INT32_MAX)
-        REJECT(self, "the template writes too much");
-    memcpy(run_extend(self, &self->text, bytes), text, bytes);
-    memset(run_extend(self, &self->origins, bytes), (int)origin, bytes);
-}
-
-void write_literal(run *self, const char *text) {
-    write_bytes(self, text, strlen(text), ORIGIN_TEMPLATE);
-}
-
-static void write_string(run *self, value string) {
-    write_bytes(self, string.text, string.count, string.origin);
-    if (string.origins && string.count)
-        memcpy(self->origins.data + self->origins.size - string.count, string.origins,
-               string.count);
-}
-
-static void *copy_bytes(run *self, const void *data, size_t bytes) {
-    return memcpy(run_take(self, bytes, 1), data, bytes);
-}
-
-value pop_string(run *self, size_t start) {
-    size_t bytes = self->text.size - start;
-    if (!bytes)
-        return literal("");
-    const char *origins = self->origins.data + start;
-    value string = string_value(copy_bytes(self, self->text.data + start, bytes), bytes);
-    string.origin = (uint8_t)*origins;
-    if (memcmp(origins, origins + 1, bytes - 1) != 0)
-        string.origins = copy_bytes(self, origins, bytes);
-    buffer_truncate(&self->text, start);
-    buffer_truncate(&self->origins, start);
-    return string;
-}
-
 // ---- Numbers
 
 // The fewest digits that restore the value, with an exponent outside [1e-4, 1e16).
@@ -72,15 +34,26 @@ static void write_float(run *self, double real) {
     write_literal(self, shortest.text);
 }
 
-static void write_number(run *self, value number) {
-    if (number.kind == VALUE_FLOAT) {
-        write_float(self, number.real);
-        return;
-    }
+static void write_integer(run *self, int64_t integer) {
     char text[24];
     run_spend(self, FORMAT_STEPS);
-    snprintf(text, sizeof text, "%" PRId64, number.integer);
+    snprintf(text, sizeof text, "%" PRId64, integer);
     write_literal(self, text);
+}
+
+static void write_number(run *self, value number, bool as_json) {
+    size_t start = self->text.size;
+    if (number.kind != VALUE_FLOAT)
+        write_integer(self, number.integer);
+    else if (json_is_integer(number.source))
+        write_literal(self, json_object_get_userdata(number.source));
+    else if (as_json && !isfinite(number.real))
+        write_literal(self, isnan(number.real) ? "NaN"
+                            : number.real < 0  ? "-Infinity"
+                                               : "Infinity");
+    else
+        write_float(self, number.real);
+    note_number(self, number, start);
 }
 
 // ---- Escaped strings
@@ -99,7 +72,7 @@ static void write_escaped(run *self, value string, escaper *needs_escape, int se
             continue;
         run_spend(self, FORMAT_STEPS);
         write_string(self, substring(string, plain, at));
-        write_bytes(self, escape, strlen(escape), origin_at(string, at));
+        write_instead(self, escape, strlen(escape), substring(string, at, at + bytes));
         plain = at + bytes;
     }
     write_string(self, substring(string, plain, string.count));
@@ -180,7 +153,7 @@ static void write_repr(run *self, value v) {
 static void write_container(run *self, value v) {
     const char *brackets = v.kind == VALUE_DICT ? "{}" : v.kind == VALUE_LIST ? "[]" : "()";
     run_enter(self);
-    write_bytes(self, brackets, 1, ORIGIN_TEMPLATE);
+    write_bytes(self, brackets, 1);
     for (size_t i = 0; i < v.count; i++) {
         run_spend(self, 1);
         write_literal(self, i ? ", " : "");
@@ -200,7 +173,7 @@ void write_value(run *self, value v) {
     else if (v.kind == VALUE_NONE || v.kind == VALUE_BOOLEAN)
         write_literal(self, v.kind == VALUE_NONE ? "None" : v.integer ? "True" : "False");
     else if (is_number(v))
-        write_number(self, v);
+        write_number(self, v, false);
     else if (v.kind == VALUE_LIST || v.kind == VALUE_TUPLE || v.kind == VALUE_DICT)
         write_container(self, v);
     else if (v.kind != VALUE_UNDEFINED)
@@ -264,10 +237,8 @@ static void write_json(run *self, value v, const json_style *style, int level) {
         write_literal(self, "\"");
     } else if (v.kind == VALUE_NONE || v.kind == VALUE_BOOLEAN) {
         write_literal(self, v.kind == VALUE_NONE ? "null" : v.integer ? "true" : "false");
-    } else if (v.kind == VALUE_FLOAT && !isfinite(v.real)) {
-        write_literal(self, isnan(v.real) ? "NaN" : v.real < 0 ? "-Infinity" : "Infinity");
     } else if (is_number(v)) {
-        write_number(self, v);
+        write_number(self, v, true);
     } else if (v.kind == VALUE_LIST || v.kind == VALUE_TUPLE || v.kind == VALUE_DICT) {
         write_json_container(self, v, style, level);
     } else {

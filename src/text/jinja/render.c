@@ -423,10 +423,18 @@ static value messages_value(run *owner, const jinja_input *input) {
                                       input->origins[i]);
         messages[i].message_number = (int64_t)i + 1;
         value *role = (value *)dict_find(owner, messages[i], literal("role"));
-        if (role)
+        if (role) {
             role->origin = ORIGIN_TEMPLATE;
+            role->is_role = true;
+        }
     }
     return items_value(VALUE_LIST, messages, count);
+}
+
+static void define_all(renderer *self, json_object *object) {
+    value pairs = value_from_json(&self->run, object, ORIGIN_TEMPLATE);
+    for (size_t i = 0; i < pairs.count; i++)
+        define(self, key_at(pairs, i), value_at(pairs, i));
 }
 
 static bool render(renderer *self, const jinja_template *parsed, const jinja_input *input) {
@@ -436,12 +444,12 @@ static bool render(renderer *self, const jinja_template *parsed, const jinja_inp
     open_scope(self, run_take(owner, 1, sizeof(scope)), NULL);
     define(self, literal("messages"), messages_value(owner, input));
     define(self, literal("tools"), value_from_json(owner, input->tools, ORIGIN_CONTEXT));
-    define(self, literal("documents"), NONE);
+    define(self, literal("documents"), value_from_json(owner, input->documents, ORIGIN_OUTSIDE));
     define(self, literal("add_generation_prompt"), boolean_value(input->add_generation_prompt));
-    value constants = value_from_json(owner, input->constants, ORIGIN_TEMPLATE);
-    for (size_t i = 0; i < constants.count; i++)
-        define(self, key_at(constants, i), value_at(constants, i));
+    define_all(self, input->constants);
+    define_all(self, input->variables);
     execute(self, parsed->body);
+    write_origins(owner);
     return true;
 }
 
@@ -455,17 +463,49 @@ bool jinja_render(const jinja_template *self, const jinja_input *input, jinja_ou
     bool ok = render(&state, self, input);
     run_free_blocks(state.run.blocks);
     buffer_free(&state.variables);
-    *output = (jinja_output){state.run.text,
-                             state.run.origins,
-                             state.spans,
-                             state.run.used_bytes,
-                             (int64_t)(2 * state.run.text.capacity + state.spans.capacity),
-                             max64(input->spent_steps, JINJA_BASE_STEPS - state.run.steps_left)};
+    *output = (jinja_output){
+        .text = state.run.text,
+        .origins = state.run.origins,
+        .copies = state.run.copies,
+        .spans = state.spans,
+        .known_roles = state.run.known_roles,
+        .peak_bytes = state.run.used_bytes,
+        .held_bytes = (int64_t)(2 * state.run.text.capacity + state.run.copies.capacity +
+                                state.spans.capacity),
+        .spent_steps = max64(input->spent_steps, JINJA_BASE_STEPS - state.run.steps_left),
+    };
+    return ok;
+}
+
+static bool dump_json(run *owner, json_object *json) {
+    if (setjmp(owner->failure))
+        return false;
+    arguments none = {items_value(VALUE_LIST, NULL, 0), items_value(VALUE_DICT, NULL, 0)};
+    value data = value_from_json(owner, json, ORIGIN_TEMPLATE);
+    write_value(owner, apply_filter(owner, literal("tojson"), data, &none));
+    return true;
+}
+
+bool jinja_dump_json(json_object *json, int64_t limit_bytes, jinja_output *output,
+                     osp_error *error) {
+    run owner = {.error = error, .steps_left = JINJA_BASE_STEPS, .limit_bytes = limit_bytes};
+    bool ok = dump_json(&owner, json);
+    run_free_blocks(owner.blocks);
+    *output =
+        (jinja_output){.text = owner.text, .copies = owner.copies, .peak_bytes = owner.used_bytes};
     return ok;
 }
 
 void jinja_output_free(jinja_output *output) {
     buffer_free(&output->text);
     buffer_free(&output->origins);
+    buffer_free(&output->copies);
     buffer_free(&output->spans);
+}
+
+bool jinja_knows_role(const jinja_roles *known, const char *role) {
+    for (int i = 0; i < known->count; i++)
+        if (!strcmp(known->names[i], role))
+            return true;
+    return false;
 }

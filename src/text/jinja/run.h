@@ -20,7 +20,9 @@ typedef struct {
     run_block *blocks;
     time_t now;
     // The output, and above it, as on a stack, the strings that are being built.
-    buffer text, origins;
+    buffer text, copies;
+    buffer origins;
+    jinja_roles known_roles;
 } run;
 
 _Noreturn __attribute__((format(printf, 3, 4))) void run_fail(run *self, osp_status status,

@@ -29,13 +29,14 @@ static size_t read_backward(value string, size_t end, int32_t *code) {
     return end - at;
 }
 
-text_origin origin_at(value string, size_t at) {
-    return string.origins ? string.origins[at] : string.origin;
+size_t jinja_space_bytes(const char *text, size_t bytes) {
+    int32_t code;
+    size_t length = read_character(string_value(text, bytes), 0, &code);
+    return is_space_code(code) ? length : 0;
 }
 
 value substring(value string, size_t begin, size_t end) {
     string.text += begin;
-    string.origins = string.origins ? string.origins + begin : NULL;
     string.count = (uint32_t)(end - begin);
     return string;
 }
@@ -222,11 +223,11 @@ static value replace(run *self, value string, const arguments *given, int unused
             break;
         write_value(self, substring(string, done, (size_t)at));
         // What replaces a user's text is the user's text: it must not complete a special token.
-        value replacement = fresh;
-        if (old.count && !fresh.origins && fresh.origin == ORIGIN_TEMPLATE)
-            replacement.origin = origin_at(string, (size_t)at);
-        write_value(self, replacement);
         from = done = (size_t)at + old.count;
+        if (!fresh.trail && fresh.origin == ORIGIN_TEMPLATE)
+            write_instead(self, fresh.text, fresh.count, substring(string, (size_t)at, done));
+        else
+            write_value(self, fresh);
         int32_t code;
         if (!old.count)
             from += from < string.count ? read_character(string, from, &code) : 1;
@@ -289,11 +290,12 @@ static value change_case(run *self, value string, const arguments *given, int st
                           : style == UPPER ? utf8proc_toupper(code)
                                            : utf8proc_totitle(code);
         uint8_t text[4];
+        value original = substring(string, at, at + bytes);
         if (up && code == 0xdf)
-            write_bytes(self, style == UPPER ? "SS" : "Ss", 2, origin_at(string, at));
+            write_instead(self, style == UPPER ? "SS" : "Ss", 2, original);
         else
-            write_bytes(self, (char *)text, (size_t)utf8proc_encode_char(changed, text),
-                        origin_at(string, at));
+            write_instead(self, (char *)text, (size_t)utf8proc_encode_char(changed, text),
+                          original);
     }
     return pop_string(self, top);
 }
@@ -361,7 +363,7 @@ static value format_braces(run *self, value string, const arguments *given, int 
         char c = string.text[at];
         bool brace = c == '{' || c == '}';
         if (!brace || (at + 1 < string.count && string.text[at + 1] == c)) {
-            write_bytes(self, &c, 1, origin_at(string, at));
+            write_string(self, substring(string, at, at + 1));
             at += brace;
             continue;
         }

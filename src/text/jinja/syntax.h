@@ -5,7 +5,7 @@
 
 // Beside each kind, the fields that it uses. A `list` is linked through `next`.
 typedef enum {
-    NODE_CONSTANT,    // constant
+    NODE_CONSTANT,    // constant; `otherwise` links the template's markers
     NODE_NAME,        // constant
     NODE_LIST,        // [list]
     NODE_TUPLE,       // (list)
@@ -50,5 +50,9 @@ typedef struct node {
 struct jinja_template {
     run_block *blocks; // hold the source and the nodes
     int64_t held_bytes;
+    const char *source;
     const node *body;
+    // Two lists of leaves, linked by `otherwise`.
+    node *names;
+    node *markers; // the strings in its expressions that are more than words, such as '</think>'
 };

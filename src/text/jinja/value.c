@@ -63,18 +63,27 @@ static value dict_from_json(run *self, json_object *json, text_origin origin) {
     return items_value(VALUE_DICT, pairs, count);
 }
 
+static value number_from_json(run *self, json_object *json) {
+    int64_t integer = json_object_get_int64(json);
+    bool clamped = integer == INT64_MAX || integer == INT64_MIN;
+    // An integer that is too long has kept its text, and is printed from that.
+    if (json_object_is_type(json, json_type_double) && (clamped || !json_is_integer(json)))
+        return float_value(json_object_get_double(json));
+    if (clamped)
+        REFUSE(self, "an integer in the row does not fit in 64 bits; write it as a string");
+    return integer_value(integer);
+}
+
 value value_from_json(run *self, json_object *json, text_origin origin) {
     switch (json_object_get_type(json)) {
     case json_type_boolean:
         return boolean_value(json_object_get_boolean(json));
-    case json_type_int: {
-        int64_t integer = json_object_get_int64(json);
-        if (integer == INT64_MAX || integer == INT64_MIN) // where json-c clamps
-            REFUSE(self, "an integer in the row does not fit in 64 bits; write it as a string");
-        return integer_value(integer);
+    case json_type_int:
+    case json_type_double: {
+        value number = number_from_json(self, json);
+        number.source = json;
+        return number;
     }
-    case json_type_double:
-        return float_value(json_object_get_double(json));
     case json_type_string:
         return string_from(self, json_object_get_string(json),
                            (size_t)json_object_get_string_len(json), origin);
@@ -143,6 +152,12 @@ static bool have_equal_items(run *self, value a, value b) {
     return equal;
 }
 
+static void note_known_role(run *self, const char *role) {
+    jinja_roles *known = &self->known_roles;
+    if (known->count < COUNT_OF(known->names) && !jinja_knows_role(known, role))
+        known->names[known->count++] = role;
+}
+
 bool are_equal(run *self, value a, value b) {
     run_spend(self, 1);
     if (is_number(a) && is_number(b))
@@ -151,7 +166,10 @@ bool are_equal(run *self, value a, value b) {
         return false;
     if (a.kind == VALUE_STRING) {
         run_spend(self, a.count == b.count ? a.count / 64 : 0);
-        return same_text(a, b);
+        bool same = same_text(a, b);
+        if (same && a.is_role != b.is_role)
+            note_known_role(self, a.is_role ? a.text : b.text);
+        return same;
     }
     if (is_list(a) || a.kind == VALUE_DICT)
         return have_equal_items(self, a, b);

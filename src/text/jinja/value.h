@@ -29,8 +29,9 @@ typedef struct value value;
 
 struct value {
     uint8_t kind;
-    uint8_t origin; // of all of a string's bytes, where `origins` is NULL
+    uint8_t origin; // of a string that lies in the input; ORIGIN_TEMPLATE for any other
     bool markup;    // a string that went through `safe`: adding to it escapes HTML
+    bool is_role;   // a message's role
     uint32_t count; // bytes of text, items of a list, or pairs of a dict
     union {
         int64_t integer; // also a boolean
@@ -42,8 +43,9 @@ struct value {
         const struct closure *macro;
     };
     union {
-        const uint8_t *origins;
-        int64_t message_number; // from 1, for a dict that is one of the messages
+        const struct trail *trail; // for a string that was put together, partly from the input
+        json_object *source;       // for a number of the input
+        int64_t message_number;    // from 1, for a dict that is one of the messages
     };
 };
 
@@ -161,13 +163,23 @@ value get_slice(run *self, value object, value start, value stop, value step);
 // One of + - * / % ~, 'f' for // or 'p' for **.
 value arithmetic(run *self, char operation, value a, value b);
 
-// ---- print.c: writing to the top of the run's text
+// ---- writing.c: to the top of the run's text
 
-void write_bytes(run *self, const char *text, size_t bytes, text_origin origin);
+void write_bytes(run *self, const char *text, size_t bytes); // the template's own
 void write_literal(run *self, const char *text);
-void write_value(run *self, value v); // as str() shows it
+void write_string(run *self, value string);
+// Bytes that stand for `original`, such as its escape, and so count as a copy of it.
+void write_instead(run *self, const char *text, size_t bytes, value original);
+// Says that the text since `start` spells this number.
+void note_number(run *self, value number, size_t start);
 // Removes what was written since the text had `start` bytes, and returns it.
 value pop_string(run *self, size_t start);
+// Once the text is complete.
+void write_origins(run *self);
+
+// ---- print.c
+
+void write_value(run *self, value v); // as str() shows it
 value string_of(run *self, value v);
 value escape_html(run *self, value v);
 
@@ -184,7 +196,6 @@ value json_of(run *self, value v, const json_style *style);
 bool is_space_code(int32_t code);
 // The character at text[at]; returns its length.
 size_t read_character(value string, size_t at, int32_t *code);
-text_origin origin_at(value string, size_t at);
 value substring(value string, size_t begin, size_t end);
 // The first byte of `part` at or after `from`, or -1.
 int64_t find_text(run *self, value string, value part, size_t from);
