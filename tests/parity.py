@@ -65,6 +65,13 @@ def train(overspill, folder, rows, output, **flags):
     return read_log(output)
 
 
+def drop_export(output):
+    """Turns a finished run into one that was killed after its last step."""
+    for path in [*output.glob("*.safetensors"), *output.glob("adapter_config.json")]:
+        path.unlink()
+    (output / "config.json").unlink(missing_ok=True)
+
+
 def our_gradients(overspill, folder, rows, output, start=None, **flags):
     """The loss and gradients of one step over all rows, from the weights in `start` or `folder`."""
     flags = LINEAR_STEP | {"per_device_train_batch_size": len(rows)} | flags

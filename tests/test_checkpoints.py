@@ -53,6 +53,11 @@ class Run:
     def bits(self):
         return self.log(), self.weights()
 
+    def again(self, **flags):
+        """Resumes a finished run as if its export had never been written."""
+        parity.drop_export(self.output)
+        return self(resume=True, **flags)
+
     def checkpoints(self):
         return sorted(path.name for path in self.output.glob("checkpoint-*"))
 
@@ -135,7 +140,7 @@ def test_saving_and_resuming_hold_the_smallest_budget(overspill, tmp_path):
     shutil.rmtree(run.output / "checkpoint-2")
     run(dry_run=True, threads=1, report=tmp_path / "plan.json")
     budget = json.loads((tmp_path / "plan.json").read_text())["minimum_memory_bytes"]
-    result = run(resume=True, memory=budget, threads=1)
+    result = run.again(memory=budget, threads=1)
     assert "checkpoint-1" in result.stderr
     assert result.peak_bytes <= budget < (run.output / "checkpoint-2" / FILES[1]).stat().st_size
     assert run.bits() == expected
@@ -147,8 +152,7 @@ def cut_short(overspill, tmp_path):
     run = Run(overspill, tmp_path, max_steps=6, save_steps=2)
     run()
     expected = run.bits()
-    (run.output / "config.json").unlink()
-    (run.output / "model.safetensors").unlink()
+    parity.drop_export(run.output)
     return run, expected
 
 
@@ -165,7 +169,7 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_is_used(cut_short, na
     harms = [lambda share=share: flip(path, share) for share in (0, 0.5, 1)]
     for harm in [*harms, lambda: path.write_bytes(path.read_bytes()[:-9]), path.unlink]:
         harm()
-        said = run(resume=True).stderr
+        said = run.again().stderr
         (notice,) = (line for line in said.splitlines() if "Passing over" in line)
         assert "checkpoint-4" in notice
         assert name in notice
@@ -188,7 +192,7 @@ def test_a_damaged_checkpoint_displaces_no_whole_one(
     run = Run(overspill, tmp_path, max_steps=8)
     run(save_total_limit=0, **first)
     flip(run.output / f"checkpoint-{damaged}" / FILES[0], 0.5)
-    run(resume=True, **second)
+    run.again(**second)
     assert run.checkpoints() == [f"checkpoint-{step}" for step in steps]
 
 
@@ -334,5 +338,5 @@ def test_a_template_that_tells_the_time_does_not_change_the_data(overspill, tmp_
     run()
     unbroken = run.bits()
     time.sleep(1.1)
-    assert "Going on from" in run(resume=True).stderr
+    assert "Going on from" in run.again().stderr
     assert run.bits() == unbroken

@@ -114,5 +114,6 @@ def test_the_budget_holds_and_changes_no_bit(overspill, seed):
     draw.shuffle(spares)
     shutil.rmtree(output, ignore_errors=True)
     assert run_anywhere(spares[0]) == expected
+    parity.drop_export(output)
     assert run_anywhere(spares[1], **{"resume": True} if command == "train" else {}) == expected
     shutil.rmtree(scratch)

@@ -79,7 +79,10 @@ def test_growing_before_fit_and_before_its_resumption(open_engine, tmp_path):
         engine.resize_token_embeddings(GROWN)
         return engine.fit(NEW_ROWS, tmp_path), (tmp_path / "model.safetensors").read_bytes()
 
-    (whole, weights), (rest, again) = run(), run(resume=True)
+    whole, weights = run()
+    assert run(resume=True) == ([], weights)
+    parity.drop_export(tmp_path)
+    rest, again = run(resume=True)
     assert [step.loss for step in rest] == [whole[2].loss]
     assert again == weights
 

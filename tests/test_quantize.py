@@ -121,6 +121,7 @@ def test_a_run_resumes_only_on_the_same_base(overspill, tmp_path):
     flags = {"lora_rank": 2, "max_steps": 2, "save_steps": 1}
     output, folder = tmp_path / "out", models.folder("llama")
     log = parity.train(overspill, folder, ROWS, output, quantize="int4", **flags)
+    parity.drop_export(output)
     again = parity.train(overspill, folder, ROWS, output, quantize="int4", resume=True, **flags)
     assert [step["loss"] for step in again] == [step["loss"] for step in log]
     with pytest.raises(AssertionError, match='quantize was "int4" and is now "int8"'):

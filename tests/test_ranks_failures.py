@@ -334,6 +334,7 @@ def test_two_hosts_over_tcp(overspill, on, two_hosts, tmp_path):
     expected, _ = train(on(2), private / "one-host")
     inside = ["ip", "netns", "exec", two_hosts[0]]
     for more in ({}, {"resume": True}):
+        parity.drop_export(private / "two-hosts")
         ours, notices = train(hosts, private / "two-hosts", wrapper=inside, **more)
         assert parity.distance(ours.weights, expected.weights) == 0
     assert "Going on from" in notices

@@ -155,6 +155,7 @@ def test_saved_on_two_ranks_resumes_on_any(overspill, on, run, tiled, tmp_path):
     output = run.output
     for command in (on(2), overspill, on(3)):
         os.rename(output / "checkpoint-4", tmp_path / f"newer{run.count}")
+        parity.drop_export(output)
         ours = run(command, tiled, output=output, resume=True, **flags)
         assert f"Going on from {output}/checkpoint-2" in run.result.stderr
         assert_same_but_for_rounding(ours, expected, tiled)

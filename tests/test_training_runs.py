@@ -74,7 +74,7 @@ def test_a_step_that_is_not_finite_touches_nothing(overspill, tmp_path, poisoned
     assert skipping.weights() == clean.weights()
     for step in range(2, len(rows)):  # the first was saved before any update
         (skipping.output / f"checkpoint-{step}").rename(tmp_path / f"checkpoint-{step}")
-    skipping(resume=True)
+    skipping.again()
     assert skipping.weights() == clean.weights()
 
 
@@ -84,6 +84,15 @@ def test_endless_skipping_ends_the_run(overspill, tmp_path, poisoned, dtype):
     assert "the gradients" in run(status=1).stderr
     assert 10 <= len(run.log()) < 30
     assert not (run.output / "config.json").exists()
+
+
+@pytest.mark.parametrize("flags", [{}, {"dtype": "f16"}, {"lora_rank": 2}], ids=str)
+def test_a_short_run_that_skips_every_step_fails(overspill, tmp_path, poisoned, flags):
+    run = Run(overspill, tmp_path, "out", poisoned, [BAD], max_steps=3, save_steps=2, **flags)
+    for more in ({}, {"resume": True}):
+        assert "every step was skipped" in run(status=1, **more).stderr
+        assert len(run.log()) == 3
+        assert not list(run.output.glob("*.safetensors"))
 
 
 def test_a_max_length_beyond_the_context_is_lowered_aloud(overspill, tmp_path):

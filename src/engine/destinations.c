@@ -1,5 +1,6 @@
 // For a program that writes files of its own beside those of the library.
 #include "engine/results.h"
+#include "formats/export.h"
 #include "formats/model_folder.h"
 
 #include <fnmatch.h>
@@ -9,7 +10,8 @@ static bool is_written(const char *name) {
     static const char *const patterns[] = {
         "config.json",       "*.safetensors",     "*.safetensors.index.json",
         ADAPTER_CONFIG_FILE, "log.jsonl",         "eval.jsonl",
-        "loss.svg",          "checkpoint-[0-9]*", ".export"};
+        "loss.svg",          "checkpoint-[0-9]*", EXPORT_WORK_FOLDER,
+        EXPORT_RECORD_FILE};
     size_t length = strlen(name);
     for (const char *const *each = model_companions; *each; each++)
         if (strcspn(*each, "/") == length && !strncmp(*each, name, length))

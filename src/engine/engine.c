@@ -135,6 +135,7 @@ void osp_close(osp_engine *engine) {
         io_close(engine->io);
     if (engine->adapter.rank)
         adapter_config_free(&engine->adapter);
+    export_sources_close(engine->sources);
     encoder_close(engine->encoder);
     tokenizer_free(engine->tokenizer);
     json_object_put(engine->config);

@@ -6,6 +6,7 @@
 #include "engine/quantize.h"
 #include "engine/settings.h"
 #include "formats/adapter.h"
+#include "formats/export_sources.h"
 #include "generate/generate.h"
 #include "io/disk.h"
 #include "io/files.h"
@@ -40,7 +41,9 @@ struct osp_engine {
     path_text folder, spill_folder;
     // As the model runs: the weights or an adapter may have changed them. Either may be NULL.
     json_object *config, *generation_config;
-    osp_error no_model; // why there is none, or none that can be used
+    bool has_own_end_tokens; // so generation_config is not what the model's file holds
+    export_sources *sources; // rank 0's, from the start of training or the first export
+    osp_error no_model;      // why there is none, or none that can be used
 
     io_queue *io;
     backend *device;
@@ -154,6 +157,8 @@ const char *engine_text_folder(const osp_engine *self); // that has the tokenize
 const char *engine_template_folder(const osp_engine *self);
 bool engine_load_text(osp_engine *self, osp_error *error);
 bool engine_read_generation_config(osp_engine *self, osp_error *error);
+// Lets these end a text too, here and in exports.
+bool engine_add_end_tokens(osp_engine *self, const end_tokens *ends, osp_error *error);
 int64_t engine_max_length(const osp_engine *self);
 
 // ---- ranks.c
@@ -244,6 +249,8 @@ void engine_announce(osp_engine *self);
 bool engine_give_up(osp_engine *self, const osp_error *error);
 // Fixes the recipe and which parameters it trains. The caller then settles the recipe.
 bool engine_begin_training(osp_engine *self, osp_error *error);
+// After reading rows to train on: the model is to stop where their turns end, on all ranks.
+bool engine_learn_end_tokens(osp_engine *self, osp_error *error);
 workload engine_training_workload(const osp_engine *self, const samples *all, int64_t step_samples);
 run_state engine_run_state(osp_engine *self, uint64_t data_hash);
 
@@ -253,5 +260,5 @@ bool engine_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error
 
 // ---- saving.c
 
-int64_t engine_export_bytes(const osp_engine *self);
-bool engine_export(osp_engine *self, const char *folder, osp_error *error);
+// Takes hold of the files that an export copies.
+bool engine_hold_sources(osp_engine *self, osp_error *error);

@@ -21,16 +21,12 @@ static bool hash_samples(io_queue *queue, const tensor *source, char *blocks, ui
     return true;
 }
 
-bool engine_fingerprint_model(osp_engine *self, uint64_t *hash, osp_error *error) {
+bool engine_fingerprint_weights(osp_engine *self, uint64_t *hash, osp_error *error) {
     const model *whole = &self->model;
-    const char *config = json_text(self->config, JSON_C_TO_STRING_PLAIN);
     arena blocks;
-    if (!config)
-        return FAIL_MEMORY(error);
     if (!arena_map(&blocks, SAMPLE_BYTES + IO_ALIGNMENT, error))
         return false;
     *hash = XXH3_64bits(&whole->lora_scale, sizeof whole->lora_scale);
-    *hash = XXH3_64bits_withSeed(config, strlen(config), *hash);
     bool done = true;
     for (int i = 0; done && i < whole->parameter_count; i++) {
         const tensor *source = &whole->parameters[i].source;
@@ -38,4 +34,14 @@ bool engine_fingerprint_model(osp_engine *self, uint64_t *hash, osp_error *error
     }
     arena_unmap(&blocks);
     return done;
+}
+
+bool engine_fingerprint_model(osp_engine *self, uint64_t *hash, osp_error *error) {
+    const char *config = json_text(self->config, JSON_C_TO_STRING_PLAIN);
+    if (!config)
+        return FAIL_MEMORY(error);
+    if (!engine_fingerprint_weights(self, hash, error))
+        return false;
+    *hash = XXH3_64bits_withSeed(config, strlen(config), *hash);
+    return true;
 }

@@ -8,6 +8,15 @@
 
 enum { ASSUMED_STEPS = 100 };
 
+static bool open_export(fit *self, const osp_rows *rows, const osp_rows *eval_rows,
+                        osp_error *error) {
+    export_job_close(&self->export);
+    bool done = export_job_open(&self->export, self->engine, self->folder, EXPORT_OF_RUN, error);
+    self->export.rows[0] = rows ? rows->path : NULL;
+    self->export.rows[1] = eval_rows ? eval_rows->path : NULL;
+    return done;
+}
+
 static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, osp_error *error) {
     osp_engine *engine = self->engine;
     recipe *how = &engine->trainer.recipe;
@@ -19,19 +28,31 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
     *how = engine->settings.recipe;
     bool has_folder = !engine->options.dry_run && engine_leads(engine);
     if (!fit_check_leader_has_checkpoints(self, error) ||
-        (has_folder && (!fit_check_folder(self, error) || !fit_recall_beginning(self, error))) ||
+        (has_folder && (!open_export(self, rows, eval_rows, error) ||
+                        !fit_check_folder(self, error) || !fit_recall_beginning(self, error))) ||
         !comm_share(engine->comm, "the batch size", &how->step_rows, sizeof how->step_rows,
                     error) ||
         !engine_read_samples(engine, rows, how->packing, ASSUMED_STEPS * how->step_rows,
                              &self->training, error) ||
+        !engine_learn_end_tokens(engine, error) ||
         (eval_rows &&
          !engine_read_samples(engine, eval_rows, false, 0, &self->evaluation, error)) ||
         !(engine->settled = recipe_settle(how, self->training.count, error)))
         return false;
+    // Again, since the rows may have given the export end tokens of its own.
+    return open_export(self, rows, eval_rows, error) &&
+           (!has_folder || fit_survey_folder(self, error)) &&
+           comm_share(engine->comm, "whether the run is finished", &self->finished,
+                      sizeof self->finished, error);
+}
+
+static bool plan_run(fit *self, osp_error *error) {
+    osp_engine *engine = self->engine;
+    const recipe *how = &engine->trainer.recipe;
     workload job = engine_training_workload(
         engine, &self->training,
         divide_up(min64(how->step_rows, self->training.count), comm_ranks(engine->comm)));
-    job.evaluates = eval_rows;
+    job.evaluates = self->evaluates;
     job.longest = max64(job.longest, self->evaluation.facts.longest_row);
     job.tokens = max64(job.tokens, job.longest);
     job.other_bytes = 256 * KIB; // the log's
@@ -82,29 +103,56 @@ static bool take_steps(fit *self, osp_error *error) {
             (!last && !fit_save_if_due(self, error)))
             return false;
     }
+    if (!state->updates)
+        return FAIL(error, OSP_ERROR_DIVERGED,
+                    "every step was skipped, since its gradients were not finite, so nothing was "
+                    "learned; check the model's weights%s",
+                    state->recipe.compute_type == DTYPE_F16
+                        ? ", or take more steps so that the loss scale can fall, or train in bf16"
+                        : "");
     double seconds = monotonic_seconds() - start;
-    notify(&engine->observer,
-           "Trained on %lld tokens in %s s, %.0f a second; the loss went from %s to %s",
-           (long long)progress.tokens,
-           decimal_round(seconds < 100 ? seconds : round(seconds), seconds < 100 ? 3 : 9).text,
-           (double)progress.tokens / seconds, decimal_round(first_loss, 4).text,
-           decimal_round(step.loss, 4).text);
+    if (progress.tokens)
+        notify(&engine->observer,
+               "Trained on %lld tokens in %s s, %.0f a second; the loss went from %s to %s",
+               (long long)progress.tokens,
+               decimal_round(seconds < 100 ? seconds : round(seconds), seconds < 100 ? 3 : 9).text,
+               (double)progress.tokens / seconds, decimal_round(first_loss, 4).text,
+               decimal_round(step.loss, 4).text);
     return true;
 }
 
-static bool run(fit *self, osp_error *error) {
+static bool begin(fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
     bool leads = engine_leads(engine);
     if ((leads && (!fit_clear_leftovers(self, error) || !fit_check_disk(self, error))) ||
         !comm_meet(engine->comm, "checking the disk", (rank_note){0}, error))
         return false;
     engine_announce(engine);
-    if (!engine_carry_out_plan(engine, error) || (leads && !fit_lock_folder(self, error)) ||
-        (engine->options.resume && !fit_resume(self, error)) ||
-        (leads && !(self->log = train_log_open(self->folder, engine->trainer.steps, error))) ||
-        !take_steps(self, error) || (leads && !train_log_sync(self->log, error)) ||
-        !engine_export(engine, self->folder, error))
+    if (!engine_carry_out_plan(engine, error) ||
+        (leads && (!fit_lock_folder(self, error) || !fit_check_file_sizes(self, error))) ||
+        (engine->options.resume && !fit_resume(self, error)))
         return false;
+    return !leads || (fit_take_folder(self, error) &&
+                      (self->log = train_log_open(self->folder, engine->trainer.steps,
+                                                  &engine->observer, error)));
+}
+
+static bool run(fit *self, osp_error *error) {
+    osp_engine *engine = self->engine;
+    if (self->finished)
+        return (!engine_leads(engine) || fit_clear_leftovers(self, error)) &&
+               fit_adopt_export(self, error);
+    if (!plan_run(self, error))
+        return false;
+    if (engine->options.dry_run)
+        return engine_forecast(engine, error);
+    // After this meeting, all ranks reach fit_rescue or none does.
+    if (!comm_vote(engine->comm, "beginning", begin(self, error), error))
+        return false;
+    bool logged = take_steps(self, error) && (!self->log || train_log_sync(self->log, error));
+    if (!comm_vote(engine->comm, "exporting", logged && export_job_write(&self->export, error),
+                   error))
+        return fit_rescue(self, logged, error);
     notify(&engine->observer, "Saved the %s in %s", engine->adapter.rank ? "adapter" : "model",
            self->folder);
     return true;
@@ -115,14 +163,16 @@ bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows
     if (!output_dir && !engine->options.dry_run)
         return engine_conclude(
             engine, FAIL(error, OSP_ERROR_USAGE, "training needs an output folder"), error);
-    fit self = {.engine = engine, .folder = output_dir, .lock = -1};
+    fit self = {.engine = engine, .folder = output_dir, .evaluates = eval_rows, .lock = -1};
     engine_begin_job(engine);
-    bool done = prepare(&self, rows, eval_rows, error) &&
-                (engine->options.dry_run ? engine_forecast(engine, error) : run(&self, error));
+    bool done = prepare(&self, rows, eval_rows, error) && run(&self, error);
     train_log_close(self.log);
     if (self.lock >= 0)
         close(self.lock);
-    buffer_free(&self.damaged);
+    export_job_close(&self.export);
+    buffer_free(&self.own);
+    buffer_free(&self.leftovers);
+    buffer_free(&self.doomed);
     samples_close(&self.training);
     samples_close(&self.evaluation);
     return engine_conclude(engine, done, error);

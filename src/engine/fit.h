@@ -1,7 +1,7 @@
 // The state of one call of osp_fit.
 #pragma once
 
-#include "engine/engine.h"
+#include "engine/saving.h"
 #include "train/log.h"
 
 #include <math.h>
@@ -10,10 +10,18 @@ typedef struct {
     osp_engine *engine;
     const char *folder;
     samples training, evaluation;
+    bool evaluates;
     int lock;       // a descriptor of log.jsonl, or -1
     train_log *log; // rank 0's
     double saved_at;
-    buffer damaged; // the steps of such checkpoints, as int64_t
+    uint64_t weights_hash; // of the model that the run begins with
+    export_job export;
+
+    // What rank 0 found in the folder.
+    bool has_record, finished; // of this job
+    buffer own;                // its checkpoints, as own_checkpoint
+    buffer leftovers;          // names of what it was killed in the middle of
+    buffer doomed;             // names of logs and checkpoints that --overwrite-output-dir gives up
 } fit;
 
 // Below 1, as in Trainer, a number of steps is a share of the run.
@@ -22,22 +30,40 @@ static inline int64_t fit_whole_steps(const fit *self, double steps) {
     return (int64_t)(steps < 1 ? ceil(steps * total) : steps);
 }
 
-// ---- fit_folder.c, for rank 0 alone
+// ---- fit_claim.c, for rank 0 alone: what in the folder is this job's
 
-bool fit_check_folder(const fit *self, osp_error *error);
+// Before the rows are read, refuses what it can without knowing the job.
+bool fit_check_folder(fit *self, osp_error *error);
+// Refuses a folder with anything in the way. Changes nothing.
+bool fit_survey_folder(fit *self, osp_error *error);
+// Removes what a killed run left half written, which would count against the free space.
+bool fit_clear_leftovers(fit *self, osp_error *error);
+// Makes it, if need be.
+bool fit_lock_folder(fit *self, osp_error *error);
+// Once nothing stands in the way of the first step: removes what is doomed, and writes the record.
+bool fit_take_folder(fit *self, osp_error *error);
+
+// ---- fit_checkpoints.c, for rank 0 alone
+
+run_state fit_run_state(const fit *self);
 // A run keeps the date that it began with, which some chat templates write into each row; and its
 // batch size, when nothing but the number of ranks has changed.
 bool fit_recall_beginning(const fit *self, osp_error *error);
-// Removes what a killed run left half written, which would count against the free space.
-bool fit_clear_leftovers(fit *self, osp_error *error);
 bool fit_check_disk(const fit *self, osp_error *error);
-// Makes it, if need be.
-bool fit_lock_folder(fit *self, osp_error *error);
+bool fit_check_file_sizes(const fit *self, osp_error *error); // against `ulimit -f`
 
-// ---- fit_folder.c, for all ranks together
+// ---- fit_checkpoints.c, for all ranks together
 
 // Without this, a job whose hosts come in another order would quietly start again.
 bool fit_check_leader_has_checkpoints(const fit *self, osp_error *error);
 bool fit_resume(fit *self, osp_error *error);
 // After a step. Fails with OSP_ERROR_STOPPED if any rank was asked to stop.
 bool fit_save_if_due(fit *self, osp_error *error);
+
+// ---- fit_ending.c, for all ranks together
+
+// After any failure of the steps or the export. If the training itself is complete, saves its
+// result wherever it can, and adds to the error how to finish. Returns false.
+bool fit_rescue(fit *self, bool logged, osp_error *error);
+// For a run that had finished before: leaves the engine with the weights of its export.
+bool fit_adopt_export(fit *self, osp_error *error);

@@ -1,35 +1,86 @@
 // Exporting a model, an adapter, or a model with its adapter merged in.
+#include "engine/saving.h"
+
 #include "base/sizes.h"
-#include "engine/engine.h"
-#include "formats/export.h"
+#include "base/streams.h"
 
-static bool exports_adapter(const osp_engine *self) {
-    return self->adapter.rank && self->trains;
+// ---- What an export holds
+
+bool engine_hold_sources(osp_engine *self, osp_error *error) {
+    reserve_standard_streams();
+    return self->sources || self->options.dry_run || !engine_leads(self) ||
+           (self->sources = export_sources_open(self->folder.text, engine_text_folder(self),
+                                                engine_template_folder(self), self->config, error));
 }
 
-static dtype export_type(const osp_engine *self) {
-    if (OPTION_GIVEN(&self->options, save_dtype))
-        return self->options.save_dtype;
-    return exports_adapter(self) ? DTYPE_F32 : self->stored_type;
+static bool describe_adapter(const osp_engine *self, json_object **config, osp_error *error) {
+    buffer text = {0};
+    bool done =
+        adapter_config_format(&self->adapter, self->name.data,
+                              self->model.shape.blocks[0].output.transposed, &text, error) &&
+        json_parse(text.data, text.size, config, error);
+    buffer_free(&text);
+    return done;
 }
 
-static bool is_exported(const osp_engine *self, const parameter *each) {
-    return each->is_factor == exports_adapter(self);
-}
-
-static tensor_form form_of(const osp_engine *self, const parameter *each) {
-    return (tensor_form){each->shape.name, (stored_type)export_type(self),
-                         each->shape.vector ? 1 : 2, each->shape.rows, each->shape.columns};
-}
-
-int64_t engine_export_bytes(const osp_engine *self) {
-    int64_t bytes = 0;
-    for (int i = 0; i < self->model.parameter_count; i++) {
-        tensor_form form = form_of(self, &self->model.parameters[i]);
-        bytes += is_exported(self, &self->model.parameters[i]) ? tensor_bytes(&form) : 0;
+static bool list_tensors(export_job *self, bool adapter, osp_error *error) {
+    osp_engine *engine = self->engine;
+    for (int i = 0; i < engine->model.parameter_count; i++) {
+        parameter *each = &engine->model.parameters[i];
+        adapter_name names[2] = {0};
+        int count = adapter ? engine_adapter_names(engine, i, names) : !each->is_factor;
+        for (int j = 0; j < count; j++)
+            BUFFER_PUSH(&self->tensors, exported_tensor, {each, names[j]});
     }
-    return bytes;
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
+        const exported_tensor *each = &BUFFER_ITEMS(&self->tensors, exported_tensor)[i];
+        const parameter_shape *shape = &each->source->shape;
+        tensor_form form = {adapter ? each->name.text : shape->name,
+                            (stored_type)self->request.type, shape->vector ? 1 : 2, shape->rows,
+                            shape->columns};
+        buffer_append(&self->forms, &form, sizeof form);
+        self->bytes += tensor_bytes(&form);
+    }
+    self->request.tensors = BUFFER_ITEMS(&self->forms, tensor_form);
+    self->request.tensor_count = (int)BUFFER_COUNT(&self->forms, tensor_form);
+    return buffer_check(&self->tensors, error) && buffer_check(&self->forms, error);
 }
+
+bool export_job_open(export_job *self, osp_engine *engine, const char *folder, export_kind kind,
+                     osp_error *error) {
+    *self = (export_job){.engine = engine, .kind = kind};
+    const osp_options *options = &engine->options;
+    if (!engine_load_model(engine, SETTINGS_FOR_INFERENCE, error) ||
+        (*options->tokenizer && !engine_load_text(engine, error)) ||
+        !engine_hold_sources(engine, error))
+        return false;
+    bool adapter = engine->adapter.rank && engine->trains && kind != EXPORT_OF_MERGE;
+    dtype usual_type = adapter ? DTYPE_F32 : engine->stored_type;
+    self->request = (export_request){
+        .folder = folder,
+        .sources = engine->sources,
+        .type = OPTION_GIVEN(options, save_dtype) ? options->save_dtype : usual_type,
+        .vocabulary = engine->model.shape.vocabulary,
+        .generation_config = engine->has_own_end_tokens ? engine->generation_config : NULL,
+        .replaceable = &self->replaceable,
+        .overwrite = options->overwrite_output_dir};
+    return list_tensors(self, adapter, error) &&
+           (!adapter || describe_adapter(engine, &self->request.adapter_config, error)) &&
+           export_job_begin_record(self, error);
+}
+
+void export_job_close(export_job *self) {
+    json_object_put(self->request.adapter_config);
+    json_object_put(self->request.record);
+    json_object_put(self->found);
+    buffer_free(&self->tensors);
+    buffer_free(&self->forms);
+    buffer_free(&self->replaceable);
+    buffer_free(&self->in_the_way);
+    *self = (export_job){0};
+}
+
+// ---- Writing it
 
 static bool append_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
     (void)first_row;
@@ -109,11 +160,11 @@ static bool append_merged(void *context, int64_t first_row, matrix rows, osp_err
     return append_rows(self->output, first_row, out, error);
 }
 
-static bool export_merged(osp_engine *self, exporter *output, parameter *weight, float *room,
-                          osp_error *error) {
+static bool export_merged(osp_engine *self, exporter *output, parameter *weight, dtype type,
+                          float *room, osp_error *error) {
     int64_t rank = weight->down->shape.rows, rows = weight->shape.rows;
     merger merging = {output,
-                      export_type(self),
+                      type,
                       self->model.lora_scale,
                       rank,
                       room,
@@ -130,80 +181,61 @@ static bool export_merged(osp_engine *self, exporter *output, parameter *weight,
                error);
 }
 
-static bool export_tensors(osp_engine *self, const export_request *request, float *merging_room,
-                           osp_error *error) {
+static bool export_tensors(export_job *self, float *merging_room, osp_error *error) {
+    osp_engine *engine = self->engine;
+    const export_request *request = &self->request;
     exporter *output = NULL;
-    if (engine_leads(self) && !(output = export_begin(self->io, request, error)))
+    if (engine_leads(engine) && !(output = export_begin(engine->io, request, error)))
         return false;
-    osp_progress progress = {"saving", "bytes", .total = engine_export_bytes(self)};
+    osp_progress progress = {"saving", "bytes", .total = self->bytes};
     // A merge can be done again, but what was trained would be lost.
-    const osp_observer *stopper = self->trains ? NULL : &self->observer;
+    const osp_observer *stopper = engine->trains ? NULL : &engine->observer;
     bool done = true;
-    for (int i = 0; done && i < self->model.parameter_count; i++) {
-        parameter *each = &self->model.parameters[i];
-        tensor_form form = form_of(self, each);
-        if (!is_exported(self, each))
-            continue;
+    for (int i = 0; done && i < request->tensor_count; i++) {
+        parameter *each = BUFFER_ITEMS(&self->tensors, exported_tensor)[i].source;
         row_transfer all = {each,        PART_VALUE, request->type, 0, each->shape.rows,
                             append_rows, output};
         done = may_continue(stopper, error) &&
-               (each->down ? export_merged(self, output, each, merging_room, error)
-                           : model_read(&self->model, &all, error));
-        progress.done += tensor_bytes(&form);
-        notify_progress(&self->observer, progress);
+               (each->down && !request->adapter_config
+                    ? export_merged(engine, output, each, request->type, merging_room, error)
+                    : model_read(&engine->model, &all, error));
+        progress.done += tensor_bytes(&request->tensors[i]);
+        notify_progress(&engine->observer, progress);
     }
     done = done && (!output || export_commit(output, error));
-    if (output)
-        export_close(output);
+    export_close(output);
     return done;
 }
 
-static bool describe_adapter(const osp_engine *self, json_object **config, osp_error *error) {
-    buffer text = {0};
-    bool done =
-        adapter_config_format(&self->adapter, self->name.data,
-                              self->model.shape.blocks[0].output.transposed, &text, error) &&
-        json_parse(text.data, text.size, config, error);
-    buffer_free(&text);
-    return done;
-}
-
-bool engine_export(osp_engine *self, const char *folder, osp_error *error) {
-    if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error) ||
-        (*self->options.tokenizer && !engine_load_text(self, error)))
+bool export_job_write(export_job *self, osp_error *error) {
+    osp_engine *engine = self->engine;
+    int64_t merging_bytes = self->request.adapter_config ? 0 : merger_bytes(&engine->model);
+    if (!engine_place_for_access(engine, merging_bytes, error))
         return false;
-    int64_t merging_bytes = exports_adapter(self) ? 0 : merger_bytes(&self->model);
-    if (!engine_place_for_access(self, merging_bytes, error))
-        return false;
-    if (self->options.dry_run)
+    if (engine->options.dry_run)
         return true;
-    buffer forms = {0};
-    for (int i = 0; i < self->model.parameter_count; i++)
-        if (is_exported(self, &self->model.parameters[i]))
-            BUFFER_PUSH(&forms, tensor_form, form_of(self, &self->model.parameters[i]));
-    export_request request = {.folder = folder,
-                              .source_folder = self->folder.text,
-                              .text_folder = engine_text_folder(self),
-                              .vocabulary = self->model.shape.vocabulary,
-                              .tensors = BUFFER_ITEMS(&forms, tensor_form),
-                              .tensor_count = (int)BUFFER_COUNT(&forms, tensor_form),
-                              .type = export_type(self),
-                              .memory_bytes = engine_buffer_bytes(self)};
+    self->request.memory_bytes = engine_buffer_bytes(engine);
     arena merging = {0};
-    bool done =
-        buffer_check(&forms, error) && arena_map(&merging, merging_bytes, error) &&
-        (!exports_adapter(self) || describe_adapter(self, &request.adapter_config, error)) &&
-        export_tensors(self, &request, (float *)(void *)merging.base, error);
-    json_object_put(request.adapter_config);
+    bool done = arena_map(&merging, merging_bytes, error) &&
+                export_tensors(self, (float *)(void *)merging.base, error);
     arena_unmap(&merging);
-    buffer_free(&forms);
     return done;
+}
+
+static bool save(osp_engine *engine, const char *folder, export_kind kind, osp_error *error) {
+    export_job job;
+    bool done =
+        export_job_open(&job, engine, folder, kind, error) &&
+        (engine->options.dry_run || !engine_leads(engine) || export_job_claim(&job, error)) &&
+        export_job_write(&job, error);
+    export_job_close(&job);
+    return engine_conclude(engine, done, error);
 }
 
 bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {
-    return engine_conclude(self, engine_export(self, folder, error), error);
+    return save(self, folder, EXPORT_ON_REQUEST, error);
 }
 
 bool osp_merge(osp_engine *self, const char *output_dir, osp_error *error) {
-    return engine_conclude(self, engine_export(self, output_dir, error), error);
+    return save(self, output_dir, EXPORT_OF_MERGE, error);
 }

@@ -124,6 +124,7 @@ static bool set_end_tokens(osp_engine *self, json_object *ids, osp_error *error)
                                            "forced_bos_token_id",
                                            "forced_eos_token_id"};
     bool is_new = !self->generation_config, done = true;
+    self->has_own_end_tokens = true;
     if (is_new)
         self->generation_config = json_object_new_object();
     for (int i = 0; is_new && done && i < COUNT_OF(defaults); i++) {
@@ -140,6 +141,36 @@ static json_object *models_end_tokens(const osp_engine *self) {
     for (int i = 0; !ids && i < COUNT_OF(files); i++)
         ids = json_object_object_get(files[i], EOS_KEY);
     return ids;
+}
+
+static bool lists(json_object *ids, int32_t id) {
+    for (int64_t i = 0; i < sampling_list_count(ids); i++)
+        if (json_object_get_int64(sampling_list_item(ids, i)) == id)
+            return true;
+    return false;
+}
+
+static bool add_end_token(osp_engine *self, int32_t id, osp_error *error) {
+    json_object *earlier = models_end_tokens(self);
+    if (lists(earlier, id) || sampling_list_count(earlier) >= EOS_ID_LIMIT)
+        return true;
+    json_object *ids = json_object_new_array(), *last = json_object_new_int(id);
+    bool done = last;
+    for (int64_t i = 0; done && i < sampling_list_count(earlier); i++)
+        done = json_push(ids, json_object_get(sampling_list_item(earlier, i)));
+    done = done && json_push(ids, json_object_get(last));
+    json_object_put(last);
+    if (done)
+        return set_end_tokens(self, ids, error);
+    json_object_put(ids);
+    return FAIL_MEMORY(error);
+}
+
+bool engine_add_end_tokens(osp_engine *self, const end_tokens *ends, osp_error *error) {
+    for (int i = 0; i < ends->count; i++)
+        if (!add_end_token(self, ends->ids[i], error))
+            return false;
+    return true;
 }
 
 // PEFT saves no generation_config.json, so there only the tokenizer tells what ends a text.

@@ -70,7 +70,7 @@ bool engine_begin_training(osp_engine *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE,
                     "--quantize is for frozen weights, and full training changes them all; add "
                     "--lora-rank, or leave out --quantize");
-    if (!engine_check_same_recipe(self, how, error) ||
+    if (!engine_hold_sources(self, error) || !engine_check_same_recipe(self, how, error) ||
         (!self->adapter.rank && how->lora.rank && !add_fresh_adapter(self, &how->lora, error)))
         return false;
     // A copy in f16 takes two bytes more, and pays only where it crosses a bus.
@@ -98,6 +98,35 @@ bool osp_prepare(osp_engine *self, bool to_train, osp_error *error) {
     return engine_conclude(self, done, error);
 }
 
+// The lowest that the trainer does not have yet, or INT32_MAX.
+static int64_t next_end_token(const end_tokens *known, const int32_t *ids, int count) {
+    int64_t next = INT32_MAX;
+    for (int i = 0; i < count; i++) {
+        bool is_new = ids[i] != TOKEN_NONE;
+        for (int j = 0; j < known->count; j++)
+            is_new = is_new && known->ids[j] != ids[i];
+        next = is_new ? min64(next, ids[i]) : next;
+    }
+    return next;
+}
+
+bool engine_learn_end_tokens(osp_engine *self, osp_error *error) {
+    int32_t ids[EOS_ID_LIMIT + 1];
+    int count = encoder_turn_ends(self->encoder, ids);
+    if (*self->options.tokenizer) // it ends plain rows with a token that the model may not list
+        ids[count++] = tokenizer_describe(self->tokenizer)->eos;
+    end_tokens *known = &self->trainer.ends;
+    while (known->count < EOS_ID_LIMIT) {
+        int64_t negated = -next_end_token(known, ids, count);
+        if (!comm_most(self->comm, "end tokens", &negated, 1, error))
+            return false;
+        if (negated == -INT32_MAX)
+            break;
+        known->ids[known->count++] = (int32_t)-negated;
+    }
+    return engine_add_end_tokens(self, known, error);
+}
+
 workload engine_training_workload(const osp_engine *self, const samples *all,
                                   int64_t step_samples) {
     int64_t count = min64(step_samples, all->count);
@@ -111,8 +140,9 @@ workload engine_training_workload(const osp_engine *self, const samples *all,
 }
 
 run_state engine_run_state(osp_engine *self, uint64_t data_hash) {
-    return (run_state){&self->model, &self->trainer, data_hash, self->io,
-                       engine_buffer_bytes(self)};
+    return (run_state){
+        &self->model,          &self->trainer, data_hash, self->io, engine_buffer_bytes(self),
+        .config = self->config};
 }
 
 static bool begin_real_training(osp_engine *self, osp_error *error) {
@@ -163,7 +193,7 @@ bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp
     int64_t rows_before = 0;
     engine_begin_job(self);
     bool done = begin_stepping(self, error) && engine_read_own_samples(self, rows, &all, error) &&
-                engine_check_same_tokenizer(self, error) &&
+                engine_check_same_tokenizer(self, error) && engine_learn_end_tokens(self, error) &&
                 place_for_batch(self, &all, &rows_before, error);
     batch_clear(&self->batch);
     self->batch.next_place = rows_before;
@@ -224,7 +254,7 @@ static bool load_verified(osp_engine *self, const char *folder, osp_error *error
         return false;
     run_state run = engine_run_state(self, 0);
     if (checkpoint_load(&run, folder, error) && engine_unplace(self, error))
-        return true;
+        return engine_add_end_tokens(self, &self->trainer.ends, error);
     return error->status == OSP_ERROR_SYSTEM && engine_give_up(self, error);
 }
 

@@ -1,33 +1,29 @@
 // An export is written to FOLDER/.export/new. The commit moves the files of an earlier export to
-// FOLDER/.export/old, config first, and then the new ones out, config last. So a folder that has a
-// config always has the weights that belong to it.
+// FOLDER/.export/old, config first, replaces the record, and moves the new files out, config last.
+// So a folder that has a config has the weights that belong to it, and its record lists them.
 #include "formats/export.h"
 
 #include "base/sizes.h"
 #include "formats/adapter.h"
 #include "formats/model_folder.h"
-#include "formats/safetensors_writer.h"
 #include "io/disk.h"
-#include "io/files.h"
 
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <sys/file.h>
 #include <unistd.h>
-
-static const char index_name[] = "model.safetensors.index.json";
 
 struct exporter {
     export_request request;
     io_queue *queue;
     const io_calls *calls;
     int lock; // on the folder; while it is held, `work` is ours
-    bool made_folder;
-    bool keep_work; // it holds part of the earlier export
+    bool made_folder, owns_work;
     path_text work, fresh, retired;
+    buffer staged, displaced; // names
+    json_object *checksums;   // of the staged files, by name
 
     int shard_count, shards_begun;
     int next_tensor; // the first of the next shard
@@ -35,30 +31,12 @@ struct exporter {
     int64_t shard_remaining_bytes;
 };
 
-static const char *config_name(bool adapter) {
-    return adapter ? ADAPTER_CONFIG_FILE : "config.json";
-}
-
-static bool check_folder(const char *folder, const char *source_folder, bool adapter,
-                         osp_error *error) {
-    if (!*folder || (path_exists(folder) && !path_is_folder(folder)))
-        return FAIL(error, OSP_ERROR_USAGE, "cannot save to \"%s\": it is not a folder", folder);
-    if (path_is_same(folder, source_folder))
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "cannot save to %s: it is the model's own folder, which is only read", folder);
-    // transformers would apply the adapter to the model beside it.
-    if (path_exists(path_join(folder, config_name(!adapter)).text))
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "cannot save %s to %s: it holds %s; choose another folder",
-                    adapter ? "an adapter" : "a model", folder, adapter ? "a model" : "an adapter");
-    return true;
-}
-
-// A folder that cannot be looked into is refused too, and then that is the cause to name.
-bool export_check_folder(const char *folder, const char *source_folder, bool adapter,
-                         osp_error *error) {
-    bool allowed = check_folder(folder, source_folder, adapter, error);
-    return path_check(path_join(folder, config_name(adapter)).text, error) && allowed;
+static export_request with_shard_size(export_request request) {
+    if (request.adapter_config) // PEFT reads no shards
+        request.shard_bytes = INT64_MAX;
+    else if (!request.shard_bytes)
+        request.shard_bytes = INT64_C(5000000000) - MIB; // with room for the header
+    return request;
 }
 
 // Returns the tensor after the last of the shard that starts with `first`.
@@ -73,6 +51,14 @@ static int shard_end(const export_request *request, int first, int64_t *bytes) {
     return end;
 }
 
+int64_t export_largest_file_bytes(const export_request *request) {
+    export_request sized = with_shard_size(*request);
+    int64_t largest = 0, bytes;
+    for (int i = 0; i < sized.tensor_count; largest = max64(largest, bytes))
+        i = shard_end(&sized, i, &bytes);
+    return IO_ALIGNMENT + largest;
+}
+
 static path_text shard_name(const exporter *self, int shard) {
     if (self->shard_count > 1)
         return path_format("model-%05d-of-%05d.safetensors", shard + 1, self->shard_count);
@@ -85,19 +71,33 @@ static bool set(json_object *object, const char *key, json_object *value, osp_er
     return (value && json_put(object, key, value)) || FAIL_MEMORY(error);
 }
 
-static bool stage_json(const exporter *self, const char *name, json_object *object,
+static bool note_staged(exporter *self, const char *name, checksum sum, osp_error *error) {
+    buffer_append(&self->staged, name, strlen(name) + 1);
+    return buffer_check(&self->staged, error) &&
+           set(self->checksums, name, json_object_new_string(sum.text), error);
+}
+
+// `sum` may be NULL.
+static bool write_json(const exporter *self, const char *path, json_object *object, checksum *sum,
                        osp_error *error) {
     buffer text = {0};
     json_append(&text, object, JSON_INDENTED);
     buffer_append_text(&text, "\n");
-    bool ok = buffer_check(&text, error) &&
-              file_write(self->calls, path_join(self->fresh.text, name).text, text.data, text.size,
-                         error);
+    bool ok =
+        buffer_check(&text, error) && file_write(self->calls, path, text.data, text.size, error);
+    if (ok && sum)
+        *sum = checksum_of_text(&text);
     buffer_free(&text);
     return ok;
 }
 
-static bool stage_index(const exporter *self, int64_t total_bytes, osp_error *error) {
+static bool stage_json(exporter *self, const char *name, json_object *object, osp_error *error) {
+    checksum sum;
+    return write_json(self, path_join(self->fresh.text, name).text, object, &sum, error) &&
+           note_staged(self, name, sum, error);
+}
+
+static bool stage_index(exporter *self, int64_t total_bytes, osp_error *error) {
     const export_request *request = &self->request;
     json_object *index = json_object_new_object();
     bool ok = set(index, "metadata", json_object_new_object(), error) &&
@@ -109,7 +109,7 @@ static bool stage_index(const exporter *self, int64_t total_bytes, osp_error *er
         for (int end = shard_end(request, i, &(int64_t){0}); i < end; i++)
             ok = ok && set(map, request->tensors[i].name,
                            json_object_new_string(shard_name(self, shard).text), error);
-    ok = ok && stage_json(self, index_name, index, error);
+    ok = ok && stage_json(self, EXPORT_INDEX_FILE, index, error);
     json_object_put(index);
     return ok;
 }
@@ -134,44 +134,51 @@ static bool keep_text_model(json_object **config, osp_error *error) {
     return ok;
 }
 
-static bool stage_model_config(const exporter *self, osp_error *error) {
+static bool stage_model_config(exporter *self, osp_error *error) {
     static const char *const type_names[] = {
         [DTYPE_F32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_F16] = "float16"};
-    const char *type = type_names[self->request.type];
-    json_object *config;
+    const export_request *request = &self->request;
+    const char *type = type_names[request->type];
+    const buffer *text = &request->sources->config;
+    json_object *config = NULL;
     // transformers 5 reads "dtype", and earlier versions and other tools "torch_dtype".
-    bool ok = model_folder_read_config(self->request.source_folder, &config, error) &&
+    bool ok = json_parse(text->data, text->size, &config, error) &&
               keep_text_model(&config, error) &&
               set(config, "dtype", json_object_new_string(type), error) &&
               set(config, "torch_dtype", json_object_new_string(type), error);
-    if (ok && self->request.vocabulary)
-        ok = set(config, "vocab_size", json_object_new_int64(self->request.vocabulary), error);
+    if (ok && request->vocabulary)
+        ok = set(config, "vocab_size", json_object_new_int64(request->vocabulary), error);
     if (ok) { // these two name files that stay behind
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
     }
-    ok = ok && stage_json(self, config_name(false), config, error);
+    ok = ok && stage_json(self, export_config_name(false), config, error);
     json_object_put(config);
     return ok;
 }
 
-// A subfolder is moved whole, so the names in it are synced here.
-static bool stage_copy(const exporter *self, const char *from, const char *name, osp_error *error) {
-    path_text to = path_join(self->fresh.text, name), folder = path_parent(to.text);
-    return folder_make(folder.text, error) && file_copy(self->calls, from, to.text, error) &&
-           (!strchr(name, '/') || folder_sync(self->calls, folder.text, error));
+static bool stage_copy(exporter *self, const held_file *file, osp_error *error) {
+    path_text to = path_join(self->fresh.text, file->name);
+    checksum sum;
+    return folder_make(path_parent(to.text).text, error) &&
+           (file->descriptor < 0
+                ? file_write(self->calls, to.text, file->text.data, file->text.size, error)
+                : file_copy_open(self->calls, file->descriptor, to.text, error)) &&
+           held_file_checksum(file, &sum, error) && note_staged(self, file->name, sum, error);
 }
 
-static bool stage_small_files(const exporter *self, int64_t total_bytes, osp_error *error) {
-    for (const char *const *name = model_companions; *name; name++) {
-        bool of_text = self->request.text_folder && strcmp(*name, "generation_config.json") != 0;
-        path_text from =
-            path_join(of_text ? self->request.text_folder : self->request.source_folder, *name);
-        if (path_exists(from.text) && !stage_copy(self, from.text, *name, error))
+static bool stage_small_files(exporter *self, int64_t total_bytes, osp_error *error) {
+    const export_request *request = &self->request;
+    FOR_EACH_HELD(file, request->sources) {
+        bool superseded = request->generation_config && !strcmp(file->name, GENERATION_FILE);
+        if (!superseded && !stage_copy(self, file, error))
             return false;
     }
-    if (self->request.adapter_config)
-        return stage_json(self, config_name(true), self->request.adapter_config, error);
+    if (request->generation_config &&
+        !stage_json(self, GENERATION_FILE, request->generation_config, error))
+        return false;
+    if (request->adapter_config)
+        return stage_json(self, export_config_name(true), request->adapter_config, error);
     return stage_model_config(self, error) &&
            (self->shard_count == 1 || stage_index(self, total_bytes, error));
 }
@@ -191,8 +198,29 @@ static bool claim_folder(exporter *self, osp_error *error) {
                     folder);
     }
     self->lock = lock;
-    return path_remove(self->work.text, error) && folder_make(self->fresh.text, error) &&
-           folder_make(self->retired.text, error);
+    self->owns_work = self->request.overwrite || export_check_work(folder, error);
+    return self->owns_work && path_remove(self->work.text, error) &&
+           folder_make(self->fresh.text, error) && folder_make(self->retired.text, error);
+}
+
+static exporter *open_exporter(io_queue *queue, const export_request *request, osp_error *error) {
+    exporter *self = malloc(sizeof *self);
+    if (!self) {
+        (void)FAIL_MEMORY(error);
+        return NULL;
+    }
+    *self = (exporter){.request = with_shard_size(*request),
+                       .queue = queue,
+                       .calls = io_queue_calls(queue),
+                       .lock = -1,
+                       .checksums = json_object_new_object()};
+    self->work = path_join(request->folder, EXPORT_WORK_FOLDER);
+    self->fresh = path_join(self->work.text, "new");
+    self->retired = path_join(self->work.text, "old");
+    if (claim_folder(self, error))
+        return self;
+    export_close(self);
+    return NULL;
 }
 
 static bool begin_shard(exporter *self, osp_error *error) {
@@ -206,34 +234,23 @@ static bool begin_shard(exporter *self, osp_error *error) {
 }
 
 static bool finish_shard(exporter *self, osp_error *error) {
-    bool ok = safetensors_writer_finish(self->shard, NULL, error);
+    checksum sum;
+    bool ok = safetensors_writer_finish(self->shard, &sum, error);
     safetensors_writer_close(self->shard);
     self->shard = NULL;
-    return ok;
+    return ok && note_staged(self, shard_name(self, self->shards_begun - 1).text, sum, error);
 }
 
 exporter *export_begin(io_queue *queue, const export_request *request, osp_error *error) {
     assert(request->tensor_count > 0);
-    exporter *self = malloc(sizeof *self);
-    if (!self) {
-        (void)FAIL_MEMORY(error);
+    exporter *self =
+        export_check_folder(request, error) ? open_exporter(queue, request, error) : NULL;
+    if (!self)
         return NULL;
-    }
-    *self =
-        (exporter){.request = *request, .queue = queue, .calls = io_queue_calls(queue), .lock = -1};
-    self->work = path_join(request->folder, ".export");
-    self->fresh = path_join(self->work.text, "new");
-    self->retired = path_join(self->work.text, "old");
-    if (request->adapter_config) // PEFT reads no shards
-        self->request.shard_bytes = INT64_MAX;
-    else if (!request->shard_bytes)
-        self->request.shard_bytes = INT64_C(5000000000) - MIB; // with room for the header
     int64_t total_bytes = 0, bytes;
     for (int i = 0; i < request->tensor_count; total_bytes += bytes, self->shard_count++)
         i = shard_end(&self->request, i, &bytes);
-    if (export_check_folder(request->folder, request->source_folder, request->adapter_config,
-                            error) &&
-        claim_folder(self, error) &&
+    if (export_list_displaced(request, &self->displaced, error) &&
         disk_require(request->folder, total_bytes, "the export", error) &&
         stage_small_files(self, total_bytes, error) && begin_shard(self, error))
         return self;
@@ -255,59 +272,81 @@ bool export_append(exporter *self, const void *data, int64_t bytes, osp_error *e
     return true;
 }
 
-// Whether an export of this kind could have written the file, or the subfolder.
-static bool is_exported(const exporter *self, const char *name) {
-    for (const char *const *companion = model_companions; *companion; companion++)
-        if (strcspn(*companion, "/") == strlen(name) && !strncmp(name, *companion, strlen(name)))
-            return true;
-    if (self->request.adapter_config)
-        return !strcmp(name, ADAPTER_WEIGHTS_FILE);
-    return !strcmp(name, model_weight_names[0]) || !strcmp(name, index_name) ||
-           !fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name, 0);
+// ---- The commit. Once it has begun to move files, it allocates nothing.
+
+static bool move_file(const exporter *self, const char *name, const char *from, const char *to,
+                      osp_error *error) {
+    path_text source = path_join(from, name), target = path_join(to, name);
+    if (!path_exists(source.text))
+        return true;
+    if (!strchr(name, '/'))
+        return path_rename(self->calls, source.text, target.text, error);
+    path_text subfolder = path_parent(target.text);
+    if (!folder_make(subfolder.text, error) ||
+        !path_rename(self->calls, source.text, target.text, error))
+        return false;
+    (void)rmdir(path_parent(source.text).text); // unless it holds more
+    return folder_sync(self->calls, subfolder.text, error);
 }
 
-static bool move_config(const exporter *self, const char *from, const char *to, osp_error *error) {
-    const char *name = config_name(self->request.adapter_config);
-    path_text source = path_join(from, name);
-    return !path_exists(source.text) ||
-           path_rename(self->calls, source.text, path_join(to, name).text, error);
-}
-
-static bool move_others(const exporter *self, const char *from, const char *to, osp_error *error) {
-    buffer names = {0};
-    bool ok = folder_list(from, &names, error);
-    FOR_EACH_NAME(name, &names) {
-        if (ok && is_exported(self, name))
-            ok = path_rename(self->calls, path_join(from, name).text, path_join(to, name).text,
-                             error);
+// Moves the configs among `names`, or the others. The sync keeps a power cut from changing the
+// order.
+static bool move(const exporter *self, const buffer *names, bool configs, const char *from,
+                 const char *to, osp_error *error) {
+    FOR_EACH_NAME(name, names) {
+        if (export_is_config(name) == configs && !move_file(self, name, from, to, error))
+            return false;
     }
-    buffer_free(&names);
-    return ok;
+    return folder_sync(self->calls, self->request.folder, error);
 }
 
-// The syncs keep a power cut from changing the order.
-static bool move_out(const exporter *self, const char *to, osp_error *error) {
-    const char *folder = self->request.folder;
-    return move_config(self, folder, to, error) && folder_sync(self->calls, folder, error) &&
-           move_others(self, folder, to, error);
+static bool move_out(const exporter *self, const buffer *names, const char *to, osp_error *error) {
+    return move(self, names, true, self->request.folder, to, error) &&
+           move(self, names, false, self->request.folder, to, error);
 }
 
-static bool move_in(const exporter *self, const char *from, osp_error *error) {
+static bool move_in(const exporter *self, const buffer *names, const char *from, osp_error *error) {
+    return move(self, names, false, from, self->request.folder, error) &&
+           move(self, names, true, from, self->request.folder, error);
+}
+
+// The folder gets the record that `from` holds, or none.
+static bool take_record(const exporter *self, const char *from, osp_error *error) {
     const char *folder = self->request.folder;
-    return move_others(self, from, folder, error) && folder_sync(self->calls, folder, error) &&
-           move_config(self, from, folder, error) && folder_sync(self->calls, folder, error);
+    return (path_exists(path_join(from, EXPORT_RECORD_FILE).text)
+                ? move_file(self, EXPORT_RECORD_FILE, from, folder, error)
+                : path_remove(path_join(folder, EXPORT_RECORD_FILE).text, error)) &&
+           folder_sync(self->calls, folder, error);
+}
+
+// The earlier record is copied, since a run's folder must never be without one.
+static bool stage_records(exporter *self, osp_error *error) {
+    json_object *earlier, *record = self->request.record;
+    bool ok = export_record_read(self->request.folder, &earlier, error) &&
+              (!earlier || write_json(self, path_join(self->retired.text, EXPORT_RECORD_FILE).text,
+                                      earlier, NULL, error));
+    json_object_put(earlier);
+    if (!ok || !record)
+        return ok;
+    return set(record, "files", json_object_get(self->checksums), error) &&
+           write_json(self, path_join(self->fresh.text, EXPORT_RECORD_FILE).text, record, NULL,
+                      error);
 }
 
 bool export_commit(exporter *self, osp_error *error) {
     assert(self->shards_begun == self->shard_count);
-    if (!finish_shard(self, error))
+    const char *fresh = self->fresh.text, *retired = self->retired.text;
+    if (!finish_shard(self, error) || !stage_records(self, error) ||
+        !export_list_displaced(&self->request, &self->displaced, error))
         return false;
-    bool cleared = move_out(self, self->retired.text, error);
-    if (cleared && move_in(self, self->fresh.text, error))
+    bool cleared = move_out(self, &self->displaced, retired, error);
+    if (cleared && take_record(self, fresh, error) && move_in(self, &self->staged, fresh, error))
         return true;
     osp_error ignored;
-    self->keep_work = (cleared && !move_out(self, self->fresh.text, &ignored)) ||
-                      !move_in(self, self->retired.text, &ignored);
+    // What cannot be put back is kept.
+    self->owns_work = (!cleared || (move_out(self, &self->staged, fresh, &ignored) &&
+                                    take_record(self, retired, &ignored))) &&
+                      move_in(self, &self->displaced, retired, &ignored);
     return false;
 }
 
@@ -317,11 +356,24 @@ void export_close(exporter *self) {
     safetensors_writer_close(self->shard);
     if (self->lock >= 0) {
         osp_error ignored;
-        if (!self->keep_work && path_remove(self->work.text, &ignored))
+        if (self->owns_work && path_remove(self->work.text, &ignored))
             (void)folder_sync(&io_system_calls, self->request.folder, &ignored);
         if (self->made_folder)
             (void)rmdir(self->request.folder); // unless it now holds the export
         close(self->lock);
     }
+    buffer_free(&self->staged);
+    buffer_free(&self->displaced);
+    json_object_put(self->checksums);
     free(self);
+}
+
+bool export_prepare_folder(io_queue *queue, const export_request *request, osp_error *error) {
+    exporter *self = open_exporter(queue, request, error);
+    bool ok = self && (!request->record ||
+                       (write_json(self, path_join(self->fresh.text, EXPORT_RECORD_FILE).text,
+                                   request->record, NULL, error) &&
+                        take_record(self, self->fresh.text, error)));
+    export_close(self);
+    return ok;
 }

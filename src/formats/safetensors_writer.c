@@ -6,9 +6,11 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 struct safetensors_writer {
@@ -26,11 +28,14 @@ static XXH3_state_t *hash_begin(osp_error *error) {
     return hash;
 }
 
-static checksum hash_result(const XXH3_state_t *hash) {
-    XXH128_hash_t value = XXH3_128bits_digest(hash);
+static checksum spell(XXH128_hash_t value) {
     checksum sum;
     snprintf(sum.text, sizeof sum.text, "%016" PRIx64 "%016" PRIx64, value.high64, value.low64);
     return sum;
+}
+
+static checksum hash_result(const XXH3_state_t *hash) {
+    return spell(XXH3_128bits_digest(hash));
 }
 
 static void append_quoted(buffer *header, const char *text) {
@@ -127,6 +132,30 @@ bool checksum_verify(io_queue *queue, const char *path, const char *expected, in
         ok = FAIL(error, OSP_ERROR_INPUT, "%s is damaged: its checksum is %s, not %s", path,
                   hash_result(hash).text, expected);
     io_reader_close(reader);
+    XXH3_freeState(hash);
+    return ok;
+}
+
+checksum checksum_of_text(const buffer *text) {
+    return spell(XXH3_128bits(text->data, text->size));
+}
+
+bool checksum_of_file(int descriptor, const char *name, checksum *sum, osp_error *error) {
+    XXH3_state_t *hash = hash_begin(error);
+    if (!hash)
+        return false;
+    char piece[32 << 10];
+    ssize_t bytes;
+    off_t done = 0;
+    while ((bytes = pread(descriptor, piece, sizeof piece, done)) > 0 ||
+           (bytes && errno == EINTR)) {
+        size_t count = bytes > 0 ? (size_t)bytes : 0;
+        XXH3_128bits_update(hash, piece, count);
+        done += (off_t)count;
+    }
+    bool ok = !bytes || FAIL_SYSTEM(error, "cannot read %s", name);
+    (void)posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+    *sum = hash_result(hash);
     XXH3_freeState(hash);
     return ok;
 }

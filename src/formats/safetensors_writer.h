@@ -1,6 +1,7 @@
 // Writes one safetensors file as a stream, and checks one against its checksum.
 #pragma once
 
+#include "base/buffer.h"
 #include "formats/tensor.h"
 #include "io/io.h"
 
@@ -27,3 +28,6 @@ void safetensors_writer_close(safetensors_writer *writer);
 // Fails with OSP_ERROR_INPUT if the file is missing or differs.
 bool checksum_verify(io_queue *queue, const char *path, const char *expected, int64_t memory_bytes,
                      osp_error *error);
+checksum checksum_of_text(const buffer *text);
+// Of a small file that is open. `name` is for messages.
+bool checksum_of_file(int descriptor, const char *name, checksum *sum, osp_error *error);

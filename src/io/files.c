@@ -1,9 +1,12 @@
 #include "io/files.h"
 
+#include "base/sizes.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -43,6 +46,32 @@ bool path_is_within(const char *path, const char *folder) {
     path_text inner = path_join(path_resolve(path).text, "");
     path_text outer = path_join(path_resolve(folder).text, "");
     return !strncmp(inner.text, outer.text, strlen(outer.text));
+}
+
+bool path_is_link(const char *path) {
+    return readlink(path, &(char){0}, 1) > 0;
+}
+
+bool file_take_stamp(const char *path, file_stamp *stamp) {
+    struct stat status;
+    if (lstat(path, &status) || !S_ISREG(status.st_mode))
+        return false;
+    *stamp = (file_stamp){(int64_t)status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                          status.st_mtim.tv_nsec};
+    return true;
+}
+
+int64_t file_size_limit(void) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur > INT64_MAX ? INT64_MAX
+                                                                         : (int64_t)limit.rlim_cur;
+}
+
+bool file_check_size(const char *path, int64_t bytes, osp_error *error) {
+    return bytes <= file_size_limit() ||
+           FAIL(error, OSP_ERROR_BUDGET, "cannot write %s to %s: %s, since `ulimit -f` allows %s",
+                size_format(bytes).text, path, strerror(EFBIG),
+                size_format(file_size_limit()).text);
 }
 
 // Allocates nothing, as nftw would: it also clears up after running out of memory.
@@ -192,8 +221,23 @@ bool file_copy(const io_calls *calls, const char *from, const char *to, osp_erro
     int source = calls->open(calls->context, from, O_RDONLY | O_CLOEXEC, 0);
     if (source < 0)
         return FAIL_SYSTEM(error, "cannot open %s", from);
-    bool ok =
-        replace_file(calls, to, NULL, 0, source, error) || FAIL_WITHIN(error, "copying %s", from);
+    bool ok = file_copy_open(calls, source, to, error) || FAIL_WITHIN(error, "copying %s", from);
     close(source);
+    return ok;
+}
+
+bool file_copy_open(const io_calls *calls, int source, const char *path, osp_error *error) {
+    return replace_file(calls, path, NULL, 0, source, error);
+}
+
+bool file_detach(const io_calls *calls, int *descriptor, const char *folder, osp_error *error) {
+    int copy = calls->open(calls->context, folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+    if (copy < 0)
+        return true;
+    bool ok = (copy_all(calls, copy, *descriptor) && io_evict(copy, 0, 0)) ||
+              FAIL_SYSTEM(error, "cannot keep a copy in %s", folder);
+    close(ok ? *descriptor : copy);
+    if (ok)
+        *descriptor = copy;
     return ok;
 }

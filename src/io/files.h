@@ -11,6 +11,19 @@ path_text path_resolve(const char *path);
 bool path_leads_to(const char *path, const char *other);
 // Whether `path` is `folder` or lies below it, once both are resolved.
 bool path_is_within(const char *path, const char *folder);
+bool path_is_link(const char *path);
+
+// What changes when a file is written to or replaced. Links are not followed.
+typedef struct {
+    int64_t inode, bytes, seconds, nanoseconds;
+} file_stamp;
+
+// False for anything but a regular file.
+bool file_take_stamp(const char *path, file_stamp *stamp);
+
+// The longest file that this process may write, as `ulimit -f` sets it.
+int64_t file_size_limit(void);
+bool file_check_size(const char *path, int64_t bytes, osp_error *error);
 
 // Removes a file, or a folder with all that it holds. Follows no link. What is absent is no error.
 bool path_remove(const char *path, osp_error *error);
@@ -30,3 +43,8 @@ bool folder_publish(const io_calls *calls, const char *staged, const char *path,
 bool file_write(const io_calls *calls, const char *path, const void *data, size_t bytes,
                 osp_error *error);
 bool file_copy(const io_calls *calls, const char *from, const char *to, osp_error *error);
+bool file_copy_open(const io_calls *calls, int source, const char *path, osp_error *error);
+
+// Swaps an open file for a nameless copy in `folder`, which nothing else can change. Leaves it as
+// it is where no such file can be made.
+bool file_detach(const io_calls *calls, int *descriptor, const char *folder, osp_error *error);

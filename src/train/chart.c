@@ -171,7 +171,8 @@ void chart_write_svg(const chart *self, buffer *svg) {
     double last = (double)max64(1, self->last_step);
     axis steps = {0, last, fmax(1, choose_tick(last, 8)), LEFT, RIGHT};
     buffer_format(svg,
-                  "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' "
+                  CHART_OPENING
+                  "width='%d' height='%d' "
                   "viewBox='0 0 %d %d' font-family='sans-serif' font-size='12' fill='#495057'>\n"
                   "<title>Loss and learning rate up to step %" PRId64 "</title>\n"
                   "<rect width='100%%' height='100%%' fill='#fff'/>\n",

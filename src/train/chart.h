@@ -26,3 +26,6 @@ typedef struct {
 // Steps count from 1. A value that is not finite is left out.
 void chart_add(chart *self, chart_series *series, int64_t step, double value);
 void chart_write_svg(const chart *self, buffer *svg);
+
+// Every chart begins with this.
+#define CHART_OPENING "<svg xmlns='http://www.w3.org/2000/svg' "

@@ -8,7 +8,6 @@
 #include "train/checkpoint_state.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -51,15 +50,28 @@ static int file_of(parameter_part part) {
     return part == PART_VALUE ? FILE_VALUES : FILE_MOMENTS;
 }
 
-int64_t checkpoint_bytes(const model *trained) {
-    int64_t bytes = MIB;
+static int64_t tensor_bytes_in(const model *trained, int file) {
+    int64_t bytes = 0;
     for (int i = 0; i < trained->parameter_count; i++) {
         parameter *each = &trained->parameters[i];
         for (parameter_part part = PART_VALUE; each->trainable && part <= last_part(trained, each);
              part++)
-            bytes += tensor_bytes(&describe(&(entry){0}, trained, each, part)->form);
+            if (file_of(part) == file)
+                bytes += tensor_bytes(&describe(&(entry){0}, trained, each, part)->form);
     }
     return bytes;
+}
+
+int64_t checkpoint_bytes(const model *trained) {
+    return MIB + tensor_bytes_in(trained, FILE_VALUES) + tensor_bytes_in(trained, FILE_MOMENTS);
+}
+
+bool checkpoint_check_size(const model *trained, const char *folder, osp_error *error) {
+    for (int file = FILE_VALUES; file <= FILE_MOMENTS; file++)
+        if (!file_check_size(path_join(folder, file_names[file]).text,
+                             IO_ALIGNMENT + tensor_bytes_in(trained, file), error))
+            return false;
+    return true;
 }
 
 static bool hash_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
@@ -148,9 +160,7 @@ static bool write_files(const run_state *run, const char *folder, osp_error *err
                                                path_join(folder, file_names[FILE_STATE]).text,
                                                text.data, text.size, error));
     if (done && has_files(run)) {
-        XXH128_hash_t hash = XXH3_128bits(text.data, text.size);
-        snprintf(sums[FILE_STATE].text, sizeof sums->text, "%016" PRIx64 "%016" PRIx64,
-                 (uint64_t)hash.high64, (uint64_t)hash.low64);
+        sums[FILE_STATE] = checksum_of_text(&text);
         buffer_truncate(&text, 0);
         for (int file = 0; file < FILE_COUNT; file++)
             buffer_format(&text, "%s  %s\n", sums[file].text, file_names[file]);
@@ -162,28 +172,48 @@ static bool write_files(const run_state *run, const char *folder, osp_error *err
     return done;
 }
 
-static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error *error) {
+static bool is_own_name(const char *name) {
+    for (int file = 0; file < FILE_COUNT; file++)
+        if (!strcmp(name, file_names[file]))
+            return true;
+    return !strcmp(name, CHECKSUM_FILE) || !strcmp(name, CHECKSUM_FILE ".partial") ||
+           !strcmp(name, RUN_STATE_FILE ".partial");
+}
+
+bool checkpoint_find_stranger(const char *folder, path_text *stranger, osp_error *error) {
+    *stranger->text = 0;
+    if (!path_exists(folder))
+        return true;
+    if (!path_is_folder(folder)) {
+        *stranger = path_format("%s", folder);
+        return path_check(folder, error);
+    }
     buffer names = {0};
-    bool allowed = !path_exists(folder) || folder_list(folder, &names, error);
+    bool listed = folder_list(folder, &names, error);
     FOR_EACH_NAME(name, &names) {
-        bool ours = !strcmp(name, CHECKSUM_FILE);
-        for (int file = 0; file < FILE_COUNT; file++)
-            ours = ours || !strcmp(name, file_names[file]);
-        if (allowed && !ours)
-            allowed = FAIL(error, otherwise,
-                           "%s holds %s, which is no part of an Overspill checkpoint; choose "
-                           "another folder",
-                           folder, name);
+        path_text path = path_join(folder, name);
+        if (!*stranger->text && (!is_own_name(name) || path_is_folder(path.text)))
+            *stranger = path;
     }
     buffer_free(&names);
-    return allowed;
+    return listed;
+}
+
+static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error *error) {
+    path_text stranger;
+    return checkpoint_find_stranger(folder, &stranger, error) &&
+           (!*stranger.text ||
+            FAIL(error, otherwise,
+                 "%s is no part of an Overspill checkpoint; choose another folder", stranger.text));
 }
 
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error) {
-    path_text staged = path_format("%s.partial", folder);
+    path_text staged = path_with_suffix(folder, CHECKPOINT_STAGED);
     if (!has_files(run))
         return write_files(run, staged.text, error);
-    if (!holds_only_ours(folder, OSP_ERROR_USAGE, error) || !path_remove(staged.text, error) ||
+    if (!holds_only_ours(folder, OSP_ERROR_USAGE, error) ||
+        !holds_only_ours(path_with_suffix(folder, CHECKPOINT_ASIDE).text, OSP_ERROR_USAGE, error) ||
+        !holds_only_ours(staged.text, OSP_ERROR_USAGE, error) || !path_remove(staged.text, error) ||
         !disk_require(staged.text, checkpoint_bytes(run->model), "a checkpoint", error))
         return false;
     if (folder_make(staged.text, error) && write_files(run, staged.text, error) &&
@@ -254,14 +284,13 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error) 
     return listed;
 }
 
-bool checkpoint_origin(const run_state *run, const char *folder, run_origin *origin,
-                       osp_error *error) {
-    json_object *state = NULL;
-    bool read =
-        verify_files(run, folder, FILE_STATE, error) && run_state_read(folder, &state, error);
-    *origin = run_state_origin(state);
-    json_object_put(state);
-    return read || error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
+bool checkpoint_read_state(const run_state *run, const char *folder, json_object **state,
+                           osp_error *error) {
+    *state = NULL;
+    if (!path_is_folder(folder))
+        return path_check(folder, error);
+    return (verify_files(run, folder, FILE_STATE, error) && run_state_read(folder, state, error)) ||
+           error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
 }
 
 bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *tokens,

@@ -15,9 +15,13 @@ typedef struct {
     uint64_t data_hash; // 0 where the caller brings each batch
     io_queue *queue;
     int64_t buffer_bytes;
+    json_object *config;   // the model's
+    uint64_t weights_hash; // of the weights that a whole run began with; else 0
 } run_state;
 
 int64_t checkpoint_bytes(const model *trained);
+// Fails if `ulimit -f` would not let it be saved.
+bool checkpoint_check_size(const model *trained, const char *folder, osp_error *error);
 // Replaces a checkpoint that is already there, but no other folder that holds something.
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error);
 // Fails with OSP_ERROR_INPUT, naming the file, if any byte differs from what was saved; and with
@@ -34,23 +38,34 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error);
 // Of a verified checkpoint. One of another recipe, model or data is refused with nothing changed.
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error);
 
-typedef struct {
-    int64_t began_at;
-    int64_t step_rows, rank_rows; // of a step; and what the flags asked for on each rank
-} run_origin;
-
-// Zero where it does not say, or is damaged.
-bool checkpoint_origin(const run_state *run, const char *folder, run_origin *origin,
-                       osp_error *error);
+// Gives NULL if state.json is missing, or does not match its checksum.
+bool checkpoint_read_state(const run_state *run, const char *folder, json_object **state,
+                           osp_error *error);
+// Gives the path of something there that no checkpoint holds, or an empty one.
+bool checkpoint_find_stranger(const char *folder, path_text *stranger, osp_error *error);
 
 // ---- The checkpoints in a run's output folder
 
+#define CHECKPOINT_STAGED ".partial"
+#define CHECKPOINT_ASIDE ".replaced"
+
 path_text checkpoint_path(const char *output, int64_t step);
+// The step in a name such as "checkpoint-12", which may end in one of those two; or 0.
+int64_t checkpoint_step_in(const char *name);
 // The latest step before `before` that has one, or 0.
 bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_error *error);
-// Keeps the newest `limit` up to `step`, or all if that is 0, and removes half-written ones.
-// The steps in `damaged` do not count; `step` has just been saved, and is struck from them.
-bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      buffer *damaged, osp_error *error);
 // Puts back a checkpoint that was being replaced when the process died.
 bool checkpoint_recover(const io_calls *calls, const char *folder, osp_error *error);
+
+// A run lists its own checkpoints in a buffer of these, by rising step. It removes no others.
+typedef struct {
+    int64_t step;
+    bool damaged;
+} own_checkpoint;
+
+// Adds it, or changes its mark.
+void checkpoint_note_own(buffer *own, int64_t step, bool damaged);
+// Keeps the newest `limit` whole ones up to `step`, or all if that is 0; and any that holds more
+// than was saved.
+bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
+                      buffer *own, osp_error *error);

@@ -2,7 +2,6 @@
 #include "base/sizes.h"
 #include "train/checkpoint.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 #define PREFIX "checkpoint-"
@@ -11,17 +10,17 @@ path_text checkpoint_path(const char *output, int64_t step) {
     return path_format("%s/" PREFIX "%lld", output, (long long)step);
 }
 
-// The step in a name such as "checkpoint-12" followed by `suffix`, or 0.
-static int64_t step_in(const char *name, const char *suffix) {
-    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 || !isdigit((unsigned char)name[strlen(PREFIX)]))
+int64_t checkpoint_step_in(const char *name) {
+    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0 || !strspn(name + strlen(PREFIX), "123456789"))
         return 0;
     char *end;
     int64_t step = strtoll(name + strlen(PREFIX), &end, 10);
-    return strcmp(end, suffix) ? 0 : step;
+    bool known = !*end || !strcmp(end, CHECKPOINT_STAGED) || !strcmp(end, CHECKPOINT_ASIDE);
+    return known && step < INT64_MAX ? step : 0;
 }
 
 bool checkpoint_recover(const io_calls *calls, const char *folder, osp_error *error) {
-    path_text aside = path_format("%s.replaced", folder);
+    path_text aside = path_with_suffix(folder, CHECKPOINT_ASIDE);
     return path_exists(folder) || !path_exists(aside.text) ||
            path_rename(calls, aside.text, folder, error);
 }
@@ -31,44 +30,64 @@ bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_er
     bool done = !path_exists(output) || folder_list(output, &names, error);
     *step = 0;
     FOR_EACH_NAME(name, &names) {
-        int64_t found = max64(step_in(name, ""), step_in(name, ".replaced"));
-        if (found < before)
+        int64_t found = checkpoint_step_in(name);
+        if (found < before && !path_has_suffix(name, CHECKPOINT_STAGED))
             *step = max64(*step, found);
     }
     buffer_free(&names);
     return done;
 }
 
-static int64_t *find_step(const buffer *steps, int64_t step) {
-    for (int64_t i = 0; i < BUFFER_COUNT(steps, int64_t); i++)
-        if (BUFFER_ITEMS(steps, int64_t)[i] == step)
-            return &BUFFER_ITEMS(steps, int64_t)[i];
+static own_checkpoint *find_own(const buffer *own, int64_t step) {
+    for (int64_t i = 0; i < BUFFER_COUNT(own, own_checkpoint); i++)
+        if (BUFFER_ITEMS(own, own_checkpoint)[i].step == step)
+            return &BUFFER_ITEMS(own, own_checkpoint)[i];
     return NULL;
 }
 
-bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      buffer *damaged, osp_error *error) {
-    int64_t oldest_kept = limit ? step : 0, *replaced = find_step(damaged, step);
-    if (replaced)
-        *replaced = -1;
-    for (int64_t kept = 1; kept < limit && oldest_kept; kept += !find_step(damaged, oldest_kept))
-        if (!checkpoint_latest(output, oldest_kept, &oldest_kept, error))
-            return false;
-    buffer names = {0};
-    bool done = folder_list(output, &names, error);
-    FOR_EACH_NAME(name, &names) {
-        path_text path = path_join(output, name), doomed = path_format("%s.partial", path.text);
-        int64_t whole = step_in(name, ""), aside = step_in(name, ".replaced");
-        // Renamed first, so that no half-removed checkpoint ever bears a whole one's name.
-        if (whole && whole < oldest_kept)
-            done = done && path_remove(doomed.text, error) &&
-                   path_rename(calls, path.text, doomed.text, error) &&
-                   folder_sync(calls, output, error) && path_remove(doomed.text, error);
-        else if (step_in(name, ".partial") ||
-                 (aside &&
-                  (aside < oldest_kept || path_is_folder(checkpoint_path(output, aside).text))))
-            done = done && path_remove(path.text, error);
+static int compare_steps(const void *one, const void *other) {
+    int64_t first = ((const own_checkpoint *)one)->step,
+            second = ((const own_checkpoint *)other)->step;
+    return (first > second) - (first < second);
+}
+
+void checkpoint_note_own(buffer *own, int64_t step, bool damaged) {
+    own_checkpoint *known = find_own(own, step);
+    if (known) {
+        known->damaged = damaged;
+        return;
     }
-    buffer_free(&names);
-    return done;
+    BUFFER_PUSH(own, own_checkpoint, {step, damaged});
+    if (!own->failed)
+        qsort(own->data, own->size / sizeof *known, sizeof *known, compare_steps);
+}
+
+// Renamed first, so that no half-removed checkpoint ever bears a whole one's name.
+static bool discard(const io_calls *calls, const char *output, int64_t step, osp_error *error) {
+    path_text path = checkpoint_path(output, step), stranger;
+    path_text doomed = path_with_suffix(path.text, CHECKPOINT_STAGED);
+    if (!checkpoint_find_stranger(path.text, &stranger, error) || !path_check(doomed.text, error))
+        return false;
+    if (*stranger.text || path_is_link(path.text) || !path_exists(path.text) ||
+        path_exists(doomed.text))
+        return true;
+    return path_rename(calls, path.text, doomed.text, error) && folder_sync(calls, output, error) &&
+           path_remove(doomed.text, error);
+}
+
+bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
+                      buffer *own, osp_error *error) {
+    own_checkpoint *all = BUFFER_ITEMS(own, own_checkpoint);
+    int64_t older = limit ? BUFFER_COUNT(own, own_checkpoint) : 0;
+    for (int64_t kept = 0; older && kept < limit; older--)
+        kept += all[older - 1].step <= step && !all[older - 1].damaged;
+    for (int64_t i = 0; i < older; i++)
+        if (!discard(calls, output, all[i].step, error))
+            return false;
+    if (!older)
+        return true;
+    size_t bytes = own->size - (size_t)older * sizeof *all;
+    memmove(all, all + older, bytes);
+    buffer_truncate(own, bytes);
+    return true;
 }

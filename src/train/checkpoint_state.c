@@ -4,24 +4,22 @@
 #include "base/sizes.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 
 bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_error *error) {
     const trainer *state = run->trainer;
-    json_object *recipe_json = recipe_to_json(&state->recipe);
     buffer_format(text,
                   "{\"format\": %d,\n \"steps\": %" PRId64 ",\n \"updates\": %" PRId64
                   ",\n \"skipped_in_a_row\": %" PRId64 ",\n \"loss_scale\": %s,\n"
                   " \"hysteresis_left\": %" PRId64 ",\n \"clean_steps\": %" PRId64 ",\n"
-                  " \"data\": \"%016" PRIx64 "\",\n \"frozen_weights\": \"%016" PRIx64 "\",\n"
-                  " \"began_at\": %" PRId64 ",\n \"rank_batch_size\": %" PRId64 ",\n \"recipe\": ",
+                  " \"frozen_weights\": \"%016" PRIx64 "\",\n",
                   CHECKPOINT_FORMAT, state->steps, state->updates, state->skipped_in_a_row,
                   decimal_format(state->scale.scale).text, state->scale.hysteresis_left,
-                  state->scale.clean_steps, run->data_hash, frozen, state->began_at,
-                  recipe_rank_rows(&state->recipe));
-    json_append(text, recipe_json, JSON_C_TO_STRING_SPACED);
+                  state->scale.clean_steps, frozen);
+    for (int i = 0; i < state->ends.count; i++)
+        buffer_format(text, "%s%d%s", i ? ", " : " \"end_tokens\": [", (int)state->ends.ids[i],
+                      i + 1 < state->ends.count ? "" : "],\n");
+    run_identity_format(run, text);
     buffer_append_text(text, "}\n");
-    json_object_put(recipe_json);
     return buffer_check(text, error);
 }
 
@@ -31,18 +29,6 @@ bool run_state_read(const char *folder, json_object **state, osp_error *error) {
 
 static int64_t integer_in(json_object *state, const char *key) {
     return json_object_get_int64(json_object_object_get(state, key));
-}
-
-run_origin run_state_origin(json_object *state) {
-    int64_t step_rows = integer_in(json_object_object_get(state, "recipe"), "train_batch_size");
-    int64_t rank_rows = integer_in(state, "rank_batch_size");
-    return (run_origin){integer_in(state, "began_at"), step_rows,
-                        rank_rows ? rank_rows : step_rows};
-}
-
-static bool agrees_on(json_object *state, const char *key, uint64_t hash) {
-    const char *text = json_object_get_string(json_object_object_get(state, key));
-    return !text || strtoull(text, NULL, 16) == hash;
 }
 
 static double loss_scale_in(json_object *state) {
@@ -64,7 +50,8 @@ bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
     bool by_epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs")) > 0;
     how->total_steps =
         by_epochs && !how->max_steps ? max64(integer_in(saved, "max_steps"), 0) : how->max_steps;
-    recipe_keep_batch(how, run_state_origin(state).rank_rows, run_state_origin(state).step_rows);
+    run_origin origin = run_identity_origin(state);
+    recipe_keep_batch(how, origin.rank_rows, origin.step_rows);
     bool same = check_format(state, error) &&
                 schedule_settle(&how->schedule, how->total_steps, error) &&
                 recipe_check_unchanged(how, saved, error);
@@ -92,31 +79,37 @@ bool run_state_check_same_run(const run_state *run, json_object *state, uint64_t
                     RUN_STATE_FILE " needs 0 <= updates <= steps, and a loss_scale above 0");
     if (!counters_can_go_on(state))
         return FAIL(error, OSP_ERROR_INPUT, RUN_STATE_FILE " has a count past 2^62");
-    if (run->data_hash && !agrees_on(state, "data", run->data_hash))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "the training data has changed since it was saved: its rows, their order, or "
-                    "their tokens (see the tokenizer, the chat template and --max-length)");
-    if (!recipe_check_unchanged(&run->trainer->recipe, json_object_object_get(state, "recipe"),
-                                error))
-        return false;
-    return agrees_on(state, "frozen_weights", frozen) ||
-           FAIL(error, OSP_ERROR_INPUT, "it was trained on top of another model's weights");
+    return run_identity_check(run, state, error) && (hash_agrees(state, "frozen_weights", frozen) ||
+                                                     FAIL(error, OSP_ERROR_INPUT, OTHER_WEIGHTS));
+}
+
+static end_tokens end_tokens_in(json_object *state) {
+    json_object *list = json_object_object_get(state, "end_tokens");
+    end_tokens ends = {0};
+    size_t count = json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
+    for (size_t i = 0; i < count && i < EOS_ID_LIMIT; i++)
+        ends.ids[ends.count++] = json_object_get_int(json_object_array_get_idx(list, i));
+    return ends;
 }
 
 bool run_state_restore(const run_state *run, json_object *state, osp_error *error) {
     struct {
         int64_t steps, updates, skipped_in_a_row;
         loss_scale scale;
+        end_tokens ends;
     } saved = {integer_in(state, "steps"),
                integer_in(state, "updates"),
                integer_in(state, "skipped_in_a_row"),
                {loss_scale_in(state), integer_in(state, "hysteresis_left"),
-                integer_in(state, "clean_steps")}};
+                integer_in(state, "clean_steps")},
+               end_tokens_in(state)};
     if (!comm_share(run->model->comm, "a checkpoint's step", &saved, sizeof saved, error))
         return false;
     run->trainer->steps = saved.steps;
     run->trainer->updates = saved.updates;
     run->trainer->skipped_in_a_row = saved.skipped_in_a_row;
     run->trainer->scale = saved.scale;
+    if (saved.ends.count)
+        run->trainer->ends = saved.ends;
     return true;
 }

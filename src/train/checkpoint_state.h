@@ -2,13 +2,12 @@
 // `frozen` is a hash of the weights that the checkpoint leaves out.
 #pragma once
 
-#include "train/checkpoint.h"
+#include "train/run_identity.h"
 
 #define RUN_STATE_FILE "state.json"
 
 bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_error *error);
 bool run_state_read(const char *folder, json_object **state, osp_error *error);
-run_origin run_state_origin(json_object *state);
 bool run_state_check_same_run(const run_state *run, json_object *state, uint64_t frozen,
                               osp_error *error);
 // Sets the step and the loss scale on all ranks. Only rank 0 has `state`.

@@ -14,20 +14,30 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { ROW_BYTES = 512, REDRAW_SECONDS = 3 };
+enum { REDRAW_SECONDS = 3 };
 
 typedef struct {
     path_text path;
     int descriptor; // -1 until the first row
     int64_t bytes;  // of whole rows
+    bool existed;   // when the log was opened
+    bool shunned;   // since something else has written there
 } row_file;
 
 struct train_log {
     row_file steps, evals;
-    path_text chart_path, draft_path;
+    path_text folder, chart_path, draft_path;
+    const osp_observer *observer;
+    bool chart_shunned;
     double drawn_at_seconds;
     chart chart;
 };
+
+static bool shun(const train_log *self, const char *path, bool *shunned) {
+    if (!*shunned)
+        notify(self->observer, "Something else has written %s, so the run leaves it alone", path);
+    return *shunned = true;
+}
 
 static bool write_all(int descriptor, const char *data, size_t bytes) {
     while (bytes) {
@@ -40,9 +50,17 @@ static bool write_all(int descriptor, const char *data, size_t bytes) {
     return true;
 }
 
-static bool append_row(row_file *file, const char *row, osp_error *error) {
-    if (file->descriptor < 0)
-        file->descriptor = open(file->path.text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+static bool append_row(const train_log *self, row_file *file, const char *row, osp_error *error) {
+    if (file->descriptor < 0 && !file->shunned)
+        file->descriptor =
+            open(file->path.text,
+                 O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (file->existed ? O_NOFOLLOW : O_EXCL),
+                 0666);
+    struct stat status;
+    if (file->shunned ||
+        (file->descriptor < 0 ? errno == EEXIST || errno == ELOOP
+                              : !fstat(file->descriptor, &status) && status.st_size != file->bytes))
+        return shun(self, file->path.text, &file->shunned);
     if (file->descriptor >= 0 && write_all(file->descriptor, row, strlen(row))) {
         file->bytes += (int64_t)strlen(row);
         return true;
@@ -66,6 +84,15 @@ static bool replace_chart(const train_log *self, const buffer *svg, osp_error *e
 }
 
 static bool draw(train_log *self, bool durably, osp_error *error) {
+    log_content there, draft;
+    if (!train_log_inspect(self->folder.text, LOG_CHART_FILE, &there, error) ||
+        !train_log_inspect(self->folder.text, LOG_DRAFT_FILE, &draft, error))
+        return false;
+    self->drawn_at_seconds = monotonic_seconds();
+    if (there == LOG_FOREIGN)
+        return shun(self, self->chart_path.text, &self->chart_shunned);
+    if (draft == LOG_FOREIGN)
+        return shun(self, self->draft_path.text, &self->chart_shunned);
     buffer svg = {0};
     chart_write_svg(&self->chart, &svg);
     bool ok =
@@ -73,7 +100,6 @@ static bool draw(train_log *self, bool durably, osp_error *error) {
         (durably ? file_write(&io_system_calls, self->chart_path.text, svg.data, svg.size, error)
                  : replace_chart(self, &svg, error));
     buffer_free(&svg);
-    self->drawn_at_seconds = monotonic_seconds();
     return ok;
 }
 
@@ -105,11 +131,19 @@ static bool recall_row(train_log *self, const row_file *file, const char *line, 
     return kept;
 }
 
-static bool cut_back(train_log *self, row_file *file, int64_t last_step, osp_error *error) {
+static bool cut_back(train_log *self, row_file *file, const char *name, int64_t last_step,
+                     osp_error *error) {
+    log_content content;
+    file->path = path_join(self->folder.text, name);
+    if (!train_log_inspect(self->folder.text, name, &content, error))
+        return false;
+    if (content == LOG_FOREIGN)
+        return true;
     FILE *stream = fopen(file->path.text, "r+e");
+    file->existed = stream;
     if (!stream)
         return errno == ENOENT || FAIL_SYSTEM(error, "cannot open %s", file->path.text);
-    char line[ROW_BYTES];
+    char line[LOG_ROW_BYTES];
     osp_error unreadable = {0};
     while (fgets(line, sizeof line, stream) && recall_row(self, file, line, last_step, &unreadable))
         file->bytes += (int64_t)strlen(line);
@@ -121,19 +155,21 @@ static bool cut_back(train_log *self, row_file *file, int64_t last_step, osp_err
     return ok;
 }
 
-train_log *train_log_open(const char *folder, int64_t resumed_step, osp_error *error) {
+train_log *train_log_open(const char *folder, int64_t resumed_step, const osp_observer *observer,
+                          osp_error *error) {
     train_log *self = calloc(1, sizeof *self);
     if (!self) {
         (void)FAIL_MEMORY(error);
         return NULL;
     }
-    self->steps = (row_file){.path = path_join(folder, "log.jsonl"), .descriptor = -1};
-    self->evals = (row_file){.path = path_join(folder, "eval.jsonl"), .descriptor = -1};
-    self->chart_path = path_join(folder, "loss.svg");
-    self->draft_path = path_join(folder, "loss.svg.partial");
+    self->steps.descriptor = self->evals.descriptor = -1;
+    self->folder = path_format("%s", folder);
+    self->chart_path = path_join(folder, LOG_CHART_FILE);
+    self->draft_path = path_join(folder, LOG_DRAFT_FILE);
+    self->observer = observer;
     self->drawn_at_seconds = -INFINITY;
-    if (cut_back(self, &self->steps, resumed_step, error) &&
-        cut_back(self, &self->evals, resumed_step, error))
+    if (cut_back(self, &self->steps, LOG_STEPS_FILE, resumed_step, error) &&
+        cut_back(self, &self->evals, LOG_SCORES_FILE, resumed_step, error))
         return self;
     train_log_close(self);
     return NULL;
@@ -154,7 +190,7 @@ static decimal_text number(double value) {
 }
 
 bool train_log_step(train_log *self, const osp_step *step, osp_error *error) {
-    char row[ROW_BYTES];
+    char row[LOG_ROW_BYTES];
     snprintf(row, sizeof row,
              "{\"step\": %" PRId64 ", \"loss\": %s, \"grad_norm\": %s, \"learning_rate\": %s, "
              "\"tokens\": %" PRId64 ", \"seconds\": %s%s}\n",
@@ -164,16 +200,16 @@ bool train_log_step(train_log *self, const osp_step *step, osp_error *error) {
              step->skipped ? ", \"skipped\": true" : "");
     chart_add(&self->chart, &self->chart.loss, step->step, step->loss);
     chart_add(&self->chart, &self->chart.learning_rate, step->step, step->learning_rate);
-    return append_row(&self->steps, row, error) && draw_if_due(self, error);
+    return append_row(self, &self->steps, row, error) && draw_if_due(self, error);
 }
 
 bool train_log_eval(train_log *self, int64_t step, const osp_score *score, osp_error *error) {
-    char row[ROW_BYTES];
+    char row[LOG_ROW_BYTES];
     snprintf(row, sizeof row,
              "{\"step\": %" PRId64 ", \"loss\": %s, \"perplexity\": %s, \"tokens\": %" PRId64 "}\n",
              step, number(score->loss).text, number(score->perplexity).text, score->tokens);
     chart_add(&self->chart, &self->chart.eval_loss, step, score->loss);
-    return append_row(&self->evals, row, error) && draw_if_due(self, error);
+    return append_row(self, &self->evals, row, error) && draw_if_due(self, error);
 }
 
 static bool sync_rows(const row_file *file, osp_error *error) {
@@ -183,6 +219,5 @@ static bool sync_rows(const row_file *file, osp_error *error) {
 
 bool train_log_sync(train_log *self, osp_error *error) {
     return sync_rows(&self->steps, error) && sync_rows(&self->evals, error) &&
-           draw(self, true, error) &&
-           folder_sync(&io_system_calls, path_parent(self->chart_path.text).text, error);
+           draw(self, true, error) && folder_sync(&io_system_calls, self->folder.text, error);
 }

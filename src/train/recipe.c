@@ -113,9 +113,9 @@ bool recipe_check_unchanged(const recipe *self, json_object *saved, osp_error *e
             buffer_format(&changes, "%s%s was %s and is now %s", changes.size ? "; " : "", key,
                           json_object_to_json_string(before), json_object_to_json_string(now));
     }
-    bool ok = buffer_check(&changes, error) &&
-              (!changes.size || FAIL(error, OSP_ERROR_INPUT,
-                                     "the recipe differs from the checkpoint's: %s", changes.data));
+    bool ok =
+        buffer_check(&changes, error) &&
+        (!changes.size || FAIL(error, OSP_ERROR_INPUT, "the recipe differs: %s", changes.data));
     buffer_free(&changes);
     json_object_put(current);
     return ok;

@@ -3,12 +3,18 @@
 
 #include "train/batch.h"
 
+// What training has taught the model to stop with.
+typedef struct {
+    int32_t count, ids[EOS_ID_LIMIT];
+} end_tokens;
+
 typedef struct {
     recipe recipe;
     int64_t steps;   // taken, skipped ones included
     int64_t updates; // applied
     int64_t skipped_in_a_row;
     loss_scale scale;
+    end_tokens ends;
     int64_t began_at;         // in seconds since 1970
     int64_t step_state_bytes; // of weights and optimizer state that the latest step moved
     int64_t step_sent_bytes;  // to other ranks

@@ -53,8 +53,12 @@ static bool export(const weights *index, char **words, osp_error *error) {
     tensor_form *forms = calloc((size_t)count + 1, sizeof *forms);
     for (int i = 0; i < count; i++)
         forms[i] = weights_at(index, i)->form;
+    json_object *config = NULL;
+    export_sources *sources = model_folder_read_config(words[0], &config, error)
+                                  ? export_sources_open(words[0], words[0], words[0], config, error)
+                                  : NULL;
     export_request request = {words[1],
-                              words[0],
+                              sources,
                               forms,
                               count,
                               (dtype)forms[0].type,
@@ -62,7 +66,7 @@ static bool export(const weights *index, char **words, osp_error *error) {
                               8 * MIB,
                               .shard_bytes = number(words[2])};
     io_queue *queue = io_open(&io_system_calls, NULL, error);
-    exporter *output = queue ? export_begin(queue, &request, error) : NULL;
+    exporter *output = queue && sources ? export_begin(queue, &request, error) : NULL;
     bool ok = output;
     for (int i = 0; ok && i < count; i++) {
         const stored_tensor *tensor = weights_at(index, i);
@@ -70,6 +74,8 @@ static bool export(const weights *index, char **words, osp_error *error) {
     }
     ok = ok && export_commit(output, error);
     export_close(output);
+    export_sources_close(sources);
+    json_object_put(config);
     io_close(queue);
     json_object_put(request.adapter_config);
     free(forms);

@@ -91,6 +91,10 @@ static const job training = {
 static const job resuming = {
     "resume", RECIPE "deepspeed=offload.json", fit, &training, "config.json", "model.safetensors",
     true};
+static const job finishing = {"finished",    RECIPE "deepspeed=resident.json",
+                              fit,           &training,
+                              "config.json", "model.safetensors",
+                              true};
 static const job saving = {"save",
                            "lora-rank=2 lora-target-modules=q_proj quantize=int8",
                            step_and_save,
@@ -100,7 +104,7 @@ static const job saving = {"save",
                            false};
 static const job generating = {
     .name = "generate", .options = "max-new-tokens=3 deepspeed=offload.json", .run = generate};
-const job *const all_jobs[] = {&training, &resuming, &saving, &generating, NULL};
+const job *const all_jobs[] = {&training, &resuming, &finishing, &saving, &generating, NULL};
 
 static void hear(void *context, const char *text) {
     static const char saved[] = "Saved " OUT "/checkpoint-";
@@ -141,6 +145,8 @@ void baseline_measure(baseline *self, const job *of) {
     OK(path_remove("work", &error) && folder_make("work", &error));
     if (of->after)
         self->told_at_start.saved_step = run_cleanly(of->after).told.saved_step;
+    if (of == &resuming) // then the run does not know that it is done, and exports over the first
+        OK(path_remove(OUT "/overspill_record.json", &error));
     snapshot_take(&self->start, "work");
     self->output_hash = run_cleanly(of).output_hash;
     snapshot_take(&self->end, "work");
@@ -231,8 +237,10 @@ const char *check_finishes(baseline *clean, const snapshot *left) {
     job_run(clean->of, NULL, &result);
     if (!result.told.done)
         return result.error.message;
-    if (clean->of->logs) // it stays for good if the run ended between the last save and pruning
-        OK(path_remove(OUT "/checkpoint-1", &error));
+    // The first stays for good if the run ended between the last save and pruning, and the third
+    // if the export failed.
+    if (clean->of->logs)
+        OK(path_remove(OUT "/checkpoint-1", &error) && path_remove(OUT "/checkpoint-3", &error));
     snapshot_take(&end, "work");
     bool same = snapshot_hash(&end) == snapshot_hash(&clean->end) &&
                 result.output_hash == clean->output_hash;

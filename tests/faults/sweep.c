@@ -143,11 +143,34 @@ static const char *judge(baseline *clean, const trial *self, const outcome *resu
     return wrong || (done && tidy) ? wrong : check_finishes(clean, left);
 }
 
+// An export that was saved elsewhere must be whole. The rest is then judged without it.
+static const char *take_rescued(const baseline *clean, const osp_error *failure) {
+    static snapshot rescued;
+    const char *start = strstr(failure->message, " was saved in ");
+    if (!start)
+        return NULL;
+    start += strlen(" was saved in ");
+    path_text folder = path_format("%.*s", (int)strcspn(start, " "), start);
+    OK(path_rename(&io_system_calls, folder.text, "rescued", &error));
+    snapshot_take(&rescued, "rescued");
+    OK(path_remove("rescued", &error));
+    const buffer *ours = snapshot_find(&rescued, "rescued/%s", clean->of->weights_name);
+    const buffer *right = snapshot_find(&clean->end, OUT "/%s", clean->of->weights_name);
+    bool whole = ours && ours->size == right->size &&
+                 !memcmp(ours->data, right->data, ours->size) &&
+                 snapshot_find(&rescued, "rescued/%s", clean->of->config_name);
+    snapshot_clear(&rescued);
+    return whole ? NULL : "what was saved elsewhere is not the clean run's export";
+}
+
 static const char *run_trial(baseline *clean, trial *self, outcome *result) {
     static snapshot left;
     snapshot_restore(&clean->start);
     result->told = clean->told_at_start;
     const char *wrong = job_run(clean->of, &(tap){self, strike_file, strike_memory}, result);
+    const char *badly_rescued = result->told.done ? NULL : take_rescued(clean, &result->error);
+    if (badly_rescued)
+        return badly_rescued;
     snapshot_take(&left, "work");
     if (!wrong || (wrong == leaked_block && self->may_leak))
         wrong = judge(clean, self, result, &left);

@@ -32,16 +32,20 @@ static void assert_holds(const char *folder, const char *expected) {
 // Exports SCRATCH/source to SCRATCH/out.
 static bool run_export(const char *scratch, faults *plan, int64_t shard_bytes, osp_error *error) {
     path_text source = path_join(scratch, "source"), out = path_join(scratch, "out");
-    put_text(source.text, "config.json", "{}");
     put_text(source.text, "vocab.json", "{}");
     io_calls calls = faulty_calls(plan);
     io_queue *queue = io_open(&calls, NULL, error);
-    export_request request = {out.text, source.text, tensors, COUNT_OF(tensors),
+    json_object *config = json_object_new_object();
+    export_sources *sources =
+        export_sources_open(source.text, source.text, source.text, config, error);
+    export_request request = {out.text, sources, tensors, COUNT_OF(tensors),
                               .shard_bytes = shard_bytes};
     exporter *output = export_begin(queue, &request, error);
     bool ok =
         output && export_append(output, data, DATA_BYTES, error) && export_commit(output, error);
     export_close(output);
+    export_sources_close(sources);
+    json_object_put(config);
     io_close(queue);
     return ok;
 }

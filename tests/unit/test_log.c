@@ -25,7 +25,7 @@ static osp_step step_numbered(int64_t step) {
 
 static void run(const char *folder, int64_t resumed_step, int64_t last_step) {
     osp_error error;
-    train_log *log = train_log_open(folder, resumed_step, &error);
+    train_log *log = train_log_open(folder, resumed_step, NULL, &error);
     assert_non_null(log);
     for (int64_t number = resumed_step + 1; number <= last_step; number++) {
         osp_step step = step_numbered(number);
@@ -69,7 +69,7 @@ static void a_resumed_run_leaves_the_same_files(void **state) {
 static void half_a_row_is_taken_back(void **state) {
     osp_error error;
     run(*state, 0, 1);
-    train_log *log = train_log_open(*state, 1, &error);
+    train_log *log = train_log_open(*state, 1, NULL, &error);
     osp_step step = step_numbered(2);
     struct rlimit before;
     getrlimit(RLIMIT_FSIZE, &before);

@@ -1,51 +1,13 @@
-// A run's output folder: whether it may be used, going on from its checkpoints, and saving more.
+// A run's checkpoints: the room that they need, going on from them, and saving more.
 #include "base/decimal.h"
 #include "base/sizes.h"
 #include "engine/fit.h"
-#include "formats/export.h"
+#include "train/run_identity.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-
-static bool holds_a_run(const char *folder, bool *holds, osp_error *error) {
-    struct stat log;
-    int64_t step;
-    if (!checkpoint_latest(folder, INT64_MAX, &step, error))
-        return false;
-    *holds = step || path_exists(path_join(folder, "config.json").text) ||
-             path_exists(path_join(folder, ADAPTER_CONFIG_FILE).text) ||
-             (!stat(path_join(folder, "log.jsonl").text, &log) && log.st_size);
-    return true;
-}
-
-bool fit_check_folder(const fit *self, osp_error *error) {
-    const osp_engine *engine = self->engine;
-    bool holds;
-    if (!export_check_folder(self->folder, engine->folder.text, engine->adapter.rank, error) ||
-        !holds_a_run(self->folder, &holds, error))
-        return false;
-    if (*engine->options.adapter && path_is_same(self->folder, engine->options.adapter))
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "%s is the adapter to go on from; choose another --output-dir", self->folder);
-    return !holds || engine->options.resume ||
-           FAIL(error, OSP_ERROR_INPUT,
-                "%s holds an earlier run; go on with --resume, or choose another --output-dir",
-                self->folder);
-}
-
-bool fit_lock_folder(fit *self, osp_error *error) {
-    if (self->lock >= 0)
-        return true;
-    if (!folder_make(self->folder, error))
-        return false;
-    path_text log = path_join(self->folder, "log.jsonl");
-    if ((self->lock = open(log.text, O_WRONLY | O_CREAT | O_CLOEXEC, 0666)) < 0)
-        return FAIL_SYSTEM(error, "cannot open %s", log.text);
-    // A file system without locks fails otherwise, and is no reason not to train.
-    return !flock(self->lock, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK ||
-           FAIL(error, OSP_ERROR_INPUT, "another run is writing to %s", self->folder);
+run_state fit_run_state(const fit *self) {
+    run_state run = engine_run_state(self->engine, self->training.facts.content_hash);
+    run.weights_hash = self->weights_hash;
+    return run;
 }
 
 // 0 for never.
@@ -61,6 +23,9 @@ static int64_t checkpoints_expected(const fit *self) {
     const osp_engine *engine = self->engine;
     const osp_options *options = &engine->options;
     int64_t interval = steps_between_saves(self), steps = engine->trainer.recipe.total_steps;
+    int64_t own = BUFFER_COUNT(&self->own, own_checkpoint);
+    if (own && BUFFER_ITEMS(&self->own, own_checkpoint)[own - 1].step == steps)
+        return 0; // only the export is left to do
     int64_t count = interval ? (steps - 1) / interval : 0;
     if (options->save_strategy != SAVE_NO && options->save_minutes > 0)
         count = max64(count, (int64_t)fmin(engine->plan.seconds / 60 / options->save_minutes,
@@ -83,7 +48,7 @@ bool fit_check_disk(const fit *self, osp_error *error) {
     }
     bool shared = output.device == spill.device && engine->plan.disk_bytes;
     int64_t bytes =
-        engine_export_bytes(engine) + checkpoints * checkpoint_bytes(&engine->model) +
+        self->export.bytes + checkpoints * checkpoint_bytes(&engine->model) +
         (shared ? engine->disk_sharers * (engine->plan.disk_bytes - store_disk_bytes(engine->store))
                 : 0);
     char purpose[160];
@@ -93,17 +58,34 @@ bool fit_check_disk(const fit *self, osp_error *error) {
     return disk_require(self->folder, bytes, purpose, error);
 }
 
+bool fit_check_file_sizes(const fit *self, osp_error *error) {
+    return (!checkpoints_expected(self) ||
+            checkpoint_check_size(&self->engine->model,
+                                  path_join(self->folder, "checkpoint-*").text, error)) &&
+           file_check_size(self->folder, export_largest_file_bytes(&self->export.request), error);
+}
+
+// That of the newest checkpoint which tells, or else of the folder's record.
+static bool find_origin(const fit *self, run_origin *origin, osp_error *error) {
+    run_state run = fit_run_state(self);
+    for (int64_t step = INT64_MAX; step && !origin->step_rows;) {
+        json_object *saved = NULL;
+        if (!checkpoint_latest(self->folder, step, &step, error) ||
+            !(step ? checkpoint_read_state(&run, checkpoint_path(self->folder, step).text, &saved,
+                                           error)
+                   : export_record_read(self->folder, &saved, error)))
+            return false;
+        *origin = run_identity_origin(saved);
+        json_object_put(saved);
+    }
+    return true;
+}
+
 bool fit_recall_beginning(const fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
-    run_state run = engine_run_state(engine, 0);
     run_origin origin = {0};
-    for (int64_t step = INT64_MAX; engine->options.resume && step && !origin.step_rows;) {
-        if (!checkpoint_latest(self->folder, step, &step, error))
-            return false;
-        if (step &&
-            !checkpoint_origin(&run, checkpoint_path(self->folder, step).text, &origin, error))
-            return false;
-    }
+    if (engine->options.resume && !find_origin(self, &origin, error))
+        return false;
     if (!engine_load_text(engine, error))
         return false;
     engine->trainer.began_at = origin.began_at ? origin.began_at : time(NULL);
@@ -132,40 +114,29 @@ bool fit_check_leader_has_checkpoints(const fit *self, osp_error *error) {
     return true;
 }
 
-bool fit_clear_leftovers(fit *self, osp_error *error) {
-    return !path_exists(self->folder) ||
-           (fit_lock_folder(self, error) &&
-            checkpoint_prune(io_queue_calls(self->engine->io), self->folder, 0, 0, &self->damaged,
-                             error));
-}
-
 // The newest whole checkpoint's step, or 0. Those that would be kept beside the next one are
 // checked as well, since a damaged one must not take a whole one's place.
 static bool find_whole(fit *self, const run_state *run, int64_t *newest, osp_error *error) {
     osp_engine *engine = self->engine;
     int64_t whole = 0, wanted = max64(engine->options.save_total_limit - 1, 1);
-    for (int64_t step = INT64_MAX; whole < wanted;) {
-        if (!checkpoint_latest(self->folder, step, &step, error))
-            return false;
-        if (!step)
-            break;
-        path_text path = checkpoint_path(self->folder, step);
-        if (!checkpoint_recover(io_queue_calls(engine->io), path.text, error) ||
-            !checkpoint_verify(run, path.text, error)) {
+    for (int64_t i = BUFFER_COUNT(&self->own, own_checkpoint) - 1; i >= 0 && whole < wanted; i--) {
+        own_checkpoint *each = &BUFFER_ITEMS(&self->own, own_checkpoint)[i];
+        path_text path = checkpoint_path(self->folder, each->step);
+        if (!checkpoint_verify(run, path.text, error)) {
             if (error->status != OSP_ERROR_INPUT)
                 return false;
             notify(&engine->observer, "Passing over %s: %s", path.text, error->message);
-            BUFFER_PUSH(&self->damaged, int64_t, step);
+            each->damaged = true;
         } else if (!whole++) {
-            *newest = step;
+            *newest = each->step;
         }
     }
-    return buffer_check(&self->damaged, error);
+    return true;
 }
 
 bool fit_resume(fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
-    run_state run = engine_run_state(engine, self->training.facts.content_hash);
+    run_state run = fit_run_state(self);
     int64_t step = 0;
     if ((engine_leads(engine) && !find_whole(self, &run, &step, error)) ||
         !comm_share(engine->comm, "resuming", &step, sizeof step, error))
@@ -183,7 +154,7 @@ bool fit_resume(fit *self, osp_error *error) {
 
 static bool save(fit *self, osp_error *error) {
     osp_engine *engine = self->engine;
-    run_state run = engine_run_state(engine, self->training.facts.content_hash);
+    run_state run = fit_run_state(self);
     int64_t step = engine->trainer.steps;
     path_text path = checkpoint_path(self->folder, step);
     if (!model_flush(&engine->model, error)) // work that the next step is spared
@@ -197,9 +168,12 @@ static bool save(fit *self, osp_error *error) {
     notify(&engine->observer, "Saved %s: %s in %s s", path.text,
            size_format(checkpoint_bytes(&engine->model)).text,
            decimal_round(engine->checkpoint_seconds, 3).text);
-    return !engine_leads(engine) ||
+    if (!engine_leads(engine))
+        return true;
+    checkpoint_note_own(&self->own, step, false);
+    return buffer_check(&self->own, error) &&
            checkpoint_prune(io_queue_calls(engine->io), self->folder, step,
-                            engine->options.save_total_limit, &self->damaged, error);
+                            engine->options.save_total_limit, &self->own, error);
 }
 
 bool fit_save_if_due(fit *self, osp_error *error) {

@@ -1,0 +1,59 @@
+// One export from an engine: what it holds, and what it may replace in its folder.
+#pragma once
+
+#include "engine/engine.h"
+#include "formats/export.h"
+
+typedef enum { EXPORT_OF_RUN, EXPORT_OF_MERGE, EXPORT_ON_REQUEST, EXPORT_KINDS } export_kind;
+
+typedef struct {
+    parameter *source;
+    adapter_name name; // only in an adapter
+} exported_tensor;
+
+// It points into itself, so it must not be copied.
+typedef struct {
+    osp_engine *engine;
+    export_kind kind;
+    export_request request;
+    buffer tensors, forms; // of exported_tensor and tensor_form, side by side
+    int64_t bytes;
+
+    const char *rows[2]; // files that the job reads besides the engine's; or NULL
+    json_object *found;  // the folder's record, or NULL
+    buffer replaceable;  // of file_stamp
+    buffer in_the_way;   // names
+} export_job;
+
+// ---- saving.c, for all ranks together
+
+// Close it even after a failure.
+bool export_job_open(export_job *self, osp_engine *engine, const char *folder, export_kind kind,
+                     osp_error *error);
+bool export_job_write(export_job *self, osp_error *error);
+void export_job_close(export_job *self);
+
+// ---- output_folder.c, for rank 0 alone
+
+// What shows a file in the folder to be the job's own.
+enum {
+    OWN_IF_UNCHANGED = 1, // the record lists it, with the checksum that it has
+    OWN_IF_LISTED = 2,    // the record lists it
+    OWN_IF_WRITTEN = 4,   // the export has a file of that name
+};
+
+bool export_job_begin_record(export_job *self, osp_error *error);
+// Fails if the folder is one that the job reads. Reads its record.
+bool export_job_look(export_job *self, osp_error *error);
+// Who wrote the record that was found; EXPORT_KINDS if there is none.
+export_kind export_job_found_kind(const export_job *self);
+// Who wrote the weights that are in the folder.
+bool export_job_find_writer(const export_job *self, weights_writer *writer, osp_error *error);
+// Fails if the file or folder of that name is, or holds, one of the job's inputs.
+bool export_job_spare_inputs(const export_job *self, const char *name, osp_error *error);
+// Sorts what the export would displace into `replaceable` and `in_the_way`.
+bool export_job_survey(export_job *self, int proofs, osp_error *error);
+// The path of the first file in the way, and the names of some more.
+path_text export_job_name_obstacles(const export_job *self);
+// All of the above, for an export that is a job by itself. Fails if anything is in the way.
+bool export_job_claim(export_job *self, osp_error *error);
