@@ -47,6 +47,10 @@ FORMS = {
     "text needed": ("deepseekv3", calling(CALL), calling(AS_TEXT)),
     "null needed": ("deepseek_r1_distill_training", calling(CALL), calling(AS_TEXT, content=None)),
     "dict and None printed": (PRINTS_ALL, calling(AS_TEXT, content=None), calling(AS_TEXT)),
+    "a null argument is no null content": (
+        "gemma4",
+        *[calling(call("forecast", town=None), content=None)] * 2,
+    ),
     "bare call": ("llama3_1", calling(CALL["function"]), calling(CALL)),
     "long integer": ("qwen2_5", calling(call("f", id=10**30)), calling(call("f", id=10**30))),
     "function_call field": (

@@ -81,6 +81,13 @@ def test_template_variables(tokenize, qwen, tokenizer):
     assert [row["input_ids"] for row in results] == [expected["input_ids"]] * 2
 
 
+def test_a_row_may_ask_to_be_continued(tokenize, qwen, tokenizer):
+    asked = {"continue_final_message": True}
+    messages = [QUESTION, says("assistant", chats.parts("N", "o."))]
+    [row] = tokenize(qwen, [{"messages": messages} | asked], mode="prompts").rows
+    assert row["input_ids"] == tokenizer.apply_chat_template([QUESTION, NO], **asked)["input_ids"]
+
+
 def test_masks_select_the_targets(tokenize, qwen):
     ids, first, second = [5, 6, 7, 8], [0, 1, 1, 1], [0, 0, 1, 0]
     rows = [

@@ -215,6 +215,9 @@ COSTLY = {
     "keys": {"unused": dict.fromkeys(range(90000), "")},
     "text": {"unused": "a" * 5 * MIB},
     "turns": {"messages": [says("user", "a"), says("assistant", "b")] * 2000},
+    "escapes": {
+        "messages": [says("function_call", {"name": "f", "arguments": {"a": "b\n" * 50000}})]
+    },
     "forms": {"messages": [says("user", chats.parts("a", "b")), says("assistant", "c")] * 1000},
     "tokens": {"prompt": "?" * 400_000, "completion": "a"},
 }
@@ -222,7 +225,9 @@ COSTLY = {
 
 @pytest.mark.memory
 @pytest.mark.parametrize("name", COSTLY)
-def test_a_costly_row_stays_within_its_minimum(tokenize, model, save, name):
+def test_a_costly_row_stays_within_its_minimum(tokenize, tmp_path, save, name):
+    model = tmp_path / "model"
+    chats.write_tokenizer(model, chats.TEMPLATES["qwen2_5"])
     path = save("rows.jsonl", json_lines([{"text": "a"} | COSTLY[name]] * 3))
     idle = tokenize(model, [{"text": "a"}]).peak_bytes
     least = facts(tokenize(model, path, max_length=10**6, memory=1000 * MIB))["minimum"]

@@ -58,7 +58,7 @@ static int drop_disguise(json_object *value, int flags, json_object *parent, con
     char *text =
         json_object_is_type(value, json_type_double) ? json_object_get_userdata(value) : NULL;
     size_t bytes = text ? strlen(text) : 0, exponent = zero_exponent_bytes(text, bytes);
-    if (exponent)
+    if (text && exponent)
         text[bytes - (exponent == strlen(disguise) ? exponent : 1)] = 0;
     return JSON_C_VISIT_RETURN_CONTINUE;
 }

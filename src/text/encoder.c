@@ -134,7 +134,8 @@ static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
 }
 
 static bool render_prompt(job *self, conversation *talk, rendered_chat *chat, osp_error *error) {
-    if (self->shared->continuing)
+    truth continues = value_as_switch(row_field(self->fields, "continue_final_message"));
+    if (continues == TRUTH_NEITHER ? self->shared->continuing : continues == TRUTH_TRUE)
         return fit_unfinished(chat, talk, error);
     while (talk->count && is_assistant(talk, talk->count - 1)) {
         conversation_drop_last(talk);

@@ -21,8 +21,11 @@ static bool find_list(const given *self, const char *name, json_object **list, o
         return false;
     size_t count = list_length(*list);
     return count == self->count ||
-           (strcmp(name, "labels") ? FAIL(error, OSP_ERROR_INPUT, "%s has %zu items for %zu input_ids", name, count, self->count)
-            : FAIL(error, OSP_ERROR_INPUT, "there are %zu labels for %zu input_ids", count, self->count));
+           (strcmp(name, "labels")
+                ? FAIL(error, OSP_ERROR_INPUT, "%s has %zu items for %zu input_ids", name, count,
+                       self->count)
+                : FAIL(error, OSP_ERROR_INPUT, "there are %zu labels for %zu input_ids", count,
+                       self->count));
 }
 
 static bool find_mask(const given *self, const char *name, json_object **mask, osp_error *error) {

@@ -29,7 +29,7 @@ static bool is_mark(const char *text, size_t bytes) {
 }
 
 static bool holds_mark(const jinja_output *sample, const char *bos, const char *text) {
-    const char *origins = buffer_text(&sample->origins), *written = buffer_text(&sample->text);
+    const char *origins = buffer_text(&sample->origins), *written = sample->text.data;
     // What precedes the first turn may be a default system prompt, which is no mark.
     const char *first = memchr(origins, ORIGIN_OUTSIDE, sample->origins.size);
     for (size_t at = first ? (size_t)(first - origins) : 0, end; at < sample->text.size; at = end) {

@@ -213,25 +213,19 @@ static bool has_unknown_role(const audit *self, json_object *message) {
                              json_object_get_string(row_field(message, "role")));
 }
 
-static int64_t count_nones(const jinja_output *whole) {
-    const char *text = buffer_text(&whole->text), *end = text + whole->text.size;
-    int64_t count = 0;
-    for (const char *at = text; (at = memmem(at, (size_t)(end - at), "None", 4)); at++)
-        count += whole->origins.data[at - text] == ORIGIN_TEMPLATE;
-    return count;
+static bool has_printed_none(const audit *self, json_object *message) {
+    return first_copy(self, message, 1);
 }
 
 static int64_t count_blemishes(const audit *self, const conversation *given) {
     const conversation *talk = &self->chat->talk;
     int64_t count = 0;
-    bool has_null = false;
     for (int64_t i = 0; i < talk->count; i++) {
         json_object *message = message_at(talk, i);
-        count += has_unknown_role(self, message) +
+        count += has_unknown_role(self, message) + has_printed_none(self, message) +
                  has_python_arguments(self, message, message_at(given, i));
-        has_null |= !row_field(message, "content") || !row_field(message_at(given, i), "content");
     }
-    return count + (has_null ? count_nones(&self->chat->whole) : 0);
+    return count;
 }
 
 // ---- The whole

@@ -238,7 +238,7 @@ static bool sum_up(tokenizing *self, osp_error *error) {
     if (empty->count)
         notify(self->source->observer,
                "%s: %" PRId64 " %s an empty completion, which is left out of training and "
-                              "evaluation (first at line %" PRId64 ")",
+               "evaluation (first at line %" PRId64 ")",
                self->name, empty->count, empty->count == 1 ? "row has" : "rows have",
                empty->first_line);
     if (!facts->rows && self->choice == ROWS_WITH_TARGETS && !self->source->may_be_empty) {

@@ -52,9 +52,10 @@ typedef struct {
     bool generation;
 } jinja_span;
 
-// A stretch of text that came from a string, a key or a number of the input.
+// A stretch of text that came from a string or a key of the input. A number counts as one byte at
+// its json_object, and a null content that was printed as one at that of its message.
 typedef struct {
-    const char *source; // within that string; a number counts as one byte at its json_object
+    const char *source; // within that string
     uint32_t source_bytes;
     uint32_t begin, end;
     uint8_t origin;

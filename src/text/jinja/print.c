@@ -53,7 +53,7 @@ static void write_number(run *self, value number, bool as_json) {
                                                : "Infinity");
     else
         write_float(self, number.real);
-    note_number(self, number, start);
+    note_source(self, number, start);
 }
 
 // ---- Escaped strings
@@ -167,11 +167,19 @@ static void write_container(run *self, value v) {
     run_leave(self);
 }
 
+static void write_none(run *self, value none) {
+    size_t start = self->text.size;
+    write_literal(self, "None");
+    note_source(self, none, start);
+}
+
 void write_value(run *self, value v) {
     if (v.kind == VALUE_STRING)
         write_string(self, v);
-    else if (v.kind == VALUE_NONE || v.kind == VALUE_BOOLEAN)
-        write_literal(self, v.kind == VALUE_NONE ? "None" : v.integer ? "True" : "False");
+    else if (v.kind == VALUE_NONE)
+        write_none(self, v);
+    else if (v.kind == VALUE_BOOLEAN)
+        write_literal(self, v.integer ? "True" : "False");
     else if (is_number(v))
         write_number(self, v, false);
     else if (v.kind == VALUE_LIST || v.kind == VALUE_TUPLE || v.kind == VALUE_DICT)

@@ -419,8 +419,11 @@ static value messages_value(run *owner, const jinja_input *input) {
     value *messages = take_values(owner, count);
     for (size_t i = 0; i < count; i++) {
         owner->steps_left += STEPS_PER_MESSAGE;
-        messages[i] = value_from_json(owner, json_object_array_get_idx(input->messages, i),
-                                      input->origins[i]);
+        json_object *message = json_object_array_get_idx(input->messages, i);
+        messages[i] = value_from_json(owner, message, input->origins[i]);
+        value *content = (value *)dict_find(owner, messages[i], literal("content"));
+        if (content && content->kind == VALUE_NONE)
+            content->source = message;
         messages[i].message_number = (int64_t)i + 1;
         value *role = (value *)dict_find(owner, messages[i], literal("role"));
         if (role) {

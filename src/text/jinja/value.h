@@ -44,7 +44,7 @@ struct value {
     };
     union {
         const struct trail *trail; // for a string that was put together, partly from the input
-        json_object *source;       // for a number of the input
+        json_object *source;       // for a number of the input, and a message's null content
         int64_t message_number;    // from 1, for a dict that is one of the messages
     };
 };
@@ -170,8 +170,8 @@ void write_literal(run *self, const char *text);
 void write_string(run *self, value string);
 // Bytes that stand for `original`, such as its escape, and so count as a copy of it.
 void write_instead(run *self, const char *text, size_t bytes, value original);
-// Says that the text since `start` spells this number.
-void note_number(run *self, value number, size_t start);
+// Says that the text since `start` spells this number, or none.
+void note_source(run *self, value v, size_t start);
 // Removes what was written since the text had `start` bytes, and returns it.
 value pop_string(run *self, size_t start);
 // Once the text is complete.

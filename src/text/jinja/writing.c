@@ -92,11 +92,10 @@ void write_instead(run *self, const char *text, size_t bytes, value original) {
     add_copy(self, copy, self->text.size - bytes);
 }
 
-void note_number(run *self, value number, size_t start) {
+void note_source(run *self, value v, size_t start) {
     uint32_t bytes = (uint32_t)(self->text.size - start);
-    if (number.source)
-        add_copy(self,
-                 (jinja_copy){(const char *)number.source, 1, 0, bytes, ORIGIN_TEMPLATE, true},
+    if (v.source)
+        add_copy(self, (jinja_copy){(const char *)v.source, 1, 0, bytes, ORIGIN_TEMPLATE, true},
                  start);
 }
 
