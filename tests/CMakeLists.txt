@@ -49,6 +49,12 @@ foreach(source ${drivers})
   target_link_libraries(drive_${name} PRIVATE internals)
 endforeach()
 
+# It lies beside the command, where the modules are looked for.
+add_executable(paced_overspill paced_clock.c $<TARGET_OBJECTS:command>)
+target_link_libraries(paced_overspill PRIVATE objects PkgConfig::COMMAND_LIBRARIES)
+target_link_options(paced_overspill PRIVATE LINKER:--wrap=scheduler_open,--wrap=model_extend)
+set_target_properties(paced_overspill PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)
 

@@ -163,6 +163,12 @@ def overspill(build):
 
 
 @pytest.fixture(scope="session")
+def paced(build, overspill):
+    """The command with the clock of paced_clock.c, by which draft tokens always pay."""
+    return Command(build / "paced_overspill", overspill.cache)
+
+
+@pytest.fixture(scope="session")
 def drive(build, overspill):
     """Runs tests/drivers/files.c."""
     return Command(build / "tests/drive_files", overspill.cache)

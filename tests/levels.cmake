@@ -32,7 +32,7 @@ if(AARCH64_CC AND AARCH64_QEMU)
   file(GLOB cpu_sources CONFIGURE_DEPENDS ${src}/backend/cpu/*.c)
   file(GLOB_RECURSE headers CONFIGURE_DEPENDS ${src}/backend/*.h ${src}/base/*.h ops/*.h)
   set(cross_sources ${checks} ${cpu_sources})
-  foreach(name arena decimal error observer pool sizes thread)
+  foreach(name arena decimal dtype error observer pool sizes thread)
     list(APPEND cross_sources ${src}/base/${name}.c)
   endforeach()
   add_custom_command(

@@ -177,8 +177,8 @@ def test_8_bit_moments(card, overspill):
 
 
 @pytest.mark.parametrize("extra", [0, 4 * MIB])
-def test_a_draft_shares_the_budget(card, overspill, extra):
-    folder = medium()
+def test_a_draft_shares_the_budget(card, overspill, paced, extra):
+    folder, card.overspill = medium(), paced
     flags = tight(card, folder, False, extra, draft="self")
     assert_same_text(card.generate(folder, **flags), card.generate(folder, overspill))
     assert card.report["right_guesses"] > 0

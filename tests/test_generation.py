@@ -1,4 +1,4 @@
-"""Batching, the KV cache, guessing and chat: faster ways to the same tokens."""
+"""Batching, the KV cache, speculation and chat: faster ways to the same tokens."""
 
 import json
 import os
@@ -19,7 +19,7 @@ SAMPLING = [{}, {"temperature": 0.6, "top_k": 4, "repetition_penalty": 1.1, "see
 
 
 @pytest.fixture
-def generate(overspill, tmp_path):
+def generate(paced, tmp_path):
     """Gives each row's results, and the report."""
 
     def run(folder, rows, status=0, **flags):
@@ -27,9 +27,7 @@ def generate(overspill, tmp_path):
         flags = {name: value for name, value in flags.items() if value is not False}
         path, report = models.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "report.json"
         report.unlink(missing_ok=True)
-        result = overspill(
-            "generate", folder, "--input", path, status=status, report=report, **flags
-        )
+        result = paced("generate", folder, "--input", path, status=status, report=report, **flags)
         outputs = [] if flags.get("dry_run") else result.rows
         return outputs, json.loads(report.read_text()) if status == 0 else result.stderr
 
@@ -43,7 +41,6 @@ def tightest(generate, folder, rows, **flags):
 @pytest.mark.parametrize("sampling", SAMPLING, ids=["greedy", "sampled"])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3-longrope"])
 def test_no_draft_changes_a_bit(generate, family, sampling):
-    """The weights stream, so that guesses pay."""
     folder, other = models.folder(family), models.folder("gpt2", n_positions=70)
     rows = models.rows([5, 37, 61])
     slow = sampling | {"deepspeed": json.dumps(on_disk(folder)), "batch_size": 2}

@@ -29,7 +29,7 @@ from overspill.torch.lightning import MappedCheckpointIO
 from overspill.torch.trainer import Trainer as MappedTrainer
 
 MIB = 1 << 20
-TIGHT = {"memory": "3MiB", "threads": 1}
+TIGHT = {"memory": "2816KiB", "threads": 1}
 
 
 @pytest.fixture(autouse=True)

@@ -98,7 +98,8 @@ def own_copies(folder, scratch, ranks):
     ],
 )
 def test_a_read_that_fails_within_a_pass(on, data, tmp_path, command, flags):
-    ranks = on(3, each=own_copies(models.folder("llama"), tmp_path, 3))
+    deep = models.folder("llama", num_hidden_layers=6)  # more tiles than slots, so reads go on
+    ranks = on(3, each=own_copies(deep, tmp_path, 3))
     config = json.dumps({"zero_optimization": {"offload_param": {"device": "nvme"}}})
     if command == "train":
         flags = flags | LONG_RUN | {"data": data, "output_dir": tmp_path / "out"}

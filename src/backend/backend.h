@@ -2,15 +2,15 @@
 //
 // Ops run in the order called and may return before they finish. Matrices and pointers are in the
 // back end's memory unless named `host`; only a back end reads or writes through them. Rows are
-// aligned to their element and no further. An operand has any type unless its op says f32;
-// arithmetic is in f32, and a result is rounded once, when it is stored. Ops allocate nothing.
+// aligned to their element and no further. A matrix has any floating-point type unless its op says
+// f32; arithmetic is in f32, and a result is rounded once, when it is stored. Ops allocate nothing.
 //
 // The order of every sum depends on the summed index alone: never on the other dimensions, on the
 // thread count, or on where a caller split the work in the ways that each op allows.
 #pragma once
 
 #include "base/error.h"
-#include "base/matrix.h"
+#include "base/weight_view.h"
 
 enum {
     ATTENTION_BLOCK = 64, // key positions
@@ -80,10 +80,11 @@ typedef struct {
     uint32_t salt; // of the random rounding of packed moments
 } adam_step;
 
-// An fp32 value: whole in `weight`; whole in an f32 `rest`, which the weight is rounded from; or in
-// halves, the bf16 weight (bits + 0x8000) >> 16 and the low 16 bits in the rest. NaN stays NaN.
+// An fp32 master weight. It is whole in `weight`, or in halves: the bf16 weight is
+// (bits + 0x8000) >> 16, and `low_half` has the low 16 bits. An f16 weight is no half of an fp32,
+// so beside one `low_half` is the whole f32 value, which the weight is rounded from. NaN stays NaN.
 typedef struct {
-    matrix weight, rest;
+    matrix weight, low_half;
 } master;
 
 typedef struct backend backend;
@@ -111,9 +112,10 @@ typedef struct {
 
     // c = a b, a b' or a' b. Elements of b are first rounded to a's type. The summed index may be
     // split at even places, with MATMUL_ACCUMULATE, and c anywhere, without changing a bit.
-    // A quantized b is split only between panels. On the CPU, a b' then rounds each block of a's
-    // rows to twice b's bits; a b needs an f32 c.
     void (*matmul)(backend *, matrix c, matrix a, matrix b, unsigned flags);
+    // c = a b or a b', for a weight of any stored type. With a quantized one c is f32, but for a b'
+    // in int8 or int4; on the CPU, that rounds each block of a's rows to twice b's bits.
+    void (*matmul_weight)(backend *, matrix c, matrix a, weight_view b, unsigned flags);
     // host_to = host_from or its transpose, as nearly as base/quantized.h allows. False if a value
     // is not finite, or too large.
     bool (*quantize)(backend *, matrix host_to, matrix host_from, bool transposed);
@@ -185,9 +187,9 @@ struct backend {
     backend_ops ops;
     const char *name;   // such as "cpu avx2"
     int64_t host_bytes; // RAM that it may touch: stacks and packing buffers
-    // Nominal speed of matmul, by the type of a, or of a quantized b. It guides the plan and is
-    // never measured, so that a dry run and a run agree.
-    double flops[DTYPE_INT4 + 1];
+    // Nominal speed of a product, by the type of a, or of a weight that has a kernel of its own;
+    // else 0. It guides the plan and is never measured, so that a dry run and a run agree.
+    double flops[DTYPES];
     struct gpu *gpu; // NULL where its memory is the host's
     void (*close)(backend *);
 };

@@ -14,6 +14,7 @@ static void skip_scatter_add_rows(backend *self, matrix to, matrix from, const i
 static void skip_sum_rows(backend *self, matrix to, matrix from) {}
 static void skip_sum_squares(backend *self, double *total, matrix from, double sign) {}
 static void skip_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {}
+static void skip_matmul_weight(backend *self, matrix c, matrix a, weight_view b, unsigned flags) {}
 static void skip_norm(backend *self, norm_form form, matrix y, matrix x, matrix weight,
                       matrix bias) {}
 static void skip_norm_backward(backend *self, norm_form form, matrix gradient, matrix x,
@@ -60,6 +61,7 @@ const backend idle_backend = {
             .sum_rows = skip_sum_rows,
             .sum_squares = skip_sum_squares,
             .matmul = skip_matmul,
+            .matmul_weight = skip_matmul_weight,
             .norm = skip_norm,
             .norm_backward = skip_norm_backward,
             .activate = skip_activate,

@@ -3,7 +3,7 @@
 
 #include "base/number.h"
 
-typedef struct {
+typedef struct matrix {
     void *data;
     dtype type;
     int64_t rows, columns; // an absent optional operand has no columns
@@ -12,6 +12,7 @@ typedef struct {
 
 #define NO_MATRIX ((matrix){0})
 
+// This and matrix_columns are for floating-point types; base/weight_view.h has the others.
 static inline matrix matrix_dense(void *data, dtype type, int64_t rows, int64_t columns) {
     return (matrix){data, type, rows, columns, columns * dtype_bytes(type)};
 }

@@ -1,26 +1,9 @@
-// The floating-point types, and conversions that round to nearest, ties to even.
+// Conversions between the floating-point types. They round to nearest, ties to even.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/dtype.h"
+
 #include <string.h>
-
-// The integer types are for frozen weights, in the blocks of base/quantized.h.
-typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_INT8, DTYPE_INT4 } dtype;
-
-static inline bool dtype_is_quantized(dtype type) {
-    return type == DTYPE_INT8 || type == DTYPE_INT4;
-}
-
-// Of an element. For a quantized type, it is only the alignment.
-static inline int64_t dtype_bytes(dtype type) {
-    return type == DTYPE_F32 ? 4 : 2;
-}
-
-static inline const char *dtype_name(dtype type) {
-    static const char *const names[] = {"f32", "bf16", "f16", "int8", "int4"};
-    return names[type];
-}
 
 static inline uint32_t float_bits(float value) {
     uint32_t bits;

@@ -27,8 +27,10 @@ enum {
 };
 
 // Of all the rows of a panel.
+#define QUANTIZED_BLOCK_BYTES(bits) (QUANTIZED_PANEL * (2 + QUANTIZED_BLOCK * (bits) / 8))
+
 static inline int64_t quantized_block_bytes(dtype type) {
-    return (int64_t)QUANTIZED_PANEL * (2 + QUANTIZED_BLOCK / (type == DTYPE_INT4 ? 2 : 1));
+    return type == DTYPE_INT4 ? QUANTIZED_BLOCK_BYTES(4) : QUANTIZED_BLOCK_BYTES(8);
 }
 
 static inline matrix quantized_matrix(void *data, dtype type, int64_t rows, int64_t columns) {

@@ -29,6 +29,16 @@ static inline int64_t round_down(int64_t value, int64_t unit) {
     return value / unit * unit;
 }
 
+typedef struct {
+    int64_t first, count;
+} portion;
+
+// One of `parts` nearly equal runs of `count` things. None is longer than the first.
+static inline portion share_of(int64_t count, int part, int parts) {
+    int64_t each = count / parts, extra = count % parts;
+    return (portion){part * each + min64(part, extra), each + (part < extra)};
+}
+
 // "512MiB", "1.5 G" (binary), "2GB" (decimal) or plain bytes, in any letter case.
 bool size_parse(const char *text, int64_t *bytes);
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/sizes.h"
 
 typedef struct comm comm;
 
@@ -61,25 +62,15 @@ bool comm_is_alarmed(comm *self);
 
 // ---- Exchanges ----
 
-typedef struct {
-    int64_t first, count;
-} portion;
-
-// One rank's part of `count` things. No rank's is larger than that of rank 0.
-static inline portion share_of(int64_t count, int rank, int ranks) {
-    int64_t each = count / ranks, extra = count % ranks;
-    return (portion){rank * each + (rank < extra ? rank : extra), each + (rank < extra)};
-}
-
-// Lanes carry exchanges that go on while the caller computes. Their memory is in use until
+// Channels carry exchanges that go on while the caller computes. Their memory is in use until
 // comm_wait. `whole` has `count` things of so many bytes each, of which each rank has its share.
-enum { COMM_LANES = 7 };
+enum { COMM_CHANNELS = 7 };
 // Fills in the others' shares.
-void comm_start_gather(comm *self, int lane, void *whole, int64_t count, int64_t bytes);
+void comm_start_gather(comm *self, int channel, void *whole, int64_t count, int64_t bytes);
 // Fills `parts` with this rank's share of every rank's `whole`, in the order of the ranks.
-void comm_start_scatter(comm *self, int lane, const void *whole, void *parts, int64_t count,
+void comm_start_scatter(comm *self, int channel, const void *whole, void *parts, int64_t count,
                         int64_t bytes);
-void comm_wait(comm *self, int lane);
+void comm_wait(comm *self, int channel);
 
 // The rank `shift` places on, in a circle.
 int comm_neighbor(const comm *self, int shift);

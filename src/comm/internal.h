@@ -3,7 +3,7 @@
 #include "comm/comm.h"
 #include "comm/transport.h"
 
-enum { WAITING_LANE = COMM_LANES }; // of messages that are waited for at once
+enum { WAITING_CHANNEL = COMM_CHANNELS }; // of messages that are waited for at once
 enum { TAG_DATA, TAG_ALARM };
 
 // What a rank brings to a meeting.

@@ -11,8 +11,9 @@ void comm_raise_alarm(comm *self) {
         return;
     self->raised_alarm = self->alarmed = true;
     for (int shift = 1; shift < self->ranks; shift++)
-        self->link->send(self->link, WAITING_LANE, comm_neighbor(self, shift), TAG_ALARM, NULL, 0);
-    comm_wait(self, WAITING_LANE); // a message this short needs nobody to receive it
+        self->link->send(self->link, WAITING_CHANNEL, comm_neighbor(self, shift), TAG_ALARM, NULL,
+                         0);
+    comm_wait(self, WAITING_CHANNEL); // a message this short needs nobody to receive it
 }
 
 bool comm_is_alarmed(comm *self) {
@@ -24,8 +25,8 @@ bool comm_is_alarmed(comm *self) {
 static void clear_alarms(comm *self) {
     for (int rank = 0; rank < self->ranks; rank++)
         if (rank != self->rank && self->present[rank].raised_alarm)
-            self->link->receive(self->link, WAITING_LANE, rank, TAG_ALARM, NULL, 0);
-    comm_wait(self, WAITING_LANE);
+            self->link->receive(self->link, WAITING_CHANNEL, rank, TAG_ALARM, NULL, 0);
+    comm_wait(self, WAITING_CHANNEL);
     self->raised_alarm = self->alarmed = false;
 }
 
@@ -74,9 +75,9 @@ static bool attend(comm *self, const char *topic, attendance mine, const osp_err
     }
     mine.host = self->link->host;
     mine.raised_alarm = self->raised_alarm;
-    self->link->all_gather(self->link, WAITING_LANE, &mine, self->present, sizeof mine);
+    self->link->all_gather(self->link, WAITING_CHANNEL, &mine, self->present, sizeof mine);
     self->sent_bytes += (self->ranks - 1) * (int64_t)sizeof mine;
-    comm_wait(self, WAITING_LANE);
+    comm_wait(self, WAITING_CHANNEL);
     clear_alarms(self);
     for (int rank = 0; rank < self->ranks; rank++)
         self->closed |= self->present[rank].closing;

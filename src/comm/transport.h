@@ -1,13 +1,13 @@
 // What the MPI module offers: messages that start now and are waited for later.
 //
-// Messages are started in a lane, up to two for each rank, and the lane is then polled until all
-// are done. Failure is sticky: later calls do nothing, lanes are done at once, and `check` reports
-// the cause.
+// Messages are started in a channel, up to two for each rank, and the channel is then polled until
+// all are done. Failure is sticky: later calls do nothing, channels are done at once, and `check`
+// reports the cause.
 #pragma once
 
 #include "base/error.h"
 
-enum { TRANSPORT_LANES = 8 };
+enum { TRANSPORT_CHANNELS = 8 };
 
 typedef struct transport transport;
 struct transport {
@@ -15,11 +15,11 @@ struct transport {
     int host; // the lowest rank that shares this one's memory
 
     // Between two ranks, messages with one tag arrive in order. One may be shorter than expected.
-    void (*send)(transport *, int lane, int peer, int tag, const void *data, int64_t bytes);
-    void (*receive)(transport *, int lane, int peer, int tag, void *data, int64_t bytes);
-    void (*broadcast)(transport *, int lane, int root, void *data, int64_t bytes);
-    void (*all_gather)(transport *, int lane, const void *mine, void *all, int64_t bytes);
-    bool (*is_done)(transport *, int lane);
+    void (*send)(transport *, int channel, int peer, int tag, const void *data, int64_t bytes);
+    void (*receive)(transport *, int channel, int peer, int tag, void *data, int64_t bytes);
+    void (*broadcast)(transport *, int channel, int root, void *data, int64_t bytes);
+    void (*all_gather)(transport *, int channel, const void *mine, void *all, int64_t bytes);
+    bool (*is_done)(transport *, int channel);
     bool (*has_message)(transport *, int tag);
     bool (*check)(transport *, osp_error *error);
     void (*close)(transport *);

@@ -77,7 +77,7 @@ static bool check_targets(osp_engine *self, osp_error *error) {
     return adapter_check_targets(&self->adapter, error) &&
            (any || FAIL(error, OSP_ERROR_USAGE,
                         "LoRA's target modules match none of this model's, such as that of %s",
-                        whole->parameters[whole->shape.blocks[0].inputs[0].weight].shape.name));
+                        model_main_weight(whole)->shape.name));
 }
 
 static void name_factor(const osp_engine *self, parameter *factor, const parameter *weight,

@@ -190,8 +190,7 @@ bool engine_bind_weights(osp_engine *self, osp_error *error) {
     bool done =
         self->has_weights ? bind_stored(self, index, error) : bind_absent(self, named, error);
     weights_close(index);
-    const model *whole = &self->model;
     if (done)
-        self->stored_type = whole->parameters[whole->shape.blocks[0].output.weight].source.type;
+        self->stored_type = model_main_weight(&self->model)->source.type;
     return done;
 }

@@ -33,7 +33,7 @@ int64_t quantize_disk_bytes(const model *whole) {
 
 // A transposed source is read a block of inputs at a time, and any other a panel of outputs.
 static int64_t source_unit(const parameter *weight) {
-    return weight->transposed ? QUANTIZED_BLOCK : QUANTIZED_PANEL;
+    return weight->shape.transposed ? QUANTIZED_BLOCK : QUANTIZED_PANEL;
 }
 
 int64_t quantize_least_bytes(const model *whole) {
@@ -69,7 +69,7 @@ static bool read_source(const conversion *self, const parameter *weight, io_read
 
 static bool quantize_rows(const conversion *self, const parameter *weight, matrix to, matrix from,
                           osp_error *error) {
-    return self->device->ops.quantize(self->device, to, from, weight->transposed) ||
+    return self->device->ops.quantize(self->device, to, from, weight->shape.transposed) ||
            FAIL(error, OSP_ERROR_INPUT,
                 "%s: %s cannot be quantized: it holds a value that is not finite, or is beyond %d",
                 io_file_path(weight->source.file), weight->shape.name, QUANTIZED_LARGEST);
@@ -112,8 +112,8 @@ static bool convert_weight(conversion *self, const parameter *weight, osp_error 
     const tensor *to = &weight->quantized;
     const int64_t outputs = parameter_outputs(weight);
     const int64_t room = round_down(self->share_bytes / to->stride_bytes, QUANTIZED_PANEL);
-    io_reader *reader = weight->transposed ? NULL : open_source(self, &weight->source, error);
-    bool done = reader || weight->transposed;
+    io_reader *reader = weight->shape.transposed ? NULL : open_source(self, &weight->source, error);
+    bool done = reader || weight->shape.transposed;
     for (int64_t first = 0; done && first < outputs; first += room) {
         matrix band =
             quantized_matrix(self->band, to->type, min64(room, outputs - first), to->columns);

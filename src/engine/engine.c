@@ -122,6 +122,7 @@ void osp_close(osp_engine *engine) {
     osp_close(engine->draft);
     kv_cache_close(&engine->cache);
     batch_close(&engine->batch);
+    model_drop_placement(&engine->model);
     model_close(&engine->model);
     for (int64_t i = 0; i < BUFFER_COUNT(&engine->earlier_models, model); i++)
         model_close(&BUFFER_ITEMS(&engine->earlier_models, model)[i]);

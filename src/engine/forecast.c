@@ -39,7 +39,7 @@ static bool measure_disk(osp_engine *self, osp_error *error) {
 // Seconds for each weight, to multiply `tokens` tokens by tiles that are not in the caches.
 static bool measure_products(osp_engine *self, double tokens, double *seconds, osp_error *error) {
     const model *whole = &self->model;
-    const parameter *sample = &whole->parameters[whole->shape.blocks[0].output.weight];
+    const parameter *sample = model_main_weight(whole);
     backend *device = self->device;
     int64_t columns = whole->shape.width, room = probe_bytes(self);
     int64_t rows =
@@ -69,7 +69,7 @@ static bool measure_products(osp_engine *self, double tokens, double *seconds, o
     int64_t enough = 4 * divide_up((int64_t)model_token_weights(whole), rows * columns); // passes
     for (; done < enough && taken < PROBE_SECONDS; taken = monotonic_seconds() - start) {
         w.data = weights + done++ % tiles * tile_bytes;
-        device->ops.matmul(device, y, x, w, MATMUL_TRANSPOSE_B);
+        device->ops.matmul_weight(device, y, x, (weight_view){.codes = w}, MATMUL_TRANSPOSE_B);
     }
     arena_unmap(&memory);
     *seconds = OTHER_OPS * taken / (double)(done * rows * columns) * tokens / (double)count;

@@ -73,7 +73,7 @@ static workload workload_of(const osp_engine *self, const generation *job) {
     prompts most = prompts_of_rank(job->prompts, 0, comm_ranks(self->comm));
     generation part = *job;
     part.prompts = divided ? &most : job->prompts;
-    workload bounds = generation_workload(&part, &self->model.shape);
+    workload bounds = generation_workload(&part);
     bounds.other_bytes *= divided ? 2 : 1; // finished rows go through a second spool
     bounds.zero_stage = self->comm && !divided ? 3 : 0;
     bounds.most_batch = self->options.batch_size;
@@ -111,10 +111,9 @@ static bool place_for_generation(osp_engine *self, const generation *job, osp_er
 static bool run_generation(osp_engine *self, const generation *job, osp_error *error) {
     self->has_generated = true;
     if (!divides_prompts(self))
-        return generate(&self->model, &self->cache, job, &self->generated, error);
+        return generate(job, &self->generated, error);
     spool *waiting = spool_open(self->io, self->spill_folder.text, error);
-    bool done = waiting && generate_divided(&self->model, &self->cache, job, self->comm, waiting,
-                                            &self->generated, error);
+    bool done = waiting && generate_divided(job, self->comm, waiting, &self->generated, error);
     spool_close(waiting);
     return done;
 }
@@ -124,18 +123,18 @@ static bool begin_generation(osp_engine *self, const osp_observer *told, generat
                              osp_error *error) {
     *job = (generation){.stops = &self->options.stop,
                         .seed = (uint64_t)self->options.seed,
-                        .guess = strcmp(self->options.draft, "none") != 0,
-                        .observer = &self->observer};
+                        .setup = {.target = {&self->model, &self->cache},
+                                  .speculates = strcmp(self->options.draft, "none") != 0,
+                                  .clock = monotonic_seconds,
+                                  .observer = &self->observer}};
     engine_begin_job(self);
     if (!engine_load_model(self, SETTINGS_FOR_INFERENCE, error) ||
         !settings_resolve_sampling(&job->sampling, &self->options, self->generation_config,
                                    self->config, told, error) ||
         !draft_open(self, error))
         return false;
-    if (self->draft) {
-        job->draft = &self->draft->model;
-        job->draft_cache = &self->draft->cache;
-    }
+    if (self->draft)
+        job->setup.draft = (cached_model){&self->draft->model, &self->draft->cache};
     return true;
 }
 
@@ -154,9 +153,9 @@ static bool read_prompts(osp_engine *self, const osp_rows *rows, const results *
     if (file)
         encoder_set_time(self->encoder, time(NULL));
     job->source = rows && rows->path ? rows->path : "prompt";
-    job->tokenizer = self->tokenizer;
+    job->setup.tokenizer = self->tokenizer;
     return done && engine_check_same_generation(self, job, error) &&
-           (!job->stops->count || job->tokenizer ||
+           (!job->stops->count || job->setup.tokenizer ||
             FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
                  self->folder.text));
 }

@@ -29,7 +29,7 @@ static const choice truths[] = {{"true", 1}, {"false", 0}, {"yes", 1}, {"no", 0}
                                 {"1", 1},    {"0", 0},     {"t", 1},   {"f", 0},
                                 {"y", 1},    {"n", 0},     {NULL, 0}};
 static const choice devices[] = {{"cpu", DEVICE_CPU}, {"cuda", DEVICE_CUDA}, {NULL, 0}};
-static const choice dtypes[] = {
+static const choice float_types[] = {
     {"f32", DTYPE_F32},       {"bf16", DTYPE_BF16},   {"f16", DTYPE_F16},
     {"fp32", DTYPE_F32},      {"fp16", DTYPE_F16},    {"float32", DTYPE_F32},
     {"bfloat16", DTYPE_BF16}, {"float16", DTYPE_F16}, {NULL, 0},
@@ -87,7 +87,7 @@ static const option table[] = {
      FIELD(offload_dir, AS_TEXT)},
     {PLAIN("dtype", "TYPE", RUN,
            "compute in f32, bf16 or f16 (default: bf16 to train, else the checkpoint's)"),
-     CHOICE(dtype, dtypes)},
+     CHOICE(dtype, float_types)},
     {PLAIN("bf16", NULL, RUN, "the same as --dtype bf16"), SWITCH(bf16)},
     {PLAIN("fp16", NULL, RUN, "the same as --dtype f16"), SWITCH(fp16)},
     {PLAIN("quantize", "TYPE", RUN,
@@ -224,7 +224,7 @@ static const option table[] = {
     {PRESET("save-total-limit", "N", TRAIN, "2", "checkpoints to keep; 0 for all"),
      NUMBER(save_total_limit, RANGE_COUNT_OR_ZERO)},
     {PLAIN("save-dtype", "TYPE", TRAIN | OSP_FOR_MERGE, "export in f32, bf16 or f16 (default: the source's)"),
-     CHOICE(save_dtype, dtypes)},
+     CHOICE(save_dtype, float_types)},
     {PLAIN("resume", NULL, TRAIN | OSP_FOR_GENERATE,
            "go on where a stopped run of this job left off, if there was one"),
      SWITCH(resume)},

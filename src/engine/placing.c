@@ -229,7 +229,7 @@ static bool serves(const osp_engine *self, const workload *job) {
     return self->model.workspace && placed->kind == job->kind && placed->compute == job->compute &&
            placed->rows >= job->rows && placed->tokens >= job->tokens &&
            placed->longest >= job->longest && placed->most_batch == job->most_batch &&
-           placed->guesses == job->guesses && placed->zero_stage == job->zero_stage &&
+           placed->draft_tokens == job->draft_tokens && placed->zero_stage == job->zero_stage &&
            placed->parameters_on_disk == job->parameters_on_disk &&
            (job->kind != JOB_GENERATE || placed->steps >= job->steps) &&
            placed->other_bytes + self->spare_bytes / 2 >= job->other_bytes;

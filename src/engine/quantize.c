@@ -84,7 +84,8 @@ static bool list_sources(const model *whole, buffer *sources, uint64_t *name, ui
             append_string(sources, path);
         }
         *name = random_derive(hash_text(path, *name), each->quantized.type);
-        int64_t place[] = {from->offset, from->type, from->rows, from->columns, each->transposed};
+        int64_t place[] = {from->offset, from->type, from->rows, from->columns,
+                           each->shape.transposed};
         *layout = XXH64(place, sizeof place, random_derive(*layout, *name));
     }
     return buffer_check(sources, error);

@@ -117,16 +117,13 @@ static uint64_t hash_text(const char *text) {
 
 // Cards of different kinds would each get a plan of their own.
 static bool agree_on_card(osp_engine *self, gpu *card, osp_error *error) {
-    enum { TYPES = COUNT_OF(card->base.flops) };
-    int64_t most[TYPES + 1] = {[TYPES] = card->own_bytes};
-    for (int i = 0; i < TYPES; i++)
-        most[i] = -(int64_t)card->base.flops[i];
-    if (!comm_most(self->comm, "cards", most, COUNT_OF(most), error))
-        return false;
-    for (int i = 0; i < TYPES; i++)
-        card->base.flops[i] = (double)-most[i];
-    card->own_bytes = most[TYPES];
-    return true;
+    for (dtype type = 0; type < DTYPES; type++) {
+        int64_t slowest = -(int64_t)card->base.flops[type];
+        if (!comm_most(self->comm, "cards", &slowest, 1, error))
+            return false;
+        card->base.flops[type] = (double)-slowest;
+    }
+    return comm_most(self->comm, "cards", &card->own_bytes, 1, error);
 }
 
 // All ranks carry out one plan, so it is made for the one that has least.
@@ -230,7 +227,7 @@ bool engine_check_same_inference(osp_engine *self, osp_error *error) {
 }
 
 static uint64_t hash_choosing(const generation *job) {
-    uint64_t hash = random_derive(job->seed, job->guess);
+    uint64_t hash = random_derive(job->seed, job->setup.speculates);
     for (int i = 0; i < job->stops->count; i++)
         hash = random_derive(hash, hash_text(job->stops->strings[i]));
     return sampling_hash(&job->sampling, hash);

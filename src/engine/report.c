@@ -41,7 +41,7 @@ static void describe_work(const osp_engine *self, buffer *text) {
         buffer_format(text, "%lld prompt%s in flight, ", (long long)cut.batch,
                       cut.batch == 1 ? "" : "s");
     buffer_format(text, "up to %lld tokens at once%s\n", (long long)cut.chunk_tokens,
-                  cut.recompute ? ", activations recomputed" : "");
+                  cut.keeps == KEEP_BLOCK_INPUTS ? ", activations recomputed" : "");
 }
 
 static void describe_ranks(const osp_engine *self, buffer *text) {
@@ -173,7 +173,7 @@ static void report_plan(const osp_engine *self, buffer *text) {
     geometry cut = chosen->demand.geometry;
     buffer_format(text, ",\n \"job\": \"%s\",\n \"dtype\": \"%s\",\n \"recompute\": %s",
                   job_names[self->planned.kind], dtype_name(self->planned.compute),
-                  cut.recompute ? "true" : "false");
+                  cut.keeps == KEEP_BLOCK_INPUTS ? "true" : "false");
     add_integer(text, "tile_elements", cut.tile_elements);
     add_integer(text, "chunk_tokens", cut.chunk_tokens);
     add_integer(text, "batch_size", cut.batch);
@@ -193,7 +193,7 @@ static void report_plan(const osp_engine *self, buffer *text) {
             continue;
         buffer_format(
             text, "%s\n  \"%s\": {\"bytes\": %lld, \"resident_bytes\": %lld, \"slots\": %lld}",
-            separator, state_name(kind), (long long)chosen->demand.states[kind].bytes,
+            separator, state_kinds[kind].name, (long long)chosen->demand.states[kind].bytes,
             (long long)chosen->states[kind].resident_bytes, (long long)chosen->states[kind].slots);
         separator = ",";
     }
@@ -211,7 +211,7 @@ static void report_gpu(const osp_engine *self, buffer *text) {
     buffer_append_text(text, ",\n \"gpu_state\": {");
     for (int kind = 0; kind < STATE_KINDS; kind++)
         buffer_format(text, "%s\n  \"%s\": {\"resident_bytes\": %lld, \"slots\": %lld}",
-                      kind ? "," : "", state_name(kind),
+                      kind ? "," : "", state_kinds[kind].name,
                       (long long)chosen->states[kind].resident_bytes,
                       (long long)chosen->states[kind].slots);
     buffer_append_text(text, "}");
@@ -266,8 +266,8 @@ static void report_run(const osp_engine *self, buffer *text) {
     add_integer(text, "decode_passes", self->generated.decode_passes);
     add_integer(text, "decode_tokens", self->generated.decode_tokens);
     add_real(text, "decode_seconds", self->generated.decode_seconds);
-    add_integer(text, "guesses", self->generated.guesses);
-    add_integer(text, "right_guesses", self->generated.right_guesses);
+    add_integer(text, "guesses", self->generated.draft_tokens);
+    add_integer(text, "right_guesses", self->generated.accepted_tokens);
 }
 
 const char *osp_report(osp_engine *engine) {

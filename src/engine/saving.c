@@ -17,7 +17,7 @@ static bool describe_adapter(const osp_engine *self, json_object **config, osp_e
     buffer text = {0};
     bool done =
         adapter_config_format(&self->adapter, self->name.data,
-                              self->model.shape.blocks[0].output.transposed, &text, error) &&
+                              model_main_weight(&self->model)->shape.transposed, &text, error) &&
         json_parse(text.data, text.size, config, error);
     buffer_free(&text);
     return done;
@@ -170,7 +170,7 @@ static bool export_merged(osp_engine *self, exporter *output, parameter *weight,
                       room,
                       room + rows * rank,
                       room + (rows + weight->shape.columns) * rank};
-    bool transposed = weight->transposed;
+    bool transposed = weight->shape.transposed;
     return read_factor(&self->model, transposed ? weight->down : weight->up, transposed,
                        merging.left, error) &&
            read_factor(&self->model, transposed ? weight->up : weight->down, transposed,

@@ -1,13 +1,16 @@
-// Which pages of a model's KV cache hold which rows. A full page is known by all tokens up to its
+// Which pages of a model's KV cache hold which rows. A full page is named by all tokens up to its
 // end, so rows with the same start share it, and it stays of use until its place is needed.
+//
+// A row takes its pages from the fastest tier that has a free one. Within a tier, a page that holds
+// nothing goes first, and then the one that was least recently used.
 #pragma once
 
 #include "model/model.h"
 
 typedef struct kv_cache {
     arena memory;
-    struct kv_page *pages;
-    int64_t count, lowest_free;
+    struct kv_page *pages; // and after them the head of each tier's list of free pages
+    int64_t count;
     int64_t long_after; // past this length, a row's keys turn by other frequencies
 } kv_cache;
 
@@ -25,15 +28,14 @@ bool kv_cache_open(kv_cache *self, const model *placed, osp_error *error);
 void kv_cache_close(kv_cache *self);
 
 // The next tokens of a row that the cache lacks, at most `limit`. `ids` has `known` tokens and then
-// `guessed` more. They count as cached from now on, so they have to be run before any sequence that
+// `drafted` more. They count as cached from now on, so they have to be run before any sequence that
 // a later call returns, or in the same pass.
 sequence kv_cache_next(kv_cache *self, kv_row *row, const int32_t *ids, int32_t known,
-                       int32_t guessed, int64_t limit);
-// Runs such sequences, and forgets them if that does not finish.
+                       int32_t drafted, int64_t limit);
+// Runs such sequences. If that does not finish, their rows can only be released.
 bool kv_cache_run(kv_cache *self, model *placed, const sequence *rows, int64_t count,
                   const osp_observer *observer, osp_error *error);
-// Once a row has grown to `known` tokens: drops what is of no more use, such as wrong guesses.
+// Once a row has grown to `known` tokens: drops what is of no more use, such as rejected draft
+// tokens.
 void kv_cache_trim(kv_cache *self, kv_row *row, int32_t known);
-// For sequences that will not be run after all; their rows can then only be released.
-void kv_cache_forget(kv_cache *self, const sequence *rows, int64_t count);
 void kv_cache_release(kv_cache *self, kv_row *row);

@@ -94,7 +94,7 @@ static bool pool_rows(relay *self, osp_error *error) {
     while (self->emitted < ready)
         if (!emit_next(self, error))
             return false;
-    notify_progress(self->job->observer, progress);
+    notify_progress(self->job->setup.observer, progress);
     self->meeting_at = monotonic_seconds() + fmin(apart, MOST_SECONDS_APART);
     return true;
 }
@@ -111,22 +111,24 @@ static void after_pass(void *context, const osp_progress *own_progress) {
 
 static bool should_stop(void *context) {
     relay *self = context;
-    return self->failure.status != OSP_OK || !may_continue(self->job->observer, &(osp_error){0});
+    return self->failure.status != OSP_OK ||
+           !may_continue(self->job->setup.observer, &(osp_error){0});
 }
 
-bool generate_divided(model *placed, kv_cache *cache, const generation *job, comm *ranks,
-                      spool *waiting, generation_counts *counts, osp_error *error) {
+bool generate_divided(const generation *job, comm *ranks, spool *waiting, generation_counts *counts,
+                      osp_error *error) {
     relay self = {job, ranks, waiting, counts, .pass_began_at = monotonic_seconds()};
     prompts own = prompts_of_rank(job->prompts, comm_rank(ranks), comm_ranks(ranks));
     generation part = *job;
     part.prompts = &own;
     part.sink = &(osp_sink){&self, keep_row, keep_text};
-    part.observer = &(osp_observer){&self, .progress = after_pass, .should_stop = should_stop};
-    bool done = generate(placed, cache, &part, counts, error);
+    part.setup.observer =
+        &(osp_observer){&self, .progress = after_pass, .should_stop = should_stop};
+    bool done = generate(&part, counts, error);
     // A prompt that was too long fails the call only once every row is out.
     self.pass_seconds = 0;
     while (spool_count(waiting) == own.count && self.emitted < job->prompts->count &&
-           self.failure.status == OSP_OK && may_continue(job->observer, &self.failure))
+           self.failure.status == OSP_OK && may_continue(job->setup.observer, &self.failure))
         (void)pool_rows(&self, &self.failure);
     if (self.failure.status != OSP_OK)
         *error = self.failure;

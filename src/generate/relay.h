@@ -8,5 +8,5 @@
 prompts prompts_of_rank(const prompts *all, int rank, int ranks);
 
 // `job` has all the prompts. Rows wait for their turn in the empty spool `waiting`.
-bool generate_divided(model *placed, kv_cache *cache, const generation *job, comm *ranks,
-                      spool *waiting, generation_counts *counts, osp_error *error);
+bool generate_divided(const generation *job, comm *ranks, spool *waiting, generation_counts *counts,
+                      osp_error *error);

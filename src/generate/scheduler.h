@@ -1,60 +1,66 @@
-// The state of one call of generate.
+// Continuous batching. Requests join and leave between passes, each with its own sampling. A pass
+// takes a token from every request that is decoding, and fills the rest of its chunk with prompts,
+// oldest first. A request's tokens never depend on the others.
 #pragma once
 
-#include "generate/generate.h"
-#include "generate/guess.h"
+#include "generate/kv_cache.h"
+#include "generate/output.h"
 
-// A place in the batch.
+enum { DRAFT_LIMIT = 7 }; // tokens after a row, in one pass
+
 typedef struct {
-    completion *result; // NULL while free
-    int32_t *ids;       // the prompt, the new tokens, and then guesses
-    int32_t known, guessed, most_known;
+    const int32_t *ids; // the prompt, which is copied
+    int32_t id_count;
     uint64_t random_key;
-    kv_row cached;
-
-    guess_record record;
-    int32_t text_guess; // at the next token, whether or not it is run; or -1
-    int32_t to_draft;   // guesses that the draft model is to make
-    bool draftable;     // the draft model knows all of its tokens
-    kv_row drafted;     // in the draft model's cache
-} seat;
+    // These three must last until the request has finished or is cancelled.
+    const sampling *sampling;
+    const stop_strings *stops;
+    completion *result; // empty, with room for the most new tokens
+} generation_request;
 
 typedef struct {
     model *model;
     kv_cache *cache;
-    const generation *job;
-    generation_counts *counts;
-    arena memory;
+} cached_model;
 
-    seat *seats;
-    int64_t seat_count;
-    completion *results; // a ring, by row
-    int64_t result_count;
-    int64_t admitted, emitted;
+typedef double clock_reader(void); // seconds
 
-    sequence *sequences; // of the pass in hand
-    seat **sequence_seats;
-    int64_t sequence_count, decoding_count, room_tokens;
-    // Of a recent pass without prompts: the model's, and the draft model's.
-    double decode_seconds, draft_seconds;
+typedef struct {
+    cached_model target;
+    bool speculates;
+    // What drafts the tokens; without a model, the row's own text does. It is placed for the same
+    // workload, or for fewer prompts.
+    cached_model draft;
+    clock_reader *clock;        // how long passes take decides how many draft tokens pay
+    const tokenizer *tokenizer; // may be NULL
+    const osp_observer *observer;
+} scheduler_setup;
 
-    float *logits;
-    void *sampling_scratch;
-    stop_strings stops; // the job's, or else its model's
-    buffer line;
-} scheduler;
+typedef struct {
+    int64_t passes, prompt_tokens, new_tokens, draft_tokens, accepted_tokens;
+    int64_t run_tokens; // that went through the model: a shared start counts once
+    // Of the passes that held no prompt, with the drafting for them.
+    int64_t decode_passes, decode_tokens;
+    double decode_seconds;
+} generation_counts;
 
-static inline bool is_decoding(const seat *row) {
-    return row->result && row->cached.tokens == row->known - 1 && row->result->count;
-}
+typedef struct scheduler scheduler;
 
-// ---- generate.c
+// For so many requests at once, of up to `longest` tokens with their new ones.
+int64_t scheduler_bytes(int64_t slots, int64_t longest, int64_t vocabulary);
+// The model is placed for at least so many. It adds to `counts` as it goes.
+scheduler *scheduler_open(const scheduler_setup *setup, int64_t slots, generation_counts *counts,
+                          osp_error *error);
+// Cancels what is left.
+void scheduler_close(scheduler *self);
 
-// From the first `vocabulary` of self->logits, the token that follows the row's first `length`.
-bool choose_after(scheduler *self, const seat *row, int32_t length, int64_t vocabulary,
-                  sampled_token *choice, osp_error *error);
-
-// ---- speculate.c
-
-// Puts as many guesses as pay after the known tokens of each decoding row.
-bool speculate(scheduler *self, osp_error *error);
+int64_t scheduler_free_slots(const scheduler *self);
+bool scheduler_is_idle(const scheduler *self);
+// Needs a free slot, and a prompt that fits the context and leaves room for a new token. Ranks in
+// lockstep add and cancel the same requests between the same passes.
+void scheduler_add(scheduler *self, const generation_request *wanted);
+// Names a request by its result, which keeps the tokens so far. One that has finished is gone.
+void scheduler_cancel(scheduler *self, const completion *result);
+// Runs one pass, unless it is idle. A request whose result has a `finish` then has left. If the
+// pass fails or is stopped, all are cancelled.
+bool scheduler_step(scheduler *self, osp_error *error);

@@ -1,171 +1,59 @@
 // Finds a config's family, and lays out the parameters and blocks that its blueprint calls for.
 #include "model/families/family.h"
 
-#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
-// At most: 2 for each of a block's 4 projections and 5 norms; 10 outside the blocks.
-enum { BLOCK_PARAMETERS = 18, OUTER_PARAMETERS = 10 };
-
-typedef struct {
-    architecture *model;
-    const blueprint *design;
-    char prefix[64]; // of the modules being added
-} builder;
-
-// No rows makes a vector.
-static int add_parameter(builder *self, const char *module, const char *kind, int64_t rows,
-                         int64_t columns) {
-    if (!module)
-        return NO_PARAMETER;
-    parameter_shape *shape = &self->model->parameters[self->model->parameter_count];
-    // Trainer exempts biases and norms from decay, and these are all the vectors there are.
-    *shape = (parameter_shape){
-        .rows = rows ? rows : 1, .columns = columns, .vector = !rows, .decayed = rows > 0};
-    snprintf(shape->name, sizeof shape->name, "%s%s.%s", self->prefix, module, kind);
-    return self->model->parameter_count++;
-}
-
-static normalizer add_norm(builder *self, const char *module, int64_t width) {
-    const int weight = add_parameter(self, module, "weight", 0, width);
-    const char *biased = self->design->norm.centered ? module : NULL;
-    return (normalizer){weight, add_parameter(self, biased, "bias", 0, width)};
-}
-
-static projection add_projection(builder *self, const char *module, int64_t inputs, int64_t outputs,
-                                 bool biased) {
-    const bool transposed = self->design->transposed;
-    const int weight = add_parameter(self, module, "weight", transposed ? inputs : outputs,
-                                     transposed ? outputs : inputs);
-    const int bias = add_parameter(self, biased ? module : NULL, "bias", 0, outputs);
-    return (projection){weight, bias, transposed};
-}
-
-// A block's way in. Where it has one projection for several parts, that gives them all.
-static block *open_block(builder *self, const block_names *names, const int64_t part_widths[3],
-                         bool biased) {
-    const int64_t width = self->design->width;
-    const int64_t whole = part_widths[0] + part_widths[1] + part_widths[2];
-    block *added = &self->model->blocks[self->model->block_count++];
-    added->input_norm = add_norm(self, names->input_norm, width);
-    for (int i = 0; i < 3; i++) {
-        const int64_t outputs = names->inputs[1] ? part_widths[i] : whole;
-        added->inputs[i] = add_projection(self, names->inputs[i], width, outputs, biased);
-        added->input_count += names->inputs[i] != NULL;
-    }
-    added->attention.query_norm = add_norm(self, names->query_norm, self->design->head_size);
-    added->attention.key_norm = add_norm(self, names->key_norm, self->design->head_size);
-    added->attention.rotary = -1;
-    return added;
-}
-
-static void close_block(builder *self, block *added, const block_names *names, int64_t mixed_width,
-                        bool biased) {
-    const int64_t width = self->design->width;
-    added->output = add_projection(self, names->output, mixed_width, width, biased);
-    added->branch_norm = add_norm(self, names->branch_norm, width);
-    added->sum_norm = add_norm(self, names->sum_norm, width);
-    added->dropout = self->design->branch_dropout;
-}
-
-static void add_attention(builder *self, int layer) {
-    const blueprint *design = self->design;
-    const block_names *names = &design->names.attention;
-    const int64_t queries = (int64_t)design->heads * design->head_size;
-    const int64_t keys = (int64_t)design->key_heads * design->head_size;
-    block *added =
-        open_block(self, names, (int64_t[]){queries, keys, keys}, design->query_key_value_bias);
-    close_block(self, added, names, queries, design->attention_output_bias);
-
-    const bool sliding = design->sliding[layer];
-    added->kind = BLOCK_ATTENTION;
-    added->attention.index = layer;
-    added->attention.heads = design->heads;
-    added->attention.key_heads = design->key_heads;
-    added->attention.head_size = design->head_size;
-    added->attention.scale =
-        design->attention_scale / (float)(design->scaled_by_depth ? layer + 1 : 1);
-    added->attention.dropout = design->attention_dropout;
-    added->attention.window = sliding ? design->window : 0;
-    added->attention.interleaved = design->interleaved;
-    if (design->rotary_count)
-        added->attention.rotary = sliding ? design->rotary_count - 1 : 0;
-}
-
-static void add_mlp(builder *self) {
-    const blueprint *design = self->design;
-    const int64_t inner = design->inner_width;
-    block *added = open_block(self, &design->names.mlp,
-                              (int64_t[]){inner, design->gated ? inner : 0, 0}, design->mlp_bias);
-    close_block(self, added, &design->names.mlp, inner, design->mlp_bias);
-    added->kind = BLOCK_MLP;
-    added->mlp.function = design->function;
-    added->mlp.gated = design->gated;
-}
-
-static void add_embedding(builder *self) {
-    architecture *model = self->model;
-    const blueprint *design = self->design;
+static void add_embedding(builder *parts, const blueprint *design) {
+    architecture *shape = parts->shape;
     const module_names *names = &design->names;
-    model->embedding.tokens =
-        add_parameter(self, names->tokens, "weight", design->vocabulary, design->token_width);
-    model->embedding.widen =
-        add_projection(self, names->widen, design->token_width, design->width, false);
-    model->embedding.positions = add_parameter(
-        self, names->positions, "weight", design->context + design->position_offset, design->width);
-    model->embedding.norm = add_norm(self, names->embedding_norm, design->width);
-    model->embedding.position_offset = design->position_offset;
-    model->embedding.padding_id = design->padded ? design->padding_id : -1;
-    model->embedding.scale = design->embedding_scale;
-    model->embedding.dropout = design->embedding_dropout;
+    shape->embedding.tokens =
+        add_matrix(parts, names->tokens, design->vocabulary, design->token_width);
+    shape->embedding.project_in =
+        add_projection(parts, names->project_in, design->token_width, design->width, false);
+    shape->embedding.positions = add_matrix(
+        parts, names->positions, design->context + design->position_offset, design->width);
+    shape->embedding.norm = add_norm(parts, names->embedding_norm, design->width);
+    shape->embedding.position_offset = design->position_offset;
+    shape->embedding.padding_id = design->padded ? design->padding_id : -1;
+    shape->embedding.scale = design->embedding_scale;
+    shape->embedding.dropout = design->embedding_dropout;
 }
 
-static void add_head(builder *self) {
-    architecture *model = self->model;
-    const blueprint *design = self->design;
-    model->head.norm = add_norm(self, design->names.head_norm, design->width);
-    model->head.narrow =
-        add_projection(self, design->names.narrow, design->width, design->token_width, false);
-    model->head.weight = design->tied ? model->embedding.tokens
-                                      : add_parameter(self, "lm_head", "weight", design->vocabulary,
-                                                      design->token_width);
+static void add_head(builder *parts, const blueprint *design) {
+    architecture *shape = parts->shape;
+    shape->head.norm = add_norm(parts, design->names.head_norm, design->width);
+    shape->head.project_out =
+        add_projection(parts, design->names.project_out, design->width, design->token_width, false);
+    shape->head.weight =
+        design->tied ? shape->embedding.tokens
+                     : add_matrix(parts, "lm_head", design->vocabulary, design->token_width);
 }
 
-// A geometric series for a power of two of the heads; the rest fall between its terms.
-static void fill_slopes(float *slopes, int heads) {
-    const int whole = 1 << ilogb(heads);
-    for (int head = 0; head < heads; head++)
-        slopes[head] = head < whole
-                           ? powf((float)exp2(-8.0 / whole), (float)(head + 1))
-                           : powf((float)exp2(-4.0 / whole), (float)(2 * (head - whole) + 1));
-}
-
-static bool build(architecture *model, const blueprint *design, osp_error *error) {
-    const size_t blocks = 2 * (size_t)design->layers;
-    const size_t most_parameters = blocks * BLOCK_PARAMETERS + OUTER_PARAMETERS;
-    model->blocks = calloc(blocks, sizeof *model->blocks);
-    model->parameters = calloc(most_parameters, sizeof *model->parameters);
-    model->slopes = design->alibi ? calloc(design->heads, sizeof *model->slopes) : NULL;
-    if (!model->blocks || !model->parameters || (design->alibi && !model->slopes))
-        return FAIL_MEMORY(error);
-
-    model->width = design->width;
-    model->vocabulary = design->vocabulary;
-    model->norm = design->norm;
-    if (design->alibi)
-        fill_slopes(model->slopes, design->heads);
-
-    builder outer = {.model = model, .design = design}, inner = outer;
-    add_embedding(&outer);
-    for (int layer = 0; layer < design->layers; layer++) {
-        snprintf(inner.prefix, sizeof inner.prefix, "%s.%d.", design->names.layers, layer);
-        add_attention(&inner, layer);
-        add_mlp(&inner);
+// A scaled rotary embedding may lengthen the context.
+static void add_rotaries(builder *parts, blueprint *design, const fields *config) {
+    architecture *shape = parts->shape;
+    for (int i = 0; i < design->rotary_count; i++) {
+        rotary_table table = {0};
+        rotary_read(&table, &design->rotaries[i], config, design->head_size, &shape->context);
+        if (table.frequencies)
+            design->turns[i] = (rotary_embedding){
+                table.pairs, table.scale,
+                add_constants(parts, table.frequencies, (int64_t)2 * table.pairs)};
+        if (!i)
+            shape->long_after = table.long_after;
+        free(table.frequencies);
     }
-    add_head(&outer);
-    assert((size_t)model->parameter_count <= most_parameters);
-    return true;
+}
+
+static void add_parts(builder *parts, const family *kind, const blueprint *design) {
+    add_embedding(parts, design);
+    for (int layer = 0; layer < design->layers; layer++) {
+        snprintf(parts->prefix, sizeof parts->prefix, "%s.%d.", design->names.layers, layer);
+        kind->add_layer(parts, design, layer);
+    }
+    parts->prefix[0] = 0;
+    add_head(parts, design);
 }
 
 // Fills in what the family left to be derived, and checks that the sizes fit together.
@@ -247,21 +135,15 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     self->family = kind->model_type;
     self->config_type = read_type(&whole, read_type(&text, DTYPE_F32));
     self->context = design.context;
-    self->rotary_count = design.rotary_count;
-    for (int i = 0; i < design.rotary_count; i++)
-        rotary_read(&self->rotaries[i], &design.rotaries[i], &text, design.head_size,
-                    &self->context);
-    if (fields_ok(&whole) && build(self, &design, error))
+    self->width = design.width;
+    self->vocabulary = design.vocabulary;
+    self->norm = design.norm;
+    builder parts = {self, .transposed = design.transposed};
+    add_rotaries(&parts, &design, &text);
+    if (fields_ok(&whole))
+        add_parts(&parts, kind, &design);
+    if (builder_finish(&parts, error) && fields_ok(&whole))
         return true;
     architecture_free(self);
     return false;
-}
-
-void architecture_free(architecture *self) {
-    for (int i = 0; i < self->rotary_count; i++)
-        free(self->rotaries[i].frequencies);
-    free(self->slopes);
-    free(self->parameters);
-    free(self->blocks);
-    *self = (architecture){0};
 }

@@ -1,5 +1,9 @@
-// From token ids to the stream, and from the stream's gradient back into the tables' rows.
-#include "model/exchange.h"
+#include "model/embedding.h"
+
+#include "model/layers.h"
+#include "model/parallelism.h"
+#include "model/update.h"
+#include "model/weights.h"
 
 #include <stdlib.h>
 
@@ -7,6 +11,10 @@ parameter *table_of(const model *self, table_kind kind) {
     int index =
         kind == TABLE_TOKENS ? self->shape.embedding.tokens : self->shape.embedding.positions;
     return index == NO_PARAMETER ? NULL : &self->parameters[index];
+}
+
+bool table_is_trained(const model *self, table_kind kind) {
+    return table_of(self, kind) && table_of(self, kind)->trainable;
 }
 
 bool is_lookup_only(const model *self, const parameter *which) {
@@ -23,18 +31,46 @@ static int compare_rows(const void *a, const void *b) {
     return *(const int32_t *)a - *(const int32_t *)b;
 }
 
-int64_t table_rows_used(const model *self, table_kind kind, const sequence *rows, int64_t count,
-                        int32_t *used) {
+int64_t list_table_rows(const model *self, table_kind kind, const sequence *rows, int64_t count,
+                        int32_t *listed) {
     int64_t total = 0, distinct = 0;
     for (int64_t i = 0; i < count; i++)
         for (int32_t token = 0; token < rows[i].count; token++)
-            used[total++] = table_row(self, kind, &rows[i], token);
-    qsort(used, (size_t)total, sizeof *used, compare_rows);
+            listed[total++] = table_row(self, kind, &rows[i], token);
+    qsort(listed, (size_t)total, sizeof *listed, compare_rows);
     for (int64_t i = 0; i < total; i++)
-        if (!distinct || used[i] != used[distinct - 1])
-            used[distinct++] = used[i];
+        if (!distinct || listed[i] != listed[distinct - 1])
+            listed[distinct++] = listed[i];
     return distinct;
 }
+
+int64_t listed_parts(const model *self, table_kind kind) {
+    return divide_up(self->workspace->looked_up[kind].count, self->geometry.chunk_tokens);
+}
+
+row_list listed_part(const model *self, table_kind kind, int64_t part) {
+    const row_list *all = &self->workspace->looked_up[kind];
+    int64_t limit = self->geometry.chunk_tokens;
+    return (row_list){all->host_rows + part * limit, min64(limit, all->count - part * limit)};
+}
+
+table_buffers table_carve(const model *owner, arena *memory) {
+    const parameter *tokens = table_of(owner, TABLE_TOKENS);
+    int64_t elements = owner->geometry.chunk_tokens * owner->workspace->stream.columns;
+    table_buffers own = {0};
+    own.values = take_elements(memory, DTYPE_F32, elements);
+    own.other = take_elements(memory, DTYPE_F32, elements);
+    if (owner->job.kind == JOB_TRAIN && tokens->trainable) {
+        own.low_half =
+            take_elements(memory, tokens->low_half.type, tokens->low_half.rows ? elements : 0);
+        own.gradient = take_elements(memory, owner->job.compute, elements);
+        for (int i = 0; i < 2; i++)
+            own.moments[i] = take_elements(memory, DTYPE_F32, elements);
+    }
+    return own;
+}
+
+// ---- Forward
 
 // For each of the chunk's tokens, where its table row is in `rows`; -1 if absent or `left_out`.
 static const int32_t *index_among(pass *p, table_kind kind, const int32_t *rows, int64_t count,
@@ -55,11 +91,8 @@ static void look_up(pass *p, table_kind kind, matrix to) {
     if (!is_running(p))
         return;
     int32_t *rows = p->space->host_rows;
-    int64_t count = table_rows_used(p->model, kind, p->chunk.rows, p->chunk.count, rows);
-    parameter *table = table_of(p->model, kind);
-    matrix values = updated_value(p->model, table)->shard.ranks
-                        ? look_up_fetched(p, kind, rows, count)
-                        : look_up_rows(p, table, rows, count);
+    int64_t count = list_table_rows(p->model, kind, p->chunk.rows, p->chunk.count, rows);
+    matrix values = p->space->parallelism->look_up(p, kind, rows, count);
     OP(p, gather_rows, to, values, index_among(p, kind, rows, count, -1));
 }
 
@@ -69,13 +102,13 @@ static void look_up_tokens(pass *p, matrix to) {
         OP(p, scale, to, to, p->model->shape.embedding.scale);
 }
 
-static bool is_widened(const pass *p) {
-    return p->model->shape.embedding.widen.weight != NO_PARAMETER;
+static bool projects_in(const pass *p) {
+    return p->model->shape.embedding.project_in.weight != NO_PARAMETER;
 }
 
-static matrix narrow_tokens(pass *p) {
+static matrix unprojected_tokens(pass *p) {
     int64_t columns = table_of(p->model, TABLE_TOKENS)->shape.columns;
-    matrix tokens = per_token(p, p->space->narrow, p->compute, columns);
+    matrix tokens = per_token(p, p->space->operand, p->compute, columns);
     look_up_tokens(p, tokens);
     return tokens;
 }
@@ -83,8 +116,8 @@ static matrix narrow_tokens(pass *p) {
 // What the norm is applied to.
 static matrix summed_tables(pass *p) {
     matrix sum = per_token(p, p->space->branch, DTYPE_F32, p->model->shape.width);
-    if (is_widened(p))
-        project(p, p->model->shape.embedding.widen, sum, narrow_tokens(p));
+    if (projects_in(p))
+        project(p, p->model->shape.embedding.project_in, sum, unprojected_tokens(p));
     else
         look_up_tokens(p, sum);
     if (table_of(p->model, TABLE_POSITIONS)) {
@@ -108,10 +141,12 @@ void embedding_forward(pass *p) {
     stream_release(p);
 }
 
+// ---- Backward
+
 void embedding_sweep(pass *p, int64_t part, int64_t parts) {
-    for (table_kind kind = TABLE_TOKENS; kind <= TABLE_POSITIONS; kind++) {
+    for (table_kind kind = 0; kind < TABLES; kind++) {
         parameter *table = table_of(p->model, kind);
-        if (!table || !table->trainable || !is_lookup_only(p->model, table))
+        if (!table_is_trained(p->model, kind) || !is_lookup_only(p->model, table))
             continue;
         int64_t tiles = parameter_tiles(table);
         for (int64_t tile = tiles * part / parts; tile < tiles * (part + 1) / parts; tile++) {
@@ -134,27 +169,28 @@ void embedding_backward_to_positions(pass *p) {
 }
 
 void embedding_backward_to_tokens(pass *p) {
-    if (!is_widened(p))
+    if (!projects_in(p))
         return;
-    matrix stream = stream_acquire(p, ACCESS_UPDATE), tokens = narrow_tokens(p);
-    matrix dy = per_token(p, p->space->spare_narrow, p->compute, p->model->shape.width);
+    matrix stream = stream_acquire(p, ACCESS_UPDATE), tokens = unprojected_tokens(p);
+    matrix dy = per_token(p, p->space->spare_operand, p->compute, p->model->shape.width);
     OP(p, convert, dy, matrix_columns(stream, 0, dy.columns));
-    project_backward(p, p->model->shape.embedding.widen, matrix_columns(stream, 0, tokens.columns),
-                     false, dy, tokens);
+    project_backward(p, p->model->shape.embedding.project_in,
+                     matrix_columns(stream, 0, tokens.columns), false, dy, tokens);
     stream_release(p);
 }
 
-// The rows hold zeros, or a tied head's gradient, whose squares have been counted already.
-void table_backward(pass *p, table_kind kind, int64_t part, int64_t chunks) {
+// The stored rows hold zeros, or a tied head's gradient. The squares of that have been counted
+// already, so they are taken back before the sum's are counted.
+void table_backward(pass *p, table_kind kind, int64_t part) {
     const architecture *shape = &p->model->shape;
-    int64_t limit = p->model->geometry.chunk_tokens; // of rows in the table buffers
-    int64_t count = min64(limit, p->space->rows_used[kind] - part * limit);
-    const int32_t *rows = p->space->looked_up[kind] + part * limit;
+    const row_list listed = listed_part(p->model, kind, part);
+    const int32_t *rows = listed.host_rows;
+    const int64_t count = listed.count;
     parameter *table = table_of(p->model, kind);
     int32_t padding = kind == TABLE_TOKENS ? shape->embedding.padding_id : -1;
     matrix sums = matrix_dense(p->space->table.other, DTYPE_F32, count, table->shape.columns);
     OP(p, zero, sums);
-    for (int64_t i = 0; i < chunks; i++) {
+    for (int64_t i = 0; i < p->space->chunk_count; i++) {
         pass_enter_chunk(p, i);
         matrix gradient = matrix_columns(stream_acquire(p, ACCESS_READ), 0, sums.columns);
         OP(p, scatter_add_rows, sums, gradient, index_among(p, kind, rows, count, padding));
@@ -162,14 +198,16 @@ void table_backward(pass *p, table_kind kind, int64_t part, int64_t chunks) {
     }
     if (kind == TABLE_TOKENS && shape->embedding.scale != 1)
         OP(p, scale, sums, sums, shape->embedding.scale);
-    if (p->model->comm && !(sums = reduce_rows(p, table, &rows, sums)).rows)
+    if (p->space->parallelism->complete_rows)
+        sums = p->space->parallelism->complete_rows(p, table, &rows, sums);
+    if (!sums.rows)
         return;
 
     matrix stored =
         matrix_dense(p->space->table.gradient, table->gradient.type, sums.rows, sums.columns);
     store_read_rows(p->store, &table->gradient, rows, stored);
-    OP(p, sum_squares, squares_of(p, table) + 1, stored, -1);
+    OP(p, sum_squares, &squares_of(p, table)->taken_back, stored, -1);
     OP(p, add, stored, stored, sums);
-    OP(p, sum_squares, squares_of(p, table) + 2, stored, 1);
+    OP(p, sum_squares, &squares_of(p, table)->counted_again, stored, 1);
     store_write_rows(p->store, &table->gradient, rows, stored);
 }

@@ -1,11 +1,42 @@
-// From the stream to logits, or to a loss and its gradient.
-//
 // A loss works on LOGIT_COLUMNS logits of a token at a time. One sweep over the vocabulary finds
 // each token's softmax sum. In training, a second forms the logits' gradient: it has them back from
 // the store, or computes them again.
-#include "model/pass.h"
+#include "model/head.h"
+
+#include "model/layers.h"
+#include "model/weights.h"
 
 #include <math.h>
+
+enum { LOGIT_COLUMNS = 512 };
+
+int64_t head_logit_columns(const model *owner) {
+    return min64(owner->shape.vocabulary, LOGIT_COLUMNS);
+}
+
+static bool keeps_logits(const model *owner) {
+    return owner->geometry.keeps == KEEP_LOGITS_TOO;
+}
+
+head_buffers head_carve(const model *owner, arena *memory, arena *host_memory) {
+    const workload *job = &owner->job;
+    int64_t tokens = owner->workspace->head_tokens;
+    int64_t columns = owner->parameters[owner->shape.head.weight].shape.columns;
+    int64_t logits =
+        job->kind == JOB_GENERATE ? owner->shape.vocabulary : head_logit_columns(owner);
+    head_buffers own = {0};
+    own.hidden = take_elements(memory, job->compute, tokens * columns);
+    own.logits = take_elements(memory, DTYPE_F32, keeps_logits(owner) ? 0 : tokens * logits);
+    own.states = ARENA_ARRAY(memory, loss_state, tokens);
+    own.host_states = ARENA_ARRAY(host_memory, loss_state, tokens);
+    own.targets = ARENA_ARRAY(memory, int32_t, tokens);
+    if (job->kind == JOB_TRAIN) {
+        own.d_hidden = take_elements(memory, DTYPE_F32, tokens * columns);
+        own.d_hidden_run = take_elements(memory, DTYPE_F32, tokens * columns);
+        own.d_logits = take_elements(memory, job->compute, tokens * logits);
+    }
+    return own;
+}
 
 // Tokens are scored in pairs, so that the weight's gradient pairs them alike in every chunk.
 static bool is_scored(const sequence *row, int32_t token) {
@@ -36,12 +67,12 @@ static parameter *head_weight(const pass *p) {
     return parameter_at(p, p->model->shape.head.weight);
 }
 
-static bool is_narrowed(const pass *p) {
-    return p->model->shape.head.narrow.weight != NO_PARAMETER;
+static bool projects_out(const pass *p) {
+    return p->model->shape.head.project_out.weight != NO_PARAMETER;
 }
 
 static matrix normalized_stream(pass *p, matrix stream) {
-    matrix x = per_token(p, p->space->narrow, p->compute, stream.columns);
+    matrix x = per_token(p, p->space->operand, p->compute, stream.columns);
     normalize(p, p->model->shape.head.norm, x, stream);
     return x;
 }
@@ -52,10 +83,10 @@ static void gather_hidden(pass *p, matrix hidden) {
                                    p->model->shape.width);
     matrix x = normalized_stream(p, stream);
     stream_release(p);
-    if (is_narrowed(p)) {
-        matrix narrowed = per_token(p, p->space->branch, DTYPE_F32, hidden.columns);
-        project(p, p->model->shape.head.narrow, narrowed, x);
-        x = narrowed;
+    if (projects_out(p)) {
+        matrix projected = per_token(p, p->space->branch, DTYPE_F32, hidden.columns);
+        project(p, p->model->shape.head.project_out, projected, x);
+        x = projected;
     }
     list_scored(p, p->space->index, false);
     OP(p, gather_rows, hidden, x, p->space->index);
@@ -68,11 +99,12 @@ static void scatter_hidden_gradient(pass *p, matrix d_hidden) {
     OP(p, zero, gradient);
     list_scored(p, p->space->index, false);
     OP(p, scatter_add_rows, gradient, d_hidden, p->space->index);
-    if (is_narrowed(p)) {
-        matrix dy = per_token(p, p->space->spare_narrow, p->compute, d_hidden.columns);
+    if (projects_out(p)) {
+        matrix dy = per_token(p, p->space->spare_operand, p->compute, d_hidden.columns);
         OP(p, convert, dy, gradient);
         gradient = per_token(p, p->space->branch, DTYPE_F32, shape->width);
-        project_backward(p, shape->head.narrow, gradient, false, dy, normalized_stream(p, stream));
+        project_backward(p, shape->head.project_out, gradient, false, dy,
+                         normalized_stream(p, stream));
     }
     normalize_backward(p, shape->head.norm, gradient, stream);
     OP(p, convert, stream, gradient);
@@ -88,7 +120,7 @@ void head_logits(pass *p) {
         return;
     matrix hidden = hidden_rows(p, p->chunk.scored);
     gather_hidden(p, hidden);
-    project(p, (projection){p->model->shape.head.weight, NO_PARAMETER, false},
+    project(p, (projection){p->model->shape.head.weight, NO_PARAMETER},
             matrix_dense(p->space->head.logits, DTYPE_F32, hidden.rows, p->model->shape.vocabulary),
             hidden);
 }
@@ -99,48 +131,48 @@ typedef struct {
     matrix hidden;
     matrix run; // of logits
     int64_t id; // the piece's first
-    matrix weights, logits;
+    weight_view weights;
+    matrix logits;
 } sweep;
 
 static bool ends_run(const pass *p, const sweep *self) {
-    int64_t end = self->id + self->weights.rows;
+    int64_t end = self->id + self->logits.columns;
     return end % LOGIT_COLUMNS == 0 || end == p->model->shape.vocabulary;
 }
 
 static matrix run_acquire(pass *p, int64_t index, int64_t tokens, bool again) {
     tensor *kept = &p->space->logits;
-    if (!p->model->geometry.keeps_logits)
-        return matrix_dense(p->space->head.logits, DTYPE_F32, tokens,
-                            min64(LOGIT_COLUMNS, p->model->shape.vocabulary));
+    if (!keeps_logits(p->model))
+        return matrix_dense(p->space->head.logits, DTYPE_F32, tokens, head_logit_columns(p->model));
     if (p->training && !again)
         return store_fill(p->store, kept, index, 0, tokens);
-    // An evaluation only borrows the room.
+    // An evaluation between steps computes in the tile, and keeps nothing.
     return matrix_rows(store_acquire(p->store, kept, index, ACCESS_CONSUME), 0, tokens);
 }
 
 // The next piece starts at `row` of the tile. `again` says that this is the second sweep.
-static void piece_begin(pass *p, sweep *self, matrix tile, int64_t row, bool again) {
+static void piece_begin(pass *p, sweep *self, weight_view tile, int64_t row, bool again) {
     int64_t column = self->id % LOGIT_COLUMNS;
     if (!column)
         self->run = run_acquire(p, self->id / LOGIT_COLUMNS, self->hidden.rows, again);
-    self->weights = matrix_rows(tile, row, min64(LOGIT_COLUMNS - column, tile.rows - row));
-    self->logits = matrix_columns(self->run, column, self->weights.rows);
-    if (!again || !p->model->geometry.keeps_logits)
-        OP(p, matmul, self->logits, self->hidden, self->weights, MATMUL_TRANSPOSE_B);
+    self->weights = weight_rows(tile, row, min64(LOGIT_COLUMNS - column, tile.codes.rows - row));
+    self->logits = matrix_columns(self->run, column, self->weights.codes.rows);
+    if (!again || !keeps_logits(p->model))
+        OP(p, matmul_weight, self->logits, self->hidden, self->weights, MATMUL_TRANSPOSE_B);
 }
 
 static void piece_end(pass *p, sweep *self) {
-    if (p->model->geometry.keeps_logits && ends_run(p, self))
+    if (keeps_logits(p->model) && ends_run(p, self))
         store_release(p->store, &p->space->logits, self->id / LOGIT_COLUMNS);
-    self->id += self->weights.rows;
+    self->id += self->logits.columns;
 }
 
 static void scan_vocabulary(pass *p, matrix hidden) {
     parameter *weight = head_weight(p);
     sweep piece = {.hidden = hidden};
     for (int64_t tile = 0; tile < parameter_tiles(weight); tile++) {
-        matrix w = weight_acquire(p, weight, tile);
-        for (int64_t row = 0; row < w.rows; row += piece.weights.rows) {
+        weight_view w = weight_acquire(p, weight, tile);
+        for (int64_t row = 0; row < w.codes.rows; row += piece.logits.columns) {
             piece_begin(p, &piece, w, row, false);
             OP(p, loss_scan, p->space->head.states, piece.logits, piece.id, p->space->head.targets);
             piece_end(p, &piece);
@@ -150,8 +182,9 @@ static void scan_vocabulary(pass *p, matrix hidden) {
 }
 
 static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, double *loss) {
-    const loss_state *state = p->space->host_states;
-    OP(p, download, p->space->host_states, p->space->head.states, scored * (int64_t)sizeof *state);
+    const loss_state *state = p->space->head.host_states;
+    OP(p, download, p->space->head.host_states, p->space->head.states,
+       scored * (int64_t)sizeof *state);
     for (const chunk *each = p->space->chunks + first; each < p->space->chunks + end; each++) {
         for (const sequence *row = each->rows; row < each->rows + each->count; row++) {
             for (int32_t token = 0; token < row->count; token++) {
@@ -168,7 +201,8 @@ static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, doub
 static void add_to_hidden_gradient(pass *p, matrix d_hidden, matrix d_logits, const sweep *piece) {
     matrix run =
         matrix_dense(p->space->head.d_hidden_run, DTYPE_F32, d_hidden.rows, d_hidden.columns);
-    OP(p, matmul, run, d_logits, piece->weights, piece->id % LOGIT_COLUMNS ? MATMUL_ACCUMULATE : 0);
+    OP(p, matmul_weight, run, d_logits, piece->weights,
+       piece->id % LOGIT_COLUMNS ? MATMUL_ACCUMULATE : 0);
     if (ends_run(p, piece))
         OP(p, add, d_hidden, d_hidden, run);
 }
@@ -178,17 +212,17 @@ static void vocabulary_backward(pass *p, matrix d_hidden, matrix hidden, float s
     sweep piece = {.hidden = hidden};
     OP(p, zero, d_hidden);
     for (int64_t tile = 0; tile < parameter_tiles(weight); tile++) {
-        matrix w = weight_acquire(p, weight, tile);
+        weight_view w = weight_acquire(p, weight, tile);
         matrix sums = weight->trainable ? gradient_acquire(p, weight, tile) : NO_MATRIX;
-        for (int64_t row = 0; row < w.rows; row += piece.weights.rows) {
+        for (int64_t row = 0; row < w.codes.rows; row += piece.logits.columns) {
             piece_begin(p, &piece, w, row, true);
-            matrix d_logits =
-                matrix_dense(p->space->head.d_logits, p->compute, hidden.rows, piece.weights.rows);
+            matrix d_logits = matrix_dense(p->space->head.d_logits, p->compute, hidden.rows,
+                                           piece.logits.columns);
             OP(p, loss_backward, d_logits, piece.logits, piece.id, p->space->head.targets,
                p->space->head.states, scale);
             add_to_hidden_gradient(p, d_hidden, d_logits, &piece);
             if (weight->trainable)
-                OP(p, matmul, matrix_rows(sums, row, piece.weights.rows), d_logits, hidden,
+                OP(p, matmul, matrix_rows(sums, row, piece.logits.columns), d_logits, hidden,
                    MATMUL_TRANSPOSE_A | (p->first ? 0 : MATMUL_ACCUMULATE));
             piece_end(p, &piece);
         }
@@ -198,7 +232,8 @@ static void vocabulary_backward(pass *p, matrix d_hidden, matrix hidden, float s
     }
 }
 
-void head_loss(pass *p, int64_t first, int64_t end, int64_t chunks, float scale, double *loss) {
+void head_loss(pass *p, int64_t first, int64_t end, float scale, double *loss) {
+    const int64_t chunks = p->space->chunk_count;
     matrix hidden = hidden_rows(p, 0);
     for (int64_t i = first; i < end; i++) {
         pass_enter_chunk(p, i);

@@ -1,48 +1,78 @@
-// Projections and norms, a tile at a time.
-#include "model/exchange.h"
+#include "model/layers.h"
+
+#include "model/parallelism.h"
+#include "model/update.h"
+#include "model/weights.h"
+
+#include <assert.h>
+
+// ---- Products with one weight
 
 static unsigned accumulating(bool accumulate) {
     return accumulate ? MATMUL_ACCUMULATE : 0;
 }
 
-// y = x W', or x W where the weight is transposed. A tile is a run of outputs, or then of inputs.
-static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
-    if (p->model->job.kind == JOB_GENERATE && multiplied_tensor(p->model, weight)->shard.ranks) {
-        multiply_in_shares(p, weight, y, accumulate, x);
-        return;
-    }
+void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
     for (int64_t tile = 0, row = 0; tile < parameter_tiles(weight); tile++) {
-        matrix w = weight_acquire(p, weight, tile);
-        if (weight->transposed && !weight->is_quantized)
-            OP(p, matmul, y, matrix_columns(x, row, w.rows), w, accumulating(accumulate || row));
+        weight_view w = weight_acquire(p, weight, tile);
+        int64_t rows = w.codes.rows;
+        if (rows_are_inputs(weight))
+            OP(p, matmul_weight, y, matrix_columns(x, row, rows), w,
+               accumulating(accumulate || row));
         else
-            OP(p, matmul, matrix_columns(y, row, w.rows), x, w,
+            OP(p, matmul_weight, matrix_columns(y, row, rows), x, w,
                MATMUL_TRANSPOSE_B | accumulating(accumulate));
         weight_release(p, weight, tile);
-        row += w.rows;
+        row += rows;
     }
+}
+
+static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+    p->space->parallelism->multiply(p, weight, y, accumulate, x);
 }
 
 static void multiply_backward(pass *p, parameter *weight, matrix dx, bool accumulate, matrix dy,
                               matrix x) {
     // The gradient's rows go with the columns of one operand, and its columns with the other.
-    matrix by_row = weight->transposed ? x : dy, by_column = weight->transposed ? dy : x;
+    matrix by_row = rows_are_inputs(weight) ? x : dy, by_column = rows_are_inputs(weight) ? dy : x;
     for (int64_t tile = 0, row = 0; tile < parameter_tiles(weight); tile++) {
-        matrix w = weight_acquire(p, weight, tile);
-        if (weight->transposed && !weight->is_quantized)
-            OP(p, matmul, matrix_columns(dx, row, w.rows), dy, w,
+        weight_view w = weight_acquire(p, weight, tile);
+        int64_t rows = w.codes.rows;
+        if (rows_are_inputs(weight))
+            OP(p, matmul_weight, matrix_columns(dx, row, rows), dy, w,
                MATMUL_TRANSPOSE_B | accumulating(accumulate));
         else
-            OP(p, matmul, dx, matrix_columns(dy, row, w.rows), w, accumulating(accumulate || row));
+            OP(p, matmul_weight, dx, matrix_columns(dy, row, rows), w,
+               accumulating(accumulate || row));
         weight_release(p, weight, tile);
         if (weight->trainable) {
             matrix sums = gradient_acquire(p, weight, tile);
-            OP(p, matmul, sums, matrix_columns(by_row, row, w.rows), by_column,
+            OP(p, matmul, sums, matrix_columns(by_row, row, rows), by_column,
                MATMUL_TRANSPOSE_A | accumulating(!p->first));
             gradient_release(p, weight, tile, sums);
         }
-        row += w.rows;
+        row += rows;
     }
+}
+
+// ---- LoRA
+
+adapter_buffers adapter_carve(const model *owner, arena *memory) {
+    const dtype compute = owner->job.compute;
+    int64_t tokens = owner->geometry.chunk_tokens, rank = 0, inputs = 0;
+    for (int i = 0; i < owner->shape.parameter_count; i++) {
+        const parameter *down = owner->parameters[i].down;
+        rank = max64(rank, down ? down->shape.rows : 0);
+        if (down && owner->job.kind == JOB_TRAIN && owner->lora_dropout > 0)
+            inputs = max64(inputs, down->shape.columns);
+    }
+    adapter_buffers own;
+    own.low = take_elements(memory, compute, tokens * rank);
+    own.d_low = take_elements(memory, compute, tokens * rank);
+    own.low_sums = take_elements(memory, DTYPE_F32, tokens * rank);
+    own.dropped = take_elements(memory, compute, tokens * inputs);
+    own.d_dropped = take_elements(memory, DTYPE_F32, tokens * inputs);
+    return own;
 }
 
 static dropout_form adapter_dropout(const pass *p, projection which) {
@@ -53,13 +83,13 @@ static dropout_form adapter_dropout(const pass *p, projection which) {
 static matrix adapter_down(pass *p, projection which, matrix *x) {
     parameter *down = parameter_at(p, which.weight)->down;
     if (adapter_dropout(p, which).probability > 0) {
-        matrix dropped = per_token(p, p->space->dropped, x->type, x->columns);
+        matrix dropped = per_token(p, p->space->adapter.dropped, x->type, x->columns);
         OP(p, convert, dropped, *x);
         drop(p, adapter_dropout(p, which), dropped);
         *x = dropped;
     }
-    matrix sums = per_token(p, p->space->low_sums, DTYPE_F32, down->shape.rows);
-    matrix low = per_token(p, p->space->low, p->compute, down->shape.rows);
+    matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, down->shape.rows);
+    matrix low = per_token(p, p->space->adapter.low, p->compute, down->shape.rows);
     multiply(p, down, sums, false, *x);
     OP(p, scale, low, sums, p->model->lora_scale);
     return low;
@@ -68,37 +98,48 @@ static matrix adapter_down(pass *p, projection which, matrix *x) {
 static void adapter_backward(pass *p, projection which, matrix dx, matrix dy, matrix x) {
     parameter *weight = parameter_at(p, which.weight);
     matrix low = adapter_down(p, which, &x);
-    matrix sums = per_token(p, p->space->low_sums, DTYPE_F32, low.columns);
-    matrix d_low = per_token(p, p->space->low_gradient, p->compute, low.columns);
+    matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, low.columns);
+    matrix d_low = per_token(p, p->space->adapter.d_low, p->compute, low.columns);
     multiply_backward(p, weight->up, sums, false, dy, low);
     OP(p, scale, d_low, sums, p->model->lora_scale);
     if (adapter_dropout(p, which).probability == 0) {
         multiply_backward(p, weight->down, dx, true, d_low, x);
         return;
     }
-    matrix d_dropped = per_token(p, p->space->dropped_gradient, DTYPE_F32, x.columns);
+    matrix d_dropped = per_token(p, p->space->adapter.d_dropped, DTYPE_F32, x.columns);
     multiply_backward(p, weight->down, d_dropped, false, d_low, x);
     drop(p, adapter_dropout(p, which), d_dropped);
     OP(p, add, dx, dx, d_dropped);
 }
 
-bool projection_sums_in_parts(const model *self, projection which) {
-    return which.transposed || which.bias != NO_PARAMETER || self->parameters[which.weight].down;
+// ---- Projections
+
+// Whether the outputs are summed in several steps, and so have to stay in f32 until the last.
+static bool sums_in_steps(const model *owner, projection which) {
+    const parameter *weight = &owner->parameters[which.weight];
+    return weight->shape.transposed || which.bias != NO_PARAMETER || weight->down ||
+           dtypes[weight->source.type].decode;
 }
 
-void project(pass *p, projection which, matrix y, matrix x) {
+// `room` takes the sums of a y that is not f32, if they need that.
+static void project_through(pass *p, projection which, matrix y, matrix x, float *room) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
-    bool aside = y.type != DTYPE_F32 && projection_sums_in_parts(p->model, which);
-    matrix sums = aside ? per_token(p, p->space->block.wide, DTYPE_F32, y.columns) : y;
+    bool aside = y.type != DTYPE_F32 && sums_in_steps(p->model, which);
+    matrix sums = aside ? per_token(p, room, DTYPE_F32, y.columns) : y;
     multiply(p, weight, sums, false, x);
     if (weight->down)
         multiply(p, weight->up, sums, true, adapter_down(p, which, &x));
     if (bias) {
-        OP(p, add, y, sums, weight_acquire(p, bias, 0));
+        OP(p, add, y, sums, weight_acquire(p, bias, 0).codes);
         weight_release(p, bias, 0);
     } else if (aside) {
         OP(p, convert, y, sums);
     }
+}
+
+void project(pass *p, projection which, matrix y, matrix x) {
+    assert(y.type == DTYPE_F32);
+    project_through(p, which, y, x, NULL);
 }
 
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x) {
@@ -112,6 +153,49 @@ void project_backward(pass *p, projection which, matrix dx, bool accumulate, mat
     vector_gradient_release(p, bias, d_bias);
 }
 
+joined_projection add_joined_projection(builder *parts, const char *const *modules, int64_t inputs,
+                                        const int64_t *outputs, int count, bool biased) {
+    joined_projection result = {.count = count > 1 && modules[1] ? count : 1};
+    assert(count <= COUNT_OF(result.parts));
+    for (int i = 0; i < count; i++)
+        result.outputs += outputs[i];
+    for (int i = 0; i < result.count; i++)
+        result.parts[i] = add_projection(parts, modules[i], inputs,
+                                         result.count > 1 ? outputs[i] : result.outputs, biased);
+    return result;
+}
+
+static int64_t outputs_of(const model *owner, projection which) {
+    return parameter_outputs(&owner->parameters[which.weight]);
+}
+
+int64_t joined_sum_columns(const model *owner, const joined_projection *which) {
+    int64_t columns = 0;
+    for (int i = 0; i < which->count; i++)
+        if (sums_in_steps(owner, which->parts[i]))
+            columns = max64(columns, outputs_of(owner, which->parts[i]));
+    return columns;
+}
+
+void project_joined(pass *p, const joined_projection *which, matrix y, matrix x, float *sums) {
+    for (int64_t i = 0, column = 0; i < which->count; i++) {
+        int64_t outputs = outputs_of(p->model, which->parts[i]);
+        project_through(p, which->parts[i], matrix_columns(y, column, outputs), x, sums);
+        column += outputs;
+    }
+}
+
+void project_joined_backward(pass *p, const joined_projection *which, matrix dx, matrix dy,
+                             matrix x) {
+    for (int64_t i = 0, column = 0; i < which->count; i++) {
+        int64_t outputs = outputs_of(p->model, which->parts[i]);
+        project_backward(p, which->parts[i], dx, i > 0, matrix_columns(dy, column, outputs), x);
+        column += outputs;
+    }
+}
+
+// ---- Norms
+
 void normalize(pass *p, normalizer which, matrix y, matrix x) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     if (!weight) {
@@ -120,22 +204,25 @@ void normalize(pass *p, normalizer which, matrix y, matrix x) {
     }
     // Updating takes slots of its own, so it comes before either tile is held.
     apply_update(p, weight, 0);
-    matrix shift = bias ? weight_acquire(p, bias, 0) : NO_MATRIX;
-    OP(p, norm, p->model->shape.norm, y, x, weight_acquire(p, weight, 0), shift);
+    matrix shift = bias ? weight_acquire(p, bias, 0).codes : NO_MATRIX;
+    OP(p, norm, p->model->shape.norm, y, x, weight_acquire(p, weight, 0).codes, shift);
     weight_release(p, weight, 0);
     if (bias)
         weight_release(p, bias, 0);
 }
 
-void normalize_backward(pass *p, normalizer which, matrix gradient, matrix x) {
+void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix x, float *sums) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     if (!weight)
         return;
-    matrix scale = weight_acquire(p, weight, 0);
+    matrix scale = weight_acquire(p, weight, 0).codes;
     matrix d_weight = vector_gradient_acquire(p, weight), d_bias = vector_gradient_acquire(p, bias);
-    OP(p, norm_backward, p->model->shape.norm, gradient, x, scale, d_weight, d_bias,
-       p->space->norm_sums);
+    OP(p, norm_backward, p->model->shape.norm, gradient, x, scale, d_weight, d_bias, sums);
     vector_gradient_release(p, weight, d_weight);
     vector_gradient_release(p, bias, d_bias);
     weight_release(p, weight, 0);
+}
+
+void normalize_backward(pass *p, normalizer which, matrix gradient, matrix x) {
+    normalize_runs_backward(p, which, gradient, x, p->space->norm_sums);
 }

@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define ORIGINAL_CONTEXT "original_max_position_embeddings"
 

@@ -3,9 +3,15 @@
 #pragma once
 
 #include "base/fields.h"
-#include "model/architecture.h"
 
 enum { CONTEXT_LIMIT = 1 << 24 }; // f32 counts this far
+
+typedef struct {
+    int pairs;          // of a head's columns that turn
+    float scale;        // of the sines and cosines
+    float *frequencies; // [2, pairs]: for short rows, and for rows longer than long_after
+    int64_t long_after; // 0 where length makes no difference
+} rotary_table;
 
 // Where a config describes one rotary embedding, and how its family reads that.
 typedef struct {

@@ -22,7 +22,7 @@ struct sweep {
     struct position {
         size_t item;
         int64_t tile;
-    } next[2]; // of the run, and of its rehearsal
+    } next[TURNS];
     bool stopped;
 };
 
@@ -42,10 +42,10 @@ static void visit_next_tile(void *context, int64_t stage) {
     (void)stage;
     sweep *job = context;
     store *tiles = job->optimizer->store;
-    struct position *next = &job->next[store_is_rehearsing(tiles)];
+    struct position *next = &job->next[store_turn(tiles)];
     flat_tensor *flat = tensor_of(job, next->item);
     matrix state = store_acquire(tiles, &flat->state, next->tile, access_of(job, next->item));
-    if (!store_is_rehearsing(tiles) && !store_has_failed(tiles)) {
+    if (store_turn(tiles) == TURN_RUN && !store_has_failed(tiles)) {
         int64_t first = next->tile * flat->state.tile_rows * flat->columns;
         int64_t elements = min64(state.rows * flat->columns, flat->elements - first);
         job->stopped =

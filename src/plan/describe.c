@@ -3,18 +3,6 @@
 
 #include <math.h>
 
-const char *state_name(state_kind kind) {
-    static const char *const names[STATE_KINDS] = {
-        [STATE_FROZEN] = "weights",        [STATE_WEIGHTS] = "trained weights",
-        [STATE_MASTER] = "master weights", [STATE_MOMENTS] = "moments",
-        [STATE_GRADIENTS] = "gradients",   [STATE_ACCUMULATORS] = "gradient sums",
-        [STATE_STREAM] = "hidden states",  [STATE_ACTIVATIONS] = "activations",
-        [STATE_KV] = "KV cache",           [STATE_GATHERED] = "gathered weights",
-        [STATE_LOGITS] = "logits",
-    };
-    return names[kind];
-}
-
 static void list_states(const plan *self, bool resident, buffer *text) {
     const char *separator = "";
     buffer_append_text(text, resident ? "  resident: " : "  streamed: ");
@@ -23,7 +11,8 @@ static void list_states(const plan *self, bool resident, buffer *text) {
         if (!resident)
             bytes = self->demand.states[kind].bytes - bytes;
         if (bytes) {
-            buffer_format(text, "%s%s %s", separator, state_name(kind), size_format(bytes).text);
+            buffer_format(text, "%s%s %s", separator, state_kinds[kind].name,
+                          size_format(bytes).text);
             separator = ", ";
         }
     }
@@ -38,7 +27,7 @@ static void describe_gpu(const gpu_plan *self, const char *pass, buffer *text) {
     buffer_append_text(text, "  on it:    ");
     for (int kind = 0; kind < STATE_KINDS; kind++) {
         if (self->states[kind].resident_bytes) {
-            buffer_format(text, "%s%s %s", separator, state_name(kind),
+            buffer_format(text, "%s%s %s", separator, state_kinds[kind].name,
                           size_format(self->states[kind].resident_bytes).text);
             separator = ", ";
         }

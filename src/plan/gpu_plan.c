@@ -14,12 +14,12 @@
 enum { SLOTS_AHEAD = 2 };
 
 static bool is_optimizer_state(int kind) {
-    return kind >= STATE_MASTER && kind <= STATE_GRADIENTS;
+    return state_kinds[kind].role == ROLE_OPTIMIZER;
 }
 
 // A table that is only looked up stays below, and sends its rows.
 static int64_t useful_bytes(const state_demand *state, int kind) {
-    return state->bytes - (kind <= STATE_WEIGHTS ? state->idle_bytes : 0);
+    return state->bytes - (state_kinds[kind].role == ROLE_WEIGHTS ? state->idle_bytes : 0);
 }
 
 static bool try_to_place(gpu_plan *self, const demand *offer, int kind, placement place) {
@@ -68,7 +68,9 @@ static void place_optimizer(gpu_plan *self, const demand *offer) {
     gpu_plan all = *self;
     int64_t bytes = 0;
     bool whole = true;
-    for (int kind = STATE_MASTER; kind <= STATE_GRADIENTS; kind++) {
+    for (int kind = 0; kind < STATE_KINDS; kind++) {
+        if (!is_optimizer_state(kind))
+            continue;
         bytes += states[kind].bytes;
         whole = whole && try_whole(&all, offer, kind);
     }
@@ -77,8 +79,8 @@ static void place_optimizer(gpu_plan *self, const demand *offer) {
         return;
     }
     double share = (double)(self->budget_bytes - self->memory_bytes) / (double)bytes;
-    for (int kind = STATE_MASTER; kind <= STATE_GRADIENTS; kind++)
-        if (states[kind].bytes)
+    for (int kind = 0; kind < STATE_KINDS; kind++)
+        if (is_optimizer_state(kind) && states[kind].bytes)
             make_resident(
                 self, offer, kind,
                 round_down((int64_t)(share * (double)states[kind].bytes), states[kind].tile_bytes));
@@ -92,7 +94,7 @@ static void estimate(gpu_plan *self, const demand *offer) {
     for (int kind = 0; kind < STATE_KINDS; kind++) {
         const state_demand *state = &offer->states[kind];
         const placement place = self->states[kind];
-        if (!state->bytes)
+        if (!state->bytes || state_kinds[kind].role == ROLE_CACHE)
             continue;
         double used = (double)(state->bytes - state->idle_bytes);
         double below = fmax(used - (double)place.resident_bytes, 0);
@@ -127,10 +129,11 @@ static void spend(gpu_plan *self, const demand *offer, bool hold) {
     const state_demand *states = offer->states;
     for (int ahead = 1; ahead <= SLOTS_AHEAD; ahead++)
         for (int kind = 0; kind < STATE_KINDS; kind++)
-            if (kind != STATE_MASTER && kind != STATE_MOMENTS)
+            if (!(is_optimizer_state(kind) && state_kinds[kind].lasting)) // those never stream
                 try_slots(self, offer, kind, states[kind].least_slots + ahead);
-    for (int kind = 0; hold && kind <= STATE_GRADIENTS; kind++)
-        try_slots(self, offer, kind, states[kind].holding_slots);
+    for (int kind = 0; hold && kind < STATE_KINDS; kind++)
+        if (state_kinds[kind].role != ROLE_WORKING)
+            try_slots(self, offer, kind, states[kind].holding_slots);
     for (int i = 0; i < COUNT_OF(order); i++)
         make_resident(self, offer, order[i], states[order[i]].bytes - states[order[i]].idle_bytes);
     make_resident(self, offer, STATE_KV, states[STATE_KV].bytes);
@@ -154,7 +157,7 @@ static void leave_the_rest(const gpu_plan *self, demand *offer) {
         }
         state->bytes -= whole ? above : max64(above - state->tile_bytes, 0);
         state->idle_bytes = min64(state->idle_bytes, state->bytes);
-        state->passing |= kind <= STATE_MOMENTS; // on their way from a file, or to one
+        state->passing |= state_kinds[kind].lasting; // on their way from a file, or to one
     }
 }
 
@@ -162,9 +165,9 @@ bool gpu_plan_consider(gpu_plan *self, demand *offer) {
     gpu_plan least = {.budget_bytes = INT64_MAX, .memory_bytes = offer->gpu_fixed_bytes};
     for (int kind = 0; kind < STATE_KINDS; kind++) {
         const state_demand *state = &offer->states[kind];
-        bool small =
-            kind > STATE_GRADIENTS && state->bytes <= state->least_slots * state->tile_bytes;
-        if (!small || !try_whole(&least, offer, kind))
+        state_role role = state_kinds[kind].role;
+        bool small = role == ROLE_WORKING && state->bytes <= state->least_slots * state->tile_bytes;
+        if (role != ROLE_CACHE && (!small || !try_whole(&least, offer, kind)))
             try_to_place(&least, offer, kind, (placement){0, state->least_slots});
     }
     if (!self->minimum_bytes || least.memory_bytes < self->minimum_bytes)

@@ -5,30 +5,22 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "plan/state.h"
 
+// What a training step keeps for its backward pass. The rest is computed again, to the same bits.
 typedef enum {
-    STATE_FROZEN,  // weights that are only read
-    STATE_WEIGHTS, // weights being trained
-    STATE_MASTER,  // the low halves of their fp32 values
-    STATE_MOMENTS,
-    STATE_GRADIENTS,
-    STATE_ACCUMULATORS, // fp32 gradient sums, carried from chunk to chunk
-    STATE_GATHERED,     // whole copies of weights that ranks share
-    STATE_STREAM,       // the residual stream between blocks, and then its gradient
-    STATE_ACTIVATIONS,  // kept for the backward pass
-    STATE_LOGITS,       // kept from the loss for its gradient
-    STATE_KV,
-    STATE_KINDS
-} state_kind;
+    KEEP_ACTIVATIONS, // all that each block needs
+    KEEP_LOGITS_TOO,
+    KEEP_BLOCK_INPUTS, // gradient checkpointing
+} keeping;
 
 typedef struct {
     int64_t tile_elements; // most in one tile of a parameter
     int64_t chunk_tokens;  // most that go through a block at once
     int64_t batch;         // most prompts in flight
-    int64_t guesses;       // most guessed tokens in a pass
+    int64_t draft_tokens;  // most in a pass
     int zero_stage;        // 0 without ranks; from 1 they share the optimizer, and at 3 the weights
-    bool recompute;        // keep only each block's input for the backward pass
-    bool keeps_logits;     // which are otherwise computed again
+    keeping keeps;
 } geometry;
 
 // How often a byte that is not resident crosses to or from the disk in one pass.
@@ -64,8 +56,8 @@ typedef struct {
 } demand;
 
 typedef struct {
-    int64_t resident_bytes;
-    int64_t slots; // buffers of tile_bytes that the rest streams through
+    int64_t resident_bytes; // a cache makes more slots of them
+    int64_t slots;          // buffers of tile_bytes that the rest streams through
 } placement;
 
 typedef struct {
@@ -94,6 +86,5 @@ typedef struct {
 void plan_consider(plan *best, const demand *offer);
 bool plan_fits(const plan *self);
 
-const char *state_name(state_kind kind);
 // A few lines for people. `pass` is what to call one: "step" or "pass".
 void plan_describe(const plan *self, const char *pass, buffer *text);

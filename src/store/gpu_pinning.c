@@ -20,39 +20,41 @@ static void unpin_last(gpu_tier *above) {
     above->card->unpin(above->card, above->pinned[--above->pinned_count].base);
 }
 
-static char *end_of_slots(const lane *kind) {
-    return kind->slot_memory + kind->slot_count * kind->slot_bytes;
+static char *end_of_slots(const slot_pool *pool) {
+    return pool->memory + pool->count * pool->slot_bytes;
 }
 
-// A kind's resident tiles follow its slots, in the order of their residence. The last are only
-// looked up.
+// The first resident tile of a kind from `from` on, among those that are only looked up if
+// `looked_up`; or else `end`.
+static char *first_tile_from(const store *self, state_kind kind, bool looked_up, const char *from,
+                             char *end) {
+    for (const tile *piece = self->tiles; piece < self->tiles + self->tile_count; piece++)
+        if (piece->whole->kind == kind && piece->memory && piece->memory >= from &&
+            piece->memory < end && (!looked_up || piece->whole->residence == RESIDE_LAST))
+            end = piece->memory;
+    return end;
+}
+
+// A kind's resident tiles follow its slots. The last are only looked up, and so need no pinning.
 static bool pin_resident(store *self, state_kind kind) {
     int64_t run_bytes = min64(LARGEST_RUN_BYTES, self->memory.capacity_bytes / 32);
-    char *start = end_of_slots(&self->lanes[kind]);
-    for (residence order = 0; order <= RESIDE_LAST; order++) {
-        for (tile *piece = self->tiles; piece < self->tiles + self->tile_count; piece++) {
-            if (piece->whole->kind != kind || piece->whole->residence != order || !piece->memory)
-                continue;
-            if (order == RESIDE_LAST)
-                return pin(self->above, start, piece->memory);
-            if (piece->memory - start < run_bytes)
-                continue;
-            if (!pin(self->above, start, piece->memory))
-                return false;
-            start = piece->memory;
-        }
+    char *start = end_of_slots(&self->pools[kind]);
+    char *end = kind == STATE_KINDS - 1 ? self->memory.base + self->memory.used_bytes
+                                        : self->pools[kind + 1].memory;
+    end = first_tile_from(self, kind, true, start, end);
+    for (char *cut; start < end; start = cut) {
+        cut = first_tile_from(self, kind, false, start + min64(run_bytes, end - start), end);
+        if (!pin(self->above, start, cut))
+            return false;
     }
-    bool last = kind == STATE_KINDS - 1;
-    return pin(self->above, start,
-               last ? self->memory.base + self->memory.used_bytes
-                    : self->lanes[kind + 1].slot_memory);
+    return true;
 }
 
 // First what also comes down, since such a copy to pageable memory stops the host until the card
 // has caught up. Masters and moments in RAM are the CPU's alone.
 static bool pin_all_resident(store *self) {
-    for (state_kind kind = STATE_GRADIENTS; kind < STATE_KINDS; kind++)
-        if (!pin_resident(self, kind))
+    for (state_kind kind = 0; kind < STATE_KINDS; kind++)
+        if (!state_kinds[kind].lasting && !pin_resident(self, kind))
             return false;
     return pin_resident(self, STATE_WEIGHTS) && pin_resident(self, STATE_FROZEN);
 }
@@ -61,8 +63,8 @@ void gpu_tier_pin(store *self) {
     gpu_tier *above = self->above;
     if (!above->may_pin)
         return;
-    for (const lane *kind = self->lanes; kind < self->lanes + STATE_KINDS; kind++)
-        pin(above, kind->slot_memory, end_of_slots(kind));
+    for (const slot_pool *pool = self->pools; pool < self->pools + STATE_KINDS; pool++)
+        pin(above, pool->memory, end_of_slots(pool));
     int64_t slot_runs = above->pinned_count, bytes = 0;
     if (!pin_all_resident(self) && above->pinned_count > slot_runs)
         unpin_last(above); // the driver draws on the same allowance

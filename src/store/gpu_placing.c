@@ -2,18 +2,24 @@
 #include "base/sizes.h"
 #include "store/gpu_tier.h"
 
-void gpu_tier_carve(store *self, arena *memory) {
+#define PACKED_ROWS_BYTES (512 * KIB)
+
+void gpu_tier_carve(store *self, arena *memory, tensor_set set) {
+    int64_t packed_bytes = PACKED_ROWS_BYTES;
+    for (int64_t i = 0; i < set.count; i++)
+        packed_bytes = max64(packed_bytes, set.tensors[i]->stride_bytes);
     gpu_tier *above = self->above = ARENA_ARRAY(memory, gpu_tier, 1);
     gpu_tile *tiles = ARENA_ARRAY(memory, gpu_tile, self->tile_count);
     slot *slots = ARENA_ARRAY(memory, slot, self->tile_count);
     arena *pinned = ARENA_ARRAY(memory, arena, self->tile_count + STATE_KINDS);
-    char *packed_rows = arena_take(memory, self->row_buffer_bytes, CACHE_LINE_BYTES);
+    char *packed_rows = arena_take(memory, packed_bytes, CACHE_LINE_BYTES);
     if (above)
         *above = (gpu_tier){.card = self->device->gpu,
                             .tiles = tiles,
-                            .lanes[0].slots = slots,
+                            .slots = slots,
                             .pinned = pinned,
-                            .packed_rows = packed_rows};
+                            .packed_rows = packed_rows,
+                            .packed_bytes = packed_bytes};
 }
 
 static void keep_on_card(store *self, tile *piece, int64_t bytes) {
@@ -26,17 +32,13 @@ static void keep_on_card(store *self, tile *piece, int64_t bytes) {
 
 static void place_kind(store *self, tensor_set set, const plan *chosen, state_kind kind,
                        slot *slots) {
-    gpu_lane *each = &self->above->lanes[kind];
-    int64_t tiles = 0, room_bytes = chosen->gpu.states[kind].resident_bytes;
-    for (int64_t i = 0; i < set.count; i++)
-        tiles += set.tensors[i]->kind == kind ? tensor_tiles(set.tensors[i]) : 0;
-    each->slots = slots;
-    each->slot_count = min64(chosen->gpu.states[kind].slots, tiles);
-    each->slot_bytes = chosen->demand.states[kind].tile_bytes;
-    each->slot_memory =
-        arena_take(&self->above->memory, each->slot_count * each->slot_bytes, IO_ALIGNMENT);
+    gpu_tier *above = self->above;
+    above->pools[kind] =
+        slot_pool_carve(&above->memory, slots, set, kind, chosen->gpu.states[kind].slots,
+                        chosen->demand.states[kind].tile_bytes);
     // The optimizer's three kinds fill from the front, so that they keep the same tiles.
-    bool spread = kind < STATE_MASTER || kind > STATE_GRADIENTS;
+    bool spread = state_kinds[kind].role != ROLE_OPTIMIZER;
+    int64_t room_bytes = chosen->gpu.states[kind].resident_bytes;
     for (int order = 0; order < RESIDE_LAST; order++)
         room_bytes = choose_resident(self, set, kind, order, spread, room_bytes, keep_on_card);
 }
@@ -50,8 +52,8 @@ bool gpu_tier_place(store *self, tensor_set set, const plan *chosen, osp_error *
     arena_take(&above->memory, chosen->demand.gpu_fixed_bytes - above->card->own_bytes, 1);
     for (int64_t i = 0; i < self->tile_count; i++)
         above->tiles[i].changed_row = UNCHANGED;
-    slot *slots = above->lanes[0].slots;
-    for (int kind = 0; kind < STATE_KINDS; slots += above->lanes[kind++].slot_count)
+    slot *slots = above->slots;
+    for (int kind = 0; kind < STATE_KINDS; slots += above->pools[kind++].count)
         place_kind(self, set, chosen, kind, slots);
     above->weights_stay_below = chosen->gpu.updates_on_host;
     above->may_pin = !chosen->demand.unpinned;
@@ -84,7 +86,7 @@ void gpu_tier_disown(store *self, const tile *piece) {
 static void save_tile(void *context, int64_t index) {
     store *self = context;
     tile *piece = &self->tiles[index];
-    if (!is_lasting(piece->whole->kind) || !gpu_tier_has_changed(self, piece))
+    if (!state_kinds[piece->whole->kind].lasting || !gpu_tier_has_changed(self, piece))
         return;
     store_enter_host(self);
     store_acquire(self, piece->whole, piece - piece->whole->tiles, ACCESS_REPLACE);
@@ -108,15 +110,18 @@ void store_unmap_workspace(store *self, arena *memory) {
         arena_unmap(memory);
 }
 
-bool store_is_on_gpu(const store *self, const tensor *whole, int64_t index) {
-    return self->above && whole->rows && copy_of(self, &whole->tiles[index])->resident;
+tier store_tier(const store *self, const tensor *whole, int64_t index) {
+    const tile *piece = &whole->tiles[index];
+    if (self->above && copy_of(self, piece)->resident)
+        return TIER_GPU;
+    return is_resident(piece) ? TIER_RAM : TIER_DISK;
 }
 
 backend *store_enter_host(store *self) {
     self->on_host = true;
-    return self->rehearsing    ? (backend *)&idle_backend
-           : self->device->gpu ? self->device->gpu->host
-                               : self->device;
+    return self->turn != TURN_RUN ? (backend *)&idle_backend
+           : self->device->gpu    ? self->device->gpu->host
+                                  : self->device;
 }
 
 void store_leave_host(store *self) {

@@ -17,7 +17,7 @@
 #include "store/internal.h"
 
 // Adds the tier's tables to those that `memory` holds or counts.
-void gpu_tier_carve(store *self, arena *memory);
+void gpu_tier_carve(store *self, arena *memory, tensor_set set);
 // After the tiles are listed, and before any gets RAM.
 bool gpu_tier_place(store *self, tensor_set set, const plan *chosen, osp_error *error);
 // After they have it.
@@ -52,14 +52,8 @@ typedef struct {
     int32_t holds, holds_below;
     int32_t changed_row; // the first that differs from below, or UNCHANGED
     bool resident;
-    bool current[2]; // `memory` has its value, or will before any later op; [1] in the rehearsal
+    bool current[TURNS]; // `memory` has its value, or will before any later op
 } gpu_tile;
-
-typedef struct {
-    slot *slots;
-    char *slot_memory;
-    int64_t slot_count, slot_bytes;
-} gpu_lane;
 
 // Invariant 5.
 typedef struct {
@@ -73,8 +67,10 @@ typedef struct gpu_tier {
     bool may_pin, weights_stay_below;
     arena *pinned; // runs of the store's RAM
     int64_t pinned_count;
-    char *packed_rows; // as large as the store's row buffer
-    gpu_lane lanes[STATE_KINDS];
+    char *packed_rows; // chosen rows on their way, side by side
+    int64_t packed_bytes;
+    slot *slots;
+    slot_pool pools[STATE_KINDS];
     gpu_tile *tiles;   // beside the store's
     loan loans[LOANS]; // oldest first
     int loan_count;

@@ -56,7 +56,7 @@ void gpu_tier_end_run(store *self) {
     while (above->loan_count)
         end_loan(self, 0);
     for (int64_t i = 0; i < self->tile_count; i++)
-        above->tiles[i].current[1] = above->tiles[i].current[0];
+        above->tiles[i].current[TURN_REHEARSAL] = above->tiles[i].current[TURN_RUN];
 }
 
 // ---- Copies
@@ -97,10 +97,10 @@ static void wait_for_copies(store *self, const gpu_tile *copy) {
 // ---- Visits
 
 // The least recently used slot. Its new tile takes over the marks of the work on that memory.
-static void take_slot(store *self, gpu_lane *kind, tile *piece) {
+static void take_slot(store *self, slot_pool *pool, tile *piece) {
     gpu_tile *copy = copy_of(self, piece);
     slot *best = NULL;
-    for (slot *each = kind->slots; each < kind->slots + kind->slot_count; each++)
+    for (slot *each = pool->slots; each < pool->slots + pool->count; each++)
         if (!(each->tile && copy_of(self, each->tile)->holds) &&
             (!best || each->used_at < best->used_at))
             best = each;
@@ -110,18 +110,18 @@ static void take_slot(store *self, gpu_lane *kind, tile *piece) {
         copy->used = max64(copy->used, old->used);
         copy->downloaded = max64(copy->downloaded, old->downloaded);
         old->memory = NULL;
-        old->current[0] = false;
+        old->current[TURN_RUN] = false;
     }
     best->tile = piece;
-    copy->memory = kind->slot_memory + (best - kind->slots) * kind->slot_bytes;
+    copy->memory = pool->memory + (best - pool->slots) * pool->slot_bytes;
 }
 
 static void pass_through(store *self, tile *piece) {
-    gpu_lane *kind = &self->above->lanes[piece->whole->kind];
+    slot_pool *pool = &self->above->pools[piece->whole->kind];
     gpu_tile *copy = copy_of(self, piece);
     if (!copy->memory)
-        take_slot(self, kind, piece);
-    kind->slots[(copy->memory - kind->slot_memory) / kind->slot_bytes].used_at = ++self->clock;
+        take_slot(self, pool, piece);
+    pool->slots[(copy->memory - pool->memory) / pool->slot_bytes].used_at = ++self->clock;
 }
 
 static matrix visit_on_host(store *self, tile *piece, tile_access access, int64_t kept,
@@ -130,8 +130,8 @@ static matrix visit_on_host(store *self, tile *piece, tile_access access, int64_
     matrix view =
         acquire_in_ram(self, piece->whole, piece - piece->whole->tiles, access, kept, filled);
     if (access != ACCESS_READ)
-        copy->current[self->rehearsing] = false;
-    if (self->rehearsing)
+        copy->current[self->turn] = false;
+    if (self->turn != TURN_RUN)
         return view;
     if (copy->changed_row != UNCHANGED) {
         assert(access != ACCESS_READ);
@@ -146,18 +146,18 @@ matrix gpu_tier_acquire(store *self, tensor *whole, int64_t index, tile_access a
                         int64_t filled) {
     tile *piece = &whole->tiles[index];
     gpu_tile *copy = copy_of(self, piece);
-    if (!self->rehearsing)
+    if (self->turn == TURN_RUN)
         end_finished_loans(self);
     if (self->on_host)
         return visit_on_host(self, piece, access, kept, filled);
 
-    bool fetched = !copy->current[self->rehearsing] && access != ACCESS_REPLACE;
+    bool fetched = !copy->current[self->turn] && access != ACCESS_REPLACE;
     bool below = !copy->resident || fetched;
     if (below)
         acquire_in_ram(self, whole, index, copy->resident ? ACCESS_READ : access, kept, filled);
     matrix view = {self->memory.base, whole->type, filled, whole->columns, whole->stride_bytes};
-    if (self->rehearsing) {
-        copy->current[1] = true;
+    if (self->turn != TURN_RUN) {
+        copy->current[TURN_REHEARSAL] = true;
         return view;
     }
 
@@ -171,7 +171,7 @@ matrix gpu_tier_acquire(store *self, tensor *whole, int64_t index, tile_access a
         copy->changed_row = (int32_t)min64(copy->changed_row, kept);
         whole->written = true;
     }
-    copy->current[0] = copy->resident || access != ACCESS_CONSUME;
+    copy->current[TURN_RUN] = copy->resident || access != ACCESS_CONSUME;
     copy->holds++;
     copy->holds_below += below;
     view.data = copy->memory;
@@ -195,7 +195,7 @@ void gpu_tier_release(store *self, tensor *whole, int64_t index) {
 }
 
 int64_t gpu_tier_hold_limit(const store *self, state_kind kind) {
-    int64_t slots = self->above->lanes[kind].slot_count;
+    int64_t slots = self->above->pools[kind].count;
     return slots ? max64(slots / 2, 1) : INT64_MAX;
 }
 
@@ -219,7 +219,7 @@ static void move_rows_below(store *self, tensor *whole, const int32_t *rows, mat
     assert(other.stride_bytes == other.columns * dtype_bytes(other.type));
     matrix packed = matrix_dense(self->above->packed_rows, other.type, 0, other.columns);
     for (int64_t first = 0; first < other.rows; first += packed.rows) {
-        packed.rows = min64(self->row_buffer_bytes / packed.stride_bytes, other.rows - first);
+        packed.rows = min64(self->above->packed_bytes / packed.stride_bytes, other.rows - first);
         int64_t bytes = packed.rows * packed.stride_bytes;
         if (write)
             device->ops.download(device, packed.data, matrix_row(other, first), bytes);
@@ -238,11 +238,11 @@ void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix 
         while (end < other.rows && rows[end] / whole->tile_rows == index)
             end++;
         gpu_tile *copy = copy_of(self, &whole->tiles[index]);
-        if (!copy->resident || !copy->current[0]) {
+        if (!copy->resident || !copy->current[TURN_RUN]) {
             card->wait(card, copy->downloaded);
             if (write) {
                 card->wait(card, copy->uploaded);
-                copy->current[0] = false;
+                copy->current[TURN_RUN] = false;
             }
             continue;
         }

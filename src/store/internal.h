@@ -10,6 +10,13 @@
 // 5. A streamed tile that is changed and unclaimed is being written. So the home of a tile that is
 //    not loaded holds its value.
 // 6. A slot changes tiles only when its tile is unclaimed, unchanged and not in flight.
+//
+// A tile that data chooses lies within one scheduled tile. If that is resident, it is used in
+// place. Otherwise it gets a slot in its cache, where 2, 4, 5 and 6 hold for it too, and:
+//
+// 7. An unclaimed chosen tile holds what its scheduled tile does. A change to the chosen tile is
+//    copied into the other, if that is loaded; a change to the scheduled tile evicts it.
+// 8. Transfers of the same disk block are in flight together only if all are reads.
 #pragma once
 
 #include "backend/gpu.h"
@@ -28,6 +35,7 @@ typedef struct tile {
     struct transfer *transfer;
     int32_t slot; // -1 if it has none
     int32_t claims;
+    int32_t first_row; // in the tensor
     int32_t filled_rows;
     int32_t changed_row; // the first that differs from its home, or UNCHANGED
     bool loaded;         // `memory` holds its value, or is being read into
@@ -45,15 +53,25 @@ typedef struct {
     int64_t used_at;
 } slot;
 
-// One kind's share of the store.
 typedef struct {
-    io_file *spill;
-    int64_t spill_bytes, reserved_bytes;
+    io_file *file;
+    int64_t bytes, reserved_bytes;
+} spill_file;
+
+// The slots that one kind's scheduled tiles stream through.
+typedef struct {
     slot *slots;
-    char *slot_memory;
-    int64_t slot_count, slot_bytes;
-    int64_t cursor;
-} lane;
+    char *memory;
+    int64_t count, slot_bytes;
+} slot_pool;
+
+typedef struct {
+    struct cache_entry *entries, **buckets; // one of each for a slot
+    char *memory;
+    int64_t slots, slot_bytes;
+    int32_t *group_slots; // how many each group holds
+    int64_t groups;
+} tile_cache;
 
 typedef struct {
     uint32_t tile : 30;
@@ -64,7 +82,7 @@ struct store {
     io_queue *io;
     backend *device;
     const char *folder;
-    lane lanes[STATE_KINDS];
+    spill_file spills[STATE_KINDS];
     osp_error failure;
     double waited_seconds;
     int64_t moved_bytes[STATE_KINDS];
@@ -72,13 +90,15 @@ struct store {
     arena memory;
     tile *tiles;
     int64_t tile_count;
-    char *row_buffer;
-    int64_t row_buffer_bytes;
+    slot *slots;
+    slot_pool pools[STATE_KINDS];
+    tile_cache caches[STATE_KINDS];
 
     visit *visits; // a ring
-    int64_t visit_capacity, stage_visits;
+    int64_t visit_capacity;
     int64_t next_visit, visit_count; // counted from the start of the run
-    bool rehearsing, surveying;
+    int64_t cursors[STATE_KINDS];
+    turn turn;
 
     transfer transfers[TRANSFERS];
     int reads_in_flight, transfers_in_flight;
@@ -103,13 +123,37 @@ static inline int64_t packed_tile_bytes(const tensor *whole) {
     return round_up(tensor_held(whole, 0).count * whole->stride_bytes, IO_ALIGNMENT);
 }
 
-// Whether its value outlives a placement.
-static inline bool is_lasting(state_kind kind) {
-    return kind == STATE_WEIGHTS || kind == STATE_MASTER || kind == STATE_MOMENTS;
+// Whether each scheduled tile starts at a disk block. A model file's, or a rank's rows, may not.
+static inline bool tensor_is_aligned(const tensor *whole) {
+    return whole->shard.ranks ? whole->shard.packed : whole->spilled;
 }
 
-// ---- store.c, schedule.c, rows.c: RAM and disk, as a GPU's tier uses them
+static inline bool is_resident(const tile *piece) {
+    return piece->memory && piece->slot < 0;
+}
 
+// ---- store.c
+
+// Makes the kind's spill file, with room for all its tensors.
+bool reserve_spill(store *self, state_kind kind, osp_error *error);
+
+// ---- cache.c
+
+// Gives each cache the size of its largest tile.
+void cache_measure(tensor_set set, demand *sizes);
+// Without a plan, it counts only what does not depend on the number of slots.
+void cache_carve(tile_cache *self, state_kind kind, arena *memory, tensor_set set,
+                 const plan *chosen);
+// Invariant 7.
+void cache_forget(store *self, const tile *changed);
+// After each run.
+void cache_age(tile_cache *self);
+
+// ---- placement.c, schedule.c, rows.c: RAM and disk, as a GPU's tier uses them
+
+// Up to `count` slots for the set's tiles of one kind, with their table at `slots`.
+slot_pool slot_pool_carve(arena *memory, slot *slots, tensor_set set, state_kind kind,
+                          int64_t count, int64_t slot_bytes);
 typedef void tile_keeper(store *self, tile *piece, int64_t bytes);
 // Gives `room_bytes` to the tiles of one kind and residence, and returns what is left.
 int64_t choose_resident(store *self, tensor_set set, state_kind kind, residence order,
@@ -121,8 +165,6 @@ void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bo
 
 // ---- transfer.c ----
 
-io_file *home_of(const store *self, const tensor *whole);
-int64_t tile_offset(const tensor *whole, int64_t index);
 // Where a tile's rows start in its memory, which begins with the disk block that holds them.
 char *tile_data(const tile *piece);
 // Reads the filled rows into a tile that has memory.
@@ -130,8 +172,9 @@ void start_read(store *self, tile *piece);
 void start_write(store *self, tile *piece);
 // Invariant 5.
 void write_behind(store *self, tile *piece);
-void wait_for_request(store *self, io_request *request);
 void wait_for_tile(store *self, tile *piece);
+// Lets a write go on, since the caller only looks.
+void wait_for_read(store *self, tile *piece);
 void wait_for_oldest(store *self);
 void wait_for_all(store *self);
 void collect_finished(store *self);

@@ -8,17 +8,17 @@ static visit *visit_at(const store *self, int64_t position) {
     return &self->visits[position % self->visit_capacity];
 }
 
-static void leave_slot(lane *kind, tile *piece) {
-    kind->slots[piece->slot] = (slot){0};
+static void leave_slot(slot_pool *pool, tile *piece) {
+    pool->slots[piece->slot] = (slot){0};
     piece->slot = -1;
     piece->memory = NULL;
     piece->loaded = false;
 }
 
 // The least recently claimed slot that invariant 6 allows.
-static bool take_slot(lane *kind, tile *piece) {
+static bool take_slot(slot_pool *pool, tile *piece) {
     slot *best = NULL;
-    for (slot *each = kind->slots; each < kind->slots + kind->slot_count; each++) {
+    for (slot *each = pool->slots; each < pool->slots + pool->count; each++) {
         bool busy = each->tile && (each->tile->claims || each->tile->transfer);
         if (!busy && (!best || each->used_at < best->used_at))
             best = each;
@@ -26,34 +26,35 @@ static bool take_slot(lane *kind, tile *piece) {
     if (!best)
         return false;
     if (best->tile)
-        leave_slot(kind, best->tile);
+        leave_slot(pool, best->tile);
     best->tile = piece;
-    piece->slot = (int32_t)(best - kind->slots);
-    piece->memory = kind->slot_memory + piece->slot * kind->slot_bytes;
+    piece->slot = (int32_t)(best - pool->slots);
+    piece->memory = pool->memory + piece->slot * pool->slot_bytes;
     return true;
 }
 
-static bool claim(store *self, lane *kind) {
-    visit next = *visit_at(self, kind->cursor);
+static bool claim(store *self, state_kind kind) {
+    slot_pool *pool = &self->pools[kind];
+    visit next = *visit_at(self, self->cursors[kind]);
     tile *piece = &self->tiles[next.tile];
     // An earlier claim leaves the value in memory for this one.
     bool must_read = !piece->loaded && !piece->claims && next.access != ACCESS_REPLACE;
     if (must_read &&
         (self->reads_in_flight >= READS_AHEAD || self->transfers_in_flight == TRANSFERS))
         return false;
-    if (!piece->memory && !take_slot(kind, piece))
+    if (!piece->memory && !take_slot(pool, piece))
         return false;
     if (must_read)
         start_read(self, piece);
     if (piece->slot >= 0)
-        kind->slots[piece->slot].used_at = ++self->clock;
+        pool->slots[piece->slot].used_at = ++self->clock;
     piece->claims++;
-    kind->cursor++;
+    self->cursors[kind]++;
     return true;
 }
 
 static bool seek_next_visit(store *self, state_kind kind) {
-    int64_t *cursor = &self->lanes[kind].cursor;
+    int64_t *cursor = &self->cursors[kind];
     *cursor = max64(*cursor, self->next_visit);
     while (*cursor < self->visit_count &&
            self->tiles[visit_at(self, *cursor)->tile].whole->kind != kind)
@@ -69,13 +70,12 @@ static void read_ahead(store *self) {
         int soonest = -1;
         for (int kind = 0; kind < STATE_KINDS; kind++) {
             stuck[kind] = stuck[kind] || !seek_next_visit(self, kind);
-            if (!stuck[kind] &&
-                (soonest < 0 || self->lanes[kind].cursor < self->lanes[soonest].cursor))
+            if (!stuck[kind] && (soonest < 0 || self->cursors[kind] < self->cursors[soonest]))
                 soonest = kind;
         }
         if (soonest < 0)
             return;
-        stuck[soonest] = !claim(self, &self->lanes[soonest]);
+        stuck[soonest] = !claim(self, soonest);
     }
 }
 
@@ -84,7 +84,7 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
     assert(whole->tiles && index < tensor_tiles(whole));
     tile *piece = &whole->tiles[index];
     matrix view = {self->memory.base, whole->type, filled, whole->columns, whole->stride_bytes};
-    if (self->rehearsing) {
+    if (self->turn != TURN_RUN) {
         assert(self->visit_count - self->next_visit < self->visit_capacity);
         *visit_at(self, self->visit_count++) = (visit){(uint32_t)(piece - self->tiles), access};
         return view;
@@ -93,12 +93,13 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
     assert(self->next_visit < self->visit_count);
     visit expected = *visit_at(self, self->next_visit);
     assert(&self->tiles[expected.tile] == piece && expected.access == access);
-    for (read_ahead(self); self->lanes[whole->kind].cursor <= self->next_visit; read_ahead(self))
+    for (read_ahead(self); self->cursors[whole->kind] <= self->next_visit; read_ahead(self))
         if (!self->above || !gpu_tier_give_back(self, whole->kind))
             wait_for_oldest(self);
     self->next_visit++;
-    if (access != ACCESS_READ || (piece->transfer && !piece->transfer->request.write))
-        wait_for_tile(self, piece);
+    (access == ACCESS_READ ? wait_for_read : wait_for_tile)(self, piece);
+    if (access != ACCESS_READ && whole->chosen.rows)
+        cache_forget(self, piece);
 
     piece->loaded = true;
     piece->consumed = access == ACCESS_CONSUME;
@@ -115,7 +116,7 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
 
 static matrix acquire(store *self, tensor *whole, int64_t index, tile_access access, int64_t kept,
                       int64_t filled) {
-    if (self->surveying)
+    if (self->turn == TURN_SURVEY)
         return (matrix){self->memory.base, whole->type, filled, whole->columns,
                         whole->stride_bytes};
     return (self->above ? gpu_tier_acquire : acquire_in_ram)(self, whole, index, access, kept,
@@ -137,14 +138,14 @@ void release_in_ram(store *self, tile *piece) {
         piece->filled_rows = 0;
         piece->changed_row = UNCHANGED;
         if (piece->slot >= 0 && !piece->claims)
-            leave_slot(&self->lanes[piece->whole->kind], piece);
+            leave_slot(&self->pools[piece->whole->kind], piece);
     }
     write_behind(self, piece);
     read_ahead(self);
 }
 
 void store_release(store *self, tensor *whole, int64_t index) {
-    if (self->rehearsing)
+    if (self->turn != TURN_RUN)
         return;
     if (self->above)
         gpu_tier_release(self, whole, index);
@@ -153,7 +154,7 @@ void store_release(store *self, tensor *whole, int64_t index) {
 }
 
 int64_t store_hold_limit(const store *self, state_kind kind) {
-    int64_t slots = self->lanes[kind].slot_count;
+    int64_t slots = self->pools[kind].count;
     return min64(slots ? max64(slots / 3, 1) : INT64_MAX,
                  self->above ? gpu_tier_hold_limit(self, kind) : INT64_MAX);
 }
@@ -169,7 +170,7 @@ static bool wants_rehearsal(const store *self, int64_t stages_ahead) {
 static void abandon_schedule(store *self) {
     for (; self->next_visit < self->visit_count; self->next_visit++) {
         tile *piece = &self->tiles[visit_at(self, self->next_visit)->tile];
-        if (self->next_visit < self->lanes[piece->whole->kind].cursor) {
+        if (self->next_visit < self->cursors[piece->whole->kind]) {
             piece->claims--;
             write_behind(self, piece);
         }
@@ -181,10 +182,10 @@ static bool run(store *self, int64_t stages, store_stage *stage, void *context, 
     bool going = true;
     for (int64_t index = 0, rehearsed = 0;
          index < stages && going && (through || !has_failed(self)); index++) {
-        self->rehearsing = true;
+        self->turn = TURN_REHEARSAL;
         while (rehearsed < stages && wants_rehearsal(self, rehearsed - index))
             stage(context, rehearsed++);
-        self->rehearsing = false;
+        self->turn = TURN_RUN;
         read_ahead(self);
         stage(context, index);
         if (self->above)
@@ -194,6 +195,8 @@ static bool run(store *self, int64_t stages, store_stage *stage, void *context, 
     if (self->above)
         gpu_tier_end_run(self);
     abandon_schedule(self);
+    for (int kind = 0; kind < STATE_KINDS; kind++)
+        cache_age(&self->caches[kind]);
     if (has_failed(self))
         *error = self->failure;
     return going && !has_failed(self);
@@ -210,14 +213,14 @@ bool store_run_through(store *self, int64_t stages, store_stage *stage, void *co
 }
 
 void store_survey(store *self, int64_t stages, store_stage *stage, void *context) {
-    self->rehearsing = self->surveying = true;
+    self->turn = TURN_SURVEY;
     for (int64_t index = 0; index < stages; index++)
         stage(context, index);
-    self->rehearsing = self->surveying = false;
+    self->turn = TURN_RUN;
 }
 
-bool store_is_surveying(const store *self) {
-    return self->surveying;
+turn store_turn(const store *self) {
+    return self->turn;
 }
 
 bool store_has_failed(const store *self) {
@@ -226,8 +229,4 @@ bool store_has_failed(const store *self) {
 
 void store_fail(store *self, const osp_error *cause) {
     self->failure = *cause;
-}
-
-bool store_is_rehearsing(const store *self) {
-    return self->rehearsing;
 }

@@ -4,15 +4,16 @@
 // for, and reads those ahead while earlier stages run; changed tiles are written behind. So the
 // order of a pass is stated once, in the code that computes it.
 //
+// A running stage may also ask for tiles that its data has chosen, which no rehearsal can foresee:
+// the embeddings of its tokens, or the experts that a router picks. Those go through a cache.
+//
 // Failure is sticky. After an I/O error, tiles still come, holding anything; nothing more is read
 // or written, and store_run reports the error at the end of the stage and ever after.
 #pragma once
 
 #include "backend/backend.h"
 #include "base/arena.h"
-#include "base/quantized.h"
 #include "base/sizes.h"
-#include "comm/comm.h"
 #include "io/io.h"
 #include "plan/plan.h"
 
@@ -24,7 +25,7 @@ enum { TILE_ROW_UNIT = 32 };
 typedef enum {
     RESIDE_FIRST,  // small: a request would cost more than its bytes
     RESIDE_SPREAD, // every so many tiles, so that the disk works all through a pass
-    RESIDE_FRONT,  // its first tiles, which its owner fills first
+    RESIDE_FRONT,  // the first tiles of each, which its owner fills first
     RESIDE_LAST,   // read a few rows at a time
     RESIDE_NEVER,  // soon replaced by another tensor
 } residence;
@@ -49,6 +50,11 @@ typedef struct {
     int64_t tile_rows;
     residence residence;
     shard shard;
+    struct {
+        int64_t rows;     // in a tile that data chooses; 0 if it never does
+        state_kind cache; // that keeps such tiles
+        int group;        // such as a layer: the groups divide the cache evenly
+    } chosen;
     struct tile *tiles; // the store's own
 } tensor;
 
@@ -63,15 +69,25 @@ static inline int64_t tensor_tile_rows(const tensor *self, int64_t index) {
 
 // The rows of a tile that are one rank's, or would be if the tensor were shared.
 static inline portion tensor_share(const tensor *self, int64_t index, int rank, int ranks) {
-    int64_t unit = dtype_is_quantized(self->type) ? QUANTIZED_PANEL : 1;
-    portion units = share_of(tensor_tile_rows(self, index) / unit, rank, ranks);
-    return (portion){units.first * unit, units.count * unit};
+    int64_t unit = dtype_row_unit(self->type);
+    int64_t rows = tensor_tile_rows(self, index);
+    portion units = share_of(divide_up(rows, unit), rank, ranks);
+    int64_t first = min64(units.first * unit, rows);
+    return (portion){first, min64(units.count * unit, rows - first)};
 }
 
 // The rows of a tile that the store hands out.
 static inline portion tensor_held(const tensor *self, int64_t index) {
     return self->shard.ranks ? tensor_share(self, index, self->shard.rank, self->shard.ranks)
                              : (portion){0, tensor_tile_rows(self, index)};
+}
+
+// The fewest rows that are whole disk blocks. Chosen tiles that change are a multiple of that.
+static inline int64_t tensor_block_rows(const tensor *self) {
+    int64_t rows = 1;
+    while (rows * self->stride_bytes % IO_ALIGNMENT)
+        rows *= 2;
+    return rows;
 }
 
 tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, int64_t columns);
@@ -89,6 +105,8 @@ tensor store_new_shard(store *self, state_kind kind, dtype type, int64_t rows, i
                        int64_t tile_rows, int rank, int ranks);
 // Ends all of a kind's spilled tensors and frees their disk. None may be placed.
 void store_forget(store *self, state_kind kind);
+// The same for every kind that does not outlive a placement.
+void store_forget_transient(store *self);
 // Takes back a new tensor that was never placed, and all of its kind that were made after it.
 void store_take_back(store *self, const tensor *first);
 
@@ -120,19 +138,20 @@ void store_unplace(store *self);
 
 typedef void store_stage(void *context, int64_t index);
 
+// Why a stage is being called. Only when it is run do its tiles hold memory.
+typedef enum { TURN_RUN, TURN_REHEARSAL, TURN_SURVEY, TURNS } turn;
+
 // Calls each stage twice: to rehearse it, some stages early, and to run it. Both calls must ask for
-// the same tiles in the same order. A rehearsal's tiles hold no memory. `observer` may end the run
-// between stages.
+// the same tiles in the same order. `observer` may end the run between stages.
 bool store_run(store *self, int64_t stages, store_stage *stage, void *context,
                const osp_observer *observer, osp_error *error);
-bool store_is_rehearsing(const store *self);
 // For stages that other ranks take part in: all are run, even after a failure.
 bool store_run_through(store *self, int64_t stages, store_stage *stage, void *context,
                        osp_error *error);
 // A rehearsal of which the store takes no note, for a caller who has a schedule of its own to
 // learn.
 void store_survey(store *self, int64_t stages, store_stage *stage, void *context);
-bool store_is_surveying(const store *self);
+turn store_turn(const store *self);
 
 // For a stage that must not let a tile of garbage reach memory that is not the store's.
 bool store_has_failed(const store *self);
@@ -154,16 +173,38 @@ void store_release(store *self, tensor *whole, int64_t index);
 // How many tiles of a kind may be held at once, and still leave room to read ahead.
 int64_t store_hold_limit(const store *self, state_kind kind);
 
-// Whether a tile is resident on a GPU.
-bool store_is_on_gpu(const store *self, const tensor *whole, int64_t index);
+// Where a tile stays between its uses, from the fastest place to the slowest.
+typedef enum { TIER_GPU, TIER_RAM, TIER_DISK, TIERS } tier;
+tier store_tier(const store *self, const tensor *whole, int64_t index);
 // Between these, tiles are acquired and released in RAM, for the back end that is returned.
 backend *store_enter_host(store *self);
 void store_leave_host(store *self);
 
-// On demand, within a stage: copies scattered rows, listed in rising order, to or from a matrix of
-// the tensor's type. Of a shard, they are all this rank's.
+// ---- Tiles that data chooses ----
+//
+// They are not rehearsed, and need no run. They are in RAM, also under a GPU, which must not have
+// changed them. No row is held as part of a chosen tile and of a scheduled one at once.
+
+typedef struct {
+    tensor *whole;
+    int64_t row;        // any in the tile; of a shard, it is this rank's
+    tile_access access; // not ACCESS_CONSUME
+} tile_choice;
+
+// Claims the first few of the choices, and starts to read those that are not in memory, together.
+// Returns how many: as many as the cache has slots for, so at least one if none is claimed.
+int64_t store_choose(store *self, const tile_choice *choices, int64_t count);
+// Waits for a claimed tile, and returns its rows from the chosen one on.
+matrix store_acquire_chosen(store *self, tile_choice choice);
+// Ends a claim. One that was never acquired has only read ahead.
+void store_release_chosen(store *self, tile_choice choice);
+
+// Chooses rows, listed in rising order, and copies them to or from a matrix of the tensor's type in
+// the back end's memory. A rehearsal passes over these.
 void store_read_rows(store *self, tensor *whole, const int32_t *rows, matrix to);
 void store_write_rows(store *self, tensor *whole, const int32_t *rows, matrix from);
+
+// ---- Measurements ----
 
 // How long compute has stood still for the disk.
 double store_waited_seconds(const store *self);

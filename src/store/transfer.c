@@ -4,27 +4,21 @@
 
 #include <assert.h>
 
-io_file *home_of(const store *self, const tensor *whole) {
-    return whole->spilled ? self->lanes[whole->kind].spill : whole->file;
-}
-
-int64_t tile_offset(const tensor *whole, int64_t index) {
-    if (whole->shard.packed)
-        return whole->offset + index * packed_tile_bytes(whole);
-    return whole->offset +
-           (index * whole->tile_rows + tensor_held(whole, index).first) * whole->stride_bytes;
-}
-
+// Of a tile's first row, in its home.
 static int64_t offset_of(const tile *piece) {
-    return tile_offset(piece->whole, piece - piece->whole->tiles);
+    const tensor *whole = piece->whole;
+    if (!whole->shard.packed)
+        return whole->offset + piece->first_row * whole->stride_bytes;
+    return whole->offset + piece->first_row / whole->tile_rows * packed_tile_bytes(whole) +
+           row_in_tile(whole, piece->first_row) * whole->stride_bytes;
 }
 
 char *tile_data(const tile *piece) {
     return piece->memory +
-           round_down(offset_of(piece) % IO_ALIGNMENT, dtype_bytes(piece->whole->type));
+           round_down(offset_of(piece) % IO_ALIGNMENT, dtypes[piece->whole->type].alignment_bytes);
 }
 
-void wait_for_request(store *self, io_request *request) {
+static void wait_for_request(store *self, io_request *request) {
     osp_error error;
     double start = io_is_done(request) ? 0 : monotonic_seconds();
     if (!io_wait(self->io, request, &error) && !has_failed(self))
@@ -54,6 +48,11 @@ void wait_for_tile(store *self, tile *piece) {
         finish(self, piece->transfer);
 }
 
+void wait_for_read(store *self, tile *piece) {
+    if (piece->transfer && !piece->transfer->request.write)
+        finish(self, piece->transfer);
+}
+
 void wait_for_oldest(store *self) {
     transfer *oldest = NULL;
     for (transfer *moving = self->transfers; moving < self->transfers + TRANSFERS; moving++)
@@ -74,30 +73,41 @@ void collect_finished(store *self) {
             finish(self, &self->transfers[i]);
 }
 
+// Invariant 8. Only a chosen tile and a scheduled one can be in each other's way.
+static void wait_for_overlaps(store *self, const tensor *whole, const io_request *next) {
+    for (transfer *moving = self->transfers; moving < self->transfers + TRANSFERS; moving++) {
+        const io_request *other = &moving->request;
+        if (moving->tile && moving->tile->whole == whole && (next->write || other->write) &&
+            other->offset < next->offset + next->bytes &&
+            next->offset < other->offset + other->bytes)
+            finish(self, moving);
+    }
+}
+
 // Moves the disk blocks that hold the tile's filled rows from `first_row` on.
 static void start(store *self, tile *piece, int64_t first_row, bool write) {
     assert(!piece->transfer);
     if (has_failed(self) || first_row >= piece->filled_rows)
         return;
+    const tensor *whole = piece->whole;
+    int64_t offset = offset_of(piece);
+    int64_t from = round_down(offset + first_row * whole->stride_bytes, IO_ALIGNMENT);
+    int64_t to = offset + piece->filled_rows * whole->stride_bytes;
+    io_request request = {.file = whole->spilled ? self->spills[whole->kind].file : whole->file,
+                          .data = piece->memory + from - round_down(offset, IO_ALIGNMENT),
+                          .offset = from,
+                          .bytes = round_up(to, IO_ALIGNMENT) - from,
+                          .needed_bytes = to - from,
+                          .write = write};
+    if (whole->chosen.rows)
+        wait_for_overlaps(self, whole, &request);
     if (self->transfers_in_flight == TRANSFERS)
         wait_for_oldest(self);
     transfer *moving = self->transfers;
     while (moving->tile)
         moving++;
-
-    int64_t offset = offset_of(piece), stride = piece->whole->stride_bytes;
-    int64_t from = round_down(offset + first_row * stride, IO_ALIGNMENT);
-    int64_t to = offset + piece->filled_rows * stride;
-    *moving =
-        (transfer){.tile = piece,
-                   .serial = self->clock++,
-                   .request = {.file = home_of(self, piece->whole),
-                               .data = piece->memory + from - round_down(offset, IO_ALIGNMENT),
-                               .offset = from,
-                               .bytes = round_up(to, IO_ALIGNMENT) - from,
-                               .needed_bytes = to - from,
-                               .write = write}};
-    self->moved_bytes[piece->whole->kind] += moving->request.bytes;
+    *moving = (transfer){request, piece, .serial = self->clock++};
+    self->moved_bytes[whole->kind] += request.bytes;
     piece->transfer = moving;
     self->transfers_in_flight++;
     self->reads_in_flight += !write;

@@ -1,7 +1,8 @@
 // A dataset's rows as the sequences of training steps, or of evaluation passes.
 #pragma once
 
-#include "model/model.h"
+#include "comm/comm.h"
+#include "sizing/sizing.h"
 #include "train/dataset.h"
 #include "train/recipe.h"
 

@@ -71,8 +71,8 @@ static bool judge_divergence(trainer *self, bool skipped, osp_error *error) {
 
 static int64_t state_bytes_moved(const model *trained) {
     int64_t bytes = 0;
-    for (state_kind kind = STATE_FROZEN; kind <= STATE_ACCUMULATORS; kind++)
-        bytes += store_moved_bytes(trained->store, kind);
+    for (state_kind kind = 0; kind < STATE_KINDS; kind++)
+        bytes += state_kinds[kind].model_state ? store_moved_bytes(trained->store, kind) : 0;
     return bytes;
 }
 
@@ -92,6 +92,10 @@ bool trainer_step(trainer *self, model *trained, batch *rows, osp_step *step, os
     if (!model_differentiate(trained, rows->rows, rows->count, (float)(scale / targets), &totals,
                              error))
         return false;
+    double sums[] = {totals.loss, totals.squares};
+    if (!comm_sum(trained->comm, "adding up a step", sums, COUNT_OF(sums), error))
+        return false;
+    totals = (gradient_totals){sums[0], sums[1] < 0 ? 0 : sums[1]}; // a NaN stays one
     self->step_state_bytes = state_bytes_moved(trained) - moved_before;
     self->step_sent_bytes = comm_sent_bytes(trained->comm) - sent_before;
     double norm = sqrt(totals.squares) / scale;

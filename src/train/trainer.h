@@ -1,6 +1,7 @@
 // The optimizer's and the scheduler's state, and one step.
 #pragma once
 
+#include "exchange/access.h"
 #include "train/batch.h"
 
 // What training has taught the model to stop with.

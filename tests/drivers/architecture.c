@@ -1,6 +1,6 @@
 // Prints what a config.json describes, as JSON.
-#include "model/architecture.h"
 #include "base/json.h"
+#include "model/blocks/attention.h"
 
 #include <inttypes.h>
 
@@ -11,25 +11,26 @@ static void print_floats(const char *key, const float *values, int count) {
     printf("], ");
 }
 
-static void print_attention(const architecture *model, const block *layer) {
+static void print_attention(const architecture *shape, const attention *layer) {
+    const attention_design *design = &layer->design;
+    const rotary_embedding *rotary = &design->rotary;
     printf("{");
-    print_floats("slopes", model->slopes, layer->attention.heads);
-    if (layer->attention.rotary >= 0) {
-        const rotary_table *table = &model->rotaries[layer->attention.rotary];
-        print_floats("short", table->frequencies, table->pairs);
-        print_floats("long", table->frequencies + table->pairs, table->pairs);
-        printf("\"rotary_scale\": %.9g, ", table->scale);
+    print_floats("slopes", design->alibi ? shape->constants + layer->slopes : NULL, design->heads);
+    if (rotary->pairs) {
+        print_floats("short", shape->constants + rotary->frequencies, rotary->pairs);
+        print_floats("long", shape->constants + rotary->frequencies + rotary->pairs, rotary->pairs);
+        printf("\"rotary_scale\": %.9g, ", rotary->scale);
     }
-    printf("\"scale\": %.9g, \"window\": %d}", layer->attention.scale, layer->attention.window);
+    printf("\"scale\": %.9g, \"window\": %d}", design->scale, design->window);
 }
 
-static void print_model(const architecture *model) {
+static void print_model(const architecture *whole) {
     printf("{\"context\": %" PRId64 ", \"dtype\": \"%s\", \"epsilon\": %.9g, \"padding_id\": %d, ",
-           model->context, dtype_name(model->config_type), model->norm.epsilon,
-           model->embedding.padding_id);
+           whole->context, dtype_name(whole->config_type), whole->norm.epsilon,
+           whole->embedding.padding_id);
     printf("\"parameters\": {");
-    for (int i = 0; i < model->parameter_count; i++) {
-        const parameter_shape *shape = &model->parameters[i];
+    for (int i = 0; i < whole->parameter_count; i++) {
+        const parameter_shape *shape = &whole->parameters[i];
         printf("%s\"%s\": {\"decayed\": %d, \"shape\": [", i ? ", " : "", shape->name,
                shape->decayed);
         if (!shape->vector)
@@ -37,10 +38,10 @@ static void print_model(const architecture *model) {
         printf("%" PRId64 "]}", shape->columns);
     }
     printf("}, \"layers\": [");
-    for (int i = 0; i < model->block_count; i++)
-        if (model->blocks[i].kind == BLOCK_ATTENTION) {
+    for (int i = 0; i < whole->block_count; i++)
+        if (whole->blocks[i]->kind == &attention_kind) {
             fputs(i ? ", " : "", stdout);
-            print_attention(model, &model->blocks[i]);
+            print_attention(whole, (const attention *)whole->blocks[i]);
         }
     printf("]}\n");
 }
@@ -48,15 +49,15 @@ static void print_model(const architecture *model) {
 int main(int count, char **arguments) {
     osp_error error = {.message = "usage: drive_architecture CONFIG"};
     json_object *config = NULL;
-    architecture model;
+    architecture whole;
     const bool ok = count == 2 && json_read_file(arguments[1], &config, &error) &&
-                    architecture_read(&model, config, &error);
+                    architecture_read(&whole, config, &error);
     json_object_put(config);
     if (!ok) {
         fprintf(stderr, "%s\n", error.message);
         return 1;
     }
-    print_model(&model);
-    architecture_free(&model);
+    print_model(&whole);
+    architecture_free(&whole);
     return 0;
 }

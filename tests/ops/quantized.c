@@ -140,20 +140,21 @@ static void check_forward(matrix b, int64_t rows, bool exact) {
         exact ? exact_inputs(rows, b.columns) : random_matrix(random_type(), rows, b.columns, 1);
     matrix start = random_matrix(adds || random_below(2) ? DTYPE_F32 : DTYPE_BF16, rows, b.rows, 1);
     matrix c = copy_of(start), pieces = copy_of(start);
-    RUN(threaded, matmul, c, a, b, flags);
+    RUN(threaded, matmul_weight, c, a, (weight_view){.codes = b}, flags);
     expect_forward(c, adds ? start : NO_MATRIX, a, b, exact);
     for (int64_t i = 0, height; i < rows; i += height) {
         height = min64(1 + random_below(6), rows - i);
         for (int64_t j = 0, width; j < b.rows; j += width) {
             width = min64(16 * (1 + random_below(4)), b.rows - j);
-            RUN(serial, matmul, matrix_columns(matrix_rows(pieces, i, height), j, width),
-                matrix_rows(a, i, height), matrix_rows(b, j, width), flags);
+            RUN(serial, matmul_weight, matrix_columns(matrix_rows(pieces, i, height), j, width),
+                matrix_rows(a, i, height), (weight_view){.codes = matrix_rows(b, j, width)}, flags);
         }
     }
     EXPECT(same_bits(c, pieces));
 
     put(a, 0, random_below(a.columns), random_below(2) ? NAN : INFINITY);
-    RUN(serial, matmul, matrix_rows(c, 0, 1), matrix_rows(a, 0, 1), b, flags);
+    RUN(serial, matmul_weight, matrix_rows(c, 0, 1), matrix_rows(a, 0, 1),
+        (weight_view){.codes = b}, flags);
     EXPECT(!isfinite(get(c, 0, random_below(c.columns))));
 }
 
@@ -166,12 +167,53 @@ static void check_backward(matrix b, int64_t rows) {
             put(floats, i, k, weight_at(b, i, k));
     matrix a = random_matrix(random_type(), rows, b.rows, 1);
     matrix c = random_matrix(DTYPE_F32, rows, b.columns, 1), wanted = copy_of(c);
-    RUN(threaded, matmul, c, a, b, flags);
+    RUN(threaded, matmul_weight, c, a, (weight_view){.codes = b}, flags);
     RUN(serial, matmul, wanted, a, floats, flags);
     EXPECT(same_bits(c, wanted));
 }
 
+// E4M3 as the OCP's specification of 8-bit floats defines it.
+static double fp8_value(uint8_t code) {
+    const int exponent = code >> 3 & 15, fraction = code & 7;
+    const double magnitude =
+        exponent ? ldexp(1 + fraction / 8.0, exponent - 7) : ldexp(fraction / 8.0, -6);
+    return code & 0x80 ? -magnitude : magnitude;
+}
+
+// A type with no kernel, and scales beside its codes: the same bits as its values in f32.
+static void check_decoded(int64_t tokens, int64_t rows, int64_t columns, unsigned flags) {
+    const bool turned = flags & MATMUL_TRANSPOSE_B;
+    uint8_t *codes = malloc((size_t)(rows * columns));
+    EXPECT(codes);
+    const weight_view b = {
+        {codes, DTYPE_FP8, rows, columns, columns},
+        random_matrix(DTYPE_F32, divide_up(rows, 128), divide_up(columns, 128), 0.01)};
+    matrix values = random_matrix(DTYPE_F32, rows, columns, 1);
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t k = 0; k < columns; k++) {
+            const uint8_t code = (uint8_t)(random_below(127) | random_below(2) << 7); // no NaN
+            codes[i * columns + k] = code;
+            put(values, i, k, fp8_value(code) * get(b.scales, i / 128, k / 128));
+        }
+    matrix a = random_matrix(random_type(), tokens, turned ? columns : rows, 1);
+    matrix c = random_matrix(DTYPE_F32, tokens, turned ? rows : columns, 1), wanted = copy_of(c);
+    RUN(threaded, matmul_weight, c, a, b, flags);
+    RUN(serial, matmul, wanted, a, values, flags);
+    EXPECT(same_bits(c, wanted));
+
+    codes[0] = 0x7f;
+    RUN(serial, matmul_weight, c, a, b, flags);
+    EXPECT(isnan(get(c, 0, 0)));
+    free(codes);
+    free_matrices();
+}
+
 void check_quantized(void) {
+    for (int i = 0; i < 8; i++) {
+        describe("fp8, case %d", i);
+        check_decoded(i % 2 ? 1 : 21, i < 4 ? 270 : 130, i < 4 ? 131 : 300,
+                      (i & 2 ? MATMUL_TRANSPOSE_B : 0) | (i % 3 ? 0 : MATMUL_ACCUMULATE));
+    }
     // Tokens, outputs and inputs. The last ones pass a piece of b, and a band of a.
     static const int sizes[][3] = {{1, 1, 1},   {1, 67, 131}, {2, 32, 64},   {3, 35, 97},
                                    {7, 49, 40}, {21, 33, 70}, {40, 270, 33}, {53, 5, 8300}};

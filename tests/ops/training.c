@@ -64,7 +64,7 @@ static void check_master_halves(void) {
             continue;
         }
         EXPECT(((uint16_t *)value.weight.data)[j] == (bits[j] + 0x8000) >> 16);
-        EXPECT(((uint16_t *)value.rest.data)[j] == (bits[j] & 0xffff));
+        EXPECT(((uint16_t *)value.low_half.data)[j] == (bits[j] & 0xffff));
         EXPECT(((uint32_t *)back.data)[j] == bits[j]);
     }
     free_matrices();

@@ -3,6 +3,7 @@
 #include "faults.h"
 #include "toy.h"
 
+#include <glob.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -97,8 +98,26 @@ typedef struct {
     int64_t threads, descriptors, disk_bytes;
 } holdings;
 
+// One that has been joined is listed a while longer, but its flags say that it is exiting.
+static int64_t live_threads(void) {
+    enum { FLAGS_FIELD = 9, EXITING = 4 };
+    glob_t found;
+    int64_t count = 0;
+    assert_int_equal(glob("/proc/self/task/*/stat", 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        FILE *file = fopen(found.gl_pathv[i], "re");
+        char line[512], *field = file && fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+        for (int at = 2; field && at < FLAGS_FIELD; at++)
+            field = strchr(field + 1, ' ');
+        count += field && !(strtoll(field, NULL, 10) & EXITING);
+        assert_true(!file || !fclose(file));
+    }
+    globfree(&found);
+    return count;
+}
+
 static holdings holdings_now(void) {
-    return (holdings){entries_in("/proc/self/task"), entries_in("/proc/self/fd"), spilled_bytes()};
+    return (holdings){live_threads(), entries_in("/proc/self/fd"), spilled_bytes()};
 }
 
 static void rounds_equal_uninterrupted_training(void **state) {
@@ -121,7 +140,8 @@ static void rounds_equal_uninterrupted_training(void **state) {
             early = round == 3 ? holdings_now() : early;
         }
         holdings late = holdings_now();
-        assert_in_range(late.threads, 1, early.threads); // joined ones are listed a while longer
+        assert_true(early.threads > 1);
+        assert_int_equal(late.threads, early.threads);
         assert_int_equal(late.descriptors, early.descriptors);
         assert_true(late.disk_bytes <= early.disk_bytes + early.disk_bytes / 10);
         assert_int_equal(hash_of_parameters(switching), hash_of_parameters(plain));

@@ -18,7 +18,7 @@ typedef struct {
     const char *name, *backend_name;
     bool (*is_supported)(void); // NULL in a build for another architecture
     const backend_ops *ops;
-    double thread_flops[DTYPE_INT4 + 1]; // nominal, by type
+    double thread_flops[DTYPES]; // nominal, by type
 } cpu_level;
 
 extern const cpu_level cpu_level_portable, cpu_level_avx2, cpu_level_avx512, cpu_level_neon;

@@ -1,7 +1,7 @@
 # The CUDA back end is a module of its own, so that nothing else needs CUDA's libraries to start.
 file(GLOB cuda_kernels CONFIGURE_DEPENDS *.cu)
 file(GLOB cuda_host_sources CONFIGURE_DEPENDS *.c)
-foreach(name decimal error sizes)
+foreach(name decimal dtype error sizes)
   list(APPEND cuda_host_sources ${PROJECT_SOURCE_DIR}/src/base/${name}.c)
 endforeach()
 set(cuda_kernels ${cuda_kernels} PARENT_SCOPE) # for the test double

@@ -99,6 +99,15 @@ static void matmul(backend *base, matrix c, matrix a, matrix b, unsigned flags) 
         multiply_converted(cuda_of(base), c, a, b, flags);
 }
 
+static void matmul_weight(backend *base, matrix c, matrix a, weight_view b, unsigned flags) {
+    if (base->flops[b.codes.type] > 0)
+        matmul(base, c, a, b.codes, flags);
+    else if (cuda_enter(cuda_of(base)))
+        error_set(&cuda_of(base)->failure, OSP_ERROR_UNSUPPORTED,
+                  "the GPU has no kernel for weights in %s; use --device cpu",
+                  dtype_name(b.codes.type));
+}
+
 // Weights are converted once, in RAM.
 static bool quantize(backend *base, matrix host_to, matrix host_from, bool transposed) {
     backend *host = base->gpu->host;
@@ -108,6 +117,7 @@ static bool quantize(backend *base, matrix host_to, matrix host_from, bool trans
 // The default mode keeps f32 out of TF32. The flag keeps split sums in f32 when c is narrower.
 bool cuda_blas_open(cuda_backend *self) {
     self->card.base.ops.matmul = matmul;
+    self->card.base.ops.matmul_weight = matmul_weight;
     self->card.base.ops.quantize = quantize;
     return BLAS(self, cublasCreate, &self->blas) &&
            BLAS(self, cublasSetStream, self->blas, self->queues[QUEUE_OPS].stream) &&

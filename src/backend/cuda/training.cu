@@ -40,25 +40,25 @@ static void loss_backward(backend *self, matrix d_logits, matrix logits, int64_t
 }
 
 static __device__ float load(const master &from, int64_t row, int64_t column) {
-    if (!from.rest.columns)
+    if (!from.low_half.columns)
         return load(from.weight, row, column);
-    if (from.rest.type == DTYPE_F32)
-        return at<float>(from.rest, row, column);
+    if (from.low_half.type == DTYPE_F32)
+        return at<float>(from.low_half, row, column);
     uint32_t high = at<uint16_t>(from.weight, row, column);
-    uint32_t rest = at<uint16_t>(from.rest, row, column);
-    return float_from_bits((high - (rest >> 15)) << 16 | rest); // takes back the carry
+    uint32_t low_half = at<uint16_t>(from.low_half, row, column);
+    return float_from_bits((high - (low_half >> 15)) << 16 | low_half); // takes back the carry
 }
 
 static __device__ void store(const master &to, int64_t row, int64_t column, float value) {
-    if (!to.rest.columns || to.rest.type == DTYPE_F32) {
+    if (!to.low_half.columns || to.low_half.type == DTYPE_F32) {
         store(to.weight, row, column, value);
-        if (to.rest.columns)
-            at<float>(to.rest, row, column) = value;
+        if (to.low_half.columns)
+            at<float>(to.low_half, row, column) = value;
         return;
     }
     uint32_t bits = value != value ? 0x7fc00000 : float_bits(value);
     at<uint16_t>(to.weight, row, column) = (uint16_t)((bits + 0x8000) >> 16);
-    at<uint16_t>(to.rest, row, column) = (uint16_t)bits;
+    at<uint16_t>(to.low_half, row, column) = (uint16_t)bits;
 }
 
 static void master_store(backend *self, master to, matrix from) {

@@ -12,8 +12,8 @@ typedef struct {
     transport base;
     MPI_Comm all;
     int failure;
-    int started[TRANSPORT_LANES];
-    MPI_Request requests[]; // two for each rank, in each lane
+    int started[TRANSPORT_CHANNELS];
+    MPI_Request requests[]; // two for each rank, in each channel
 } mpi_transport;
 
 // MPI can start only once in a process, so it outlives the engines. A transport that has failed
@@ -24,54 +24,55 @@ static mpi_transport *of(transport *base) {
     return (mpi_transport *)base;
 }
 
-static MPI_Request *lane_requests(mpi_transport *self, int lane) {
-    return self->requests + (size_t)lane * 2 * (size_t)self->base.ranks;
+static MPI_Request *channel_requests(mpi_transport *self, int channel) {
+    return self->requests + (size_t)channel * 2 * (size_t)self->base.ranks;
 }
 
 // NULL after a failure.
-static MPI_Request *next_request(transport *base, int lane, int64_t bytes) {
+static MPI_Request *next_request(transport *base, int channel, int64_t bytes) {
     mpi_transport *self = of(base);
-    assert(bytes <= INT_MAX && (self->failure || self->started[lane] < 2 * base->ranks));
-    return self->failure ? NULL : lane_requests(self, lane) + self->started[lane]++;
+    assert(bytes <= INT_MAX && (self->failure || self->started[channel] < 2 * base->ranks));
+    return self->failure ? NULL : channel_requests(self, channel) + self->started[channel]++;
 }
 
-static void start_send(transport *base, int lane, int peer, int tag, const void *data,
+static void start_send(transport *base, int channel, int peer, int tag, const void *data,
                        int64_t bytes) {
-    MPI_Request *request = next_request(base, lane, bytes);
+    MPI_Request *request = next_request(base, channel, bytes);
     if (request)
         of(base)->failure =
             MPI_Isend(data, (int)bytes, MPI_BYTE, peer, tag, of(base)->all, request);
 }
 
-static void start_receive(transport *base, int lane, int peer, int tag, void *data, int64_t bytes) {
-    MPI_Request *request = next_request(base, lane, bytes);
+static void start_receive(transport *base, int channel, int peer, int tag, void *data,
+                          int64_t bytes) {
+    MPI_Request *request = next_request(base, channel, bytes);
     if (request)
         of(base)->failure =
             MPI_Irecv(data, (int)bytes, MPI_BYTE, peer, tag, of(base)->all, request);
 }
 
-static void start_broadcast(transport *base, int lane, int root, void *data, int64_t bytes) {
-    MPI_Request *request = next_request(base, lane, bytes);
+static void start_broadcast(transport *base, int channel, int root, void *data, int64_t bytes) {
+    MPI_Request *request = next_request(base, channel, bytes);
     if (request)
         of(base)->failure = MPI_Ibcast(data, (int)bytes, MPI_BYTE, root, of(base)->all, request);
 }
 
-static void start_all_gather(transport *base, int lane, const void *mine, void *all,
+static void start_all_gather(transport *base, int channel, const void *mine, void *all,
                              int64_t bytes) {
-    MPI_Request *request = next_request(base, lane, bytes);
+    MPI_Request *request = next_request(base, channel, bytes);
     if (request)
         of(base)->failure = MPI_Iallgather(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE,
                                            of(base)->all, request);
 }
 
-static bool is_done(transport *base, int lane) {
+static bool is_done(transport *base, int channel) {
     mpi_transport *self = of(base);
     int done = 1;
     if (!self->failure)
-        self->failure =
-            MPI_Testall(self->started[lane], lane_requests(self, lane), &done, MPI_STATUSES_IGNORE);
+        self->failure = MPI_Testall(self->started[channel], channel_requests(self, channel), &done,
+                                    MPI_STATUSES_IGNORE);
     if (done)
-        self->started[lane] = 0;
+        self->started[channel] = 0;
     return done || self->failure;
 }
 
@@ -150,7 +151,7 @@ transport *overspill_mpi_open(const char *version, osp_error *error) {
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     open_transports++;
     mpi_transport *self =
-        calloc(1, sizeof *self + (size_t)ranks * 2 * TRANSPORT_LANES * sizeof(MPI_Request));
+        calloc(1, sizeof *self + (size_t)ranks * 2 * TRANSPORT_CHANNELS * sizeof(MPI_Request));
     if (!self) {
         (void)FAIL_MEMORY(error);
         return NULL;

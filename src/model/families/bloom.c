@@ -18,12 +18,11 @@ static const blueprint bloom = {
     .names = {.tokens = "transformer.word_embeddings",
               .embedding_norm = "transformer.word_embeddings_layernorm",
               .layers = "transformer.h",
-              .attention = {.input_norm = "input_layernorm",
-                            .inputs = {"self_attention.query_key_value"},
+              .around_attention = {.input_norm = "input_layernorm"},
+              .attention = {.inputs = {"self_attention.query_key_value"},
                             .output = "self_attention.dense"},
-              .mlp = {.input_norm = "post_attention_layernorm",
-                      .inputs = {"mlp.dense_h_to_4h"},
-                      .output = "mlp.dense_4h_to_h"},
+              .around_mlp = {.input_norm = "post_attention_layernorm"},
+              .mlp = {.inputs = {"mlp.dense_h_to_4h"}, .down = "mlp.dense_4h_to_h"},
               .head_norm = "transformer.ln_f"},
     .vocabulary = 250880,
     .width = 64,
@@ -40,4 +39,4 @@ static const blueprint bloom = {
     .mlp_bias = true,
 };
 
-const family bloom_family = {"bloom", &bloom, read_bloom};
+const family bloom_family = {"bloom", &bloom, read_bloom, add_usual_layer};

@@ -1,5 +1,36 @@
 #include "model/families/family.h"
 
+attention_design usual_attention(const blueprint *design, int layer) {
+    return (attention_design){.names = design->names.attention,
+                              .heads = design->heads,
+                              .key_heads = design->key_heads,
+                              .head_size = design->head_size,
+                              .scale = design->attention_scale,
+                              .dropout = design->attention_dropout,
+                              .window = design->sliding[layer] ? design->window : 0,
+                              .rotary = design->turns[0],
+                              .alibi = design->alibi,
+                              .interleaved = design->interleaved,
+                              .input_bias = design->query_key_value_bias,
+                              .output_bias = design->attention_output_bias};
+}
+
+void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first) {
+    const mlp_design second = {.names = design->names.mlp,
+                               .inner_width = design->inner_width,
+                               .function = design->function,
+                               .gated = design->gated,
+                               .biased = design->mlp_bias};
+    add_block(parts, &attention_kind, first, design->names.around_attention,
+              design->branch_dropout);
+    add_block(parts, &mlp_kind, &second, design->names.around_mlp, design->branch_dropout);
+}
+
+void add_usual_layer(builder *parts, const blueprint *design, int layer) {
+    const attention_design first = usual_attention(design, layer);
+    add_attention_and_mlp(parts, design, &first);
+}
+
 int read_optional_size(const fields *config, const char *key, int fallback, int most) {
     return fields_is_null(config, key) ? 0 : fields_integer(config, key, fallback, 1, most);
 }

@@ -1,26 +1,25 @@
-// A family is a blueprint that holds its module names and the defaults of its config class, and a
-// function that overwrites them with what config.json says.
+// A family is a blueprint that holds its module names and the defaults of its config class, a
+// function that overwrites them with what config.json says, and one that chooses each layer's
+// blocks.
 #pragma once
 
+#include "model/blocks/attention.h"
+#include "model/blocks/mlp.h"
 #include "model/rotary.h"
 
 enum {
     LAYER_LIMIT = 1024,
-    HEAD_LIMIT = 1024,
-    HEAD_SIZE_LIMIT = 512,
     WIDTH_LIMIT = 1 << 16,
     INNER_WIDTH_LIMIT = 1 << 19,
     VOCABULARY_LIMIT = 1 << 22,
 };
 
-// Module names below a layer's own; NULL where the block has no such part.
+// NULL where the model has no such part. Those of blocks are below a layer's own name.
 typedef struct {
-    const char *input_norm, *inputs[3], *query_norm, *key_norm, *output, *branch_norm, *sum_norm;
-} block_names;
-
-typedef struct {
-    const char *tokens, *widen, *positions, *embedding_norm, *layers, *head_norm, *narrow;
-    block_names attention, mlp;
+    const char *tokens, *project_in, *positions, *embedding_norm, *layers, *head_norm, *project_out;
+    residual_names around_attention, around_mlp;
+    attention_names attention;
+    mlp_names mlp;
 } module_names;
 
 typedef struct {
@@ -46,18 +45,25 @@ typedef struct {
     int window; // of the sliding layers; 0: none
     bool sliding[LAYER_LIMIT];
     bool alibi;
-    rotary_form rotaries[2]; // with two, sliding layers use the second
+    rotary_form rotaries[2];
     int rotary_count;
+    rotary_embedding turns[2]; // what those forms come to, once the layers are added
 } blueprint;
 
 typedef struct {
     const char *model_type;
     const blueprint *defaults;
     void (*read)(blueprint *self, const fields *config);
+    void (*add_layer)(builder *parts, const blueprint *design, int layer);
 } family;
 
 extern const family bloom_family, gemma3_family, gpt2_family, llama_family, mistral_family,
     opt_family, phi3_family, qwen2_family, qwen3_family;
+
+// The usual layer is attention and then an MLP. A family may change that attention first.
+void add_usual_layer(builder *parts, const blueprint *design, int layer);
+attention_design usual_attention(const blueprint *design, int layer);
+void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first);
 
 // What most families say in the same way. Each keeps the default where the config is silent.
 void read_sizes(blueprint *self, const fields *config);
@@ -82,13 +88,15 @@ void read_attention_bias(blueprint *self, const fields *config);
 
 #define LLAMA_STACK                                                                                \
     .tokens = "model.embed_tokens", .layers = "model.layers", .head_norm = "model.norm"
+#define LLAMA_NORMS                                                                                \
+    .around_attention = {.input_norm = "input_layernorm"},                                         \
+    .around_mlp = {.input_norm = "post_attention_layernorm"}
 #define LLAMA_ATTENTION                                                                            \
-    .input_norm = "input_layernorm", .output = "self_attn.o_proj",                                 \
-    .inputs = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}
+    .inputs = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},                        \
+    .output = "self_attn.o_proj"
 #define LLAMA_HEAD_NORMS .query_norm = "self_attn.q_norm", .key_norm = "self_attn.k_norm"
-#define LLAMA_MLP(norm)                                                                            \
-    .input_norm = (norm), .inputs = {"mlp.gate_proj", "mlp.up_proj"}, .output = "mlp.down_proj"
+#define LLAMA_MLP .inputs = {"mlp.gate_proj", "mlp.up_proj"}, .down = "mlp.down_proj"
 #define LLAMA_NAMES(...)                                                                           \
     {                                                                                              \
-        LLAMA_STACK, .attention = {__VA_ARGS__}, .mlp = { LLAMA_MLP("post_attention_layernorm") }  \
+        LLAMA_STACK, LLAMA_NORMS, .attention = {__VA_ARGS__}, .mlp = { LLAMA_MLP }                 \
     }

@@ -40,12 +40,20 @@ static void read_gemma3(blueprint *self, const fields *config) {
     refuse_if_set(config, "use_bidirectional_attention", "bidirectional attention");
 }
 
+static void add_gemma3_layer(builder *parts, const blueprint *design, int layer) {
+    attention_design first = usual_attention(design, layer);
+    first.rotary = design->turns[design->sliding[layer]];
+    add_attention_and_mlp(parts, design, &first);
+}
+
 static const blueprint gemma3 = {
     .names = {LLAMA_STACK,
-              .attention = {LLAMA_ATTENTION, LLAMA_HEAD_NORMS,
-                            .branch_norm = "post_attention_layernorm"},
-              .mlp = {LLAMA_MLP("pre_feedforward_layernorm"),
-                      .branch_norm = "post_feedforward_layernorm"}},
+              .around_attention = {.input_norm = "input_layernorm",
+                                   .branch_norm = "post_attention_layernorm"},
+              .attention = {LLAMA_ATTENTION, LLAMA_HEAD_NORMS},
+              .around_mlp = {.input_norm = "pre_feedforward_layernorm",
+                             .branch_norm = "post_feedforward_layernorm"},
+              .mlp = {LLAMA_MLP}},
     .vocabulary = 262208,
     .width = 2304,
     .inner_width = 9216,
@@ -61,4 +69,4 @@ static const blueprint gemma3 = {
     .padded = true,
 };
 
-const family gemma3_family = {"gemma3_text", &gemma3, read_gemma3};
+const family gemma3_family = {"gemma3_text", &gemma3, read_gemma3, add_gemma3_layer};

@@ -15,14 +15,21 @@ static void read_gpt2(blueprint *self, const fields *config) {
     refuse_if_set(config, "add_cross_attention", "cross-attention");
 }
 
+static void add_gpt2_layer(builder *parts, const blueprint *design, int layer) {
+    attention_design first = usual_attention(design, layer);
+    if (design->scaled_by_depth)
+        first.scale /= (float)(layer + 1);
+    add_attention_and_mlp(parts, design, &first);
+}
+
 static const blueprint gpt2 = {
     .names = {.tokens = "transformer.wte",
               .positions = "transformer.wpe",
               .layers = "transformer.h",
-              .attention = {.input_norm = "ln_1",
-                            .inputs = {"attn.c_attn"},
-                            .output = "attn.c_proj"},
-              .mlp = {.input_norm = "ln_2", .inputs = {"mlp.c_fc"}, .output = "mlp.c_proj"},
+              .around_attention = {.input_norm = "ln_1"},
+              .attention = {.inputs = {"attn.c_attn"}, .output = "attn.c_proj"},
+              .around_mlp = {.input_norm = "ln_2"},
+              .mlp = {.inputs = {"mlp.c_fc"}, .down = "mlp.c_proj"},
               .head_norm = "transformer.ln_f"},
     .vocabulary = 50257,
     .width = 768,
@@ -38,4 +45,4 @@ static const blueprint gpt2 = {
     .mlp_bias = true,
 };
 
-const family gpt2_family = {"gpt2", &gpt2, read_gpt2};
+const family gpt2_family = {"gpt2", &gpt2, read_gpt2, add_gpt2_layer};

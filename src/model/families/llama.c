@@ -46,7 +46,7 @@ static const blueprint llama = {
     .function = ACTIVATION_SILU,
 };
 
-const family llama_family = {"llama", &llama, read_llama};
+const family llama_family = {"llama", &llama, read_llama, add_usual_layer};
 
 static void read_mistral(blueprint *self, const fields *config) {
     read_llama_stack(self, config);
@@ -68,4 +68,4 @@ static const blueprint mistral = {
     .function = ACTIVATION_SILU,
 };
 
-const family mistral_family = {"mistral", &mistral, read_mistral};
+const family mistral_family = {"mistral", &mistral, read_mistral, add_usual_layer};

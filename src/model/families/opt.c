@@ -2,7 +2,7 @@
 // than the stream.
 #include "model/families/family.h"
 
-static void move_norm_to_sum(block_names *names) {
+static void move_norm_to_sum(residual_names *names) {
     names->sum_norm = names->input_norm;
     names->input_norm = NULL;
 }
@@ -20,12 +20,12 @@ static void read_opt(blueprint *self, const fields *config) {
 
     self->token_width = fields_integer(config, "word_embed_proj_dim", self->width, 1, WIDTH_LIMIT);
     if (self->token_width != self->width) {
-        self->names.widen = "model.decoder.project_in";
-        self->names.narrow = "model.decoder.project_out";
+        self->names.project_in = "model.decoder.project_in";
+        self->names.project_out = "model.decoder.project_out";
     }
     if (!fields_flag(config, "do_layer_norm_before", true)) {
-        move_norm_to_sum(&self->names.attention);
-        move_norm_to_sum(&self->names.mlp);
+        move_norm_to_sum(&self->names.around_attention);
+        move_norm_to_sum(&self->names.around_mlp);
     } else if (!fields_flag(config, "_remove_final_layer_norm", false)) {
         self->names.head_norm = "model.decoder.final_layer_norm";
     }
@@ -42,10 +42,11 @@ static const blueprint opt = {
     .names = {.tokens = "model.decoder.embed_tokens",
               .positions = "model.decoder.embed_positions",
               .layers = "model.decoder.layers",
-              .attention = {.input_norm = "self_attn_layer_norm",
-                            .inputs = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+              .around_attention = {.input_norm = "self_attn_layer_norm"},
+              .attention = {.inputs = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
                             .output = "self_attn.out_proj"},
-              .mlp = {.input_norm = "final_layer_norm", .inputs = {"fc1"}, .output = "fc2"}},
+              .around_mlp = {.input_norm = "final_layer_norm"},
+              .mlp = {.inputs = {"fc1"}, .down = "fc2"}},
     .vocabulary = 50272,
     .width = 768,
     .layers = 12,
@@ -59,4 +60,4 @@ static const blueprint opt = {
     .position_offset = 2,
 };
 
-const family opt_family = {"opt", &opt, read_opt};
+const family opt_family = {"opt", &opt, read_opt, add_usual_layer};

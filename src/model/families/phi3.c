@@ -9,13 +9,10 @@ static void read_phi3(blueprint *self, const fields *config) {
 }
 
 static const blueprint phi3 = {
-    .names = {LLAMA_STACK,
-              .attention = {.input_norm = "input_layernorm",
-                            .inputs = {"self_attn.qkv_proj"},
-                            .output = "self_attn.o_proj"},
-              .mlp = {.input_norm = "post_attention_layernorm",
-                      .inputs = {"mlp.gate_up_proj"},
-                      .output = "mlp.down_proj"}},
+    .names = {LLAMA_STACK, .around_attention = {.input_norm = "input_layernorm"},
+              .attention = {.inputs = {"self_attn.qkv_proj"}, .output = "self_attn.o_proj"},
+              .around_mlp = {.input_norm = "post_attention_layernorm"},
+              .mlp = {.inputs = {"mlp.gate_up_proj"}, .down = "mlp.down_proj"}},
     .vocabulary = 32064,
     .width = 3072,
     .inner_width = 8192,
@@ -29,4 +26,4 @@ static const blueprint phi3 = {
     .rotaries = {{.original_context = 4096, .may_be_partial = true, .yarn_is_longrope = true}},
 };
 
-const family phi3_family = {"phi3", &phi3, read_phi3};
+const family phi3_family = {"phi3", &phi3, read_phi3, add_usual_layer};

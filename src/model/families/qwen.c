@@ -31,5 +31,5 @@ static const blueprint qwen3 = {
     .head_size = 128,
 };
 
-const family qwen2_family = {"qwen2", &qwen2, read_qwen2};
-const family qwen3_family = {"qwen3", &qwen3, read_qwen3};
+const family qwen2_family = {"qwen2", &qwen2, read_qwen2, add_usual_layer};
+const family qwen3_family = {"qwen3", &qwen3, read_qwen3, add_usual_layer};

@@ -95,7 +95,7 @@ static void quantized_products(int variant) {
     unsigned flags = (turn_b ? MATMUL_TRANSPOSE_B : 0) | (variant & 8 ? MATMUL_ACCUMULATE : 0);
     matrix c = random_matrix(flags == MATMUL_TRANSPOSE_B ? a.type : DTYPE_F32, rows,
                              turn_b ? outputs : inputs, 1);
-    RUN(matmul, c, a, b, flags);
+    RUN(matmul_weight, c, a, (weight_view){.codes = b}, flags);
     expect_close("matmul", c, !turn_b && a.type == DTYPE_F32 ? ROUNDING : 0x1p-6);
 }
 
@@ -242,7 +242,7 @@ static master random_master(int variant, matrix from) {
     const dtype type = variant % 3;
     master value = {random_matrix(type, from.rows, from.columns, 1), NO_MATRIX};
     if (type != DTYPE_F32)
-        value.rest =
+        value.low_half =
             random_matrix(type == DTYPE_BF16 ? type : DTYPE_F32, from.rows, from.columns, 1);
     RUN(master_store, value, from);
     return value;

@@ -155,7 +155,7 @@ static void choose_pieces(matmul_job *job, int threads) {
         job->pieces++;
 }
 
-static void multiply_in_floats(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
+static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
     cpu_backend *cpu = cpu_of(self);
     matmul_job job = {.whole = {c, a, b, flags}, .scratch = cpu->scratch};
     assert(c.type == DTYPE_F32 || !(flags & MATMUL_ACCUMULATE));

@@ -5,24 +5,24 @@
 
 // Both halves are read as bf16, which puts their bits in the upper half of a lane, unchanged.
 typedef struct {
-    row_view weight, rest, rounded;
+    row_view weight, low_half, rounded;
 } master_row;
 
 INLINE master_row master_row_of(master whole, int64_t row) {
-    if (whole.rest.columns && whole.rest.type == DTYPE_F32)
+    if (whole.low_half.columns && whole.low_half.type == DTYPE_F32)
         return (master_row){
-            row_of(whole.rest, row), {NULL, DTYPE_BF16, 0}, row_of(whole.weight, row)};
-    row_view rest = {whole.rest.columns ? matrix_row(whole.rest, row) : NULL, DTYPE_BF16,
-                     whole.rest.columns};
-    return (master_row){row_of(whole.weight, row), rest, {0}};
+            row_of(whole.low_half, row), {NULL, DTYPE_BF16, 0}, row_of(whole.weight, row)};
+    row_view low_half = {whole.low_half.columns ? matrix_row(whole.low_half, row) : NULL,
+                         DTYPE_BF16, whole.low_half.columns};
+    return (master_row){row_of(whole.weight, row), low_half, {0}};
 }
 
 INLINE vec load_master(master_row row, int64_t at) {
     vec weight = load(row.weight, at);
-    if (!row.rest.count)
+    if (!row.low_half.count)
         return weight;
-    vec_bits rest = (vec_bits)load(row.rest, at) >> 16;
-    return (vec)((vec_bits)weight + rest - (rest >> 15 << 16)); // takes back the carry
+    vec_bits low_half = (vec_bits)load(row.low_half, at) >> 16;
+    return (vec)((vec_bits)weight + low_half - (low_half >> 15 << 16)); // takes back the carry
 }
 
 INLINE void store_halves(row_view row, int64_t at, vec_bits halves) {
@@ -36,7 +36,7 @@ INLINE void store_halves(row_view row, int64_t at, vec_bits halves) {
 }
 
 INLINE void store_master(master_row row, int64_t at, vec value) {
-    if (!row.rest.count) {
+    if (!row.low_half.count) {
         store(row.weight, at, value);
         if (row.rounded.count)
             store(row.rounded, at, value);
@@ -44,7 +44,7 @@ INLINE void store_master(master_row row, int64_t at, vec value) {
     }
     vec_bits bits = (vec_bits)vec_select(vec_is_nan(value), vec_splat(NAN), value);
     store_halves(row.weight, at, (bits + 0x8000) >> 16);
-    store_halves(row.rest, at, bits & 0xffff);
+    store_halves(row.low_half, at, bits & 0xffff);
 }
 
 typedef struct {
@@ -131,8 +131,8 @@ typedef enum { ADAM_PLAIN, ADAM_SPLIT, ADAM_MIRRORED, ADAM_UNUSUAL } adam_form;
 static adam_form adam_form_of(const master_job *job) {
     const dtype weight = job->value.weight.type, gradient = job->plain.type;
     if (weight == DTYPE_BF16 && gradient == DTYPE_BF16)
-        return job->value.rest.columns && job->value.rest.type == DTYPE_BF16 ? ADAM_SPLIT
-                                                                             : ADAM_UNUSUAL;
+        return job->value.low_half.columns && job->value.low_half.type == DTYPE_BF16 ? ADAM_SPLIT
+                                                                                     : ADAM_UNUSUAL;
     if (weight == DTYPE_F32 && job->mirror.columns)
         return gradient == DTYPE_BF16 && job->mirror.type == DTYPE_BF16 ? ADAM_MIRRORED
                                                                         : ADAM_UNUSUAL;
@@ -151,7 +151,7 @@ INLINE int64_t adam_runs(const master_job *job, adam_row row, adam_form form) {
             .means = adam_run(row.means, DTYPE_F32, at, job->first_moment),
             .squares = adam_run(row.squares, DTYPE_F32, at, job->second_moment)};
         if (form == ADAM_SPLIT)
-            run.value.rest = adam_run(row.value.rest, DTYPE_BF16, at, job->value.rest);
+            run.value.low_half = adam_run(row.value.low_half, DTYPE_BF16, at, job->value.low_half);
         if (form == ADAM_MIRRORED)
             run.mirror = adam_run(row.mirror, DTYPE_BF16, at, job->mirror);
         UNROLLED_FOR (int i = 0; i < ADAM_RUN; i += LANES)

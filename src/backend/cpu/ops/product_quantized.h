@@ -1,4 +1,4 @@
-// Products with a quantized b.
+// Products with a b in int8 or int4.
 //
 // For a b', each block of a row of a is rounded to integers with a scale of its own. They have
 // twice the bits of b's codes: with 8, an outlier among the activations would cost int8 more than
@@ -247,16 +247,4 @@ static void multiply_dequantized(backend *self, product whole) {
                                cpu->scratch};
     assert(whole.sums.type == DTYPE_F32 && whole.a.columns == whole.b.rows);
     pool_run(cpu->pool, divide_up(columns, job.columns), dequantized_product_task, &job);
-}
-
-static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
-    if (!dtype_is_quantized(b.type)) {
-        multiply_in_floats(self, c, a, b, flags);
-        return;
-    }
-    assert(!(flags & MATMUL_TRANSPOSE_A) && c.rows == a.rows);
-    if (flags & MATMUL_TRANSPOSE_B)
-        multiply_in_integers(self, (product){c, a, b, flags});
-    else
-        multiply_dequantized(self, (product){c, a, b, flags});
 }

@@ -9,7 +9,7 @@
 #include "backend/cpu/ops/optimizer.h"
 #include "backend/cpu/ops/optimizer_packed.h"
 #include "backend/cpu/ops/pointwise.h"
-#include "backend/cpu/ops/product_quantized.h"
+#include "backend/cpu/ops/product_weight.h"
 #include "backend/cpu/ops/rows.h"
 
 static const backend_ops OPS = {
@@ -24,6 +24,7 @@ static const backend_ops OPS = {
     .sum_rows = op_sum_rows,
     .sum_squares = op_sum_squares,
     .matmul = op_matmul,
+    .matmul_weight = op_matmul_weight,
     .quantize = op_quantize,
     .norm = op_norm,
     .norm_backward = op_norm_backward,

@@ -1,0 +1,186 @@
+#include "exchange/access.h"
+
+#include "exchange/exchange.h"
+#include "model/update.h"
+
+int64_t access_scratch_bytes(const model *self) {
+    int64_t elements = 64 * KIB;
+    for (int i = 0; i < self->parameter_count; i++)
+        elements = max64(elements, round_up(self->parameters[i].shape.columns, PACKED_BLOCK));
+    return elements * (int64_t)sizeof(float);
+}
+
+typedef struct {
+    model *model;
+    const row_transfer *request;
+    bool write, fresh;    // fresh: the tensors hold nothing yet, so every tile is written
+    const tensor *layout; // any that is cut up like the part
+    int64_t first_tile;
+    int64_t most_elements; // that move at once
+    bool shared, travels;  // the ranks divide the rows; rows go from rank to rank
+    bool to_all, failed;
+    osp_error *error;
+} access_run;
+
+static tensor *moment_of(const row_transfer *request) {
+    return &request->target->moments[request->part - PART_FIRST_MOMENT];
+}
+
+// The tensor that holds the part alone; NULL for a value of the parameter's own, which is a master.
+static tensor *plain_tensor(const access_run *run) {
+    parameter *target = run->request->target;
+    if (run->request->part != PART_VALUE)
+        return moment_of(run->request);
+    return target->has_value || run->write ? NULL : &target->source;
+}
+
+static master master_rows(master whole, int64_t first, int64_t count) {
+    return (master){matrix_rows(whole.weight, first, count),
+                    whole.low_half.columns ? matrix_rows(whole.low_half, first, count) : NO_MATRIX};
+}
+
+static void read_rows(pass *p, access_run *run, int owner, master held, matrix host,
+                      int64_t first_row) {
+    const row_transfer *request = run->request;
+    comm *ranks = run->model->comm;
+    matrix staged = matrix_dense(p->space->scratch.base, host.type, host.rows, host.columns);
+    if (owner == comm_rank(ranks)) {
+        if (held.low_half.columns)
+            OP(p, master_load, staged, held);
+        else
+            OP(p, convert, staged, held.weight);
+        OP(p, download, host.data, staged.data, packed_bytes(host));
+    }
+    if (run->travels && run->to_all)
+        comm_broadcast(ranks, owner, host.data, packed_bytes(host));
+    else if (run->travels)
+        comm_hand_over(ranks, owner, 0, host.data, packed_bytes(host));
+    if (!run->failed && (run->to_all || !comm_rank(ranks)))
+        run->failed = !request->handle(request->context, first_row, host, run->error);
+}
+
+static void write_rows(pass *p, access_run *run, int owner, master held, matrix host,
+                       int64_t first_row) {
+    const row_transfer *request = run->request;
+    comm *ranks = run->model->comm;
+    matrix staged = matrix_dense(p->space->scratch.base, host.type, host.rows, host.columns);
+    if (!run->failed && !comm_rank(ranks))
+        run->failed = !request->handle(request->context, first_row, host, run->error);
+    if (run->shared)
+        comm_hand_over(ranks, 0, owner, host.data, packed_bytes(host));
+    else
+        comm_broadcast(ranks, 0, host.data, packed_bytes(host));
+    if (run->failed || owner != comm_rank(ranks))
+        return;
+    OP(p, upload, staged.data, host.data, packed_bytes(host));
+    if (held.low_half.columns)
+        OP(p, master_store, held, staged);
+    else
+        OP(p, convert, held.weight, staged);
+}
+
+// Rows [from, to) of a tile.
+static void move_rows(pass *p, access_run *run, int64_t tile, master held, int64_t from,
+                      int64_t to) {
+    comm *ranks = run->model->comm;
+    if (run->travels &&
+        (run->failed = !comm_meet(ranks, "moving rows", (rank_note){0}, run->error)))
+        return;
+    int64_t columns = held.weight.columns, most = run->most_elements / columns;
+    for (int rank = 0; rank < (run->shared ? comm_ranks(ranks) : 1); rank++) {
+        int owner = run->shared ? rank : comm_rank(ranks);
+        portion owned = run->shared ? tensor_share(run->layout, tile, rank, comm_ranks(ranks))
+                                    : (portion){0, to};
+        int64_t end = min64(to, owned.first + owned.count);
+        for (int64_t row = max64(from, owned.first); row < end; row += most) {
+            int64_t count = min64(most, end - row);
+            (run->write ? write_rows : read_rows)(
+                p, run, owner,
+                owner == comm_rank(ranks) ? master_rows(held, row - owned.first, count) : held,
+                matrix_dense(p->space->host_scratch.base, run->request->type, count, columns),
+                tile * run->layout->tile_rows + row);
+        }
+    }
+}
+
+static void access_tile(void *context, int64_t stage) {
+    access_run *run = context;
+    const row_transfer *request = run->request;
+    parameter *target = request->target;
+    pass p = pass_begin(run->model);
+    int64_t tile = run->first_tile + stage, start = tile * run->layout->tile_rows;
+    int64_t rows = tensor_tile_rows(run->layout, tile);
+    int64_t from = max64(request->first_row - start, 0);
+    int64_t to = min64(request->first_row + request->rows - start, rows);
+    bool whole = from == 0 && to == rows;
+
+    tile_access access = !run->write           ? ACCESS_READ
+                         : whole || run->fresh ? ACCESS_REPLACE
+                                               : ACCESS_UPDATE;
+    tensor *plain = plain_tensor(run);
+    master held = plain ? (master){.weight = store_acquire(p.store, plain, tile, access)}
+                        : master_acquire(&p, target, tile, access);
+    if (run->fresh && !whole && held.weight.rows) {
+        OP(&p, master_store, held, store_acquire(p.store, &target->source, tile, ACCESS_READ));
+        store_release(p.store, &target->source, tile);
+    }
+    if (is_running(&p))
+        move_rows(&p, run, tile, held, from, to);
+    if (plain)
+        store_release(p.store, plain, tile);
+    else
+        master_release(&p, target, tile);
+}
+
+static bool has_failed(void *context) {
+    return ((access_run *)context)->failed;
+}
+
+static bool transfer(model *self, const row_transfer *request, bool write, bool to_all,
+                     osp_error *error) {
+    if (!model_flush(self, error))
+        return false;
+    parameter *target = request->target;
+    access_run run = {.model = self,
+                      .request = request,
+                      .write = write,
+                      .to_all = to_all,
+                      .fresh = write && request->part == PART_VALUE && !target->has_value,
+                      .layout = target->source.rows ? &target->source : &target->weight,
+                      .most_elements = access_scratch_bytes(self) / (int64_t)sizeof(float),
+                      .error = error};
+    run.shared = (plain_tensor(&run) ? plain_tensor(&run) : &target->weight)->shard.ranks;
+    run.travels = self->comm && (run.shared || write);
+    if (!run.travels && !to_all && comm_rank(self->comm))
+        return true;
+    run.first_tile = run.fresh ? 0 : request->first_row / run.layout->tile_rows;
+    int64_t end = divide_up(run.fresh ? target->shape.rows : request->first_row + request->rows,
+                            run.layout->tile_rows);
+    osp_error failure;
+    if (store_run(self->store, end - run.first_tile, access_tile, &run,
+                  &(osp_observer){.context = &run, .should_stop = has_failed}, &failure))
+        return !run.travels || comm_meet(self->comm, "having moved rows", (rank_note){0}, error);
+    if (!run.failed || store_has_failed(self->store))
+        *error = failure;
+    return false;
+}
+
+bool model_read(model *self, const row_transfer *request, osp_error *error) {
+    return transfer(self, request, false, false, error);
+}
+
+bool model_read_on_all_ranks(model *self, const row_transfer *request, osp_error *error) {
+    return transfer(self, request, false, true, error);
+}
+
+bool model_write(model *self, const row_transfer *request, osp_error *error) {
+    self->revision++;
+    if (!transfer(self, request, true, false, error))
+        return false;
+    if (request->part == PART_VALUE)
+        request->target->has_value = true;
+    if (request->part ==
+        (request->target->moments[1].rows ? PART_SECOND_MOMENT : PART_FIRST_MOMENT))
+        request->target->has_moments = true;
+    return true;
+}

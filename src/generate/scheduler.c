@@ -1,0 +1,236 @@
+#include "generate/scheduler_state.h"
+#include "sizing/sizing.h"
+
+#include <assert.h>
+
+// ---- Lifetime
+
+static scheduler *carve(arena *memory, int64_t slots, int64_t longest, int64_t vocabulary) {
+    scheduler counted, *placed = ARENA_ARRAY(memory, scheduler, 1);
+    scheduler *self = placed ? placed : &counted;
+    self->logits = ARENA_ARRAY(memory, float, vocabulary);
+    self->sampling_scratch = ARENA_ARRAY(memory, char, sampling_scratch_bytes(vocabulary));
+    self->sequences = ARENA_ARRAY(memory, sequence, slots);
+    self->sequence_slots = ARENA_ARRAY(memory, sequence_slot *, slots);
+    self->active = ARENA_ARRAY(memory, sequence_slot *, slots);
+    self->slots = ARENA_ARRAY(memory, sequence_slot, slots);
+    for (int64_t i = 0; i < slots; i++) {
+        sequence_slot *each = placed ? &self->slots[i] : &(sequence_slot){0};
+        each->ids = ARENA_ARRAY(memory, int32_t, longest + 1);
+        each->cached.pages = ARENA_ARRAY(memory, int32_t, divide_up(longest, PAGE_TOKENS));
+        each->draft_cached.pages = ARENA_ARRAY(memory, int32_t, divide_up(longest, PAGE_TOKENS));
+    }
+    return placed;
+}
+
+int64_t scheduler_bytes(int64_t slots, int64_t longest, int64_t vocabulary) {
+    arena counter = {0};
+    carve(&counter, slots, longest, vocabulary);
+    return counter.used_bytes;
+}
+
+scheduler *scheduler_open(const scheduler_setup *setup, int64_t slots, generation_counts *counts,
+                          osp_error *error) {
+    const model *target = setup->target.model, *draft = setup->draft.model;
+    int64_t vocabulary = max64(target->shape.vocabulary, draft ? draft->shape.vocabulary : 0);
+    arena memory = {0};
+    assert(slots <= target->geometry.batch);
+    if (!arena_map(&memory, scheduler_bytes(slots, target->job.longest, vocabulary), error))
+        return NULL;
+    scheduler *self = carve(&memory, slots, target->job.longest, vocabulary);
+    self->setup = *setup;
+    self->counts = counts;
+    self->memory = memory;
+    self->slot_count = slots;
+    self->decode_seconds = model_token_seconds(target);
+    return self;
+}
+
+static void vacate(scheduler *self, sequence_slot *row) {
+    kv_cache_release(self->setup.target.cache, &row->cached);
+    if (self->setup.draft.model)
+        kv_cache_release(self->setup.draft.cache, &row->draft_cached);
+    row->wanted.result = NULL;
+    int64_t at = 0;
+    while (self->active[at] != row)
+        at++;
+    for (self->active_count--; at < self->active_count; at++)
+        self->active[at] = self->active[at + 1];
+}
+
+static void cancel_all(scheduler *self) {
+    while (self->active_count)
+        vacate(self, self->active[0]);
+}
+
+void scheduler_close(scheduler *self) {
+    if (!self)
+        return;
+    arena memory = self->memory;
+    cancel_all(self);
+    buffer_free(&self->text);
+    arena_unmap(&memory);
+}
+
+// ---- Requests
+
+int64_t scheduler_free_slots(const scheduler *self) {
+    return self->slot_count - self->active_count;
+}
+
+bool scheduler_is_idle(const scheduler *self) {
+    return !self->active_count;
+}
+
+// The draft model may have been placed for fewer rows, and may know fewer tokens.
+static bool is_draftable(const scheduler *self, const sequence_slot *row) {
+    const model *draft = self->setup.draft.model;
+    bool draftable = draft && row - self->slots < draft->geometry.batch;
+    for (int32_t i = 0; draftable && i < row->known; i++)
+        draftable = row->ids[i] < draft->shape.vocabulary;
+    return draftable;
+}
+
+void scheduler_add(scheduler *self, const generation_request *wanted) {
+    const model *target = self->setup.target.model;
+    const int64_t prompt = wanted->id_count;
+    // The last new token is never run, so it needs no position.
+    int64_t most_known = min64(prompt + sampling_most_new_tokens(wanted->sampling, prompt),
+                               max64(target->shape.context, prompt + 1));
+    assert(scheduler_free_slots(self) && prompt < most_known &&
+           most_known <= target->job.longest + 1);
+    sequence_slot *row = self->slots;
+    while (row->wanted.result)
+        row++;
+    *row = (sequence_slot){.wanted = *wanted,
+                           .ids = row->ids,
+                           .known = wanted->id_count,
+                           .most_known = (int32_t)most_known,
+                           .cached = row->cached,
+                           .looked_up = -1,
+                           .draft_cached = row->draft_cached};
+    memcpy(row->ids, wanted->ids, (size_t)prompt * sizeof *row->ids);
+    row->draftable = is_draftable(self, row);
+    if (self->setup.tokenizer)
+        wanted->result->decoder =
+            token_decoder_begin(self->setup.tokenizer, row->ids, prompt, true);
+    self->counts->prompt_tokens += prompt;
+    self->active[self->active_count++] = row;
+}
+
+void scheduler_cancel(scheduler *self, const completion *result) {
+    for (int64_t i = 0; i < self->active_count; i++)
+        if (self->active[i]->wanted.result == result)
+            vacate(self, self->active[i]);
+}
+
+// ---- Filling a pass
+
+static void add_sequence(scheduler *self, sequence_slot *row) {
+    sequence next = kv_cache_next(self->setup.target.cache, &row->cached, row->ids, row->known,
+                                  row->drafted, self->room_tokens);
+    self->sequences[self->sequence_count] = next;
+    self->sequence_slots[self->sequence_count++] = row;
+    self->room_tokens -= next.count;
+    self->counts->draft_tokens += row->drafted;
+}
+
+static void fill_pass(scheduler *self) {
+    self->sequence_count = 0;
+    self->room_tokens = self->setup.target.model->geometry.chunk_tokens;
+    for (int64_t i = 0; i < self->active_count; i++)
+        if (is_decoding(self->active[i]))
+            add_sequence(self, self->active[i]);
+    self->decoding_count = self->sequence_count;
+    for (int64_t i = 0; i < self->active_count && self->room_tokens; i++)
+        if (self->active[i]->cached.tokens < self->active[i]->known)
+            add_sequence(self, self->active[i]);
+}
+
+// ---- Taking its tokens
+
+static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row, osp_error *error) {
+    const scheduler_setup *setup = &self->setup;
+    const generation_request *wanted = &row->wanted;
+    sampled_token choice;
+    model_logits(setup->target.model, logit_row, self->logits);
+    if (!choose_after(self, row, row->known, setup->target.model->shape.vocabulary, &choice, error))
+        return false;
+    row->draftable = row->draftable && choice.token < setup->draft.model->shape.vocabulary;
+    row->ids[row->known++] = choice.token;
+    self->counts->new_tokens++;
+    bool ends = sampling_ends_row(wanted->sampling, choice.token);
+    if (wanted->sampling->stop_strings && !ends) {
+        ends =
+            stop_text_ends_row(wanted->stops, setup->tokenizer, row->ids, row->known, &self->text);
+        if (!buffer_check(&self->text, error))
+            return false;
+    }
+    completion_add(wanted->result, choice, setup->tokenizer, wanted->stops);
+    if (ends || row->known == row->most_known)
+        completion_finish(wanted->result, ends ? FINISH_STOP : FINISH_LENGTH, setup->tokenizer);
+    return true;
+}
+
+// The first logits are those of the last known token. Each next row of them is of use only if the
+// draft token before it is the one that was chosen.
+static bool choose_tokens(scheduler *self, sequence_slot *row, int64_t logit_row, int32_t count,
+                          osp_error *error) {
+    for (int32_t i = 0; i < count && !row->wanted.result->finish; i++) {
+        bool was_run = i + 1 < count;
+        int32_t expected = was_run ? row->ids[row->known] : i ? -1 : row->looked_up;
+        if (!choose_token(self, row, logit_row + i, error))
+            return false;
+        bool accepted = expected == row->ids[row->known - 1];
+        if (expected >= 0)
+            acceptance_add(&row->record, accepted);
+        self->counts->accepted_tokens += was_run && accepted;
+        if (!accepted)
+            break;
+    }
+    row->drafted = 0;
+    row->looked_up = -1;
+    kv_cache_trim(self->setup.target.cache, &row->cached, row->known);
+    if (self->setup.draft.model)
+        kv_cache_trim(self->setup.draft.cache, &row->draft_cached, row->known);
+    if (row->wanted.result->finish)
+        vacate(self, row);
+    return true;
+}
+
+static bool run_pass(scheduler *self, osp_error *error) {
+    const scheduler_setup *setup = &self->setup;
+    generation_counts *counts = self->counts;
+    const int64_t tokens_before = counts->new_tokens;
+    const double drafting_began = setup->clock();
+    if (!speculate(self, error))
+        return false;
+    fill_pass(self);
+    const double began = setup->clock();
+    if (!kv_cache_run(setup->target.cache, setup->target.model, self->sequences,
+                      self->sequence_count, setup->observer, error))
+        return false;
+    for (int64_t i = 0, logit_row = 0; i < self->sequence_count;
+         logit_row += self->sequences[i++].wanted)
+        if (!choose_tokens(self, self->sequence_slots[i], logit_row, self->sequences[i].wanted,
+                           error))
+            return false;
+
+    counts->passes++;
+    counts->run_tokens += setup->target.model->geometry.chunk_tokens - self->room_tokens;
+    if (self->decoding_count == self->sequence_count) {
+        const double ended = setup->clock();
+        self->decode_seconds = ended - began;
+        counts->decode_passes++;
+        counts->decode_tokens += counts->new_tokens - tokens_before;
+        counts->decode_seconds += ended - drafting_began;
+    }
+    return true;
+}
+
+bool scheduler_step(scheduler *self, osp_error *error) {
+    if (scheduler_is_idle(self) || run_pass(self, error))
+        return true;
+    cancel_all(self);
+    return false;
+}

@@ -1,0 +1,67 @@
+// What scheduler.c and speculation.c share.
+#pragma once
+
+#include "base/random.h"
+#include "generate/scheduler.h"
+
+// A running estimate of how often a draft token is accepted, given that those before it were.
+typedef struct {
+    double accepted, tried;
+} acceptance;
+
+// A request's place in the batch.
+typedef struct {
+    generation_request wanted;
+    int32_t *ids;                       // the prompt, the new tokens, and then draft tokens
+    int32_t known, drafted, most_known; // so many of the first two, and of the last
+    kv_row cached;
+
+    acceptance record;
+    int32_t looked_up; // prompt lookup's next token, whether or not it is run; or -1
+    int32_t to_draft;  // tokens that the draft model is to make
+    bool draftable;    // the draft model knows all of its tokens
+    kv_row draft_cached;
+} sequence_slot;
+
+struct scheduler {
+    scheduler_setup setup;
+    generation_counts *counts;
+    arena memory;
+
+    sequence_slot *slots; // one that is free has no result
+    int64_t slot_count;
+    sequence_slot **active; // oldest first
+    int64_t active_count;
+
+    sequence *sequences; // of the pass in hand
+    sequence_slot **sequence_slots;
+    int64_t sequence_count, decoding_count, room_tokens;
+    // Of a recent pass without prompts: the model's, and the draft model's.
+    double decode_seconds, draft_seconds;
+
+    float *logits;
+    void *sampling_scratch;
+    buffer text; // of a row's last tokens, to look for stop strings in
+};
+
+static inline bool is_decoding(const sequence_slot *row) {
+    return row->cached.tokens == row->known - 1 && row->wanted.result->count;
+}
+
+// From the first `vocabulary` of self->logits, the token that follows the row's first `length`.
+static inline bool choose_after(scheduler *self, const sequence_slot *row, int32_t length,
+                                int64_t vocabulary, sampled_token *choice, osp_error *error) {
+    sampling_row choosing = {.logits = self->logits,
+                             .vocabulary = vocabulary,
+                             .ids = row->ids,
+                             .id_count = length,
+                             .new_tokens = length - row->wanted.id_count,
+                             .key = random_derive(row->wanted.random_key, (uint64_t)length)};
+    return sampling_choose(row->wanted.sampling, &choosing, self->sampling_scratch, choice, error);
+}
+
+// ---- speculation.c
+
+// Puts as many draft tokens as pay after the known tokens of each decoding row.
+bool speculate(scheduler *self, osp_error *error);
+void acceptance_add(acceptance *self, bool accepted);

@@ -1,0 +1,41 @@
+// f(x) = output(attend(rotate(norm(queries(x))), rotate(norm(keys(x))), values(x)))
+#pragma once
+
+#include "model/blocks/block.h"
+
+enum { HEAD_LIMIT = 1024, HEAD_SIZE_LIMIT = 512 };
+
+typedef struct {
+    const char *inputs[3];             // queries, keys and values; or one that gives all three
+    const char *query_norm, *key_norm; // of each head; or NULL
+    const char *output;
+} attention_names;
+
+typedef struct {
+    int pairs;   // of a head's columns that turn; 0 without a rotary embedding
+    float scale; // of the sines and cosines
+    // In architecture.constants: a frequency for each pair, and then those for long rows.
+    int64_t frequencies;
+} rotary_embedding;
+
+typedef struct {
+    attention_names names;
+    int heads, key_heads, head_size;
+    float scale, dropout;
+    int window; // as in attention_form
+    rotary_embedding rotary;
+    bool alibi;
+    bool interleaved; // the input projection gives query, key and value for each head in turn
+    bool input_bias, output_bias;
+} attention_design;
+
+typedef struct {
+    block base;
+    attention_design design;
+    joined_projection inputs;
+    normalizer query_norm, key_norm;
+    projection output;
+    int64_t slopes; // of ALiBi, in architecture.constants: one for each head
+} attention;
+
+extern const block_kind attention_kind;

@@ -1,0 +1,158 @@
+// What every kind of block shares: the norms and the dropout around it, its sum with the stream,
+// and the tile that keeps its activations.
+#include "model/blocks/block.h"
+
+static matrix take_rows(arena *memory, dtype type, int64_t rows, int64_t columns) {
+    void *data = arena_take(memory, rows * columns * dtype_bytes(type), CACHE_LINE_BYTES);
+    return matrix_dense(data, type, rows, columns);
+}
+
+matrix room_saved(block_room *room, dtype type, int64_t columns) {
+    return take_rows(room->keeps ? &room->saved : &room->scratch, type, room->tokens, columns);
+}
+
+matrix room_scratch(block_room *room, dtype type, int64_t columns) {
+    return take_rows(&room->scratch, type, room->tokens, columns);
+}
+
+double all_block_weights(const block *self, const model *owner) {
+    double weights = 0;
+    for (int i = self->first_parameter; i < self->end_parameter; i++) {
+        const parameter_shape *shape = &owner->parameters[i].shape;
+        weights += shape->vector ? 0 : (double)(shape->rows * shape->columns);
+    }
+    return weights;
+}
+
+void block_input(pass *p, const block *self, const block_room *room, matrix x) {
+    normalize(p, self->input_norm, x, room->input);
+}
+
+static bool has(normalizer which) {
+    return which.weight != NO_PARAMETER;
+}
+
+// The block's own memory, and the room that is left for its kind.
+typedef struct {
+    matrix branch, sum; // f32: what goes into the branch norm and the sum norm, if it has them
+    block_room room;
+} frame;
+
+// Each arena starts empty, at the memory that it is to carve.
+static frame carve(const model *owner, const block *self, int64_t tokens, bool training,
+                   arena saved, arena scratch, arena host_scratch) {
+    const int64_t width = owner->shape.width;
+    frame result = {.room = {owner, tokens, owner->job.compute, training,
+                             .keeps = training && owner->geometry.keeps != KEEP_BLOCK_INPUTS, saved,
+                             scratch, host_scratch}};
+    if (training)
+        result.room.input = take_rows(&result.room.saved, DTYPE_F32, tokens, width);
+    if (has(self->branch_norm))
+        result.branch = room_saved(&result.room, DTYPE_F32, width);
+    if (has(self->sum_norm))
+        result.sum = room_saved(&result.room, DTYPE_F32, width);
+    return result;
+}
+
+static block_sizes measure(const model *owner, const block *self, int64_t tokens, bool training) {
+    const arena counter = {0};
+    block_room room = carve(owner, self, tokens, training, counter, counter, counter).room;
+    self->kind->carve(self, &room);
+    return (block_sizes){room.saved.used_bytes, room.scratch.used_bytes,
+                         room.host_scratch.used_bytes};
+}
+
+block_sizes block_measure(const model *owner, const block *self, bool training) {
+    return measure(owner, self, owner->geometry.chunk_tokens, training);
+}
+
+// To the store, a block's activations are plain bytes, in rows of one page.
+static frame frame_acquire(pass *p, int index, bool backward) {
+    const block *self = p->model->shape.blocks[index];
+    block_tensors *own = &p->space->blocks[index];
+    arena saved = {0};
+    if (p->training) {
+        int64_t bytes = measure(p->model, self, p->chunk.tokens, true).saved_bytes;
+        matrix tile =
+            backward ? store_acquire(p->store, &own->activations, p->chunk_index, ACCESS_CONSUME)
+                     : store_fill(p->store, &own->activations, p->chunk_index, 0,
+                                  divide_up(bytes, PAGE_BYTES));
+        saved = (arena){tile.data, bytes, 0};
+    }
+    frame result = carve(p->model, self, p->chunk.tokens, p->training, saved, p->space->scratch,
+                         p->space->host_scratch);
+    result.room.cache = &own->cache;
+    return result;
+}
+
+static void frame_release(pass *p, int index) {
+    if (p->training)
+        store_release(p->store, &p->space->blocks[index].activations, p->chunk_index);
+}
+
+static dropout_form branch_dropout(const pass *p, const block *self) {
+    return dropout_at(p, self->dropout, self->last_weight, DROP_OUTPUT);
+}
+
+// Fills in all that is saved. If `wanted`, returns what the block adds to the stream.
+static matrix compute_branch(pass *p, const block *self, const frame *own, bool wanted) {
+    const int64_t width = p->model->shape.width;
+    matrix x = per_token(p, p->space->operand, p->compute, width);
+    matrix branch = wanted ? per_token(p, p->space->branch, DTYPE_F32, width) : NO_MATRIX;
+    block_input(p, self, &own->room, x);
+    self->kind->forward(p, self, own->room, has(self->branch_norm) ? own->branch : branch, x);
+    if (!wanted)
+        return NO_MATRIX;
+    if (has(self->branch_norm))
+        normalize(p, self->branch_norm, branch, own->branch);
+    drop(p, branch_dropout(p, self), branch);
+    if (has(self->sum_norm))
+        OP(p, add, own->sum, own->room.input, branch);
+    return branch;
+}
+
+void block_forward(pass *p, int index) {
+    const block *self = p->model->shape.blocks[index];
+    matrix stream = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, p->model->shape.width);
+    frame own = frame_acquire(p, index, false);
+    if (p->training)
+        OP(p, convert, own.room.input, stream);
+    else
+        own.room.input = stream;
+    matrix branch = compute_branch(p, self, &own, true);
+    if (has(self->sum_norm))
+        normalize(p, self->sum_norm, stream, own.sum);
+    else
+        OP(p, add, stream, stream, branch);
+    frame_release(p, index);
+    stream_release(p);
+}
+
+// From the gradient of the sum to that of the kind's output, in the compute type.
+static matrix branch_backward(pass *p, const block *self, const frame *own, matrix gradient) {
+    if (has(self->branch_norm) || branch_dropout(p, self).probability > 0) {
+        matrix copy = per_token(p, p->space->branch, DTYPE_F32, gradient.columns);
+        OP(p, convert, copy, gradient);
+        drop(p, branch_dropout(p, self), copy);
+        normalize_backward(p, self->branch_norm, copy, own->branch);
+        gradient = copy;
+    }
+    matrix dy = per_token(p, p->space->operand, p->compute, gradient.columns);
+    OP(p, convert, dy, gradient);
+    return dy;
+}
+
+void block_backward(pass *p, int index) {
+    const block *self = p->model->shape.blocks[index];
+    matrix gradient = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, p->model->shape.width);
+    frame own = frame_acquire(p, index, true);
+    if (!own.room.keeps)
+        compute_branch(p, self, &own, has(self->branch_norm) || has(self->sum_norm));
+    normalize_backward(p, self->sum_norm, gradient, own.sum);
+    matrix dx = per_token(p, p->space->branch, DTYPE_F32, gradient.columns);
+    self->kind->backward(p, self, own.room, dx, branch_backward(p, self, &own, gradient));
+    normalize_backward(p, self->input_norm, dx, own.room.input);
+    OP(p, add, gradient, gradient, dx);
+    frame_release(p, index);
+    stream_release(p);
+}

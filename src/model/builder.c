@@ -1,0 +1,98 @@
+#include "model/builder.h"
+
+#include "model/blocks/block.h"
+
+#include <stdlib.h>
+
+static int parameter_count(const builder *self) {
+    return (int)BUFFER_COUNT(&self->parameters, parameter_shape);
+}
+
+static int add_parameter(builder *self, const char *module, const char *part,
+                         parameter_shape shape) {
+    if (!module)
+        return NO_PARAMETER;
+    // Trainer exempts biases and norms from decay, and these are all the vectors there are.
+    shape.decayed = !shape.vector;
+    snprintf(shape.name, sizeof shape.name, "%s%s.%s", self->prefix, module, part);
+    buffer_append(&self->parameters, &shape, sizeof shape);
+    return parameter_count(self) - 1;
+}
+
+static int add_vector(builder *self, const char *module, const char *part, int64_t columns) {
+    return add_parameter(self, module, part,
+                         (parameter_shape){.rows = 1, .columns = columns, .vector = true});
+}
+
+int add_matrix(builder *self, const char *module, int64_t rows, int64_t columns) {
+    return add_parameter(self, module, "weight",
+                         (parameter_shape){.rows = rows, .columns = columns});
+}
+
+projection add_projection(builder *self, const char *module, int64_t inputs, int64_t outputs,
+                          bool biased) {
+    const parameter_shape shape = {.rows = self->transposed ? inputs : outputs,
+                                   .columns = self->transposed ? outputs : inputs,
+                                   .transposed = self->transposed};
+    const int weight = add_parameter(self, module, "weight", shape);
+    return (projection){weight, add_vector(self, biased ? module : NULL, "bias", outputs)};
+}
+
+normalizer add_norm(builder *self, const char *module, int64_t width) {
+    const int weight = add_vector(self, module, "weight", width);
+    const char *biased = self->shape->norm.centered ? module : NULL;
+    return (normalizer){weight, add_vector(self, biased, "bias", width)};
+}
+
+int64_t add_constants(builder *self, const float *values, int64_t count) {
+    while (self->constants.size % CACHE_LINE_BYTES && !self->constants.failed)
+        BUFFER_PUSH(&self->constants, float, 0);
+    const int64_t first = BUFFER_COUNT(&self->constants, float);
+    buffer_append(&self->constants, values, (size_t)count * sizeof *values);
+    return first;
+}
+
+void add_block(builder *self, const block_kind *kind, const void *design, residual_names around,
+               float dropout) {
+    block *added = calloc(1, kind->bytes);
+    if (added)
+        BUFFER_PUSH(&self->blocks, block *, added);
+    if (!added || self->blocks.failed) {
+        self->blocks.failed = true;
+        free(added);
+        return;
+    }
+    const int64_t width = self->shape->width;
+    added->kind = kind;
+    added->dropout = dropout;
+    added->first_parameter = parameter_count(self);
+    added->input_norm = add_norm(self, around.input_norm, width);
+    kind->declare(added, self, design);
+    added->branch_norm = add_norm(self, around.branch_norm, width);
+    added->sum_norm = add_norm(self, around.sum_norm, width);
+    added->end_parameter = parameter_count(self);
+    for (int i = added->first_parameter; i < added->end_parameter; i++)
+        if (!BUFFER_ITEMS(&self->parameters, parameter_shape)[i].vector)
+            added->last_weight = i;
+}
+
+bool builder_finish(builder *self, osp_error *error) {
+    architecture *shape = self->shape;
+    shape->parameters = BUFFER_ITEMS(&self->parameters, parameter_shape);
+    shape->parameter_count = parameter_count(self);
+    shape->blocks = BUFFER_ITEMS(&self->blocks, block *);
+    shape->block_count = (int)BUFFER_COUNT(&self->blocks, block *);
+    shape->constants = BUFFER_ITEMS(&self->constants, float);
+    shape->constant_count = BUFFER_COUNT(&self->constants, float);
+    return buffer_check(&self->parameters, error) && buffer_check(&self->blocks, error) &&
+           buffer_check(&self->constants, error);
+}
+
+void architecture_free(architecture *self) {
+    for (int i = 0; i < self->block_count; i++)
+        free(self->blocks[i]);
+    free(self->blocks);
+    free(self->parameters);
+    free(self->constants);
+    *self = (architecture){0};
+}

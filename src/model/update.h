@@ -1,0 +1,22 @@
+// The optimizer's deferred update.
+//
+// Clipping needs every gradient before any update. So a step only stores its gradients, and each
+// tile is updated when it is next used, while the disk's work on it hides behind that pass.
+#pragma once
+
+#include "model/pass.h"
+
+static inline bool awaits_update(const model *owner, const parameter *self) {
+    return owner->update_pending && self->trainable;
+}
+
+// Does nothing to a tile that has had it. A parameter's tiles come in order.
+void apply_update(pass *p, parameter *self, int64_t index);
+// Once every tile has had it.
+void finish_update(model *self);
+// The current value of some rows of a table, listed in rising order, in the table buffers.
+matrix current_rows(pass *p, parameter *self, const int32_t *rows, int64_t count);
+
+// A tile of the parameter's own value, in fp32.
+master master_acquire(pass *p, parameter *self, int64_t index, tile_access access);
+void master_release(pass *p, parameter *self, int64_t index);

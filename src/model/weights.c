@@ -1,0 +1,99 @@
+#include "model/weights.h"
+
+#include "model/parallelism.h"
+#include "model/update.h"
+
+// ---- Values
+
+tensor *current_value(const model *owner, const parameter *self) {
+    parameter *same = &owner->parameters[self - owner->parameters];
+    bool own = self->has_value || !self->source.rows || awaits_update(owner, self);
+    return own ? &same->weight : &same->source;
+}
+
+tensor *multiplied_tensor(const model *owner, const parameter *self) {
+    return self->is_quantized ? &owner->parameters[self - owner->parameters].quantized
+                              : current_value(owner, self);
+}
+
+matrix own_value_acquire(pass *p, parameter *self, int64_t index) {
+    apply_update(p, self, index);
+    return store_acquire(p->store, multiplied_tensor(p->model, self), index, ACCESS_READ);
+}
+
+void own_value_release(pass *p, parameter *self, int64_t index) {
+    store_release(p->store, multiplied_tensor(p->model, self), index);
+}
+
+static bool has_scales(const pass *p, const parameter *self) {
+    return dtypes[multiplied_tensor(p->model, self)->type].scales.rows;
+}
+
+weight_view weight_acquire(pass *p, parameter *self, int64_t index) {
+    weight_view w = {.codes = p->space->parallelism->value_acquire(p, self, index)};
+    if (has_scales(p, self))
+        w.scales = store_acquire(p->store, &self->scales, index, ACCESS_READ);
+    if (self->is_quantized) // its last panel is padded
+        w.codes.rows =
+            min64(w.codes.rows, parameter_outputs(self) - index * self->quantized.tile_rows);
+    return w;
+}
+
+void weight_release(pass *p, parameter *self, int64_t index) {
+    p->space->parallelism->value_release(p, self, index);
+    if (has_scales(p, self))
+        store_release(p->store, &self->scales, index);
+}
+
+// ---- Gradients
+
+square_sums *squares_of(const pass *p, const parameter *self) {
+    return &p->space->squares[self - p->model->parameters];
+}
+
+tensor *gradient_sums(const pass *p, parameter *self) {
+    return self->accumulator && !(p->first && p->last) ? self->accumulator : &self->gradient;
+}
+
+matrix own_gradient_acquire(pass *p, parameter *self, int64_t index) {
+    tensor *sums = gradient_sums(p, self);
+    tile_access access = p->first                             ? ACCESS_REPLACE
+                         : p->last && sums != &self->gradient ? ACCESS_CONSUME
+                                                              : ACCESS_UPDATE;
+    return store_acquire(p->store, sums, index, access);
+}
+
+void own_gradient_release(pass *p, parameter *self, int64_t index, matrix sums) {
+    tensor *summed_in = gradient_sums(p, self);
+    if (p->last && summed_in == &self->gradient) {
+        OP(p, sum_squares, &squares_of(p, self)->counted, sums, 1);
+    } else if (p->last) {
+        matrix rounded = store_acquire(p->store, &self->gradient, index, ACCESS_REPLACE);
+        OP(p, convert, rounded, sums);
+        OP(p, sum_squares, &squares_of(p, self)->counted, rounded, 1);
+        store_release(p->store, &self->gradient, index);
+    }
+    store_release(p->store, summed_in, index);
+}
+
+matrix gradient_acquire(pass *p, parameter *self, int64_t index) {
+    return p->space->parallelism->gradient_acquire(p, self, index);
+}
+
+void gradient_release(pass *p, parameter *self, int64_t index, matrix sums) {
+    p->space->parallelism->gradient_release(p, self, index, sums);
+}
+
+matrix vector_gradient_acquire(pass *p, parameter *self) {
+    if (!self || !self->trainable)
+        return NO_MATRIX;
+    matrix sums = gradient_acquire(p, self, 0);
+    if (p->first)
+        OP(p, zero, sums);
+    return sums;
+}
+
+void vector_gradient_release(pass *p, parameter *self, matrix sums) {
+    if (sums.columns)
+        gradient_release(p, self, 0, sums);
+}

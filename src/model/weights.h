@@ -1,0 +1,42 @@
+// The tiles of a parameter's value and of its gradient, as a pass uses them.
+#pragma once
+
+#include "model/pass.h"
+
+static inline int64_t parameter_tiles(const parameter *self) {
+    if (self->is_quantized)
+        return tensor_tiles(&self->quantized);
+    return tensor_tiles(self->source.rows ? &self->source : &self->weight);
+}
+
+// Whether a tile of the weight is a run of its inputs, and not of its outputs.
+static inline bool rows_are_inputs(const parameter *weight) {
+    return weight->shape.transposed && !weight->is_quantized;
+}
+
+// The tensor that has the parameter's value once the pending update is applied.
+tensor *current_value(const model *owner, const parameter *self);
+// The same, or its quantized copy if products use that.
+tensor *multiplied_tensor(const model *owner, const parameter *self);
+
+// A tile's current value. Within a pass, a parameter's tiles are first asked for in order.
+weight_view weight_acquire(pass *p, parameter *self, int64_t index);
+void weight_release(pass *p, parameter *self, int64_t index);
+
+// Where this stage's share of a gradient tile goes. If p->first it holds nothing yet; it is f32
+// unless this is the only stage. Releasing it in the last stage rounds it and counts its squares.
+matrix gradient_acquire(pass *p, parameter *self, int64_t index);
+void gradient_release(pass *p, parameter *self, int64_t index, matrix sums);
+// The same for a vector, to be added to in every stage. Absent for one that is absent or frozen.
+matrix vector_gradient_acquire(pass *p, parameter *self);
+void vector_gradient_release(pass *p, parameter *self, matrix sums);
+square_sums *squares_of(const pass *p, const parameter *self);
+
+// ---- The same in the process's own store, for the tables of parallelism.h ----
+
+matrix own_value_acquire(pass *p, parameter *self, int64_t index);
+void own_value_release(pass *p, parameter *self, int64_t index);
+// The tensor in which this stage sums: the accumulator, or the gradient itself.
+tensor *gradient_sums(const pass *p, parameter *self);
+matrix own_gradient_acquire(pass *p, parameter *self, int64_t index);
+void own_gradient_release(pass *p, parameter *self, int64_t index, matrix sums);

@@ -1,0 +1,340 @@
+// The tensors that a job needs in a given geometry.
+#include "sizing/layout.h"
+
+#include "exchange/exchange.h"
+#include "model/blocks/block.h"
+#include "model/embedding.h"
+#include "model/head.h"
+#include "model/weights.h"
+
+// A parameter this small costs more in requests than in bytes.
+#define SMALL_ELEMENTS (32 * KIB)
+
+static void use(model *self, tensor *whole, int64_t tile_rows, residence order) {
+    if (!whole->rows)
+        return;
+    whole->tile_rows = tile_rows;
+    whole->residence = order;
+    BUFFER_PUSH(&self->workspace->placed, tensor *, whole);
+}
+
+// ---- Parameters
+
+static int64_t tile_rows_of(const model *self, const parameter *which) {
+    int64_t rows = round_down(self->geometry.tile_elements / which->shape.columns, TILE_ROW_UNIT);
+    return max64(rows, TILE_ROW_UNIT);
+}
+
+static void use_training_state(model *self, parameter *each, int64_t tile_rows, residence order) {
+    for (int i = 0; i < 2; i++)
+        use(self, &each->moments[i], tile_rows, order);
+    if (self->job.kind != JOB_TRAIN)
+        return;
+    dtype type = each->shape.vector || each->is_factor ? DTYPE_F32 : self->job.compute;
+    each->gradient = new_state(self, each, STATE_GRADIENTS, type, each->shape.columns);
+    use(self, &each->gradient, tile_rows, order);
+}
+
+static shard shard_if(const model *self, bool shared) {
+    return shared ? (shard){comm_rank(self->comm), comm_ranks(self->comm), false} : (shard){0};
+}
+
+// Tiles of any type then fill the slots that they share.
+static void use_as_if_16_bit(model *self, tensor *whole, residence order) {
+    int64_t rows = 2 * self->geometry.tile_elements / whole->stride_bytes;
+    whole->shard = shard_if(self, self->geometry.zero_stage == 3 && order != RESIDE_NEVER);
+    use(self, whole,
+        whole->shard.ranks ? shared_tile_rows(self, whole->rows, whole->stride_bytes / 2)
+                           : max64(round_down(rows, TILE_ROW_UNIT), TILE_ROW_UNIT),
+        whole->rows * whole->columns <= SMALL_ELEMENTS ? RESIDE_FIRST : order);
+}
+
+static void use_quantized(model *self, parameter *each) {
+    use_as_if_16_bit(self, &each->quantized, RESIDE_SPREAD);
+    if (each == table_of(self, TABLE_TOKENS))
+        use_as_if_16_bit(self, &each->source, RESIDE_LAST);
+    else if (self->job.kind == JOB_TRAIN) // model_read may ask for it between steps
+        use_as_if_16_bit(self, &each->source, RESIDE_NEVER);
+}
+
+static void use_parameter(model *self, parameter *each) {
+    each->accumulator = NULL;
+    each->is_quantized = each->quantized.rows && !each->has_value && self->job.kind != JOB_ACCESS;
+    if (each->is_quantized) {
+        use_quantized(self, each);
+        return;
+    }
+    bool trained = self->job.kind == JOB_TRAIN && each->trainable;
+    bool opened = trained || self->job.kind == JOB_ACCESS;
+    residence order = each->shape.rows * each->shape.columns <= SMALL_ELEMENTS ? RESIDE_FIRST
+                      : !trained && is_lookup_only(self, each)                 ? RESIDE_LAST
+                                                                               : RESIDE_SPREAD;
+    if (trained)
+        model_make_room(self, each, true);
+    bool uses_own = each->has_value || opened || !each->source.rows;
+    bool shared = uses_own ? each->weight.shard.ranks > 0
+                           : self->geometry.zero_stage == 3 && !each->shape.vector;
+    int64_t tile_rows = shared || (trained && self->comm)
+                            ? shared_tile_rows(self, each->shape.rows, each->shape.columns)
+                            : tile_rows_of(self, each);
+    tile_rows = round_up(tile_rows, dtype_row_unit(each->source.type));
+    each->source.shard = shard_if(self, shared);
+    // The source of a weight in training serves only until the first update, through the same
+    // slots.
+    each->source.kind = trained || each->source.spilled ? STATE_WEIGHTS : STATE_FROZEN;
+    each->source.tile_rows = tile_rows;
+    if (!each->has_value || self->job.kind == JOB_ACCESS) {
+        use(self, &each->source, tile_rows, trained ? RESIDE_NEVER : order);
+        if (each->scales.rows)
+            use(self, &each->scales, tile_rows / dtypes[each->source.type].scales.rows,
+                RESIDE_FIRST);
+    }
+    if (uses_own)
+        use(self, &each->weight, tile_rows, order);
+    if (opened) {
+        use(self, &each->low_half, tile_rows, order);
+        use_training_state(self, each, tile_rows, order);
+    }
+}
+
+// Lets a pass ask for the tensor's rows one by one. A tile is about a disk block of them.
+static void choose_by_rows(tensor *whole, bool changes) {
+    if (!whole->rows)
+        return;
+    whole->chosen.cache = STATE_ROW_CACHE;
+    whole->chosen.rows =
+        changes ? tensor_block_rows(whole) : max64(IO_ALIGNMENT / whole->stride_bytes, 1);
+}
+
+static void choose_table_rows(parameter *table) {
+    tensor *read[] = {&table->source, &table->weight, &table->low_half, &table->moments[0],
+                      &table->moments[1]};
+    for (int i = 0; i < COUNT_OF(read); i++)
+        choose_by_rows(read[i], false);
+    choose_by_rows(&table->gradient, true);
+}
+
+// ---- What a training step keeps for a weight from one chunk to the next
+
+// The weight in the same place of an earlier block of the same kind, if one has its shape.
+static const parameter *find_peer(const model *self, int block_index, int offset) {
+    block *const *blocks = self->shape.blocks, *own = blocks[block_index];
+    const parameter_shape *shape = &self->parameters[own->first_parameter + offset].shape;
+    for (int i = block_index - 1; i >= 0; i--) {
+        int index = blocks[i]->first_parameter + offset;
+        if (blocks[i]->kind == own->kind && index < blocks[i]->end_parameter &&
+            self->parameters[index].shape.rows == shape->rows &&
+            self->parameters[index].shape.columns == shape->columns)
+            return &self->parameters[index];
+    }
+    return NULL;
+}
+
+typedef void weight_user(model *self, parameter *each, const parameter *peer);
+
+static void use_block_weights(model *self, weight_user *use_weight) {
+    for (int i = 0; i < self->shape.block_count; i++) {
+        const block *each = self->shape.blocks[i];
+        for (int index = each->first_parameter; index < each->end_parameter; index++)
+            if (!self->parameters[index].shape.vector)
+                use_weight(self, &self->parameters[index],
+                           find_peer(self, i, index - each->first_parameter));
+    }
+}
+
+// LoRA's factors and the projections outside the blocks. They have no peers to share with.
+static void use_other_weights(model *self, bool head_too, weight_user *use_weight) {
+    const architecture *shape = &self->shape;
+    for (int i = 0; i < self->parameter_count; i++)
+        if (self->parameters[i].is_factor || i == shape->embedding.project_in.weight ||
+            i == shape->head.project_out.weight || (head_too && i == shape->head.weight))
+            use_weight(self, &self->parameters[i], NULL);
+}
+
+// Only one block's sums are open at a time, so peers share them. A whole f32 gradient needs none.
+static void use_accumulator(model *self, parameter *each, const parameter *peer) {
+    if (!each->trainable || (each->gradient.type == DTYPE_F32 && !each->gradient.shard.ranks))
+        return;
+    if (peer && peer->accumulator) {
+        each->accumulator = peer->accumulator;
+        return;
+    }
+    each->accumulator = &each->own_accumulator;
+    each->own_accumulator = store_new_tensor(self->store, STATE_ACCUMULATORS, DTYPE_F32,
+                                             each->shape.rows, each->shape.columns);
+    use(self, each->accumulator, each->gradient.tile_rows,
+        each == &self->parameters[self->shape.head.weight] ? RESIDE_SPREAD : RESIDE_FIRST);
+}
+
+static gathered_copy *copy_of(const model *self, const parameter *which) {
+    return &self->workspace->exchange->copies[which - self->parameters];
+}
+
+// At stage 3 peers share their gathered copies in the same way. Below it each keeps its own.
+static void use_copy(model *self, parameter *each, const parameter *peer) {
+    const tensor *value = multiplied_tensor(self, each);
+    if (!value->shard.ranks)
+        return;
+    gathered_copy *own = copy_of(self, each);
+    if (self->geometry.zero_stage == 3 && peer && copy_of(self, peer)->used &&
+        multiplied_tensor(self, peer)->type == value->type) {
+        own->used = copy_of(self, peer)->used;
+        return;
+    }
+    // Its tiles are only room to the store, which pads rows and knows no quantized ones.
+    int64_t row_bytes = packed_like(value, self->job.compute, NULL, 0).stride_bytes;
+    own->tiles = store_new_tensor(self->store, STATE_GATHERED, DTYPE_BF16, value->rows,
+                                  divide_up(row_bytes, 2));
+    own->used = own;
+    use(self, &own->tiles, value->tile_rows, RESIDE_SPREAD);
+}
+
+static void use_step_buffers(model *self) {
+    const workspace *space = self->workspace;
+    bool keeps_weights = self->geometry.zero_stage < 3;
+    if (space->chunk_limit > 1) {
+        use_block_weights(self, use_accumulator);
+        use_other_weights(self, !space->one_head_group, use_accumulator);
+    }
+    if (keeps_weights || space->chunk_limit > 1 || self->geometry.keeps == KEEP_BLOCK_INPUTS)
+        use_block_weights(self, use_copy);
+    use_other_weights(self, keeps_weights || !space->one_head_group, use_copy);
+}
+
+// ---- Working state
+
+static void use_fetched_rows(model *self, table_kind kind) {
+    workspace *space = self->workspace;
+    parameter *table = table_of(self, kind);
+    tensor *fetched = &space->exchange->fetched[kind];
+    *fetched = (tensor){0};
+    if (!table || !current_value(self, table)->shard.ranks || self->job.kind == JOB_ACCESS)
+        return;
+    int64_t parts = divide_up(most_rows_looked_up(self, kind), self->geometry.chunk_tokens);
+    *fetched = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
+                                parts * space->stream.tile_rows, table->shape.columns);
+    choose_by_rows(fetched, false);
+    use(self, fetched, space->stream.tile_rows, RESIDE_SPREAD);
+}
+
+// To the store, what a block saves is plain bytes, in rows of one page.
+static void use_activations(model *self) {
+    workspace *space = self->workspace;
+    for (int i = 0; i < self->shape.block_count; i++) {
+        int64_t pages =
+            divide_up(block_measure(self, self->shape.blocks[i], true).saved_bytes, PAGE_BYTES);
+        space->blocks[i].activations =
+            store_new_tensor(self->store, STATE_ACTIVATIONS, DTYPE_F32, pages * space->chunk_limit,
+                             PAGE_BYTES / sizeof(float));
+        use(self, &space->blocks[i].activations, pages, RESIDE_SPREAD);
+    }
+}
+
+static void use_logits(model *self) {
+    workspace *space = self->workspace;
+    int64_t columns = head_logit_columns(self);
+    int64_t tile_rows = round_up(space->head_tokens, TILE_ROW_UNIT);
+    space->logits =
+        store_new_tensor(self->store, STATE_LOGITS, DTYPE_F32,
+                         divide_up(self->shape.vocabulary, columns) * tile_rows, columns);
+    use(self, &space->logits, tile_rows, RESIDE_SPREAD);
+}
+
+static void use_kv(model *self) {
+    workspace *space = self->workspace;
+    const workload *job = &self->job;
+    int64_t batch = self->geometry.batch;
+    // A batch holds no more than its longest rows do, nor than all prompts and its new tokens.
+    space->kv_pages = min64(batch * divide_up(job->longest, PAGE_TOKENS),
+                            divide_up(job->tokens + batch * job->steps, PAGE_TOKENS) + batch);
+    for (int i = 0; i < self->shape.block_count; i++) {
+        const block *each = self->shape.blocks[i];
+        if (!each->kind->cache_page)
+            continue;
+        page_shape page = each->kind->cache_page(each, job->compute);
+        space->blocks[i].cache = store_new_tensor(self->store, STATE_KV, page.type,
+                                                  space->kv_pages * page.rows, page.columns);
+        use(self, &space->blocks[i].cache, page.rows, RESIDE_FRONT);
+    }
+}
+
+// ---- The whole job
+
+// Rows are packed greedily, so each chunk but the last lacks room for some row.
+static int64_t most_chunks(const workload *job, int64_t chunk_tokens) {
+    if (job->kind != JOB_TRAIN || job->tokens <= chunk_tokens)
+        return 1;
+    return min64(divide_up(job->rows, chunk_tokens / job->longest),
+                 divide_up(job->tokens, chunk_tokens - job->longest + 1));
+}
+
+// The head needs less for a token than a block does, and each group reads all of its weight.
+static void size_head(model *self) {
+    workspace *space = self->workspace;
+    const geometry cut = self->geometry;
+    int64_t tokens = self->job.kind != JOB_TRAIN
+                         ? cut.chunk_tokens
+                         : self->job.tokens + (self->comm ? IDLE_TOKENS * space->chunk_limit : 0);
+    space->one_head_group = tokens <= 3 * cut.chunk_tokens;
+    space->head_tokens = self->job.kind == JOB_GENERATE
+                             ? cut.batch + cut.draft_tokens
+                             : max64(cut.chunk_tokens, min64(tokens, 3 * cut.chunk_tokens));
+}
+
+// Ranks that share no tensor meet only to train.
+static const parallelism *choose_parallelism(const model *self, tensor_set set) {
+    bool together = self->comm && self->job.kind == JOB_TRAIN;
+    for (int64_t i = 0; i < set.count; i++)
+        together |= set.tensors[i]->shard.ranks > 0;
+    if (!together || self->job.kind == JOB_ACCESS)
+        return &on_its_own;
+    return self->job.kind == JOB_GENERATE ? &tensor_parallel : &data_parallel;
+}
+
+// The head visits its small parameters for every chunk, and rows may share their KV pages.
+static int64_t extra_visits(const model *self) {
+    int project_out = self->shape.head.project_out.weight;
+    int64_t tiles =
+        project_out == NO_PARAMETER ? 0 : parameter_tiles(&self->parameters[project_out]);
+    return self->workspace->chunk_limit * (32 + 8 * tiles) +
+           self->geometry.batch * divide_up(self->job.longest, PAGE_TOKENS);
+}
+
+bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error) {
+    workspace *space = self->workspace;
+    self->geometry = cut;
+    space->chunk_limit = most_chunks(&self->job, cut.chunk_tokens);
+    size_head(self);
+    buffer_truncate(&space->placed, 0);
+    store_forget_transient(self->store);
+    if (self->comm)
+        memset(space->exchange->copies, 0, (size_t)self->parameter_count * sizeof(gathered_copy));
+
+    for (int i = 0; i < self->parameter_count; i++)
+        use_parameter(self, &self->parameters[i]);
+    int64_t stream_rows = round_up(cut.chunk_tokens, TILE_ROW_UNIT);
+    int64_t columns = max64(self->shape.width, table_of(self, TABLE_TOKENS)->shape.columns);
+    space->stream = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
+                                     stream_rows * space->chunk_limit, columns);
+    use(self, &space->stream, stream_rows, RESIDE_SPREAD);
+    for (table_kind kind = 0; kind < TABLES; kind++) {
+        if (table_of(self, kind))
+            choose_table_rows(table_of(self, kind));
+        if (self->comm)
+            use_fetched_rows(self, kind);
+    }
+    if (self->job.kind == JOB_TRAIN) {
+        use_activations(self);
+        use_step_buffers(self);
+    }
+    if (cut.keeps == KEEP_LOGITS_TOO)
+        use_logits(self);
+    if (self->job.kind == JOB_GENERATE)
+        use_kv(self);
+
+    *set = (tensor_set){BUFFER_ITEMS(&space->placed, tensor *),
+                        BUFFER_COUNT(&space->placed, tensor *), extra_visits(self)};
+    space->parallelism = choose_parallelism(self, *set);
+    workspace_carve(self);
+    return buffer_check(&space->placed, error);
+}

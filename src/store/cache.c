@@ -1,0 +1,273 @@
+// Tiles that data chooses, and the caches that keep them. The invariants are in internal.h.
+//
+// A tile that is not in its cache replaces the one that comes first by these rules, in order:
+//
+// 1. It is not among the tiles that are being asked for.
+// 2. Its group holds more than an even share of the slots. A pass goes through the layers in a
+//    circle, so without shares each layer would evict just what the next is about to ask for.
+// 3. It has the fewest uses. A use counts half as much after HALF_LIFE_RUNS runs.
+// 4. It was asked for longest ago.
+#include "base/random.h"
+#include "store/internal.h"
+
+#include <assert.h>
+#include <math.h>
+
+#define HALF_LIFE_RUNS 8.0f
+
+typedef struct cache_entry {
+    tile tile;                // of no tensor while the slot is empty
+    struct cache_entry *next; // in its bucket
+    int64_t asked_at;
+    float uses;
+} cache_entry;
+
+// ---- Placement
+
+static bool is_served_by(const tensor *whole, state_kind kind) {
+    return whole->chosen.rows && whole->chosen.cache == kind;
+}
+
+static bool fills_disk_blocks(const tensor *whole) {
+    return tensor_is_aligned(whole) && whole->chosen.rows * whole->stride_bytes % IO_ALIGNMENT == 0;
+}
+
+// What a slot takes beside its tile: its entry and a bucket.
+enum { SLOT_OVERHEAD_BYTES = sizeof(cache_entry) + sizeof(cache_entry *) };
+
+void cache_measure(tensor_set set, demand *sizes) {
+    for (int64_t i = 0; i < set.count; i++) {
+        const tensor *whole = set.tensors[i];
+        if (!whole->chosen.rows)
+            continue;
+        assert(state_kinds[whole->chosen.cache].role == ROLE_CACHE);
+        state_demand *cache = &sizes->states[whole->chosen.cache];
+        int64_t bytes = round_up(whole->chosen.rows * whole->stride_bytes, IO_ALIGNMENT) +
+                        (fills_disk_blocks(whole) ? 0 : IO_ALIGNMENT);
+        cache->tile_bytes = max64(cache->tile_bytes, bytes + SLOT_OVERHEAD_BYTES);
+        cache->passing = true;
+    }
+}
+
+void cache_carve(tile_cache *self, state_kind kind, arena *memory, tensor_set set,
+                 const plan *chosen) {
+    *self = (tile_cache){0};
+    for (int64_t i = 0; i < set.count; i++)
+        if (is_served_by(set.tensors[i], kind))
+            self->groups = max64(self->groups, set.tensors[i]->chosen.group + 1);
+    if (!self->groups)
+        return;
+    if (chosen) {
+        int64_t tile_bytes = chosen->demand.states[kind].tile_bytes;
+        self->slots = chosen->states[kind].slots + chosen->states[kind].resident_bytes / tile_bytes;
+        self->slot_bytes = tile_bytes - SLOT_OVERHEAD_BYTES;
+    }
+    self->group_slots = ARENA_ARRAY(memory, int32_t, self->groups);
+    self->entries = ARENA_ARRAY(memory, cache_entry, self->slots);
+    self->buckets = arena_take(memory, self->slots * (int64_t)sizeof(void *), sizeof(void *));
+    // Counted without a plan, this leaves room for the alignment that any number of slots needs.
+    self->memory =
+        arena_take(memory, chosen ? self->slots * self->slot_bytes : IO_ALIGNMENT, IO_ALIGNMENT);
+}
+
+// ---- Finding a tile
+
+static tile_cache *cache_of(store *self, const tensor *whole) {
+    return &self->caches[whole->chosen.cache];
+}
+
+static tile *scheduled_tile(tile_choice choice) {
+    return &choice.whole->tiles[choice.row / choice.whole->tile_rows];
+}
+
+static int32_t first_row_of(tile_choice choice) {
+    return (int32_t)(choice.row -
+                     row_in_tile(choice.whole, choice.row) % choice.whole->chosen.rows);
+}
+
+static int32_t rows_of(tile_choice choice) {
+    const tensor *whole = choice.whole;
+    int64_t left = tensor_held(whole, choice.row / whole->tile_rows).count -
+                   row_in_tile(whole, first_row_of(choice));
+    return (int32_t)min64(whole->chosen.rows, left);
+}
+
+// Where a row is in the memory of a tile that holds it.
+static char *row_data(const tile *holder, int64_t row) {
+    return tile_data(holder) + (row - holder->first_row) * holder->whole->stride_bytes;
+}
+
+static cache_entry **bucket_of(const store *self, const tile_cache *cache, const tensor *whole,
+                               int32_t first_row) {
+    uint64_t hash = random_derive((uint64_t)(whole->tiles - self->tiles), (uint64_t)first_row);
+    return &cache->buckets[hash % (uint64_t)cache->slots];
+}
+
+static cache_entry *find(store *self, tile_choice choice) {
+    int32_t first_row = first_row_of(choice);
+    cache_entry *entry = *bucket_of(self, cache_of(self, choice.whole), choice.whole, first_row);
+    while (entry && (entry->tile.whole != choice.whole || entry->tile.first_row != first_row))
+        entry = entry->next;
+    return entry;
+}
+
+// ---- Replacing one
+
+static void evict(store *self, cache_entry *entry) {
+    tile *piece = &entry->tile;
+    tile_cache *cache = cache_of(self, piece->whole);
+    assert(!piece->claims);
+    wait_for_tile(self, piece);
+    cache_entry **link = bucket_of(self, cache, piece->whole, piece->first_row);
+    while (*link != entry)
+        link = &(*link)->next;
+    *link = entry->next;
+    cache->group_slots[piece->whole->chosen.group]--;
+    *entry = (cache_entry){0};
+}
+
+// Rules 1 and 2, as a number: the lower, the sooner it goes. The newcomer counts to its group.
+static int protection(const tile_cache *cache, const cache_entry *entry, int group, int64_t now) {
+    int own = entry->tile.whole->chosen.group;
+    bool within_share = (cache->group_slots[own] + (own == group)) * cache->groups <= cache->slots;
+    return 2 * (entry->asked_at == now) + within_share;
+}
+
+// An empty slot, or the tile to replace. NULL if all are claimed.
+static cache_entry *choose_victim(const tile_cache *cache, int group, int64_t now) {
+    cache_entry *victim = NULL;
+    int lowest = 0;
+    for (cache_entry *each = cache->entries; each < cache->entries + cache->slots; each++) {
+        if (!each->tile.whole)
+            return each;
+        int level = protection(cache, each, group, now);
+        bool sooner = !victim || (level != lowest              ? level < lowest
+                                  : each->uses != victim->uses ? each->uses < victim->uses
+                                                               : each->asked_at < victim->asked_at);
+        if (sooner && !each->tile.claims)
+            victim = each, lowest = level;
+    }
+    return victim;
+}
+
+static cache_entry *admit(store *self, tile_choice choice, int64_t now) {
+    tile_cache *cache = cache_of(self, choice.whole);
+    cache_entry *entry = choose_victim(cache, choice.whole->chosen.group, now);
+    if (!entry)
+        return NULL;
+    if (entry->tile.whole)
+        evict(self, entry);
+    int32_t index = (int32_t)(entry - cache->entries), first_row = first_row_of(choice);
+    cache_entry **bucket = bucket_of(self, cache, choice.whole, first_row);
+    *entry = (cache_entry){.tile = {.whole = choice.whole,
+                                    .memory = cache->memory + index * cache->slot_bytes,
+                                    .slot = index,
+                                    .first_row = first_row,
+                                    .filled_rows = rows_of(choice),
+                                    .changed_row = UNCHANGED},
+                           .next = *bucket,
+                           .asked_at = now};
+    cache->group_slots[choice.whole->chosen.group]++;
+    return *bucket = entry;
+}
+
+void cache_forget(store *self, const tile *changed) {
+    const tensor *whole = changed->whole;
+    tile_cache *cache = cache_of(self, whole);
+    for (cache_entry *each = cache->entries; each < cache->entries + cache->slots; each++)
+        if (each->tile.whole == whole &&
+            each->tile.first_row / whole->tile_rows == changed - whole->tiles)
+            evict(self, each);
+}
+
+void cache_age(tile_cache *self) {
+    const float decay = exp2f(-1 / HALF_LIFE_RUNS);
+    for (int64_t i = 0; i < self->slots; i++) {
+        float uses = self->entries[i].uses * decay;
+        self->entries[i].uses = uses < 0x1p-20f ? 0 : uses; // subnormal numbers are slow
+    }
+}
+
+// ---- Handing tiles out
+
+static void load(store *self, tile *piece, tile *scheduled) {
+    if (scheduled->loaded) { // its home may be behind
+        wait_for_read(self, scheduled);
+        memcpy(tile_data(piece), row_data(scheduled, piece->first_row),
+               (size_t)(piece->filled_rows * piece->whole->stride_bytes));
+    } else if (scheduled->filled_rows) {
+        start_read(self, piece);
+    }
+    piece->loaded = true;
+}
+
+static bool claim(store *self, tile_choice choice, int64_t now) {
+    tile *scheduled = scheduled_tile(choice);
+    if (is_resident(scheduled)) {
+        if (!scheduled->loaded)
+            start_read(self, scheduled);
+        return true;
+    }
+    cache_entry *entry = find(self, choice);
+    if (!entry && !(entry = admit(self, choice, now)))
+        return false;
+    if (!entry->tile.loaded && choice.access != ACCESS_REPLACE)
+        load(self, &entry->tile, scheduled);
+    entry->tile.claims++;
+    return true;
+}
+
+int64_t store_choose(store *self, const tile_choice *choices, int64_t count) {
+    assert(self->turn == TURN_RUN);
+    int64_t now = ++self->clock, granted = 0;
+    for (int64_t i = 0; i < count; i++) {
+        cache_entry *hit = find(self, choices[i]);
+        if (hit)
+            hit->asked_at = now;
+    }
+    while (granted < count && claim(self, choices[granted], now))
+        granted++;
+    return granted;
+}
+
+matrix store_acquire_chosen(store *self, tile_choice choice) {
+    assert(choice.access != ACCESS_CONSUME);
+    tensor *whole = choice.whole;
+    tile *holder = scheduled_tile(choice);
+    int32_t first_row = first_row_of(choice);
+    if (!is_resident(holder)) {
+        cache_entry *entry = find(self, choice);
+        entry->uses++;
+        holder = &entry->tile;
+    }
+    if (choice.access == ACCESS_READ) {
+        wait_for_read(self, holder);
+    } else {
+        assert(fills_disk_blocks(whole)); // or two tiles would each write back a shared block
+        wait_for_tile(self, holder);
+        holder->changed_row = (int32_t)min64(holder->changed_row, first_row - holder->first_row);
+        holder->loaded = whole->written = true;
+    }
+    return (matrix){row_data(holder, choice.row), whole->type,
+                    first_row + rows_of(choice) - choice.row, whole->columns, whole->stride_bytes};
+}
+
+void store_release_chosen(store *self, tile_choice choice) {
+    tile *scheduled = scheduled_tile(choice);
+    tile *piece = is_resident(scheduled) ? scheduled : &find(self, choice)->tile;
+    bool changed = choice.access != ACCESS_READ && piece->changed_row != UNCHANGED;
+    if (changed)
+        scheduled->filled_rows =
+            (int32_t)tensor_held(choice.whole, scheduled - choice.whole->tiles).count;
+    if (piece == scheduled)
+        return;
+    assert(piece->claims > 0);
+    if (--piece->claims)
+        return;
+    if (piece->changed_row != UNCHANGED && scheduled->loaded) {
+        wait_for_tile(self, scheduled);
+        memcpy(row_data(scheduled, piece->first_row), tile_data(piece),
+               (size_t)(piece->filled_rows * piece->whole->stride_bytes));
+    }
+    start_write(self, piece);
+}

@@ -1,0 +1,206 @@
+// Requests that come and go between passes, the KV cache's pages, and speculation by a given clock.
+#include "bare_model.h"
+#include "base/random.h"
+#include "generate/scheduler.h"
+
+enum { LONGEST = 4 * PAGE_TOKENS, NEW_TOKENS = 24 };
+
+static void add_layer(builder *parts) {
+    bare_add_attention(parts, 2, 1, 16);
+    bare_add_mlp(parts, 48);
+}
+
+static void add_other_layer(builder *parts) {
+    bare_add_mlp(parts, 32);
+}
+
+typedef struct {
+    bare_model bare;
+    kv_cache cache;
+} served_model;
+
+static cached_model serve(served_model *self, const char *folder, block_adder *add_blocks,
+                          int64_t slots) {
+    bare_open(&self->bare, folder, add_blocks, DTYPE_F32);
+    workload job = {JOB_GENERATE,       DTYPE_F32, slots,
+                    slots * LONGEST,    LONGEST,   .draft_tokens = DRAFT_LIMIT,
+                    .steps = NEW_TOKENS};
+    assert_int_equal(bare_place(&self->bare, job, 64 * MIB).batch, slots);
+    OK(kv_cache_open(&self->cache, &self->bare.model, &error));
+    return (cached_model){&self->bare.model, &self->cache};
+}
+
+static void stop_serving(served_model *self) {
+    kv_cache_close(&self->cache);
+    bare_close(&self->bare);
+}
+
+static generation_counts counts;
+static double pass_seconds;
+
+static double clock_of_passes(void) {
+    return (double)counts.passes * pass_seconds;
+}
+
+static scheduler *open_scheduler(scheduler_setup setup, int64_t slots) {
+    scheduler *self;
+    counts = (generation_counts){0};
+    setup.clock = clock_of_passes;
+    OK(self = scheduler_open(&setup, slots, &counts, &error));
+    return self;
+}
+
+typedef struct {
+    sampling how;
+    completion result;
+    sampled_token tokens[NEW_TOKENS];
+} ticket;
+
+// Prompts of one seed start alike, and each seed samples in its own way.
+static void submit(scheduler *to, ticket *self, int seed, int32_t length) {
+    static const stop_strings none;
+    int32_t ids[LONGEST];
+    for (int32_t i = 0; i < length; i++)
+        ids[i] = (int32_t)(random_derive((uint64_t)seed, (uint64_t)i) % BARE_VOCABULARY);
+    *self = (ticket){.how = {.max_new_tokens = NEW_TOKENS - seed % 5,
+                             .temperature = seed % 3 * 0.6,
+                             .top_k = seed % 2 * 9,
+                             .top_p = 1,
+                             .typical_p = 1,
+                             .repetition_penalty = 1},
+                     .result.tokens = self->tokens};
+    scheduler_add(
+        to, &(generation_request){ids, length, (uint64_t)seed, &self->how, &none, &self->result});
+}
+
+static void finish_all(scheduler *self) {
+    while (!scheduler_is_idle(self))
+        OK(scheduler_step(self, &error));
+}
+
+// Returns how many of the prompt's tokens the cache lacked.
+static int64_t run_alone(scheduler *self, ticket *own, int seed, int32_t length) {
+    int64_t before = counts.run_tokens;
+    submit(self, own, seed, length);
+    finish_all(self);
+    return counts.run_tokens - before - (own->result.count - 1);
+}
+
+static int32_t length_of(int seed) {
+    return 1 + seed * 37 % (LONGEST - NEW_TOKENS);
+}
+
+static void a_request_gets_the_same_tokens_in_any_crowd(void **state) {
+    enum { REQUESTS = 16 };
+    served_model target;
+    ticket crowd[REQUESTS], alone;
+    scheduler *self =
+        open_scheduler((scheduler_setup){.target = serve(&target, *state, add_layer, 4)}, 4);
+    for (int next = 0, step = 0; next < REQUESTS; step++) {
+        if (step % 3 == 0 && scheduler_free_slots(self)) {
+            submit(self, &crowd[next], next, length_of(next));
+            next++;
+        }
+        if (step % 16 == 15)
+            scheduler_cancel(self, &crowd[next - 1].result);
+        OK(scheduler_step(self, &error));
+    }
+    finish_all(self);
+    int cancelled = 0;
+    for (int i = 0; i < REQUESTS; i++) {
+        const completion *result = &crowd[i].result;
+        run_alone(self, &alone, i, length_of(i));
+        cancelled += !result->finish;
+        assert_int_equal(alone.result.count, alone.how.max_new_tokens);
+        assert_true(result->finish ? result->count == alone.result.count
+                                   : result->count < alone.result.count);
+        assert_memory_equal(crowd[i].tokens, alone.tokens,
+                            (size_t)result->count * sizeof *alone.tokens);
+    }
+    assert_in_range(cancelled, 2, REQUESTS / 2);
+    scheduler_close(self);
+    stop_serving(&target);
+}
+
+static bool always(void *context) {
+    return *(bool *)context;
+}
+
+static void a_stopped_pass_cancels_all_and_leaves_no_wrong_page(void **state) {
+    served_model target;
+    ticket first, again, fresh;
+    bool stop = true;
+    osp_observer observer = {&stop, .should_stop = always};
+    scheduler_setup setup = {.target = serve(&target, *state, add_layer, 2), .observer = &observer};
+    scheduler *self = open_scheduler(setup, 2);
+    submit(self, &first, 1, 2 * PAGE_TOKENS + 1);
+    assert_false(scheduler_step(self, &(osp_error){0}));
+    assert_true(scheduler_is_idle(self));
+    stop = false;
+    assert_int_equal(run_alone(self, &again, 1, 2 * PAGE_TOKENS + 1), 2 * PAGE_TOKENS + 1);
+    assert_int_equal(run_alone(self, &fresh, 1, 2 * PAGE_TOKENS + 1), 1);
+    assert_memory_equal(again.tokens, fresh.tokens, sizeof fresh.tokens);
+    scheduler_close(self);
+    stop_serving(&target);
+}
+
+static void the_least_recently_used_pages_go_first(void **state) {
+    enum { PROMPT = 3 * PAGE_TOKENS + 1 }; // three full pages, of the eight that there are
+    served_model target;
+    ticket own;
+    scheduler *self =
+        open_scheduler((scheduler_setup){.target = serve(&target, *state, add_layer, 2)}, 2);
+    assert_int_equal(target.cache.count, 8);
+    assert_int_equal(run_alone(self, &own, 1, PROMPT), PROMPT);
+    assert_int_equal(run_alone(self, &own, 2, PROMPT), PROMPT);
+    for (int seed = 3; seed < 9; seed++) // these fill no page
+        run_alone(self, &own, seed, 5);
+    assert_int_equal(run_alone(self, &own, 1, PROMPT), 1);
+    run_alone(self, &own, 9, PROMPT); // takes the two that hold nothing, and the end of prompt 2
+    assert_int_equal(run_alone(self, &own, 1, PROMPT), 1);
+    assert_int_equal(run_alone(self, &own, 2, PROMPT), PROMPT - PAGE_TOKENS);
+    scheduler_close(self);
+    stop_serving(&target);
+}
+
+// Returns the counts of a greedy request whose passes take so long, and checks its tokens.
+static generation_counts speculate_with(const char *folder, block_adder *draft_blocks,
+                                        double seconds) {
+    served_model target, draft;
+    ticket plain, drafted;
+    scheduler_setup setup = {.target = serve(&target, folder, add_layer, 1)};
+    scheduler *self = open_scheduler(setup, 1);
+    run_alone(self, &plain, 15, 40);
+    scheduler_close(self);
+
+    setup.speculates = true;
+    setup.draft = serve(&draft, folder, draft_blocks, 1);
+    pass_seconds = seconds;
+    self = open_scheduler(setup, 1);
+    run_alone(self, &drafted, 15, 40);
+    assert_memory_equal(drafted.tokens, plain.tokens, sizeof plain.tokens);
+    scheduler_close(self);
+    stop_serving(&draft);
+    stop_serving(&target);
+    return counts;
+}
+
+static void tokens_are_drafted_only_where_they_pay(void **state) {
+    // The prompt and one timed pass give a token each. Then come seven drafts and a token at once.
+    generation_counts slow = speculate_with(*state, add_layer, 1);
+    assert_int_equal(slow.passes, 2 + divide_up(NEW_TOKENS - 2, DRAFT_LIMIT + 1));
+    assert_int_equal(slow.accepted_tokens, slow.draft_tokens);
+    assert_int_equal(speculate_with(*state, add_layer, 1e-9).draft_tokens, 0);
+    generation_counts misled = speculate_with(*state, add_other_layer, 1);
+    assert_true(misled.accepted_tokens < misled.draft_tokens);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        scratch_test(a_request_gets_the_same_tokens_in_any_crowd),
+        scratch_test(a_stopped_pass_cancels_all_and_leaves_no_wrong_page),
+        scratch_test(the_least_recently_used_pages_go_first),
+        scratch_test(tokens_are_drafted_only_where_they_pay),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
