@@ -6,12 +6,12 @@ C_FILES = $(shell find include src cli packaging examples tests bench -name '*.[
 CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
 
 # The tests that are quick enough to repeat under the sanitizers.
-SANITIZED_TESTS = tests/test_cli.py tests/test_bad_input.py tests/test_rows.py \
-    tests/test_model_folders.py tests/test_hub.py tests/test_templates.py tests/test_fuzz.py \
-    tests/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
-    tests/test_ranks_inference.py::test_output_is_that_of_one_process \
-    tests/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
-    tests/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
+SANITIZED_TESTS = tests/cli/test_cli.py tests/limits/test_bad_input.py tests/train/test_rows.py \
+    tests/formats/test_model_folders.py tests/formats/test_hub.py tests/text/test_templates.py tests/fuzz/test_fuzz.py \
+    tests/exchange/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
+    tests/exchange/test_ranks_inference.py::test_output_is_that_of_one_process \
+    tests/backend/cuda/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
+    tests/backend/cuda/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
 .PHONY: install wheel lint-quick tidy bench fuzz
@@ -71,7 +71,7 @@ fuzz: all test-tools
 	scripts/packages.sh install fuzz
 	cmake --preset fuzz
 	cmake --build build-fuzz --target fuzzer
-	$(VENV)/bin/python tests/fuzz/run.py $(FUZZ)
+	PYTHONPATH=tests/support $(VENV)/bin/python tests/fuzz/run.py $(FUZZ)
 
 gpu-bundle:
 	scripts/packages.sh install build test

@@ -1,4 +1,4 @@
-"""How long the command takes to refuse each input of tests/limits.py."""
+"""How long the command takes to refuse each input of tests/support/limits.py."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import BUILD, verdict
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support"))
 import limits
 
 seconds = {}

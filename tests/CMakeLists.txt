@@ -5,12 +5,14 @@ string(REGEX MATCH "-fsanitize" SANITIZED "${CMAKE_C_FLAGS}")
 add_library(internals STATIC)
 target_link_libraries(internals PUBLIC objects)
 
-# unit/test_NAME.c is a cmocka program; the folder's other files are shared by all of them.
-file(GLOB programs CONFIGURE_DEPENDS unit/test_*.c)
-file(GLOB support CONFIGURE_DEPENDS unit/*.c)
-list(FILTER support EXCLUDE REGEX "/test_[^/]*$")
+file(GLOB support CONFIGURE_DEPENDS support/*.c)
+list(FILTER support EXCLUDE REGEX "/paced_clock.c$")
 add_library(unit_support STATIC ${support})
+target_include_directories(unit_support PUBLIC support)
 target_link_libraries(unit_support PUBLIC internals PkgConfig::CMOCKA)
+
+# Each test_NAME.c is a cmocka program.
+file(GLOB_RECURSE programs CONFIGURE_DEPENDS test_*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -33,7 +35,8 @@ if(NOT SANITIZED)
   target_link_options(threaded PUBLIC -fsanitize=thread)
   target_link_libraries(threaded PUBLIC unit_support)
   foreach(name io pool store)
-    add_executable(races_${name} unit/test_${name}.c)
+    get_target_property(source test_${name} SOURCES)
+    add_executable(races_${name} ${source})
     target_link_libraries(races_${name} PRIVATE threaded)
     add_test(NAME races_${name} COMMAND races_${name})
     # As ThreadSanitizer says on aarch64 with 16 KiB pages.
@@ -41,8 +44,8 @@ if(NOT SANITIZED)
   endforeach()
 endif()
 
-# drivers/NAME.c exposes one internal module to the Python tests.
-file(GLOB drivers CONFIGURE_DEPENDS drivers/*.c)
+# support/drivers/NAME.c exposes one internal module to the Python tests.
+file(GLOB drivers CONFIGURE_DEPENDS support/drivers/*.c)
 foreach(source ${drivers})
   get_filename_component(name ${source} NAME_WE)
   add_executable(drive_${name} ${source})
@@ -50,7 +53,7 @@ foreach(source ${drivers})
 endforeach()
 
 # It lies beside the command, where the modules are looked for.
-add_executable(paced_overspill paced_clock.c $<TARGET_OBJECTS:command>)
+add_executable(paced_overspill support/paced_clock.c $<TARGET_OBJECTS:command>)
 target_link_libraries(paced_overspill PRIVATE objects PkgConfig::COMMAND_LIBRARIES)
 target_link_options(paced_overspill PRIVATE LINKER:--wrap=scheduler_open,--wrap=model_extend)
 set_target_properties(paced_overspill PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -58,7 +61,7 @@ set_target_properties(paced_overspill PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJ
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)
 
+add_subdirectory(backend/cpu)
+add_subdirectory(backend/cuda)
 add_subdirectory(faults)
 add_subdirectory(fuzz)
-add_subdirectory(gpu)
-include(levels.cmake)

@@ -1,7 +1,6 @@
 # Whole jobs under failing calls and power cuts. CTest takes a sample; with no argument, each
 # program takes everything.
 add_library(fault_jobs OBJECT jobs.c snapshot.c tap.c)
-target_include_directories(fault_jobs PUBLIC ../unit)
 target_link_libraries(fault_jobs PUBLIC unit_support)
 
 add_executable(check_sweep sweep.c)

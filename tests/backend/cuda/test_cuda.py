@@ -1,0 +1,461 @@
+"""The CUDA back end against the CPU's, through the test double in support/cuda_double/."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import models
+import parity
+import pytest
+from command import ROOT
+
+MIB = 1 << 20
+PROMPTS = models.rows([3, 70, 18])
+ROWS = parity.mask_prompts(models.rows([70, 7, 33, 20]))
+SHORT_ROWS = parity.mask_prompts(models.rows([20, 7, 19, 12]))
+# The epsilon keeps rounding noise in a gradient near zero from becoming a whole step.
+RECIPE = {
+    "max_steps": 3,
+    "per_device_train_batch_size": 4,
+    "learning_rate": 1e-2,
+    "adam_epsilon": 1e-3,
+    "weight_decay": 0.1,
+}
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8}}
+OPS, UPLOADS, DOWNLOADS = 1, 2, 3  # the streams, in the order in which they are made
+
+
+def medium(dtype="f32", **changes):
+    """Two million parameters, in tensors of several tiles."""
+    sizes = {"vocab_size": 900, "intermediate_size": 500, "num_hidden_layers": 2}
+    return models.folder("large", dtype, **sizes | changes)
+
+
+def zero(**settings):
+    return json.dumps({"zero_optimization": settings})
+
+
+class Card:
+    """Runs the command on the double, and keeps its report and the double's own counts."""
+
+    def __init__(self, overspill, module, scratch):
+        self.overspill, self.module, self.scratch = overspill, module, scratch
+        self.outputs = 0
+
+    def __call__(self, *arguments, double=None, env=None, **flags):
+        report, counts = self.scratch / "report.json", self.scratch / "counts.json"
+        settings = {"counts": counts, "seed": 1} | (double or {})
+        env = {"CUDA_DOUBLE_" + name.upper(): value for name, value in settings.items()} | (
+            env or {}
+        )
+        env["OVERSPILL_CUDA_MODULE"] = self.module
+        result = self.overspill(*arguments, device="cuda", report=report, env=env, **flags)
+        if result.returncode:
+            return result
+        self.report, self.counts = json.loads(report.read_text()), json.loads(counts.read_text())
+        for held in ("device_bytes", "pinned_bytes", "handles"):
+            assert self.counts[held] == 0, f"{held} were not given back"
+        if not flags.get("dry_run"):
+            assert self.counts["peak_allocations"] == (2 if "draft" in flags else 1)
+            context = (320 + 3 * settings.get("multiprocessors", 40)) * MIB
+            peak = self.counts["peak_device_bytes"] + context
+            assert peak <= self.report["peak_gpu_memory_bytes"]
+            assert self.report["peak_gpu_memory_bytes"] <= self.report["gpu_memory_budget_bytes"]
+        return result
+
+    def generate(self, folder, on=None, **flags):
+        return parity.generate(on or self, folder, PROMPTS, self.scratch, 4, **flags)
+
+    def train(self, folder, rows=SHORT_ROWS, on=None, **flags):
+        """The log, and what the run added to each tensor."""
+        self.outputs += 1
+        output = self.scratch / f"out{self.outputs}"
+        log = parity.train(on or self, folder, rows, output, **RECIPE | flags)
+        before, after = parity.read_weights(folder), parity.read_weights(output)
+        return log, {name: after[name] - before.get(name, 0) for name in after}
+
+    def least(self, folder, training, **flags):
+        """The report of a dry run, which names the smallest budgets."""
+        data = models.write_rows(self.scratch / "least.jsonl", SHORT_ROWS if training else PROMPTS)
+        job = (
+            ("train", folder, "--data", data) if training else ("generate", folder, "--input", data)
+        )
+        flags = {"dtype": "f32"} | (RECIPE if training else {"max_new_tokens": 4}) | flags
+        self(*job, dry_run=True, **flags)
+        return self.report
+
+
+@pytest.fixture
+def card(overspill, build, tmp_path):
+    """A sanitized command takes the double of another build."""
+    module = Path(
+        os.environ.get("OVERSPILL_DOUBLES", build), "tests/backend/cuda/libcuda_double.so"
+    ).resolve()
+    if not module.exists():
+        pytest.skip("the double needs the CUDA toolkit's headers")
+    return Card(overspill, module, tmp_path)
+
+
+def assert_same_text(ours, theirs, tolerance=parity.ROUNDING):
+    assert len(ours) == len(theirs) > 0
+    for our_row, their_row in zip(ours, theirs, strict=True):
+        assert our_row["token_ids"] == their_row["token_ids"]
+        assert our_row["logprobs"] == pytest.approx(their_row["logprobs"], abs=tolerance)
+
+
+def assert_same_training(ours, theirs, tolerance=parity.ROUNDING):
+    for key in ("loss", "grad_norm"):
+        wanted = [step[key] for step in theirs[0]]
+        assert [step[key] for step in ours[0]] == pytest.approx(wanted, rel=tolerance)
+    assert parity.distance(ours[1], theirs[1]) <= tolerance * parity.norm(theirs[1].values())
+
+
+# ---- Parity
+
+
+@pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m", "phi3-longrope"])
+def test_family(card, overspill, name):
+    folder = models.folder(name)
+    parity.assert_greedy(models.load(folder), card.generate(folder), 4)
+    assert_same_training(
+        card.train(folder, ROWS, max_steps=2), card.train(folder, ROWS, overspill, max_steps=2)
+    )
+
+
+def test_dropout_drops_what_the_cpu_does(card, overspill):
+    folder = models.folder("gpt2", **dict.fromkeys(models.GPT2_DROPOUTS, 0.2))
+    assert_same_training(card.train(folder), card.train(folder, on=overspill))
+
+
+@pytest.mark.parametrize(("dtype", "capability"), [("bf16", 86), ("f16", 86), ("bf16", 75)])
+def test_16_bits_are_as_near_to_f32_as_on_the_cpu(card, overspill, dtype, capability):
+    sizes = {"hidden_size": 96, "intermediate_size": 80, "vocab_size": 216}  # as tensor cores like
+    folder = models.folder("llama", dtype, **sizes)
+    scale = {"deepspeed": json.dumps(FP16)}
+    flags = {"dtype": dtype} | (scale if dtype == "f16" else {})
+    _, exact = card.train(folder, on=overspill)
+    _, theirs = card.train(folder, on=overspill, **flags)
+    _, ours = card.train(folder, double={"capability": capability}, **flags)
+    assert ("mma" in card.counts) == (capability > 75)
+    assert "unaligned_products" not in card.counts
+    assert parity.distance(theirs, exact) < 0.1 * parity.norm(exact.values())
+    assert parity.distance(ours, exact) < 1.5 * parity.distance(theirs, exact)
+
+
+def test_lora(card, overspill):
+    flags = {"lora_rank": 4, "lora_dropout": 0.1}
+    folder = models.folder("qwen2")
+    assert_same_training(card.train(folder, **flags), card.train(folder, on=overspill, **flags))
+    adapter = {"adapter": card.scratch / "out1"}
+    assert_same_text(card.generate(folder, **adapter), card.generate(folder, overspill, **adapter))
+
+
+# The CPU also rounds activations to integers.
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantized(card, overspill, kind):
+    folder, flags = medium(), {"quantize": kind, "lora_rank": 4}
+    least = card.least(folder, True, **flags)["minimum_gpu_memory_bytes"]
+    ours = card.train(folder, gpu_memory=least, **flags)
+    assert_same_training(ours, card.train(folder, on=overspill, **flags), 0.03)
+    # One row decodes by the kernel for few rows, and is scored by cuBLAS.
+    (row,) = parity.generate(card, folder, PROMPTS[:1], card.scratch, 5, quantize=kind)
+    ids = row["input_ids"] + row["token_ids"]
+    labels = [-100] * len(row["input_ids"]) + row["token_ids"]
+    rows = [{"input_ids": ids, "labels": labels}]
+    score = parity.evaluate(card, folder, rows, card.scratch, quantize=kind)
+    assert score["loss"] == pytest.approx(-sum(row["logprobs"]) / 5, rel=parity.ROUNDING)
+
+
+def test_8_bit_moments(card, overspill):
+    """Their random rounding hashes each element's bits, so it differs from the CPU's."""
+    folder, flags = models.folder("llama"), {"optim": "adamw_8bit"}
+    _, exact = card.train(folder, on=overspill)
+    _, theirs = card.train(folder, on=overspill, **flags)
+    _, ours = card.train(folder, **flags)
+    assert 0 < parity.distance(ours, exact) < 1.5 * parity.distance(theirs, exact)
+
+
+@pytest.mark.parametrize("extra", [0, 4 * MIB])
+def test_a_draft_shares_the_budget(card, overspill, paced, extra):
+    folder, card.overspill = medium(), paced
+    flags = tight(card, folder, False, extra, draft="self")
+    assert_same_text(card.generate(folder, **flags), card.generate(folder, overspill))
+    assert card.report["right_guesses"] > 0
+
+
+# ---- Budgets
+
+
+def resident(card, kind):
+    return card.report["gpu_state"][kind]["resident_bytes"]
+
+
+def tight(card, folder, training, extra, **flags):
+    """Flags for `extra` bytes above the least GPU memory, and the least RAM that goes with it."""
+    gpu = card.least(folder, training, **flags)["minimum_gpu_memory_bytes"] + extra
+    ram = card.least(folder, training, gpu_memory=gpu, **flags)["minimum_memory_bytes"]
+    return {"gpu_memory": gpu, "memory": ram} | flags
+
+
+def test_budgets_change_only_the_rounding_of_generation(card, overspill):
+    folder = medium()
+    expected, held = card.generate(folder, overspill), []
+    for seed, extra in enumerate([0, 0, 6 * MIB, 6 * MIB, 64 * MIB]):
+        flags = tight(card, folder, False, extra)
+        if seed in (0, 3):
+            del flags["memory"]
+        assert_same_text(card.generate(folder, double={"seed": seed}, **flags), expected)
+        held.append(resident(card, "weights"))
+    assert held[0] < held[2] < held[4]
+    assert card.counts["uploaded_bytes"] < 1.1 * held[4]  # once, and not for each token
+
+
+def test_budgets_change_only_the_rounding_of_training(card, overspill):
+    folder = medium(tie_word_embeddings=False)
+    expected, held = card.train(folder, on=overspill), []
+    for seed, extra in enumerate([0, 8 * MIB, 28 * MIB, 28 * MIB, 96 * MIB]):
+        flags = tight(card, folder, True, extra)
+        if seed == 2:
+            del flags["memory"]
+        assert_same_training(card.train(folder, double={"seed": seed}, **flags), expected)
+        held.append((resident(card, "trained weights"), resident(card, "moments")))
+    assert held[0][0] < held[1][0] < held[2][0]
+    assert 0 == held[1][1] < held[2][1] < held[4][1]  # the update moves over, a share at a time
+
+
+@pytest.mark.parametrize(("extra", "on_card"), [(MIB, False), (8 * MIB, True)])
+def test_a_slow_card_keeps_its_logits(card, overspill, extra, on_card):
+    folder, slow = medium(vocab_size=2100, num_hidden_layers=1), {"multiprocessors": 1}
+    least = card.least(folder, True, double=slow)["minimum_gpu_memory_bytes"]
+    ours = card.train(folder, gpu_memory=least + extra, double=slow)
+    assert (resident(card, "logits") > 0) == on_card
+    assert ("logits" in card.report["state"]) != on_card
+    assert_same_training(ours, card.train(folder, on=overspill))
+
+
+def test_a_plan_repeats_bit_for_bit_in_any_order_of_the_streams(card):
+    folder = medium("bf16")
+    flags = tight(card, folder, True, 3 * MIB, dtype="bf16", max_steps=2)
+    first, second = (card.train(folder, double={"seed": seed}, **flags)[1] for seed in (2, 3))
+    assert parity.distance(first, second) == 0 < parity.norm(first.values())
+
+
+def test_a_checkpoint_goes_on_under_another_budget(card, overspill):
+    folder, output = medium(), card.scratch / "out1"
+    whole = card.train(folder, save_steps=2)
+    for name in ("config.json", "model.safetensors"):
+        (output / name).unlink()
+    card.outputs = 0
+    resumed = card.train(folder, resume=True, **tight(card, folder, True, 28 * MIB))
+    assert_same_training(resumed, whole)
+    assert_same_training(resumed, card.train(folder, on=overspill))
+
+
+@pytest.mark.parametrize(("stage", "dtype"), [(1, "bf16"), (2, "f16")])
+def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
+    folder = models.folder(
+        "large", "bf16", hidden_size=384, intermediate_size=1536, vocab_size=16000
+    )
+    config = zero(stage=stage, offload_optimizer={"device": "cpu"})
+    config = json.dumps(json.loads(config) | (FP16 if dtype == "f16" else {}))
+    rows = models.rows([8, 8])
+    card.train(folder, rows, dtype=dtype, save_dtype="bf16", max_steps=2, deepspeed=config)
+    weights = 2 * card.report["parameters"]
+    activations = card.report["gpu_workspace_bytes"]
+    activations += resident(card, "activations") + resident(card, "hidden states")
+    assert resident(card, "trained weights") >= weights
+    ops = 64 * MIB  # scratch space and cuBLAS's workspace, whatever the model
+    assert card.counts["peak_device_bytes"] - ops <= 1.1 * weights + activations
+    # Up: the first step's two sweeps, the second's update, and the masters for the export, which in
+    # f16 lie beside the weights. Down: each step's gradients.
+    assert card.report["gpu_uploaded_bytes"] < 1.04 * (3 + {"bf16": 2, "f16": 3}[dtype]) * weights
+    assert card.report["gpu_downloaded_bytes"] < 1.1 * 2 * weights
+    # Of 14 or 16 bytes a parameter in RAM, only the weights and their gradients are pinned.
+    assert 2 * weights <= card.report["pinned_bytes"] < 1.2 * 2 * weights
+
+
+def test_a_13b_model_in_int4_is_resident_on_a_12_gb_card(card):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_hidden_layers": 40}
+    sizes |= {"num_attention_heads": 40, "vocab_size": 32000, "max_position_embeddings": 4096}
+    config = {"model_type": "llama", "dtype": "float16"} | sizes
+    (card.scratch / "config.json").write_text(json.dumps(config))
+    double = {"free_bytes": 11_000_000_000, "capability": 75}
+    card.least(card.scratch, False, dtype="f16", quantize="int4", memory="2GiB", double=double)
+    assert resident(card, "weights") > 12.8e9 / 2
+    assert card.report["planned_read_bytes_per_pass"] == 0
+
+
+def test_offload_param_takes_only_the_working_set(card):
+    config = zero(stage=3, offload_param={"device": "cpu"})
+    card.generate(medium(), deepspeed=config)
+    assert resident(card, "weights") == 0
+    card.generate(medium(), deepspeed=config, gpu_memory="1GiB")
+    assert resident(card, "weights") > 0
+
+
+@pytest.mark.parametrize("cause", ["asked", "refused"])
+def test_pageable_memory_works(card, overspill, cause):
+    config = zero(stage=2, offload_optimizer={"device": "cpu", "pin_memory": cause != "asked"})
+    folder, double = models.folder("llama"), {"pinnable_bytes": 0} if cause == "refused" else {}
+    ours = card.train(folder, deepspeed=config, double=double)
+    assert card.report["pinned_bytes"] == 0
+    assert card.counts["pageable_bytes"] >= card.report["gpu_uploaded_bytes"]
+    assert_same_training(ours, card.train(folder, on=overspill))
+
+
+def test_the_slots_are_pinned_first_where_little_may_be(card, overspill):
+    folder, config = medium(), zero(stage=3, offload_param={"device": "cpu"})
+    expected, double = card.generate(folder, overspill), {"pinnable_bytes": 7 * MIB}
+    assert_same_text(card.generate(folder, deepspeed=config, double=double), expected)
+    assert 0 < card.report["pinned_bytes"] < 5 * MIB  # the back end has 2 MiB of its own
+    assert 0.2 < card.counts["pageable_bytes"] / card.counts["uploaded_bytes"] < 0.8
+    flags = tight(card, folder, False, 0)  # now the weights come from the disk
+    assert_same_text(card.generate(folder, double=double, **flags), expected)
+    assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_calls_to_the_card_do_not_grow_with_the_rows_looked_up(card, offload):
+    config, calls = zero(stage=2, offload_optimizer={"device": offload}), []
+    for ids in ([5, 6] * 40, list(range(5, 85))):
+        card.train(models.folder("llama"), [{"input_ids": ids}], deepspeed=config, max_steps=2)
+        calls.append(card.counts["copies"] + card.counts["launches"])
+    assert calls[1] < calls[0] + 20
+
+
+# ---- Streams
+
+
+def test_uploads_hide_behind_products(card):
+    """By the double's model clock, on which this many tokens take as long as their weights."""
+    config = zero(stage=3, offload_param={"device": "cpu"})
+    parity.evaluate(card, medium(), models.rows([129]), card.scratch, deepspeed=config)
+    products, uploads = (card.counts[f"busy_ticks_{stream}"] for stream in (OPS, UPLOADS))
+    assert 0.7 < products / uploads < 1.4
+    assert card.counts["ticks"] < 1.15 * max(products, uploads)
+    assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
+
+
+@pytest.mark.parametrize("stream", [OPS, UPLOADS, DOWNLOADS])
+def test_the_double_catches_a_removed_event_wait(card, overspill, stream):
+    folder = models.folder("llama")
+    config = zero(stage=3, offload_param={"device": "cpu"}, offload_optimizer={"device": "cpu"})
+    expected = card.train(folder, on=overspill)
+    assert_same_training(card.train(folder, deepspeed=config), expected)
+    with pytest.raises(AssertionError):
+        ours = card.train(folder, deepspeed=config, double={"deaf_stream": stream})
+        assert_same_training(ours, expected)
+
+
+# ---- Ranks
+
+TWO_CARDS = {"cards": 2}
+
+
+@pytest.fixture
+def pair(card, on):
+    """Two ranks. The second keeps its counts apart."""
+    own_counts = '[ $RANK = 0 ] || export CUDA_DOUBLE_COUNTS="$CUDA_DOUBLE_COUNTS.$RANK"'
+    return Card(on(2, each=own_counts), card.module, card.scratch)
+
+
+@pytest.mark.parametrize(("stage", "extra"), [(0, None), (2, None), (3, 0)])
+def test_each_rank_trains_on_its_own_card(pair, overspill, stage, extra):
+    folder = models.folder("llama", vocab_size=2503, intermediate_size=1201)
+    flags = {"per_device_train_batch_size": 2, "zero_stage": stage, "threads": 1}
+    if extra is not None:
+        flags = tight(pair, folder, True, extra, double=TWO_CARDS, **flags)
+    ours = pair.train(folder, **{"double": TWO_CARDS} | flags)
+    second = json.loads((pair.scratch / "counts.json.1").read_text())
+    assert (pair.counts["card"], second["card"]) == (0, 1)
+    assert second["launches"] > 0
+    assert_same_training(ours, pair.train(folder, on=overspill))
+
+
+def test_ranks_on_unlike_cards_make_one_plan(pair):
+    pair.overspill.each += "; export CUDA_DOUBLE_MULTIPROCESSORS=$((40 + 60 * RANK))"
+    report = pair.least(medium(), True, double=TWO_CARDS)
+    assert report["gpu_context_bytes"] == (320 + 3 * 100 + 68) * MIB  # the second card's
+
+
+def test_ranks_generate_in_tensor_parallel(pair, overspill):
+    folder = models.folder("llama")
+    ours = pair.generate(folder, tensor_parallel=True, double=TWO_CARDS)
+    assert_same_text(ours, pair.generate(folder, overspill))
+
+
+def test_ranks_that_share_a_card_divide_it(pair):
+    own = pair.least(medium(), False, double=TWO_CARDS)["gpu_memory_budget_bytes"]
+    assert pair.least(medium(), False)["gpu_memory_budget_bytes"] == own // 2
+    assert "one rank for each card" in refusal(pair, double={"free_bytes": 500 * MIB})
+
+
+# ---- Cards and errors
+
+
+def refusal(run, **flags):
+    path = models.write_rows(run.scratch / "prompts.jsonl", PROMPTS)
+    result = run("generate", medium(), "--input", path, max_new_tokens=2, status=None, **flags)
+    assert result.returncode > 0
+    assert not result.stdout
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    ("double", "advice"),
+    [
+        ({"driver": 0}, "no NVIDIA driver"),
+        ({"driver": 11040}, "supports CUDA 11.4"),
+        ({"cards": 0}, "CUDA_VISIBLE_DEVICES"),
+        ({"capability": 61}, "compute capability 6.1"),
+        ({"free_bytes": 200 * MIB}, "end the other programs"),
+        ({"taken_bytes": 2000 * MIB}, "no longer has"),
+        ({"fault_at": 5}, "illegal memory access"),
+    ],
+)
+def test_a_card_that_will_not_do_is_named(card, double, advice):
+    assert advice in refusal(card, double=double)
+
+
+def test_a_small_budget_is_refused_with_the_least(card):
+    least = card.least(medium(), False, max_new_tokens=2)["minimum_gpu_memory_bytes"]
+    assert f"needs {least} bytes of GPU memory" in refusal(card, gpu_memory=least - 1)
+
+
+@pytest.mark.usefixtures("card")
+def test_the_real_module_loads_and_misses_its_driver(overspill):
+    if Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has a driver")
+    result = overspill("generate", medium(), prompt="a", device="cuda", status=None)
+    assert "no NVIDIA driver is installed" in result.stderr
+
+
+def test_flags_without_their_module_or_device(overspill):
+    def complaint(**flags):
+        return overspill("generate", medium(), prompt="a", status=2, **flags).stderr
+
+    assert "no CUDA module" in complaint(device="cuda", env={"OVERSPILL_CUDA_MODULE": "/absent"})
+    assert "--gpu-memory needs --device cuda" in complaint(gpu_memory="1GiB")
+
+
+def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
+    subprocess.run([ROOT / "scripts/gpu-bundle.sh", build], check=True)
+    assert (build / "gpu-check.tar.gz").stat().st_size < 50e6
+    sizes = ["--small=toy", "--shape=toy", "--decoded=toy", "--tokens=64", "--probe=1048576"]
+    env = os.environ | {"PYTHON": sys.executable, "OVERSPILL_CUDA_MODULE": str(card.module)}
+    env["CUDA_VISIBLE_DEVICES"] = ""
+
+    def check(**changes):
+        line = [build / "gpu-check/run", *sizes]
+        return subprocess.run(line, env=env | changes, capture_output=True, text=True, check=False)
+
+    refused = check(CUDA_DOUBLE_DRIVER="0")
+    assert refused.returncode == 1
+    (complaint,) = refused.stderr.splitlines()
+    assert "no NVIDIA driver is installed" in complaint
+    done = check()
+    assert done.returncode == 0, done.stdout + done.stderr
+    for row in ("ops, products", "train bf16: off the CPU by", "share of the bus", "we take"):
+        assert row in done.stdout

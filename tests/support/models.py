@@ -1,0 +1,231 @@
+"""Small random models of every family, made by transformers and kept until the process ends.
+
+    folder = models.folder("llama", dtype="bf16", layout="sharded")
+    reference = models.load(folder)
+
+The folders are shared between tests: change only a `models.copy`. They hold no tokenizer.
+"""
+
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from command import json_lines
+from safetensors.torch import load_file, save_file
+from vocabularies import byte_tokenizer
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+VOCABULARY = 211
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+
+COMMON = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+GATED = {
+    "hidden_size": 60,
+    "intermediate_size": 77,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+GPT2 = {"n_embd": 54, "n_head": 3, "n_layer": 2, "n_positions": 256}
+GPT2_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+DROPOUTS = (*GPT2_DROPOUTS, "attention_dropout", "dropout", "hidden_dropout")  # of any family
+OPT = {
+    "hidden_size": 54,
+    "ffn_dim": 83,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 256,
+    "pad_token_id": 3,
+    "dropout": 0.0,
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+
+
+# Each name gives a model_type and its settings. No model has dropout unless a test asks for it.
+FAMILIES = {
+    "llama": ("llama", GATED),
+    "gpt2": ("gpt2", GPT2 | dict.fromkeys(GPT2_DROPOUTS, 0.0)),
+    "mistral": ("mistral", GATED | {"sliding_window": 19, "head_dim": 14}),
+    "qwen2": (
+        "qwen2",
+        GATED | {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", GATED | {"head_dim": 18, "tie_word_embeddings": True}),
+    "phi3": ("phi3", GATED | {"pad_token_id": 3, "sliding_window": 90}),
+    "gemma3_text": (
+        "gemma3_text",
+        GATED
+        | {
+            "head_dim": 22,
+            "query_pre_attn_scalar": 17,
+            "sliding_window": 11,
+            "layer_types": [SLIDING, FULL],
+            "pad_token_id": 3,
+            "rope_parameters": {
+                SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+                FULL: {"rope_type": "linear", "rope_theta": 3000.0, "factor": 8.0},
+            },
+        },
+    ),
+    "opt": ("opt", OPT),
+    "bloom": ("bloom", {"hidden_size": 66, "n_head": 6, "n_layer": 2}),
+}
+MODELS = FAMILIES | {
+    "opt-350m": ("opt", OPT | {"word_embed_proj_dim": 37, "do_layer_norm_before": False}),
+    "llama-biased": (
+        "llama",
+        GATED | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "llama-linear": ("llama", GATED | rope("linear", factor=2.5)),
+    "llama-llama3": (
+        "llama",
+        GATED
+        | rope(
+            "llama3",
+            factor=8.0,
+            low_freq_factor=1.0,
+            high_freq_factor=4.0,
+            original_max_position_embeddings=100,
+        ),
+    ),
+    "llama-yarn": ("llama", GATED | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "phi3-longrope": (
+        "phi3",
+        GATED
+        | {"original_max_position_embeddings": 48}
+        | rope(
+            "longrope",
+            partial_rotary_factor=0.6,
+            short_factor=[1.0, 1.3, 1.7],
+            long_factor=[1.5, 4.0, 9.0],
+        ),
+    ),
+    # 9 million parameters, in tensors of several tiles: the smallest budget has to stream it.
+    "large": (
+        "llama",
+        GATED
+        | {
+            "vocab_size": 9001,
+            "hidden_size": 348,
+            "intermediate_size": 1571,
+            "num_hidden_layers": 3,
+            "tie_word_embeddings": True,
+        },
+    ),
+}
+SMALL = [name for name in MODELS if name != "large"]
+
+_scratch = tempfile.TemporaryDirectory(prefix="overspill-models-")
+
+
+def randomize(model):
+    """Gives every parameter a part in the result; transformers starts many at 0 or 1."""
+    generator = torch.Generator().manual_seed(7)
+    norms_start_at = 0 if model.config.model_type.startswith("gemma") else 1
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() == 2:
+            values *= 1.2 * parameter.shape[0 if ".c_" in name else 1] ** -0.5
+        else:
+            values = 0.25 * values + (norms_start_at if name.endswith("weight") else 0)
+        parameter.data = values
+
+
+def build(name, **changes):
+    model_type, settings = MODELS[name]
+    settings = json.loads(json.dumps(COMMON | settings | changes))  # configs edit what they get
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    return model
+
+
+def folder(name, dtype="f32", layout="single", **changes):
+    """A saved model. `layout` is single, sharded or bin; `changes` go to the config's class."""
+    return _folder(name, dtype, layout, json.dumps(changes, sort_keys=True))
+
+
+@functools.cache
+def _folder(name, dtype, layout, changes):
+    path = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=_scratch.name))
+    model = build(name, **json.loads(changes)).to(DTYPES[dtype])
+    whole = model.get_memory_footprint()
+    model.save_pretrained(path, max_shard_size=whole // 3 if layout == "sharded" else 2 * whole)
+    if layout == "bin":
+        (path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), path / "pytorch_model.bin")
+    return path
+
+
+@functools.cache
+def multimodal_folder():
+    """A saved Gemma 3 with a vision tower."""
+    path = Path(tempfile.mkdtemp(prefix="gemma3-", dir=_scratch.name))
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=json.loads((folder("gemma3_text") / "config.json").read_text()),
+        vision_config=vision | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    randomize(model)
+    model.save_pretrained(path)
+    return path
+
+
+def edit_tensors(file, change):
+    """Rewrites a safetensors file with what `change` makes of its tensors."""
+    tensors = change(load_file(file))
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def copy(source, target, without=(), **changes):
+    """A private copy of a folder, whose config.json lacks the keys `without` and has `changes`."""
+    shutil.copytree(source, target)
+    config = json.loads((target / "config.json").read_text())
+    config = {key: value for key, value in config.items() if key not in without} | changes
+    (target / "config.json").write_text(json.dumps(config))
+    return target
+
+
+def with_byte_tokens(target):
+    """A private Llama whose tokenizer has a token for each byte, and no other."""
+    copy(folder("llama", vocab_size=256), target)
+    byte_tokenizer().save(str(target / "tokenizer.json"))
+    return target
+
+
+def load(path):
+    """The reference: transformers' plainest code, in f32."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def rows(lengths, seed=0, vocabulary=VOCABULARY):
+    """Rows of random `input_ids`."""
+    generator = torch.Generator().manual_seed(seed)
+    return [
+        {"input_ids": torch.randint(vocabulary, (length,), generator=generator).tolist()}
+        for length in lengths
+    ]
+
+
+def write_rows(path, some_rows):
+    path.write_text(json_lines(some_rows))
+    return path
