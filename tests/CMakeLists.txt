@@ -1,6 +1,12 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 string(REGEX MATCH "-fsanitize" SANITIZED "${CMAKE_C_FLAGS}")
 
+# add_check(NAME COMMAND...): the time limit ends a hang, and is far above a busy machine's needs.
+function(add_check name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77)
+endfunction()
+
 # Tests reach the internal functions that the shared library hides.
 add_library(internals STATIC)
 target_link_libraries(internals PUBLIC objects)
@@ -17,7 +23,7 @@ foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE unit_support)
-  add_test(NAME ${name} COMMAND ${name})
+  add_check(${name} ${name})
 endforeach()
 # Freed blocks in the threads' caches count as used, and would look like a slow leak.
 set_tests_properties(test_switch PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.malloc.tcache_count=0)
@@ -38,7 +44,7 @@ if(NOT SANITIZED)
     get_target_property(source test_${name} SOURCES)
     add_executable(races_${name} ${source})
     target_link_libraries(races_${name} PRIVATE threaded)
-    add_test(NAME races_${name} COMMAND races_${name})
+    add_check(races_${name} races_${name})
     # As ThreadSanitizer says on aarch64 with 16 KiB pages.
     set_tests_properties(races_${name} PROPERTIES SKIP_REGULAR_EXPRESSION "unsupported VMA range")
   endforeach()

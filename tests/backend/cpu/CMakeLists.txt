@@ -6,21 +6,20 @@ target_link_libraries(op_checks PUBLIC internals)
 
 add_executable(check_ops $<TARGET_OBJECTS:op_checks>)
 target_link_libraries(check_ops PRIVATE internals)
-add_test(NAME ops_portable COMMAND check_ops portable)
+add_check(ops_portable check_ops portable)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
-  add_test(NAME ops_neon COMMAND check_ops neon)
+  add_check(ops_neon check_ops neon)
   return()
 endif()
-add_test(NAME ops_avx2 COMMAND check_ops avx2)
-add_test(NAME ops_avx512 COMMAND check_ops avx512)
-set_tests_properties(ops_avx2 ops_avx512 PROPERTIES SKIP_RETURN_CODE 77)
+add_check(ops_avx2 check_ops avx2)
+add_check(ops_avx512 check_ops avx512)
 
 # Its cpu_level_avx512 keeps the linker from taking the real one.
 add_executable(check_ops_emulated $<TARGET_OBJECTS:op_checks> emulated_avx512.c)
 target_compile_options(check_ops_emulated PRIVATE -O1 -g1 -Wno-psabi)
 target_link_libraries(check_ops_emulated PRIVATE internals)
-add_test(NAME ops_avx512_emulated COMMAND check_ops_emulated avx512)
+add_check(ops_avx512_emulated check_ops_emulated avx512)
 
 if(SANITIZED) # the cross build would be the same as the release preset's
   return()
@@ -42,9 +41,7 @@ if(AARCH64_CC AND AARCH64_QEMU)
             -o check_ops_aarch64
     DEPENDS ${cross_sources} ${headers})
   add_custom_target(cross_check_ops ALL DEPENDS check_ops_aarch64)
-  add_test(NAME ops_neon_emulated COMMAND ${AARCH64_QEMU} check_ops_aarch64 neon)
+  add_check(ops_neon_emulated ${AARCH64_QEMU} check_ops_aarch64 neon)
 else()
-  add_test(NAME ops_neon_emulated
-           COMMAND sh -c "echo needs aarch64-linux-gnu-gcc and qemu-aarch64; exit 77")
+  add_check(ops_neon_emulated sh -c "echo needs aarch64-linux-gnu-gcc and qemu-aarch64 && exit 77")
 endif()
-set_tests_properties(ops_neon_emulated PROPERTIES SKIP_RETURN_CODE 77)

@@ -6,8 +6,7 @@ set_target_properties(check_gpu_ops PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJEC
 
 add_custom_target(doubles) # those that this machine can build
 if(NOT TARGET cuda_module)
-  add_test(NAME ops_cuda_double COMMAND sh -c "echo needs the CUDA toolkit; exit 77")
-  set_tests_properties(ops_cuda_double PROPERTIES SKIP_RETURN_CODE 77)
+  add_check(ops_cuda_double sh -c "echo needs the CUDA toolkit && exit 77")
   return()
 endif()
 
@@ -27,6 +26,6 @@ set_target_properties(cuda_double PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRES
 target_link_options(cuda_double PRIVATE LINKER:-Bsymbolic)
 add_dependencies(doubles cuda_double)
 
-add_test(NAME ops_cuda_double COMMAND check_gpu_ops)
+add_check(ops_cuda_double check_gpu_ops)
 set_tests_properties(ops_cuda_double PROPERTIES ENVIRONMENT
                      "OVERSPILL_CUDA_MODULE=$<TARGET_FILE:cuda_double>;CUDA_DOUBLE_CARDS=2")
