@@ -46,3 +46,24 @@ static inline uint16_t f16_from_float(float value) {
     magnitude += 0xfff + (magnitude >> 13 & 1) - (112u << 23);
     return (uint16_t)(sign | magnitude >> 13);
 }
+
+// One number of a compute type, at any alignment. Whole matrices go through a back end's convert.
+static inline float number_load(const void *from, dtype type) {
+    float value;
+    uint16_t half;
+    if (type == DTYPE_F32) {
+        memcpy(&value, from, sizeof value);
+        return value;
+    }
+    memcpy(&half, from, sizeof half);
+    return type == DTYPE_BF16 ? bf16_to_float(half) : f16_to_float(half);
+}
+
+static inline void number_store(void *to, dtype type, float value) {
+    if (type == DTYPE_F32) {
+        memcpy(to, &value, sizeof value);
+        return;
+    }
+    uint16_t half = type == DTYPE_BF16 ? bf16_from_float(value) : f16_from_float(value);
+    memcpy(to, &half, sizeof half);
+}

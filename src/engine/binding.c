@@ -60,9 +60,8 @@ bool engine_bind(osp_engine *self, weight_files from, const char *name, paramete
                  osp_error *error) {
     const stored_tensor *found = take(from.index, name, &target->shape, error);
     if (found)
-        target->source =
-            tensor_in_file(file_of(self, from, found), found->offset, (dtype)found->form.type,
-                           target->shape.rows, target->shape.columns);
+        target->source = tensor_in_file(file_of(self, from, found), found->offset, found->form.type,
+                                        target->shape.rows, target->shape.columns);
     return found;
 }
 

@@ -35,9 +35,8 @@ static bool list_tensors(export_job *self, bool adapter, osp_error *error) {
     for (int64_t i = 0; i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
         const exported_tensor *each = &BUFFER_ITEMS(&self->tensors, exported_tensor)[i];
         const parameter_shape *shape = &each->source->shape;
-        tensor_form form = {adapter ? each->name.text : shape->name,
-                            (stored_type)self->request.type, shape->vector ? 1 : 2, shape->rows,
-                            shape->columns};
+        tensor_form form = {adapter ? each->name.text : shape->name, self->request.type,
+                            shape->vector ? 1 : 2, shape->rows, shape->columns};
         buffer_append(&self->forms, &form, sizeof form);
         self->bytes += tensor_bytes(&form);
     }
@@ -149,13 +148,9 @@ static bool append_merged(void *context, int64_t first_row, matrix rows, osp_err
                          self->left[(first_row + i) * self->rank + k], rows.columns);
         for (int64_t j = 0; j < rows.columns; j++)
             self->sums[j] = ((float *)matrix_row(rows, i))[j] + self->scale * self->sums[j];
-        for (int64_t j = 0; j < rows.columns; j++) {
-            uint16_t half = self->type == DTYPE_BF16 ? bf16_from_float(self->sums[j])
-                                                     : f16_from_float(self->sums[j]);
-            memcpy(matrix_columns(matrix_rows(out, i, 1), j, 1).data,
-                   self->type == DTYPE_F32 ? (void *)&self->sums[j] : &half,
-                   (size_t)dtype_bytes(self->type));
-        }
+        for (int64_t j = 0; j < rows.columns; j++)
+            number_store(matrix_columns(matrix_rows(out, i, 1), j, 1).data, self->type,
+                         self->sums[j]);
     }
     return append_rows(self->output, first_row, out, error);
 }

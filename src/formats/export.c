@@ -135,10 +135,8 @@ static bool keep_text_model(json_object **config, osp_error *error) {
 }
 
 static bool stage_model_config(exporter *self, osp_error *error) {
-    static const char *const type_names[] = {
-        [DTYPE_F32] = "float32", [DTYPE_BF16] = "bfloat16", [DTYPE_F16] = "float16"};
     const export_request *request = &self->request;
-    const char *type = type_names[request->type];
+    const char *type = dtypes[request->type].in_files[NAMED_IN_CONFIG];
     const buffer *text = &request->sources->config;
     json_object *config = NULL;
     // transformers 5 reads "dtype", and earlier versions and other tools "torch_dtype".

@@ -48,6 +48,7 @@ enum opcode {
 
 enum function { ORDERED_DICT, TENSOR, TENSOR_WITH_DTYPE, PARAMETER };
 
+// What a pickle may name, beside the types of base/dtype.c.
 static const struct {
     const char *name;
     pickle_kind kind;
@@ -59,22 +60,7 @@ static const struct {
     {"torch._utils._rebuild_tensor_v3", PICKLE_FUNCTION, TENSOR_WITH_DTYPE},
     {"torch._utils._rebuild_parameter", PICKLE_FUNCTION, PARAMETER},
     {"torch._utils._rebuild_parameter_with_state", PICKLE_FUNCTION, PARAMETER},
-    {"torch.FloatStorage", PICKLE_TYPE, STORED_F32},
-    {"torch.BFloat16Storage", PICKLE_TYPE, STORED_BF16},
-    {"torch.HalfStorage", PICKLE_TYPE, STORED_F16},
-    {"torch.DoubleStorage", PICKLE_TYPE, STORED_F64},
-    {"torch.CharStorage", PICKLE_TYPE, STORED_I8},
-    {"torch.ByteStorage", PICKLE_TYPE, STORED_U8},
-    {"torch.ShortStorage", PICKLE_TYPE, STORED_I16},
-    {"torch.IntStorage", PICKLE_TYPE, STORED_I32},
-    {"torch.LongStorage", PICKLE_TYPE, STORED_I64},
-    {"torch.BoolStorage", PICKLE_TYPE, STORED_BOOL},
-    {"torch.storage.UntypedStorage", PICKLE_TYPE, STORED_U8},
-    {"torch.uint16", PICKLE_TYPE, STORED_U16},
-    {"torch.uint32", PICKLE_TYPE, STORED_U32},
-    {"torch.uint64", PICKLE_TYPE, STORED_U64},
-    {"torch.float8_e4m3fn", PICKLE_TYPE, STORED_F8_E4M3},
-    {"torch.float8_e5m2", PICKLE_TYPE, STORED_F8_E5M2},
+    {"torch.storage.UntypedStorage", PICKLE_TYPE, DTYPE_U8},
 };
 
 // The first fault is kept and ends the run. Until then the steps go on with the value 0, so that
@@ -243,6 +229,9 @@ static int look_up(unpickler *self, int module, int attribute) {
     for (int i = 0; i < COUNT_OF(allowed); i++)
         if (!strcmp(name, allowed[i].name))
             return make(self, allowed[i].kind, allowed[i].number);
+    dtype type = dtype_named(NAMED_IN_PICKLE, name);
+    if (type != DTYPE_UNKNOWN)
+        return make(self, PICKLE_TYPE, type);
     snprintf(cause, sizeof cause,
              "asks to run %s; Overspill reads plain state dicts, and never runs pickled code",
              name);
@@ -264,12 +253,12 @@ static int64_t next_size(unpickler *self, int *link) {
 // ("storage", type, key, device, elements), and in the legacy format a view that is always None.
 static void read_storage(unpickler *self, int link, pickle_tensor *result) {
     next_of_kind(self, &link, PICKLE_STRING);
-    result->storage_type = (stored_type)next_of_kind(self, &link, PICKLE_TYPE).number;
+    result->storage_type = (dtype)next_of_kind(self, &link, PICKLE_TYPE).number;
     pickle_value key = next_of_kind(self, &link, PICKLE_STRING);
     expect(self, key.count <= KEY_LIMIT_BYTES);
     result->storage_key = key.number;
     pickle_next(self->store, &link);
-    result->storage_bytes = next_size(self, &link) * stored_type_bytes(result->storage_type);
+    result->storage_bytes = dtype_row_bytes(result->storage_type, next_size(self, &link));
     expect(self, pickle_at(self->store, pickle_next(self->store, &link))->kind == PICKLE_OTHER);
 }
 
@@ -297,13 +286,12 @@ static int make_tensor(unpickler *self, int link, bool with_dtype) {
     int strides = next_of_kind(self, &link, PICKLE_SEQUENCE).first;
     pickle_next(self->store, &link);
     pickle_next(self->store, &link);
-    stored_type type = with_dtype ? (stored_type)next_of_kind(self, &link, PICKLE_TYPE).number
-                                  : result.storage_type;
+    dtype type =
+        with_dtype ? (dtype)next_of_kind(self, &link, PICKLE_TYPE).number : result.storage_type;
     // What may follow are flags such as "negated", which change the values.
     expect(self, !pickle_at(self->store, pickle_next(self->store, &link))->count);
     stored_tensor *tensor = &result.tensor;
-    *tensor =
-        (stored_tensor){.form = SCALAR_FORM(type), .offset = offset * stored_type_bytes(type)};
+    *tensor = (stored_tensor){.form = SCALAR_FORM(type), .offset = dtype_row_bytes(type, offset)};
     read_layout(self, sizes, strides, tensor);
     int64_t bytes = tensor_bytes(&tensor->form);
     expect(self, tensor->strided || !bytes || tensor->offset + bytes <= result.storage_bytes);

@@ -10,7 +10,7 @@ typedef enum {
     PICKLE_STRING,
     PICKLE_SEQUENCE, // a tuple or a list
     PICKLE_DICT,     // keys and values take turns among its items
-    PICKLE_TYPE,     // a storage class or a dtype; `number` is its stored_type
+    PICKLE_TYPE,     // torch's storage class or dtype; `number` is our dtype
     PICKLE_FUNCTION,
     PICKLE_TENSOR, // `number` is its index among the tensors
 } pickle_kind;
@@ -30,7 +30,7 @@ typedef struct {
 typedef struct {
     stored_tensor tensor; // its offset counts from the start of the storage
     int64_t storage_key;  // where it starts in `text`
-    stored_type storage_type;
+    dtype storage_type;
     int64_t storage_bytes;
 } pickle_tensor;
 

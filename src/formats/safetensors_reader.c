@@ -28,13 +28,13 @@ static bool parse_entry(json_object *entry, stored_tensor *tensor) {
     json_object *range = member(entry, "data_offsets", json_type_array);
     if (!type || !shape || !range)
         return false;
-    tensor->form = SCALAR_FORM(stored_type_named(json_object_get_string(type)));
+    tensor->form = SCALAR_FORM(dtype_named(NAMED_IN_SAFETENSORS, json_object_get_string(type)));
     for (size_t i = 0; i < json_object_array_length(shape); i++)
         if (!tensor_add_dimension(&tensor->form, size_at(shape, i)))
             return false;
     tensor->offset = size_at(range, 0);
     return tensor->offset >= 0 &&
-           (tensor->form.type == STORED_OTHER ||
+           (tensor->form.type == DTYPE_UNKNOWN ||
             size_at(range, 1) - tensor->offset == tensor_bytes(&tensor->form));
 }
 

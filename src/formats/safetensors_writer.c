@@ -54,7 +54,8 @@ static int64_t format_header(const tensor_form *tensors, int tensor_count, buffe
         assert(form->dimensions == 2 || (form->dimensions == 1 && form->rows == 1));
         buffer_append_text(header, "},");
         append_quoted(header, form->name);
-        buffer_format(header, ":{\"dtype\":\"%s\",\"shape\":[", stored_type_name(form->type));
+        buffer_format(header, ":{\"dtype\":\"%s\",\"shape\":[",
+                      dtypes[form->type].in_files[NAMED_IN_SAFETENSORS]);
         if (form->dimensions == 2)
             buffer_format(header, "%" PRId64 ",", form->rows);
         buffer_format(header, "%" PRId64 "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]",

@@ -3,33 +3,9 @@
 
 #include "base/number.h"
 
-// The first three are the dtypes, and convert by a cast.
-typedef enum {
-    STORED_F32 = DTYPE_F32,
-    STORED_BF16 = DTYPE_BF16,
-    STORED_F16 = DTYPE_F16,
-    STORED_F64,
-    STORED_I8,
-    STORED_U8,
-    STORED_I16,
-    STORED_U16,
-    STORED_I32,
-    STORED_U32,
-    STORED_I64,
-    STORED_U64,
-    STORED_BOOL,
-    STORED_F8_E4M3,
-    STORED_F8_E5M2,
-    STORED_OTHER, // of unknown size
-} stored_type;
-
-const char *stored_type_name(stored_type type); // as safetensors spells it
-stored_type stored_type_named(const char *name);
-int64_t stored_type_bytes(stored_type type); // 0 for STORED_OTHER
-
 typedef struct {
     const char *name;
-    stored_type type;
+    dtype type;
     int dimensions;
     int64_t rows, columns; // columns is the last dimension, and rows the product of the others
 } tensor_form;
@@ -39,7 +15,8 @@ bool tensor_add_dimension(tensor_form *form, int64_t size);
 #define SCALAR_FORM(stored) ((tensor_form){.type = (stored), .rows = 1, .columns = 1})
 
 static inline int64_t tensor_bytes(const tensor_form *form) {
-    return form->rows * form->columns * stored_type_bytes(form->type);
+    // With no rows, a file may claim so many columns that a row's size overflows.
+    return form->rows ? form->rows * dtype_row_bytes(form->type, form->columns) : 0;
 }
 
 typedef struct {

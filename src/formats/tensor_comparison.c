@@ -7,11 +7,8 @@ enum { PIECE_ELEMENTS = 2048 };
 
 typedef struct {
     io_reader *reader;
-    stored_type type;
-    union {
-        float floats[PIECE_ELEMENTS];
-        uint16_t halves[PIECE_ELEMENTS];
-    } piece;
+    dtype type;
+    char piece[PIECE_ELEMENTS * sizeof(float)];
 } side;
 
 static bool open_side(side *self, io_queue *queue, open_tensor from, int64_t memory_bytes,
@@ -22,18 +19,16 @@ static bool open_side(side *self, io_queue *queue, open_tensor from, int64_t mem
 }
 
 static bool read_piece(side *self, int64_t count, osp_error *error) {
-    return io_reader_read(self->reader, &self->piece, count * stored_type_bytes(self->type), error);
+    return io_reader_read(self->reader, self->piece, count * dtype_bytes(self->type), error);
 }
 
 static float value_at(const side *self, int64_t i) {
-    return self->type == STORED_F32    ? self->piece.floats[i]
-           : self->type == STORED_BF16 ? bf16_to_float(self->piece.halves[i])
-                                       : f16_to_float(self->piece.halves[i]);
+    return number_load(self->piece + i * dtype_bytes(self->type), self->type);
 }
 
 static bool pieces_are_equal(const side *one, const side *other, int64_t count) {
     if (one->type == other->type &&
-        !memcmp(&one->piece, &other->piece, (size_t)(count * stored_type_bytes(one->type))))
+        !memcmp(one->piece, other->piece, (size_t)(count * dtype_bytes(one->type))))
         return true;
     for (int64_t i = 0; i < count; i++)
         if (value_at(one, i) != value_at(other, i))

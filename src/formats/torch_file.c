@@ -7,7 +7,7 @@
 
 typedef struct {
     const char *key;
-    stored_type type;
+    dtype type;
     int64_t bytes;
     int64_t offset; // in the file; 0 until found
 } storage;
@@ -119,7 +119,7 @@ static bool read_legacy(torch_file *self) {
         if (!weight_file_read(self->file, offset, count, sizeof count, self->error))
             return false;
         if (!found ||
-            little_endian(count, 8) != (uint64_t)(found->bytes / stored_type_bytes(found->type)))
+            little_endian(count, 8) != (uint64_t)(found->bytes / dtype_row_bytes(found->type, 1)))
             return refuse(self, OSP_ERROR_INPUT,
                           "is damaged: its storages are not as it lists them");
         found->offset = offset + 8;

@@ -218,14 +218,15 @@ static shape_text shape_format(const tensor_form *form) {
     return shape;
 }
 
-// A wanted type of STORED_OTHER stands for any dtype.
+// A wanted type of DTYPE_UNKNOWN stands for any compute type.
 static bool check_form(const stored_tensor *tensor, const tensor_form *wanted, osp_error *error) {
     const tensor_form *form = &tensor->form;
-    if (wanted->type == STORED_OTHER ? form->type > STORED_F16 : form->type != wanted->type)
+    if (wanted->type == DTYPE_UNKNOWN ? !dtype_is_compute_type(form->type)
+                                      : form->type != wanted->type)
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s is stored as %s, not as %s", form->name,
-                    stored_type_name(form->type),
-                    wanted->type == STORED_OTHER ? "F32, BF16 or F16"
-                                                 : stored_type_name(wanted->type));
+                    dtype_stored_name(form->type),
+                    wanted->type == DTYPE_UNKNOWN ? "F32, BF16 or F16"
+                                                  : dtype_stored_name(wanted->type));
     if (form->dimensions != wanted->dimensions || form->rows != wanted->rows ||
         form->columns != wanted->columns)
         return FAIL(error, OSP_ERROR_INPUT, "the shape of %s is %s, but the model needs %s",
@@ -258,7 +259,7 @@ const stored_tensor *weights_find_form(const weights *index, const tensor_form *
 
 const stored_tensor *weights_find(const weights *index, const char *name, int64_t rows,
                                   int64_t columns, bool vector, osp_error *error) {
-    tensor_form form = {name, STORED_OTHER, vector ? 1 : 2, rows, columns};
+    tensor_form form = {name, DTYPE_UNKNOWN, vector ? 1 : 2, rows, columns};
     return weights_find_form(index, &form, error);
 }
 

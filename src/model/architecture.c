@@ -109,11 +109,8 @@ static const family *find_family(const fields *config, const char *model_type) {
 }
 
 static dtype read_type(const fields *config, dtype fallback) {
-    const char *name = fields_text(config, "dtype|torch_dtype", "");
-    return strcmp(name, "bfloat16") == 0  ? DTYPE_BF16
-           : strcmp(name, "float16") == 0 ? DTYPE_F16
-           : strcmp(name, "float32") == 0 ? DTYPE_F32
-                                          : fallback;
+    dtype type = dtype_named(NAMED_IN_CONFIG, fields_text(config, "dtype|torch_dtype", ""));
+    return dtype_is_compute_type(type) ? type : fallback;
 }
 
 bool architecture_read(architecture *self, json_object *config, osp_error *error) {

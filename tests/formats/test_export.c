@@ -12,9 +12,9 @@
 
 enum { DATA_BYTES = 20000 + 14 + 30000 };
 static const tensor_form tensors[] = {
-    {"first", STORED_F32, 2, 50, 100},
-    {"a \"quoted\" name", STORED_I16, 1, 1, 7},
-    {"last", STORED_BF16, 2, 150, 100},
+    {"first", DTYPE_F32, 2, 50, 100},
+    {"a \"quoted\" name", DTYPE_I16, 1, 1, 7},
+    {"last", DTYPE_BF16, 2, 150, 100},
 };
 static char data[DATA_BYTES];
 

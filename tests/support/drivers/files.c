@@ -29,7 +29,7 @@ static weights *open_model(const char *path, osp_error *error) {
 static bool print(const weights *index, const stored_tensor *tensor) {
     if (tensor)
         printf("%s\t%s\t%d\t%" PRId64 "\t%" PRId64 "\t%s\t%" PRId64 "\t%d\n", tensor->form.name,
-               stored_type_name(tensor->form.type), tensor->form.dimensions, tensor->form.rows,
+               dtype_stored_name(tensor->form.type), tensor->form.dimensions, tensor->form.rows,
                tensor->form.columns, weights_file_path(index, tensor->file), tensor->offset,
                tensor->strided);
     return tensor;
