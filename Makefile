@@ -64,8 +64,8 @@ bench:
 	scripts/packages.sh install build test bench
 	scripts/venv.sh "$(VENV)"
 	cmake --preset release
-	cmake --build --preset release --target overspill bench_disk bench_memory bench_ops
-	$(VENV)/bin/python bench/compare.py $(BENCH)
+	cmake --build --preset release --target overspill modules library bench_disk bench_memory bench_ops
+	$(VENV)/bin/python bench/compare.py --install $(BENCH)
 
 fuzz: all test-tools
 	scripts/packages.sh install fuzz

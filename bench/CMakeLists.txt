@@ -1,4 +1,4 @@
-file(GLOB programs CONFIGURE_DEPENDS *.c)
+file(GLOB programs CONFIGURE_DEPENDS support/*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(bench_${name} ${source})

@@ -1,19 +1,24 @@
 """The CUDA back end on a real GPU: every op, small jobs against the CPU, budgets, and speed."""
 
+import argparse
 import concurrent.futures
 import contextlib
 import json
 import os
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
-import gpu_peers as peers
-import harness
-import shapes
 import torch
-from harness import BUILD, MIB, ROW_TOKENS, Bench
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from bench.peers import gpu as peers
+from bench.support import shapes
+from bench.support.harness import BUILD, ROW_TOKENS, Bench, Failed, Skipped
+from bench.support.machine import MIB, ample_memory
 
 START, LAST_START_SECONDS = time.monotonic(), 480
 CUDA = {"device": "cuda"}
@@ -21,13 +26,22 @@ CUDA = {"device": "cuda"}
 F16 = {"dtype": "f16", "deepspeed": json.dumps({"fp16": {"enabled": True, "loss_scale": 256}})}
 DECODED_TOKENS = 25
 
-bench = Bench(__doc__, shape="3B", decoded="13B", tokens=16384, probe=1 << 30, small="tiny")
-small = shapes.write_model(bench.folder / "small", shapes.SHAPES[bench.flags.small])
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument(
+    "--small", choices=shapes.SHAPES, default="tiny", help="checked against the CPU"
+)
+parser.add_argument("--shape", choices=shapes.SHAPES, default="3B", help="the model to train")
+parser.add_argument("--decoded", choices=shapes.SHAPES, default="13B", help="the model to decode")
+parser.add_argument("--tokens", type=int, default=16384, help="of a training step")
+parser.add_argument("--probe", type=int, default=1 << 30, help="bytes that time the bus and RAM")
+parser.add_argument("--scratch", default=BUILD, help="a folder for the models")
+options = parser.parse_args()
+
+scratch = tempfile.TemporaryDirectory(prefix="bench-", dir=options.scratch)
+bench = Bench(Path(scratch.name), repeats=1)
+bench.checks_budgets = False  # within_budgets does, where the card's memory is not the host's
+small = shapes.write_model(bench.folder / "small", shapes.SHAPES[options.small]).path
 table = []
-
-
-class Skipped(Exception):
-    pass
 
 
 def note(name, result, verdict=""):
@@ -50,7 +64,7 @@ def attempt(name, check, *arguments):
         check(name, *arguments)
     except (Skipped, ImportError, torch.OutOfMemoryError) as cause:
         note(name, str(cause).split(". ")[0], "skipped")
-    except SystemExit as failure:  # of a program that was run
+    except Failed as failure:
         print(failure, file=sys.stderr)
         note(name, str(failure).strip().splitlines()[-1][:80], "FAILED")
 
@@ -67,7 +81,7 @@ def require_a_card():
     """Or every check would fail, each for the same reason."""
     try:
         generate(**CUDA, dry_run="true")
-    except SystemExit as failure:
+    except Failed as failure:
         sys.exit(str(failure).strip().splitlines()[-1])
 
 
@@ -126,7 +140,7 @@ def check_job(name, job, tolerance, flags):
 
 @contextlib.contextmanager
 def large_model(shape, ram_bytes, disk_bytes):
-    if harness.ample_memory() < ram_bytes or shutil.disk_usage(bench.folder).free < disk_bytes:
+    if ample_memory() < ram_bytes or bench.free_disk_bytes() < disk_bytes:
         raise Skipped(f"needs {ram_bytes / 1e9:.0f} GB of RAM and {disk_bytes / 1e9:.0f} of disk")
     try:
         yield shapes.write_model(bench.folder / "model", shape)
@@ -135,38 +149,39 @@ def large_model(shape, ram_bytes, disk_bytes):
 
 
 def compare_with_accelerate(name, folder, ours):
-    theirs = peers.accelerate_token_seconds(folder, 4096 * MIB, harness.ample_memory())
+    theirs = peers.accelerate_token_seconds(folder, 4096 * MIB, ample_memory())
     aim(f"{name} ({theirs:.2f} s)", theirs / ours, 2)
 
 
 def check_decoding(name):
-    shape = shapes.SHAPES[bench.flags.decoded]
+    shape = shapes.SHAPES[options.decoded]
     flags = CUDA | {"gpu_memory": "4GiB", "input": bench.rows(1, 4, 1000), "draft": "none"}
-    flags["memory"] = harness.ample_memory()
-    with large_model(shape, 2.3 * shape.parameters, 2.1 * shape.parameters) as folder:
-        words = ("generate", folder, "--ignore-eos")
+    flags["memory"] = ample_memory()
+    with large_model(shape, 2.3 * shape.parameters, 2.1 * shape.parameters) as model:
+        words = ("generate", model.path, "--ignore-eos")
         run = within_budgets(name, bench.overspill, *words, max_new_tokens=DECODED_TOKENS, **flags)
         seconds = run["decode_seconds"] / run["decode_passes"]  # after the one that loads
         kept = run["gpu_state"]["weights"]["resident_bytes"]
         sent = max(run["gpu_uploaded_bytes"] - kept, 0) / DECODED_TOKENS
-        rate = peers.bus_rate(bench.flags.probe)
+        rate = peers.bus_rate(options.probe)
         note(name, f"{seconds:.3f} s and {sent / 1e9:.2f} GB a token; bus {rate / 1e9:.1f} GB/s")
         aim(f"{name}: share of the bus", sent / seconds / rate, 0.9)
-        attempt(f"{name}: times accelerate", compare_with_accelerate, folder, seconds)
+        attempt(f"{name}: times accelerate", compare_with_accelerate, model.path, seconds)
 
 
 def compare_with_pytorch(name, ours):
-    rows = -(-bench.flags.tokens // ROW_TOKENS)
-    theirs = peers.resident_step_seconds(bench.shape, rows, bench.flags.tokens // rows)
+    rows = -(-options.tokens // ROW_TOKENS)
+    theirs = peers.resident_step_seconds(shapes.SHAPES[options.shape], rows, options.tokens // rows)
     note(name, f"{theirs:.2f} s a step; we take {ours / theirs:.2f} times that")
 
 
 def check_training(name):
-    count, tokens, probe = bench.shape.parameters, bench.flags.tokens, bench.flags.probe
-    flags = CUDA | {"gpu_memory": "8GiB", "memory": harness.ample_memory()}
+    shape = shapes.SHAPES[options.shape]
+    count, tokens, probe = shape.parameters, options.tokens, options.probe
+    flags = CUDA | {"gpu_memory": "8GiB", "memory": ample_memory()}
     flags |= F16 if peers.IS_TURING else {}
-    with large_model(bench.shape, 17 * count, 5 * count) as bench.model:
-        run = within_budgets(name, bench.train_steps, tokens, 5, **flags)
+    with large_model(shape, 17 * count, 5 * count) as model:
+        run = within_budgets(name, bench.train_step, model, tokens, 5, **flags)
     # A weight goes up twice. An update reads 14 bytes and writes 12, and the copies touch 6.
     bounds = {
         "GPU": 6 * count * tokens / peers.product_rate(round((probe / 16) ** 0.5)),
@@ -174,9 +189,9 @@ def check_training(name):
         "RAM": 32 * count / peers.memory_rate(probe),
     }
     shown = ", ".join(f"{part} {seconds:.2f}" for part, seconds in bounds.items())
-    note(name, f"{run['step_seconds']:.2f} s a step; bounds: {shown}")
-    aim(f"{name}: share of the bound", max(bounds.values()) / run["step_seconds"], 0.8)
-    attempt(f"{name}: PyTorch, all resident", compare_with_pytorch, run["step_seconds"])
+    note(name, f"{run['seconds']:.2f} s a step; bounds: {shown}")
+    aim(f"{name}: share of the bound", max(bounds.values()) / run["seconds"], 0.8)
+    attempt(f"{name}: PyTorch, all resident", compare_with_pytorch, run["seconds"])
 
 
 find_libraries()
@@ -188,8 +203,8 @@ attempt("train f32", check_job, train, 1e-3, {"dtype": "f32"})
 attempt("train bf16", check_job, train, 0.03, {"dtype": "bf16"})
 attempt("train f16", check_job, train, 0.03, F16)
 attempt("LoRA bf16", check_job, train, 0.03, {"dtype": "bf16", "lora_rank": 8})
-attempt(f"decode {bench.flags.decoded}", check_decoding)
-attempt(f"train {bench.flags.shape}", check_training)
+attempt(f"decode {options.decoded}", check_decoding)
+attempt(f"train {options.shape}", check_training)
 
 print(f"\nOn {torch.cuda.get_device_name() if peers.DEVICE == 'cuda' else 'no GPU'}:")
 widths = [max(len(row[column]) for row in table) for column in (0, 1)]

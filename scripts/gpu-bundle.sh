@@ -14,8 +14,8 @@ done
 cp /usr/bin/time "$bundle/bin/"
 ldd "$build/overspill" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|pthread|rt|resolv)\.so/ { print $3 }' |
     xargs cp -t "$bundle/libraries"
-for script in gpu_check gpu_peers harness shapes; do
-    cp "$(dirname "$0")/../bench/$script.py" "$bundle/"
+for module in __init__ gpu_check peers/gpu support/harness support/machine support/shapes; do
+    install -D -m 644 "$(dirname "$0")/../bench/$module.py" "$bundle/bench/$module.py"
 done
 
 cat >"$bundle/run" <<'END'
@@ -26,7 +26,7 @@ if ! "$python" -c 'import importlib.util as u; exit(not all(map(u.find_spec, ["n
     echo "gpu-check needs PyTorch and NumPy; set PYTHON to an interpreter that has them" >&2
     exit 1
 fi
-OVERSPILL_BUILD=$here/bin PATH=$here/bin:$PATH exec "$python" "$here/gpu_check.py" "$@"
+OVERSPILL_BUILD=$here/bin PATH=$here/bin:$PATH exec "$python" "$here/bench/gpu_check.py" "$@"
 END
 chmod +x "$bundle/run"
 tar -czf "$bundle.tar.gz" -C "$build" gpu-check

@@ -1,6 +1,6 @@
 """An input past each limit of docs/limits.md, and inputs that are made to be slow.
 
-test_limits.py checks the refusals and their memory; bench/refusals.py times them.
+test_limits.py checks the refusals and their memory; bench/jobs/refusals.py times them.
 """
 
 import dataclasses

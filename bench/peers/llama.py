@@ -1,20 +1,21 @@
-"""llama.cpp's side of the comparison, through its C API. See peers.py for how it is called."""
+"""llama.cpp's side of the comparison, through its C API."""
 
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import gguf
 import llama_cpp as llama
 import numpy as np
-import peers
-import shapes
-from harness import THREADS
+
+from bench.support import shapes
+from bench.support.machine import THREADS
 
 
-def write_gguf(path, shape):
+def write_gguf(path: str, fields: list[Any]) -> None:
     """The values that shapes.write_model writes, laid out as llama.cpp's converter does."""
-    shape = shapes.Shape(*shape)
+    shape = shapes.Shape(*fields)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(shape.num_hidden_layers)
     writer.add_context_length(shapes.CONTEXT)
@@ -53,7 +54,7 @@ def write_gguf(path, shape):
 class Session:
     """A context of `rows` sequences, which all grow alike."""
 
-    def __init__(self, model, rows, length, flash_attention):
+    def __init__(self, model: Any, rows: int, length: int, flash_attention: int) -> None:
         settings = llama.llama_context_default_params()
         settings.n_ctx, settings.n_seq_max = rows * max(length, 256), rows
         settings.n_threads = settings.n_threads_batch = THREADS
@@ -63,7 +64,7 @@ class Session:
         self.batch = llama.llama_batch_init(rows * length, 0, 1)
         self.length = 0
 
-    def extend(self, ids):
+    def extend(self, ids: np.ndarray) -> np.ndarray:
         """Runs each row of `ids`, and returns a column of the likeliest next tokens."""
         rows, count = ids.shape
         batch = self.batch
@@ -78,7 +79,7 @@ class Session:
         return np.ctypeslib.as_array(logits, (rows, self.vocabulary)).argmax(1, keepdims=True)
 
 
-def pass_seconds(model, rows, length, passes, flash_attention):
+def pass_seconds(model: Any, rows: int, length: int, passes: int, flash_attention: int) -> float:
     session = Session(model, rows, length + passes, flash_attention)
     ids = np.random.default_rng(1).integers(3, session.vocabulary, (rows, length))
     times = [time.perf_counter()]
@@ -89,7 +90,7 @@ def pass_seconds(model, rows, length, passes, flash_attention):
     return statistics.median(np.diff(times))
 
 
-def generate(path, cases, in_memory):
+def generate(path: str, cases: list[tuple[int, int, int]], in_memory: bool) -> list[float]:
     """The seconds of a pass, for each case of rows, their length and passes. In memory, the faster
     of its two attentions."""
     llama.llama_backend_init()
@@ -100,7 +101,3 @@ def generate(path, cases, in_memory):
         min(pass_seconds(model, *case, attention) for attention in attentions[: 1 + in_memory])
         for case in cases
     ]
-
-
-if __name__ == "__main__":
-    peers.serve(globals())

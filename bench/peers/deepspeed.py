@@ -1,22 +1,25 @@
-"""DeepSpeed's side of the comparison, on the CPU. See peers.py for how it is called."""
+"""DeepSpeed's side of the comparison, on the CPU."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import deepspeed
-import peers
 import torch
-from harness import HAS_BF16
-from peer_torch import load, seconds_of, step_ids
+
+from bench.peers import optimizers
+from bench.peers.pytorch import load, seconds_of, step_ids
+from bench.support.machine import HAS_BF16
 
 
-def compile_ops():
+def compile_ops() -> None:
     from deepspeed.ops import op_builder
 
     for name in ["AsyncIOBuilder", "CPUAdamBuilder"]:
         getattr(op_builder, name)().load()
 
 
-def nvme_settings(scratch):
+def nvme_settings(scratch: str) -> dict[str, Any]:
     """Stage 3 with the optimizer on disk. The parameters stay in RAM: that is faster, and smaller
     than five buffers for the largest of them."""
     return {
@@ -30,7 +33,7 @@ def nvme_settings(scratch):
     }
 
 
-def train(folder, tokens, scratch, nvme):
+def train(folder: str, tokens: int, scratch: str, nvme: bool) -> float:
     """The seconds of a step, after a short one. On NVMe, memory allows a row at a time."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # one rank needs none
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
@@ -60,7 +63,7 @@ def train(folder, tokens, scratch, nvme):
         model=model, model_parameters=list(model.parameters()), optimizer=optimizer, config=config
     )
 
-    def step(parts):
+    def step(parts: Sequence[torch.Tensor]) -> None:
         for ids in parts:
             engine.backward(engine(ids, labels=ids, use_cache=False).loss)
             engine.step()
@@ -69,5 +72,7 @@ def train(folder, tokens, scratch, nvme):
     return seconds_of(step, parts)
 
 
-if __name__ == "__main__":
-    peers.serve(globals())
+def adamw_step(shape: str, kind: str, steps: int) -> float:
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    return optimizers.their_step(DeepSpeedCPUAdam, shape, kind, steps)

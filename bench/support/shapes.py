@@ -4,9 +4,13 @@ import json
 import math
 import os
 import struct
-from typing import NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+
+Tensor = tuple[str, tuple[int, ...], list[np.ndarray]]  # its name, sizes and runs of bf16 values
 
 
 class Shape(NamedTuple):
@@ -18,7 +22,7 @@ class Shape(NamedTuple):
     vocab_size: int
     tie_word_embeddings: bool
 
-    def tensors(self):
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         hidden, inner = self.hidden_size, self.intermediate_size
         keys = hidden // self.num_attention_heads * self.num_key_value_heads
         yield "model.embed_tokens.weight", (self.vocab_size, hidden)
@@ -40,14 +44,27 @@ class Shape(NamedTuple):
             yield "lm_head.weight", (self.vocab_size, hidden)
 
     @property
-    def parameters(self):
+    def parameters(self) -> int:
         return sum(math.prod(sizes) for _, sizes in self.tensors())
 
     @property
-    def multiplied(self):
+    def multiplied(self) -> int:
         """The parameters that a token meets: all but those of a table that is only looked up."""
         table = self.vocab_size * self.hidden_size
         return self.parameters - (0 if self.tie_word_embeddings else table)
+
+
+class Model(NamedTuple):
+    path: Path
+    shape: Shape
+
+    @property
+    def weights(self) -> list[Path]:
+        return sorted(self.path.glob("*.safetensors"))
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weights)
 
 
 SHAPES = {
@@ -64,12 +81,17 @@ CONTEXT = 16384
 SHARD_BYTES = 10**10  # as published models have; accelerate maps each file whole
 
 
-def bf16(values):
+def changed(name: str, **changes: Any) -> Shape:
+    return SHAPES[name]._replace(**changes)
+
+
+def bf16(values: np.ndarray) -> np.ndarray:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
 
 
-def safetensors_header(tensors):
-    entries, offset = {"__metadata__": {"format": "pt"}}, 0
+def safetensors_header(tensors: list[Tensor]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
     for name, sizes, _ in tensors:
         end = offset + 2 * math.prod(sizes)
         entries[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": [offset, end]}
@@ -79,16 +101,16 @@ def safetensors_header(tensors):
     return struct.pack("<Q", len(text)) + text
 
 
-def drop_from_page_cache(*paths):
+def drop_from_page_cache(*paths: Path) -> None:
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def tensor_pieces(shape):
-    """Each tensor's name, sizes and runs of bf16 values, the same at every call. Matrices are cut
-    from one pool of random values, since drawing billions takes minutes."""
+def tensor_pieces(shape: Shape) -> Iterator[Tensor]:
+    """The same at every call. Matrices are cut from one pool of random values, since drawing
+    billions takes minutes."""
     random = np.random.default_rng(0)
     pool = bf16(random.normal(0, 0.02, 2 * PIECE))
     for name, sizes in shape.tensors():
@@ -99,9 +121,10 @@ def tensor_pieces(shape):
         yield name, sizes, [pool[random.integers(PIECE) :][: min(left, PIECE)] for left in lefts]
 
 
-def shards(shape):
+def shards(shape: Shape) -> dict[str, list[Tensor]]:
     """The tensors of each weight file, by its name."""
-    groups, size = {}, 0
+    groups: dict[int, list[Tensor]] = {}
+    size = 0
     for name, sizes, pieces in tensor_pieces(shape):
         groups.setdefault(size // SHARD_BYTES + 1, []).append((name, sizes, pieces))
         size += 2 * math.prod(sizes)
@@ -110,7 +133,7 @@ def shards(shape):
     return {f"model-{i:05}-of-{len(groups):05}.safetensors": each for i, each in groups.items()}
 
 
-def write_model(folder, shape):
+def write_model(folder: Path, shape: Shape) -> Model:
     folder.mkdir()
     config = shape._asdict() | {
         "architectures": ["LlamaForCausalLM"],
@@ -126,10 +149,10 @@ def write_model(folder, shape):
         with (folder / name).open("wb") as file:
             file.write(safetensors_header(tensors))
             for _, _, pieces in tensors:
-                file.writelines(pieces)
+                file.writelines(piece.data for piece in pieces)
         drop_from_page_cache(folder / name)
     if len(files) > 1:
         homes = {tensor: name for name, tensors in files.items() for tensor, _, _ in tensors}
         index = {"metadata": {"total_size": 2 * shape.parameters}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    return folder
+    return Model(folder, shape)

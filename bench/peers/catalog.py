@@ -1,0 +1,109 @@
+"""The programs that we compare with: whether each is there, installing it, and running it.
+
+A peer's side of a job is a function in a module beside this one, and runs in a process of its own.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.support.harness import ROOT, Bench, Run, Skipped
+from bench.support.machine import CPU_INFO, THREADS
+
+PINS = Path(__file__).with_name("requirements.txt").read_text()
+LIMIT_SECONDS = 900
+
+# Both llama.cpp and DeepSpeed's ops are compiled for this very processor.
+CPU_FLAGS = next(line for line in CPU_INFO.splitlines() if line.startswith(("flags", "Features")))
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "overspill-bench")
+BUILT = CACHE / hashlib.sha256((CPU_FLAGS + PINS).encode()).hexdigest()[:12]
+PACKAGES, LLAMA_LIBRARIES = BUILT / "packages", BUILT / "llama/bin"
+ENVIRONMENT = (
+    f"PYTHONPATH={ROOT}:{PACKAGES}",
+    f"LLAMA_CPP_LIB_PATH={LLAMA_LIBRARIES}",
+    f"LD_LIBRARY_PATH={LLAMA_LIBRARIES}",
+    f"PATH={Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
+    f"OMP_NUM_THREADS={THREADS}",
+    "DS_ACCELERATOR=cpu",
+    f"TORCH_EXTENSIONS_DIR={BUILT / 'torch_extensions'}",
+    "HF_HUB_OFFLINE=1",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Peer:
+    name: str
+    module: str
+    package: str = ""  # where it is one of the tests' references
+    compile: Callable[[], None] | None = None  # where it is not
+
+    @property
+    def receipt(self) -> Path:
+        return BUILT / f"{self.module.rpartition('.')[2]}.installed"
+
+    def install(self) -> None:
+        if self.compile and not self.receipt.exists():
+            print(f"  compiling {self.name} into {BUILT}, which takes some minutes")
+            self.compile()
+            self.receipt.touch()
+
+    def require(self) -> None:
+        if self.package and not version(self.package):
+            raise Skipped(f"{self.name} is not installed; tests/requirements.txt has it")
+        if self.compile and not self.receipt.exists():
+            raise Skipped(f"{self.name} is not installed; --install compiles it")
+
+    def run(self, bench: Bench, function: str, *arguments: object) -> Run:
+        """The `result` of a function of its module, or of any `module:function`, and the `peak` of
+        the process."""
+        self.require()
+        wrapper = (*ENVIRONMENT, "timeout", LIMIT_SECONDS)
+        name = function if ":" in function else f"{self.module}:{function}"
+        return bench.python(name, *arguments, wrapper=wrapper)
+
+
+def compile_llama() -> None:
+    """From the package's source, but only libllama: pip would compile twice as much."""
+    helper, package = PINS.split()
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    with tempfile.TemporaryDirectory() as folder:
+        run = functools.partial(subprocess.run, cwd=folder, check=True)
+        run([*pip, "install", "--no-deps", "--upgrade", "--target", PACKAGES, helper])
+        run([*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", package])
+        run(["tar", "--strip-components=1", "-xf", *Path(folder).iterdir()])
+        shutil.copytree(Path(folder, "llama_cpp"), PACKAGES / "llama_cpp", dirs_exist_ok=True)
+        options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_BUILD_COMMON=OFF"]
+        run(["cmake", "-GNinja", "-Svendor/llama.cpp", "-Bbuilt", *(f"-D{x}" for x in options)])
+        run(["cmake", "--build", "built", "--target", "llama"])
+        shutil.copytree(Path(folder, "built/bin"), LLAMA_LIBRARIES, dirs_exist_ok=True)
+
+
+def compile_deepspeed_ops() -> None:
+    program = "from bench.peers import deepspeed; deepspeed.compile_ops()"
+    subprocess.run(["env", *ENVIRONMENT, sys.executable, "-c", program], check=True)
+
+
+PYTORCH = Peer("PyTorch", "bench.peers.pytorch", "torch")  # with transformers and accelerate
+LLAMA = Peer("llama.cpp", "bench.peers.llama", compile=compile_llama)
+DEEPSPEED = Peer("DeepSpeed", "bench.peers.deepspeed", "deepspeed")
+DEEPSPEED_OPS = dataclasses.replace(
+    DEEPSPEED, name="DeepSpeed with its ops", compile=compile_deepspeed_ops
+)
+
+
+def version(package: str) -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name=package)), None)
+
+
+def versions() -> str:
+    names = ["torch", "transformers", "accelerate", "deepspeed"]
+    found = [f"{name} {version(name)}" for name in names if version(name)]
+    return ", ".join([*found, PINS.split()[-1].replace("==", " ")])
