@@ -100,25 +100,6 @@ static bool judge_record(survey *self, osp_error *error) {
     return run->has_record ? find_finished(run, error) : note_other_job(self, error);
 }
 
-static bool add_identity(fit *self, osp_error *error) {
-    run_state state = fit_run_state(self);
-    buffer text = {0};
-    json_object *identity = NULL;
-    buffer_append_text(&text, "{");
-    run_identity_format(&state, &text);
-    buffer_append_text(&text, "}");
-    bool done = buffer_check(&text, error) && json_parse(text.data, text.size, &identity, error);
-    if (done) {
-        json_object_object_foreach(identity, key, value) {
-            done = done && (json_put(self->export.request.record, key, json_object_get(value)) ||
-                            FAIL_MEMORY(error));
-        }
-    }
-    json_object_put(identity);
-    buffer_free(&text);
-    return done;
-}
-
 // ---- Checkpoints and logs
 
 // `named` is the file to name in a refusal.
@@ -280,9 +261,11 @@ bool fit_check_folder(fit *self, osp_error *error) {
 
 bool fit_survey_folder(fit *self, osp_error *error) {
     survey found;
-    if (!engine_fingerprint_weights(self->engine, &self->weights_hash, error) ||
-        !add_identity(self, error) || !export_job_look(&self->export, error) ||
-        !survey_folder(self, &found, error))
+    if (!engine_fingerprint_weights(self->engine, &self->weights_hash, error))
+        return false;
+    run_state state = fit_run_state(self);
+    if (!run_identity_put(&state, self->export.request.record, error) ||
+        !export_job_look(&self->export, error) || !survey_folder(self, &found, error))
         return false;
     if (found.other_job.status != OSP_OK && self->doomed.size)
         notify(&self->engine->observer, "--overwrite-output-dir gives up another job in %s: %s",

@@ -61,6 +61,7 @@ bool export_job_open(export_job *self, osp_engine *engine, const char *folder, e
         .type = OPTION_GIVEN(options, save_dtype) ? options->save_dtype : usual_type,
         .vocabulary = engine->model.shape.vocabulary,
         .generation_config = engine->has_own_end_tokens ? engine->generation_config : NULL,
+        .keeps_job = kind == EXPORT_ON_REQUEST,
         .replaceable = &self->replaceable,
         .overwrite = options->overwrite_output_dir};
     return list_tensors(self, adapter, error) &&

@@ -317,18 +317,30 @@ static bool take_record(const exporter *self, const char *from, osp_error *error
            folder_sync(self->calls, folder, error);
 }
 
+static bool lists_same_weights(const exporter *self, json_object *record) {
+    json_object *files = json_object_object_get(record, "files");
+    FOR_EACH_NAME(name, &self->staged) {
+        if (export_is_weights(name) &&
+            !json_object_equal(json_object_object_get(files, name),
+                               json_object_object_get(self->checksums, name)))
+            return false;
+    }
+    return true;
+}
+
 // The earlier record is copied, since a run's folder must never be without one.
 static bool stage_records(exporter *self, osp_error *error) {
     json_object *earlier, *record = self->request.record;
     bool ok = export_record_read(self->request.folder, &earlier, error) &&
               (!earlier || write_json(self, path_join(self->retired.text, EXPORT_RECORD_FILE).text,
                                       earlier, NULL, error));
+    if (self->request.keeps_job && lists_same_weights(self, earlier))
+        record = earlier;
+    ok = ok && (!record || (set(record, "files", json_object_get(self->checksums), error) &&
+                            write_json(self, path_join(self->fresh.text, EXPORT_RECORD_FILE).text,
+                                       record, NULL, error)));
     json_object_put(earlier);
-    if (!ok || !record)
-        return ok;
-    return set(record, "files", json_object_get(self->checksums), error) &&
-           write_json(self, path_join(self->fresh.text, EXPORT_RECORD_FILE).text, record, NULL,
-                      error);
+    return ok;
 }
 
 bool export_commit(exporter *self, osp_error *error) {

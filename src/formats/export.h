@@ -20,6 +20,7 @@ typedef struct {
     int64_t vocabulary;             // for config.json; 0 keeps the source's
     json_object *generation_config; // in place of the source's; or NULL
     json_object *record;            // gains the files' checksums; NULL writes none
+    bool keeps_job;                 // the earlier record goes on, if it lists the very same weights
     // The file_stamps of the files that may make way. NULL allows any of the export's own kind.
     const buffer *replaceable;
     bool spares;    // any other file stays, if the export does not need its name

@@ -52,6 +52,17 @@ bool path_is_link(const char *path) {
     return readlink(path, &(char){0}, 1) > 0;
 }
 
+bool path_find_kind(const char *path, path_kind *kind, osp_error *error) {
+    struct stat status;
+    *kind = PATH_ABSENT;
+    if (lstat(path, &status))
+        return errno == ENOENT || FAIL_SYSTEM(error, "cannot use %s", path);
+    *kind = S_ISREG(status.st_mode)   ? PATH_FILE
+            : S_ISDIR(status.st_mode) ? PATH_FOLDER
+                                      : PATH_OTHER;
+    return true;
+}
+
 bool file_take_stamp(const char *path, file_stamp *stamp) {
     struct stat status;
     if (lstat(path, &status) || !S_ISREG(status.st_mode))

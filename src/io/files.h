@@ -13,6 +13,10 @@ bool path_leads_to(const char *path, const char *other);
 bool path_is_within(const char *path, const char *folder);
 bool path_is_link(const char *path);
 
+typedef enum { PATH_ABSENT, PATH_FILE, PATH_FOLDER, PATH_OTHER } path_kind;
+// Follows no link. Fails where the system cannot tell.
+bool path_find_kind(const char *path, path_kind *kind, osp_error *error);
+
 // What changes when a file is written to or replaced. Links are not followed.
 typedef struct {
     int64_t inode, bytes, seconds, nanoseconds;

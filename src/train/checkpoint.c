@@ -182,11 +182,14 @@ static bool is_own_name(const char *name) {
 
 bool checkpoint_find_stranger(const char *folder, path_text *stranger, osp_error *error) {
     *stranger->text = 0;
-    if (!path_exists(folder))
+    path_kind kind;
+    if (!path_find_kind(folder, &kind, error))
+        return false;
+    if (kind == PATH_ABSENT)
         return true;
-    if (!path_is_folder(folder)) {
+    if (kind != PATH_FOLDER && !path_is_folder(folder)) {
         *stranger = path_format("%s", folder);
-        return path_check(folder, error);
+        return true;
     }
     buffer names = {0};
     bool listed = folder_list(folder, &names, error);

@@ -11,16 +11,24 @@ bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_e
                   "{\"format\": %d,\n \"steps\": %" PRId64 ",\n \"updates\": %" PRId64
                   ",\n \"skipped_in_a_row\": %" PRId64 ",\n \"loss_scale\": %s,\n"
                   " \"hysteresis_left\": %" PRId64 ",\n \"clean_steps\": %" PRId64 ",\n"
-                  " \"frozen_weights\": \"%016" PRIx64 "\",\n",
+                  " \"frozen_weights\": \"%016" PRIx64 "\"",
                   CHECKPOINT_FORMAT, state->steps, state->updates, state->skipped_in_a_row,
                   decimal_format(state->scale.scale).text, state->scale.hysteresis_left,
                   state->scale.clean_steps, frozen);
     for (int i = 0; i < state->ends.count; i++)
-        buffer_format(text, "%s%d%s", i ? ", " : " \"end_tokens\": [", (int)state->ends.ids[i],
-                      i + 1 < state->ends.count ? "" : "],\n");
-    run_identity_format(run, text);
+        buffer_format(text, "%s%d%s", i ? ", " : ",\n \"end_tokens\": [", (int)state->ends.ids[i],
+                      i + 1 < state->ends.count ? "" : "]");
+    json_object *identity = json_object_new_object();
+    bool done = run_identity_put(run, identity, error);
+    if (done) {
+        json_object_object_foreach(identity, key, value) {
+            buffer_format(text, ",\n \"%s\": ", key);
+            json_append(text, value, JSON_C_TO_STRING_SPACED);
+        }
+    }
     buffer_append_text(text, "}\n");
-    return buffer_check(text, error);
+    json_object_put(identity);
+    return done && buffer_check(text, error);
 }
 
 bool run_state_read(const char *folder, json_object **state, osp_error *error) {

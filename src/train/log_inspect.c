@@ -35,15 +35,11 @@ static bool is_own_beginning(const char *line, const char *name) {
 bool train_log_inspect(const char *folder, const char *name, log_content *content,
                        osp_error *error) {
     path_text path = path_join(folder, name);
-    file_stamp stamp;
-    *content = LOG_EMPTY;
-    if (!file_take_stamp(path.text, &stamp)) {
-        if (!path_exists(path.text))
-            return true;
-        *content = LOG_FOREIGN;
-        return path_check(path.text, error);
-    }
-    if (!stamp.bytes)
+    path_kind kind;
+    if (!path_find_kind(path.text, &kind, error))
+        return false;
+    *content = kind == PATH_ABSENT || kind == PATH_FILE ? LOG_EMPTY : LOG_FOREIGN;
+    if (kind != PATH_FILE)
         return true;
     FILE *file = fopen(path.text, "re");
     if (!file)

@@ -24,7 +24,7 @@ bool hash_put(json_object *object, const char *key, uint64_t hash) {
 // ---- The model's config
 
 // Saving a model again rewrites these, and they change nothing that its weights do not show.
-static bool is_setting(const char *key, const json_object *value) {
+static bool is_setting(const char *key) {
     static const char *const incidental[] = {
         "architectures",       "auto_map",  "dtype",      "name_or_path",
         "torch_dtype",         "use_cache", "vocab_size", "transformers_version",
@@ -32,14 +32,14 @@ static bool is_setting(const char *key, const json_object *value) {
     for (int i = 0; i < COUNT_OF(incidental); i++)
         if (!strcmp(key, incidental[i]))
             return false;
-    return value && *key != '_';
+    return *key != '_';
 }
 
 uint64_t config_hash(json_object *config) {
     uint64_t hash = 0;
     if (json_object_is_type(config, json_type_object)) {
         json_object_object_foreach(config, key, value) {
-            if (is_setting(key, value))
+            if (is_setting(key))
                 hash += XXH3_64bits_withSeed(key, strlen(key), config_hash(value));
         }
     } else if (json_object_is_type(config, json_type_array)) {
@@ -58,7 +58,7 @@ uint64_t config_hash(json_object *config) {
 static json_object *digest_config(json_object *config) {
     json_object *digest = json_object_new_object();
     json_object_object_foreach(config, key, value) {
-        if (is_setting(key, value) && !hash_put(digest, key, config_hash(value))) {
+        if (is_setting(key) && !hash_put(digest, key, config_hash(value))) {
             json_object_put(digest);
             return NULL;
         }
@@ -98,21 +98,21 @@ bool run_identity_check_config(const run_state *run, json_object *config, osp_er
 
 // ---- The run
 
-void run_identity_format(const run_state *run, buffer *text) {
+static bool put(json_object *object, const char *key, json_object *value) {
+    return value && json_put(object, key, value);
+}
+
+bool run_identity_put(const run_state *run, json_object *object, osp_error *error) {
     const trainer *state = run->trainer;
-    json_object *digest = digest_config(run->config), *recipe_json = recipe_to_json(&state->recipe);
-    buffer_format(text,
-                  " \"data\": \"%016" PRIx64 "\",\n \"row_rules\": %d,\n \"began_at\": %" PRId64
-                  ",\n \"rank_batch_size\": %" PRId64 ",\n",
-                  run->data_hash, ROW_RULES, state->began_at, recipe_rank_rows(&state->recipe));
-    if (run->weights_hash)
-        buffer_format(text, " \"model_weights\": \"%016" PRIx64 "\",\n", run->weights_hash);
-    buffer_append_text(text, " \"model_config\": ");
-    json_append(text, digest, JSON_C_TO_STRING_SPACED);
-    buffer_append_text(text, ",\n \"recipe\": ");
-    json_append(text, recipe_json, JSON_C_TO_STRING_SPACED);
-    json_object_put(digest);
-    json_object_put(recipe_json);
+    return (hash_put(object, "data", run->data_hash) &&
+            put(object, "row_rules", json_object_new_int(ROW_RULES)) &&
+            put(object, "began_at", json_object_new_int64(state->began_at)) &&
+            put(object, "rank_batch_size",
+                json_object_new_int64(recipe_rank_rows(&state->recipe))) &&
+            (!run->weights_hash || hash_put(object, "model_weights", run->weights_hash)) &&
+            put(object, "model_config", digest_config(run->config)) &&
+            put(object, "recipe", recipe_to_json(&state->recipe))) ||
+           FAIL_MEMORY(error);
 }
 
 static bool refuse_data(json_object *saved, osp_error *error) {

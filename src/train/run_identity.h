@@ -6,8 +6,7 @@
 
 #define OTHER_WEIGHTS "it was trained on top of another model's weights"
 
-// Appends the members of an object, without its braces.
-void run_identity_format(const run_state *run, buffer *text);
+bool run_identity_put(const run_state *run, json_object *object, osp_error *error);
 // Fails with OSP_ERROR_INPUT, saying what differs. What `saved` does not hold is not compared.
 bool run_identity_check(const run_state *run, json_object *saved, osp_error *error);
 // The same for the run's model, and the config.json of another.

@@ -245,8 +245,8 @@ def test_a_checkpoint_knows_the_models_config(run):
     run(save_steps=2)
     parity.drop_export(run.output)
     (run.output / RECORD).unlink()
-    edit_json(run.model / "config.json", rms_norm_eps=0.01)
-    assert_refused(run, run.output, "differs in rms_norm_eps", resume=True)
+    edit_json(run.model / "config.json", sliding_window=None)  # absent, it can have a default
+    assert_refused(run, run.output, "differs in sliding_window", resume=True)
 
 
 @pytest.mark.parametrize("flags", [{}, {"lora_rank": 2}], ids=str)
@@ -255,7 +255,9 @@ def test_an_engine_that_finds_its_run_done_has_the_trained_weights(open_engine, 
     first, second = (open_engine(models.folder("llama"), **flags) for _ in range(2))
     untrained = second.evaluate(ROWS)
     assert len(first.fit(ROWS, tmp_path / "out")) == 3
+    first.save_pretrained(tmp_path / "out")  # as scripts for Trainer do
     assert second.fit(ROWS, tmp_path / "out") == []
+    second.save_pretrained(tmp_path / "out")
     assert second.global_steps == 3
     assert second.evaluate(ROWS) == first.evaluate(ROWS) != untrained
     second.save_pretrained(tmp_path / "again")
