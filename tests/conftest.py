@@ -1,6 +1,7 @@
 """Fixtures that run the built command, and the Python package, which tests import as `osp`."""
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
@@ -39,6 +40,12 @@ def paced(build, overspill):
 
 
 @pytest.fixture(scope="session")
+def forecast(build, overspill):
+    """A dry run of the command with the clock of support/forecast_clock.c."""
+    return functools.partial(Command(build / "forecast_overspill", overspill.cache), dry_run=True)
+
+
+@pytest.fixture(scope="session")
 def drive(build, overspill):
     """Runs support/drivers/files.c."""
     return Command(build / "tests/drive_files", overspill.cache)
@@ -64,6 +71,13 @@ def on(overspill):
     import launcher
 
     return launcher.ranks_of(overspill)
+
+
+@pytest.fixture(scope="session")
+def paced_on(paced):
+    import launcher
+
+    return launcher.ranks_of(paced)
 
 
 @pytest.fixture

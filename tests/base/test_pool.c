@@ -4,6 +4,8 @@
 
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 enum { THREADS = 6, TASK_LIMIT = 40 };
@@ -35,30 +37,51 @@ static void test_each_task_runs_once(void **state) {
     }
 }
 
+static bool is_asleep(pid_t thread) {
+    char path[64], status = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
+    FILE *file = fopen(path, "re");
+    if (!file || fscanf(file, "%*d (%*[^)]) %c", &status) != 1)
+        abort();
+    (void)fclose(file);
+    return status == 'S';
+}
+
+static void await_sleep(pid_t thread) {
+    while (!is_asleep(thread))
+        sched_yield();
+}
+
+typedef struct {
+    atomic_int arrived, ended;
+    pid_t threads[THREADS];
+} meeting;
+
 // No task ends until every thread holds one. The workers then outlast the caller's spinning.
 static void meet_task(void *context, int64_t task, int thread) {
     (void)task;
-    atomic_uint *arrived = context;
-    *arrived |= 1u << thread;
-    while ((*arrived & ((1u << THREADS) - 1)) != (1u << THREADS) - 1)
+    meeting *all = context;
+    all->threads[thread] = gettid();
+    all->arrived++;
+    while (all->arrived < THREADS)
         sched_yield();
     if (thread > 0)
-        usleep(2000);
-    *arrived += 1u << THREADS;
+        await_sleep(all->threads[0]);
+    all->ended++;
 }
 
+// A lost wake-up hangs. Each job finds another number of workers certainly asleep.
 static void test_sleepers_are_woken(void **state) {
     (void)state;
-    alarm(60); // a lost wake-up hangs
     pool *workers = open_pool(THREADS);
     for (int job = 0; job < 20; job++) {
-        atomic_uint arrived = 0;
-        usleep(job * 100);
-        pool_run(workers, THREADS, meet_task, &arrived);
-        assert_int_equal(arrived >> THREADS, THREADS);
+        meeting all = {0};
+        pool_run(workers, THREADS, meet_task, &all);
+        assert_int_equal(all.ended, THREADS);
+        for (int thread = 1; thread <= job % THREADS; thread++)
+            await_sleep(all.threads[thread]);
     }
     pool_close(workers);
-    alarm(0);
 }
 
 int main(void) {

@@ -97,24 +97,21 @@ def own_copies(folder, scratch, ranks):
         ("generate", {}),
     ],
 )
-def test_a_read_that_fails_within_a_pass(on, data, tmp_path, command, flags):
+def test_a_read_that_fails_within_a_pass(paced_on, data, tmp_path, command, flags):
     deep = models.folder("llama", num_hidden_layers=6)  # more tiles than slots, so reads go on
-    ranks = on(3, each=own_copies(deep, tmp_path, 3))
+    damage = '[ $RANK != 1 ] || export BEFORE_PASS="3 truncate -s 4096 model/model.safetensors"'
+    ranks = paced_on(3, each=f"{own_copies(deep, tmp_path, 3)}\n{damage}")
     config = json.dumps({"zero_optimization": {"offload_param": {"device": "nvme"}}})
     if command == "train":
         flags = flags | LONG_RUN | {"data": data, "output_dir": tmp_path / "out"}
     else:
-        many = models.write_rows(tmp_path / "many.jsonl", ROWS * 2000)
-        flags = flags | {"input": many, "batch_size": 2, "max_new_tokens": 5}
-    with ranks.start(command, "model", deepspeed=config, **flags) as job:
-        read_until(*((job.stderr, "step 2/") if command == "train" else (job.stdout, "{")))
-        os.truncate(tmp_path / "host1/model/model.safetensors", 4096)
-        rows, notices = job.communicate()
-        (error,) = errors_in(notices)
-        assert error.startswith("overspill: rank 1: ")
-        assert "model.safetensors" in error
-        assert job.returncode == 1
-    assert "NaN" not in rows
+        flags = flags | {"batch_size": 2, "max_new_tokens": 5, "ignore_eos": True}
+    prompts = [] if command == "train" else ["--input", data]
+    result = ranks(command, "model", *prompts, deepspeed=config, status=1, **flags)
+    (error,) = errors_in(result.stderr)
+    assert error.startswith("overspill: rank 1: ")
+    assert "model.safetensors" in error
+    assert "NaN" not in result.stdout
 
 
 def test_hosts_with_different_files_are_refused(on, data, tmp_path):

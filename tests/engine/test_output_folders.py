@@ -361,17 +361,14 @@ def test_an_export_is_saved_where_there_is_room(run, cause):
 # ---- Ranks
 
 
-def test_ranks_obey_the_rule_and_save_a_failed_export(on, run):
-    run.overspill, mine = on(2), run.output / "generation_config.json"
-    run.flags |= {"max_steps": 60, "threads": 1, "zero_stage": 3}
+def test_ranks_obey_the_rule_and_save_a_failed_export(paced_on, run):
+    run.overspill, mine = paced_on(2), run.output / "generation_config.json"
+    run.flags |= {"threads": 1, "zero_stage": 3}
     mine.write_text("mine")
     assert_refused(run, run.output, str(mine))
     mine.unlink()
-    with run.overspill.start(*run.arguments, **run.flags) as job:
-        read_until(job.stderr, "step 1/")
-        mine.write_text("mine")
-        (error,) = errors_in(job.stderr.read())
-    assert "checkpoint-60" in error
+    (error,) = errors_in(run(env={"BEFORE_PASS": f"2 echo mine >{mine}"}, status=1).stderr)
+    assert "checkpoint-4" in error
     mine.unlink()
     assert "Saved the model" in run(resume=True).stderr
     assert "already finished" in run(resume=True).stderr

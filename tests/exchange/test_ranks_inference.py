@@ -27,14 +27,14 @@ def report_in(scratch):
 
 
 @pytest.mark.parametrize("flags", [{}, {"tensor_parallel": True}, {"zero_stage": 3}])
-def test_output_is_that_of_one_process(overspill, on, tmp_path, flags):
+def test_output_is_that_of_one_process(overspill, paced_on, tmp_path, flags):
     folder = models.folder("llama", "bf16", **UNEVEN)
     rows = [*PROMPTS, PROMPTS[0], {"input_ids": [5, 6, 7] * 20}]
     expected = generate(overspill, folder, tmp_path, rows, temperature=0.8).rows
     assert len({len(row["token_ids"]) for row in expected}) > 3
     for ranks in (2, 3):
         flags = flags | {"temperature": 0.8, "batch_size": ranks}
-        assert generate(on(ranks), folder, tmp_path, rows, **flags).rows == expected
+        assert generate(paced_on(ranks), folder, tmp_path, rows, **flags).rows == expected
 
 
 def test_prompts_are_divided(on, tmp_path):
@@ -70,10 +70,11 @@ def test_tensor_parallel_matches_transformers(on, tmp_path, name):
 
 
 @pytest.mark.parametrize("flags", [{"quantize": "int4"}, {"draft": "self"}])
-def test_tensor_parallel_with_quantized_weights(overspill, on, tmp_path, flags):
+def test_tensor_parallel_with_quantized_weights(overspill, paced_on, tmp_path, flags):
     folder = models.folder("llama", "bf16", tie_word_embeddings=True, **UNEVEN)
     expected = generate(overspill, folder, tmp_path, **flags).rows
-    assert generate(on(3), folder, tmp_path, tensor_parallel=True, **flags).rows == expected
+    assert generate(paced_on(3), folder, tmp_path, tensor_parallel=True, **flags).rows == expected
+    assert "draft" not in flags or report_in(tmp_path)["right_guesses"] > 0
 
 
 @pytest.mark.memory

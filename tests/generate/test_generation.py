@@ -12,7 +12,7 @@ import models
 import pytest
 import torch
 import transformers
-from command import json_lines
+from command import PATIENCE_SECONDS, json_lines
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLING = [{}, {"temperature": 0.6, "top_k": 4, "repetition_penalty": 1.1, "seed": 5}]
@@ -61,7 +61,7 @@ def on_disk(folder):
 def test_a_useless_draft_is_given_up(generate):
     folder, rows = models.folder("llama"), models.rows([9])
     _, report = generate(folder, rows, draft=models.folder("gpt2"), max_new_tokens=200)
-    assert report["guesses"] < 100
+    assert 0 < report["guesses"] < 100
 
 
 def test_a_draft_with_another_vocabulary_is_refused(generate):
@@ -80,6 +80,7 @@ def test_a_draft_lives_within_the_budget(generate):
     for budget in (least, least + (8 << 20)):
         _, report = generate(folder, rows, draft="self", memory=budget, max_new_tokens=40)
         assert report["peak_memory_bytes"] <= budget
+        assert report["guesses"] > 0
     assert str(least) in generate(folder, rows, draft="self", memory=least - 1, status=1)[1]
 
 
@@ -180,10 +181,10 @@ def test_a_rows_own_error_field_gives_way_only_to_an_error(overspill):
     assert result.stdout.count('"error":') == 2
 
 
-def test_the_forecast_names_what_would_help(overspill, tmp_path):
+def test_the_forecast_names_what_would_help(forecast, tmp_path):
     config = {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 32000}  # the 7B shape
     (tmp_path / "config.json").write_text(json.dumps(config))
-    plan = overspill("generate", tmp_path, dry_run=True, memory="1GiB").stdout
+    plan = forecast("generate", tmp_path, memory="1GiB").stdout
     for remedy in ("tokens a second", "--memory", "8 times the prompts", "--quantize int4"):
         assert remedy in plan
 
@@ -212,27 +213,27 @@ def test_chat_answers_as_generate_does_and_keeps_its_cache(overspill, tmp_path):
     assert counts["run_tokens"] <= counts["prompt_tokens"] + counts["new_tokens"] - 64
 
 
-def test_room_for_a_long_chat_does_not_displace_weights(overspill, tmp_path):
+def test_room_for_a_long_chat_does_not_displace_weights(forecast, tmp_path):
     config = {"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 3}
     (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 16384}))
     report = tmp_path / "report.json"
-    overspill("chat", tmp_path, dry_run=True, memory="1GiB", report=report)
+    forecast("chat", tmp_path, memory="1GiB", report=report)
     cache = json.loads(report.read_text())["state"]["KV cache"]
     assert cache["resident_bytes"] < cache["bytes"] / 4
 
 
-def test_room_for_a_long_chat_is_not_forecast_as_work(overspill, tmp_path):
+def test_room_for_a_long_chat_is_not_forecast_as_work(forecast, tmp_path):
     config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 512, "vocab_size": 999}
     config |= {"num_attention_heads": 4, "max_position_embeddings": 2**20}
     (tmp_path / "config.json").write_text(json.dumps(config))
 
     def seconds(command, **flags):
         report = tmp_path / "report.json"
-        overspill(command, tmp_path, dry_run=True, max_new_tokens=1, report=report, **flags)
+        forecast(command, tmp_path, max_new_tokens=1, report=report, **flags)
         return json.loads(report.read_text())["predicted_seconds"]
 
-    # Both assume a prompt of 512 tokens. The room is 2048 times that; the margin is for noise.
-    assert seconds("chat", context_length=2**20) < 50 * seconds("generate")
+    # Both assume a prompt of 512 tokens. The room is 2048 times that.
+    assert seconds("chat", context_length=2**20) == pytest.approx(seconds("generate"), rel=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -287,7 +288,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(overspill, talker, tmp_path):
     def read_until(enough):
         seen = b""
         while not enough(seen):
-            assert select.select([ours], [], [], 60)[0], seen
+            assert select.select([ours], [], [], PATIENCE_SECONDS)[0], seen
             seen += os.read(ours, 4096)
 
     try:
@@ -298,7 +299,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_chat(overspill, talker, tmp_path):
             chat.send_signal(signal.SIGINT)
             read_until(lambda seen: seen.endswith(b"\n> "))
         os.write(ours, b"/exit\r")
-        assert chat.wait(60) == 0
+        assert chat.wait() == 0
     finally:
         chat.kill()
         os.close(ours)

@@ -27,9 +27,9 @@ def llama_with(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def generate(overspill):
+def generate(paced):
     def run(folder, prompts=PROMPTS, **flags):
-        return overspill("generate", folder, "--input", "-", input=json_lines(prompts), **flags)
+        return paced("generate", folder, "--input", "-", input=json_lines(prompts), **flags)
 
     return run
 
@@ -119,13 +119,15 @@ def test_an_old_model_keeps_its_keys_in_config_json(generate, tmp_path, plain, w
     assert new_tokens(generate(folder)) == expected
 
 
-def test_guesses_and_batches_change_nothing(generate, llama_with, plain):
+def test_guesses_and_batches_change_nothing(generate, llama_with, plain, tmp_path):
     keys = {"max_length": 70, "min_length": 30, "no_repeat_ngram_size": 3, "forced_eos_token_id": 2}
     keys |= {"do_sample": True, "min_p": 0.3, "typical_p": 0.8, "bad_words_ids": [plain[1][:2]]}
     folder = llama_with(keys | {"begin_suppress_tokens": [plain[2][0]]})
     alone = generate(folder, draft="none", batch_size=1).stdout
-    assert generate(folder).stdout == alone
-    assert generate(folder, draft=models.folder("llama")).stdout == alone
+    report = tmp_path / "report.json"
+    for flags in ({}, {"draft": models.folder("llama")}):
+        assert generate(folder, report=report, **flags).stdout == alone
+        assert json.loads(report.read_text())["guesses"] > 0
 
 
 def test_stop_strings_end_rows_where_transformers_does(generate, model, tmp_path):

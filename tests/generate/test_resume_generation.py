@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import signal
 
 import chats
 import models
@@ -73,15 +74,12 @@ def test_a_stopped_run_is_refused_and_then_goes_on(job):
     assert job.resume(memory="48MiB", batch_size=2, draft="none", threads=1) == 5
 
 
-def test_a_killed_run_goes_on(overspill, tmp_path):
-    job = Job(overspill, models.folder("llama"), tmp_path, ROWS * 200)
-    words = ["generate", job.folder, "--input", job.rows]
-    with overspill.start(*words, output=job.output, batch_size=1, **SAMPLED) as process:
-        while process.poll() is None and not (job.output.exists() and job.output.stat().st_size):
-            pass
-        process.kill()
-    kept = job.output.read_bytes().count(b"\n")
-    assert job.resume() <= len(job.lines) - kept + 1
+def test_a_killed_run_goes_on(paced, tmp_path):
+    job = Job(paced, models.folder("llama"), tmp_path)
+    kill = {"BEFORE_PASS": f"{4 * SAMPLED['max_new_tokens'] + 2} kill -KILL $PPID"}
+    job(batch_size=1, draft="none", env=kill, status=128 + signal.SIGKILL)
+    assert job.output.read_bytes() == b"".join(job.lines[:4])
+    assert job.resume() == len(ROWS) - 4
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -133,11 +131,11 @@ def test_another_job_is_refused(job, tmp_path, recorded):
     job.resume(folder=shutil.copytree(job.folder, tmp_path / "moved"))
 
 
-def test_another_template_is_refused_and_a_date_is_kept(overspill, tmp_path):
+def test_another_template_is_refused_and_a_date_is_kept(paced, tmp_path):
     folder = models.copy(models.folder("llama", vocab_size=258), tmp_path / "model")
     chats.write_tokenizer(folder, "{{ strftime_now('%Y') }}{{ messages[0].content }}")
     rows = [{"messages": [chats.says("user", f"Row {i}")], "pad": "." * 99} for i in range(6)]
-    job = Job(overspill, folder, tmp_path, rows)
+    job = Job(paced, folder, tmp_path, rows)
     job.stop_after(3)
     record = tmp_path / "out.jsonl.unfinished"
     fields = json.loads(record.read_text())

@@ -106,7 +106,7 @@ def in_zsh(prefix, line):
         zpty -w shell 'zstyle ":completion:all:*" insert true'
         zpty -w shell "$1"$'\C-x*'
         zpty -r shell output '*BEGIN*END*'; print -r -- $output"""
-    printed = run("zsh", "-f", "-c", ask, prefix / "share/zsh/site-functions", line, timeout=60)
+    printed = run("zsh", "-f", "-c", ask, prefix / "share/zsh/site-functions", line)
     words = re.search(r"BEGIN(.*)END", printed, re.S)[1].split()
     return [word.rstrip("=") for word in words[line.count(" ") - 1 :]]
 

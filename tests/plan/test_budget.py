@@ -137,7 +137,9 @@ def test_spill_files_vanish_with_a_killed_process(overspill, job, model, disk):
     spill.mkdir()
     flags = {"data": disk / "rows.jsonl", "output_dir": disk / "tuned", "max_steps": 1000}
     memory = minimum_for(job, "train") + 4 * MIB
-    with overspill.start("train", model, memory=memory, offload_dir=spill, **flags) as process:
+    with overspill.start_paced(
+        "train", model, memory=memory, offload_dir=spill, **flags
+    ) as process:
         read_until(process.stderr, "step 2/")
         spilled = process.files_in(spill)
         process.kill()
@@ -154,7 +156,7 @@ def test_runs_that_share_an_offload_folder_do_not_meet(overspill, disk):
     alone, beside, other = (disk / name for name in ("alone", "beside", "other"))
     overspill("train", model, output_dir=alone, **flags)
     endless = flags | {"max_steps": 10**6, "learning_rate": 0.1}
-    with overspill.start("train", model, output_dir=other, **endless) as process:
+    with overspill.start_paced("train", model, output_dir=other, **endless) as process:
         read_until(process.stderr, "step 1/")
         overspill("train", model, output_dir=beside, **flags)
         assert process.poll() is None

@@ -81,8 +81,8 @@ def draw_placement(draw, command, scratch):
 
 @pytest.mark.memory
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_budget_holds_and_changes_no_bit(overspill, seed):
-    draw, scratch = random.Random(seed), overspill.cache / f"draw-{seed}"
+def test_the_budget_holds_and_changes_no_bit(paced, seed):
+    draw, scratch = random.Random(seed), paced.cache / f"draw-{seed}"
     command = ["train", "generate", "train", "eval", "generate"][seed % 5]
     vocabulary = draw_model(draw, NAMES[seed % len(NAMES)], scratch)
     lengths = [spread(draw, 2, 200) for _ in range(draw.randint(1, 9))]
@@ -95,7 +95,7 @@ def test_the_budget_holds_and_changes_no_bit(overspill, seed):
 
     def run(**flags):
         print(command, job | flags)
-        result = overspill(*words, report=report, **job | flags)
+        result = paced(*words, report=report, **job | flags)
         assert result.peak_bytes <= flags["memory"]
         if command != "train" or "dry_run" in flags:
             return result.stdout

@@ -1,8 +1,10 @@
 """overspill.torch.OffloadAdamW against torch.optim.AdamW: alone, among ranks and in frameworks."""
 
+import contextlib
 import copy
 import functools
 import gc
+import io
 import multiprocessing
 import os
 import re
@@ -10,8 +12,10 @@ import runpy
 import signal
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import models
@@ -20,11 +24,11 @@ import recipes
 import torch
 import torch.distributed as dist
 import transformers
-from command import BUILD, ROOT
+from command import BUILD, PATIENCE_SECONDS, ROOT
 from torch.nn import Parameter
 
 from overspill import BudgetError, InputError, ResourceError, UnsupportedError, UsageError
-from overspill.torch import OffloadAdamW, _flat, load_mapped
+from overspill.torch import OffloadAdamW, _flat, _mapped, _ranks, load_mapped
 from overspill.torch.lightning import MappedCheckpointIO
 from overspill.torch.trainer import Trainer as MappedTrainer
 
@@ -290,6 +294,33 @@ def peak_added_by(work):
     return (status("VmHWM") - before) * 1024
 
 
+def save_in_turns(optimizer, path):
+    """The thread that unmaps a snapshot's pages wakes after each write, and not by the clock."""
+    others, turns, nap = threading.enumerate(), threading.Barrier(2), time.sleep
+
+    def sleep(seconds):
+        if threading.current_thread() in others or turns.broken:
+            return nap(seconds)
+        with contextlib.suppress(threading.BrokenBarrierError):
+            turns.wait()  # it has had its turn
+            turns.wait()  # it gets the next
+
+    class File(io.FileIO):
+        def write(self, data):
+            written = super().write(data)
+            turns.wait()
+            turns.wait()
+            return written
+
+    with mock.patch.object(_mapped, "time", mock.Mock(sleep=sleep)), File(path, "w") as file:
+        try:
+            state = optimizer.state_dict()
+            turns.wait()
+            torch.save(state, file)
+        finally:
+            turns.abort()
+
+
 @pytest.mark.memory
 def test_stepping_saving_and_resuming_never_hold_the_state(folder):
     def resume(memory):
@@ -302,8 +333,8 @@ def test_stepping_saving_and_resuming_never_hold_the_state(folder):
     weight.grad = torch.ones_like(weight)
     optimizer = OffloadAdamW([weight], memory="16MiB")
     assert peak_added_by(lambda: [optimizer.step() for _ in range(2)]) < 16 * MIB
-    # Pages that PyTorch has read are unmapped by the clock, so this bound is loose.
-    assert peak_added_by(lambda: torch.save(optimizer.state_dict(), folder / "saved")) < 192 * MIB
+    # PyTorch reads one tensor of 128 MiB at a time.
+    assert peak_added_by(lambda: save_in_turns(optimizer, folder / "saved")) < (128 + 24) * MIB
     assert peak_added_by(lambda: resume("16MiB")) < (16 + 24) * MIB
 
 
@@ -323,8 +354,7 @@ def test_closing_or_dropping_it_gives_everything_back():
         if i % 2:
             optimizer.close()
             kept.append(optimizer)
-    deadline = time.monotonic() + 10  # a snapshot's watcher ends when it next wakes
-    while held()[0] > before[0] and time.monotonic() < deadline:
+    while held()[0] > before[0]:  # a snapshot's watcher ends when it next wakes
         time.sleep(0.01)
     assert all(now <= then for now, then in zip(held(), before, strict=True))
     assert status("VmRSS") - kibibytes < 8 * 1024
@@ -361,12 +391,21 @@ def on_ranks(size, work):
         for each in ranks:
             each.start()
         for each in ranks:
-            each.join(300)
+            each.join(PATIENCE_SECONDS)
             each.kill()
     assert [each.exitcode for each in ranks] == [0] * size
 
 
-def test_ranks_share_the_state_and_resume_on_another_count(folder):
+def test_ranks_share_the_state_and_resume_on_another_count(folder, monkeypatch):
+    exits, linger = multiprocessing.get_context("fork").Semaphore(0), _ranks.Ranks.linger
+
+    def tell_of_exit(ranks):
+        if ranks.rank:
+            exits.release()
+        linger(ranks)
+
+    monkeypatch.setattr(_ranks.Ranks, "linger", tell_of_exit)
+
     def train(steps, source, target):
         model = torch.nn.ParameterList(awkward(torch.bfloat16))
         optimizer = OffloadAdamW(model.parameters(), lr=1e-2, **TIGHT)
@@ -386,7 +425,8 @@ def test_ranks_share_the_state_and_resume_on_another_count(folder):
             dist.destroy_process_group()
             if rank:
                 return
-            time.sleep(0.2)  # the others are done, and wait only for this
+            for _ in range(1, size):  # the others are done, and wait only for this
+                exits.acquire()
         saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(saved, folder / target)
 

@@ -92,15 +92,13 @@ def test_fifty_engines_leave_nothing(python, text_model):
             engine.close()
         del engine
         if turn in (4, 54):
-            deadline = time.monotonic() + 10  # the kernel counts a joined thread a while longer
-            while status("Threads") > 1 and time.monotonic() < deadline:
+            while status("Threads") > 1:  # the kernel counts a joined thread a while longer
                 time.sleep(0.01)
             counts = [status("Threads"), len(os.listdir("/proc/self/fd"))]
             print(json.dumps([resident(), *counts]))
     """
     early, late = python(*script(MEASURE + program), text_model).rows
     assert late[1:] == early[1:]
-    assert late[1] == 1
     assert late[0] - early[0] < MIB
 
 
@@ -151,11 +149,13 @@ def test_other_threads_run_and_may_close_but_not_call(open_engine, tmp_path):
             engine.fit(pipe, tmp_path / "tuned", callbacks=[lambda _: stepped.set()])
         except osp.OverspillError as error:
             failures.append(error)
+            stepped.set()
 
     worker = threading.Thread(target=work)
     worker.start()
     models.write_rows(pipe, ROWS)
-    assert stepped.wait(60), failures
+    stepped.wait()
+    assert not failures
     with pytest.raises(osp.UsageError, match="busy in another thread"):
         engine.evaluate(ROWS)
     engine.close()
@@ -216,7 +216,8 @@ def test_ctrl_c_saves_a_checkpoint_and_the_engine_goes_on(python, tmp_path):
 def test_ctrl_c_stops_generation(python):
     program = """
     engine = overspill.init_inference(folder, batch_size=1, ignore_eos=True)
-    engine.generate([[1]] * 1000, max_new_tokens=250, on_row=lambda _: print("{}"))
+    # More than the pipe holds, so the job cannot end before the test reads.
+    engine.generate([[1]] * 1000, max_new_tokens=250, on_row=lambda _: print("{}" + " " * 999))
     """
     with python.start(*script(MEASURE + program), models.folder("llama")) as process:
         read_until(process.stderr, "Plan to generate")

@@ -12,6 +12,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import textwrap
@@ -21,6 +22,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("OVERSPILL_BUILD", ROOT / "build")).resolve()
+PATIENCE_SECONDS = 600  # for a wait that says what hung, before the time limit of the test
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 
 
@@ -75,15 +77,18 @@ class Command:
         # A child of this process would inherit its peak; one of GNU time's starts afresh.
         with tempfile.NamedTemporaryFile("r") as peak:
             timer = ["time", "--quiet", "--format=%M", f"--output={peak.name}"]
-            done = subprocess.run(
-                [*timer, *map(str, wrapper), *self.line(*arguments, **flags)],
-                input=input.encode(),
-                capture_output=True,
-                env=self.environment(env),
-                check=False,
-            )
+            words = [*timer, *map(str, wrapper), *self.line(*arguments, **flags)]
+            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            with subprocess.Popen(
+                words, env=self.environment(env), process_group=0, **pipes
+            ) as job:
+                try:
+                    printed, said = job.communicate(input.encode())
+                except BaseException:  # the time limit or Ctrl-C, which no child may outlive
+                    os.killpg(job.pid, signal.SIGKILL)
+                    raise
             peak_bytes = int(peak.read()) * 1024
-        result = Result(done.returncode, done.stdout.decode(), done.stderr.decode(), peak_bytes)
+        result = Result(job.returncode, printed.decode(), said.decode(), peak_bytes)
         assert "Sanitizer" not in result.stderr, result.stderr
         assert "runtime error:" not in result.stderr, result.stderr
         assert status in (None, result.returncode), f"exit {result.returncode}: {result.stderr}"

@@ -8,7 +8,7 @@ import dataclasses
 import shutil
 
 import pytest
-from command import Command
+from command import PATIENCE_SECONDS, Command
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "pml", "ob1"]
 ONE_HOST = ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
@@ -25,7 +25,7 @@ class Launched(Command):
     def line(self, *arguments, **flags):
         shell = ["sh", "-c", f'RANK=$OMPI_COMM_WORLD_RANK\n{self.each}\nexec "$@"', "sh"]
         launch = [*MPIRUN, *PROMPT_END, *self.options, "-n", str(self.ranks), *shell]
-        return ["timeout", "300", *launch, *super().line(*arguments, **flags)]
+        return ["timeout", str(PATIENCE_SECONDS), *launch, *super().line(*arguments, **flags)]
 
     def environment(self, changes=None):
         # Open MPI leaves memory of its own at exit.

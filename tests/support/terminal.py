@@ -6,7 +6,7 @@ import select
 import subprocess
 import termios
 
-PATIENCE_SECONDS = 120  # only a failing test waits so long
+from command import PATIENCE_SECONDS
 
 
 class Terminal:

@@ -66,7 +66,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_pat
     for kill in range(min(12, (len(unbroken.log()) - 1) // 2)):
         with broken.start(**placements[kill % 2]) as process:
             read_until(process.stderr, "Saved")
-            time.sleep(delays.uniform(0, 0.01))
+            time.sleep(delays.uniform(0, 0.01))  # varies the place; any must do
             process.kill()
         assert process.returncode == -signal.SIGKILL
         assert "quantize" in flags or not list(spills.glob("*/*"))
@@ -283,18 +283,18 @@ def test_a_checkpoint_written_from_the_manual_opens(overspill, tmp_path):
     assert parity.distance(ours, theirs) < 1e-3 * parity.distance(before, theirs)
 
 
-def test_a_template_that_tells_the_time_does_not_change_the_data(overspill, tmp_path):
+def test_a_template_that_tells_the_time_does_not_change_the_data(overspill, paced, tmp_path):
     folder = models.copy(models.folder("llama", vocab_size=50257), tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     tokenizer.chat_template = (
-        "{{ strftime_now('%H:%M:%S') }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+        "{{ strftime_now('%Y %H:%M:%S') }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
         "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
     )
     tokenizer.save_pretrained(folder)
     turns = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "Now."}]
-    run = Run(overspill, tmp_path, folder=folder, rows=[{"messages": turns}], save_steps=1)
+    run = Run(paced, tmp_path, folder=folder, rows=[{"messages": turns}], save_steps=1)
     run()
     unbroken = run.bits()
-    time.sleep(1.1)
+    run.overspill = overspill  # years later
     assert "Going on from" in run.again().stderr
     assert run.bits() == unbroken

@@ -1,0 +1,34 @@
+// Linked into a copy of the command, forecast_overspill, for dry runs. The products that a forecast
+// times are not computed: they advance the clock as on a machine of a known speed.
+#include "backend/backend.h"
+#include "base/observer.h"
+
+#include <math.h>
+
+#define MULTIPLICATIONS_PER_SECOND 1e11
+#define WEIGHTS_PER_SECOND 1e10 // as fast as memory delivers them
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these names
+__typeof__(cpu_backend_open) __real_cpu_backend_open, __wrap_cpu_backend_open;
+__typeof__(monotonic_seconds) __wrap_monotonic_seconds;
+
+static _Thread_local double now;
+
+// Reading it takes time too, or an idle thread would spin for ever.
+double __wrap_monotonic_seconds(void) {
+    return now += 1e-6;
+}
+
+static void pretend_product(backend *device, matrix c, matrix a, weight_view b, unsigned flags) {
+    (void)device, (void)b, (void)flags;
+    double weights = (double)(a.columns * c.columns);
+    now += weights * fmax((double)c.rows / MULTIPLICATIONS_PER_SECOND, 1 / WEIGHTS_PER_SECOND);
+}
+
+backend *__wrap_cpu_backend_open(int threads, osp_error *error) {
+    backend *device = __real_cpu_backend_open(threads, error);
+    if (device)
+        device->ops.matmul_weight = pretend_product;
+    return device;
+}
+// NOLINTEND(bugprone-reserved-identifier)
