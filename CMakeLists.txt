@@ -14,10 +14,11 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_C_FLAGS_RELEASE "-O2 -g") # assertions stay on
-add_compile_definitions(_GNU_SOURCE OVERSPILL_VERSION="${PROJECT_VERSION}")
+add_compile_definitions($<$<COMPILE_LANGUAGE:C>:_XOPEN_SOURCE=700>
+                        OVERSPILL_VERSION="${PROJECT_VERSION}")
 # A contraction that the compiler chooses could differ between two copies of one formula.
 set(c_options -ffp-contract=off -fno-math-errno -Wall -Wextra -Wshadow -Wvla -Wstrict-prototypes
-              -Wmissing-prototypes)
+              -Wmissing-prototypes -Werror=implicit-function-declaration)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
 include(GNUInstallDirs)
@@ -68,6 +69,11 @@ if(MPI_C_FOUND)
   list(APPEND modules mpi_module)
 endif()
 add_custom_target(modules DEPENDS ${modules})
+
+# Only these see what Linux and glibc add to POSIX, so such a call elsewhere does not compile.
+file(GLOB linux_sources CONFIGURE_DEPENDS src/base/*.c src/io/*.c cli/linux.c)
+set_property(SOURCE ${linux_sources} TARGET_DIRECTORY objects ${modules}
+             APPEND PROPERTY COMPILE_DEFINITIONS _GNU_SOURCE)
 
 add_subdirectory(packaging)
 add_subdirectory(python)

@@ -1,3 +1,4 @@
+add_compile_definitions(_GNU_SOURCE)
 file(GLOB programs CONFIGURE_DEPENDS support/*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)

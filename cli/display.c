@@ -1,12 +1,12 @@
 #include "display.h"
 
 #include "characters.h"
+#include "linux.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -81,9 +81,8 @@ static void append_pace(line *to, const display *self, const osp_progress *progr
 }
 
 static void draw(display *self, const line *status) {
-    struct winsize size = {0};
-    ioctl(STDERR_FILENO, TIOCGWINSZ, &size);
-    fprintf(stderr, "\r%.*s\033[K", size.ws_col ? size.ws_col - 1 : 79, status->text);
+    const int columns = terminal_columns(STDERR_FILENO);
+    fprintf(stderr, "\r%.*s\033[K", columns ? columns - 1 : 79, status->text);
     fflush(stderr);
     self->bar_drawn = true;
 }

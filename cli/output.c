@@ -2,6 +2,7 @@
 
 #include "characters.h"
 #include "fail.h"
+#include "linux.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,7 +10,6 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -45,10 +45,7 @@ bool output_check(const char *path, osp_error *error) {
 // Open MPI gives its ranks a terminal of its own, and passes on what they write to wherever its own
 // output goes.
 static bool is_relayed_to_file(void) {
-    char relay[64];
-    struct stat status;
-    snprintf(relay, sizeof relay, "/proc/%d/fd/1", (int)getppid());
-    return getenv("OMPI_COMM_WORLD_SIZE") && !stat(relay, &status) && !S_ISCHR(status.st_mode);
+    return getenv("OMPI_COMM_WORLD_SIZE") && parent_output_is_redirected();
 }
 
 // A file that standard output goes to as well is added to through it, or one would undo the other.
@@ -60,8 +57,7 @@ static bool goes_to_standard(const char *path) {
 static int open_alone(const char *path) {
     const int descriptor = open(path, O_WRONLY | O_CREAT | O_NOCTTY | O_CLOEXEC, 0666);
     if (descriptor < 0 || !output_is_file(path) ||
-        ((!flock(descriptor, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK) &&
-         !ftruncate(descriptor, 0)))
+        (lock_unless_busy(descriptor) && !ftruncate(descriptor, 0)))
         return descriptor;
     const int cause = errno;
     close(descriptor);

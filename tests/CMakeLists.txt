@@ -1,3 +1,4 @@
+add_compile_definitions(_GNU_SOURCE)
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 string(REGEX MATCH "-fsanitize" SANITIZED "${CMAKE_C_FLAGS}")
 

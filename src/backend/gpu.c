@@ -1,6 +1,7 @@
 // Finds the CUDA module, which lies beside the library or the command.
 #include "backend/gpu.h"
 
+#include "base/machine.h"
 #include "base/module.h"
 
 #include <stdio.h>
@@ -19,9 +20,7 @@ static bool find_module(char path[PATH_MAX]) {
 
 bool gpu_seems_present(void) {
     char path[PATH_MAX];
-    bool driver =
-        !access("/dev/nvidiactl", R_OK | W_OK) || !access("/usr/lib/wsl/lib/libcuda.so.1", R_OK);
-    return driver && find_module(path);
+    return machine_has_nvidia_driver() && find_module(path);
 }
 
 static gpu *open_module(int local_rank, int local_ranks, osp_error *error) {

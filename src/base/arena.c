@@ -25,6 +25,10 @@ void arena_unmap(arena *memory) {
     *memory = (arena){0};
 }
 
+void arena_use_small_pages(arena *memory) {
+    (void)madvise(memory->base, (size_t)memory->capacity_bytes, MADV_NOHUGEPAGE);
+}
+
 void *arena_take(arena *memory, int64_t bytes, int64_t alignment) {
     int64_t start = round_up(memory->used_bytes, alignment);
     memory->used_bytes = start + bytes;

@@ -13,6 +13,8 @@ typedef struct {
 
 bool arena_map(arena *memory, int64_t bytes, osp_error *error);
 void arena_unmap(arena *memory);
+// For an arena that fills slowly: a huge page would make 2 MiB resident at the first touch.
+void arena_use_small_pages(arena *memory);
 
 // Zeroed when fresh. Sizes are planned, so running out is a bug. An arena that was never mapped
 // only counts, and returns NULL: the code that carves it also measures it.

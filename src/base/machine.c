@@ -3,10 +3,12 @@
 #include "base/sizes.h"
 
 #include <limits.h>
+#include <malloc.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 #include <xxhash.h>
 
@@ -134,4 +136,16 @@ int64_t resident_bytes(void) {
 
 int64_t peak_resident_bytes(void) {
     return max64(0, read_number("/proc/self", "status", "VmHWM:", 0)) * KIB;
+}
+
+bool machine_has_nvidia_driver(void) {
+    return !access("/dev/nvidiactl", R_OK | W_OK) || !access("/usr/lib/wsl/lib/libcuda.so.1", R_OK);
+}
+
+bool machine_entropy(uint64_t *bits) {
+    return getrandom(bits, sizeof *bits, 0) >= 0;
+}
+
+void release_free_heap(void) {
+    malloc_trim(0);
 }

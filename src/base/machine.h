@@ -1,6 +1,7 @@
 // What this process may use, and what it does use, by the kernel's account.
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct {
@@ -17,6 +18,12 @@ machine machine_measure_under(const char *root);
 // The cores that it would have if no launcher had bound it to some.
 int machine_unbound_cores(void);
 
+bool machine_has_nvidia_driver(void);
+// 64 bits that nobody can predict. Fails with errno set.
+bool machine_entropy(uint64_t *bits);
+
+// Gives the system the pages that free() has kept, which would count against the budget.
+void release_free_heap(void);
 // VmRSS and VmHWM; 0 without /proc.
 int64_t resident_bytes(void);
 int64_t peak_resident_bytes(void);

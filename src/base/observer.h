@@ -9,6 +9,7 @@ void notify_progress(const osp_observer *observer, osp_progress progress);
 bool may_continue(const osp_observer *observer, osp_error *error);
 
 double monotonic_seconds(void);
+void sleep_seconds(double seconds); // a signal cuts it short
 
 // False, for a callback that asked to stop.
 static inline bool stopped_on_request(osp_error *error) {

@@ -1,6 +1,7 @@
 #include "base/path.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/stat.h>
@@ -39,6 +40,11 @@ path_text path_with_suffix(const char *path, const char *suffix) {
 bool path_has_suffix(const char *path, const char *suffix) {
     size_t length = strlen(path), wanted = strlen(suffix);
     return length >= wanted && !strcmp(path + length - wanted, suffix);
+}
+
+bool path_name_matches(const char *path, const char *pattern) {
+    const char *slash = strrchr(path, '/');
+    return !fnmatch(pattern, slash ? slash + 1 : path, FNM_CASEFOLD);
 }
 
 bool path_stays_inside(const char *name) {

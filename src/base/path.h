@@ -16,6 +16,8 @@ path_text path_join(const char *folder, const char *name);
 path_text path_parent(const char *path);
 path_text path_with_suffix(const char *path, const char *suffix); // "a/" gives "aSUFFIX"
 bool path_has_suffix(const char *path, const char *suffix);
+// Whether the last part of `path` fits a shell pattern, in upper or lower case.
+bool path_name_matches(const char *path, const char *pattern);
 // Whether a name that came from a file or a server stays below the folder that it is joined to.
 bool path_stays_inside(const char *name);
 // Each is also true where the system cannot tell, so that a failing disk makes no file optional and

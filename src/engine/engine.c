@@ -2,11 +2,11 @@
 #include "engine/engine.h"
 
 #include "backend/gpu.h"
+#include "base/machine.h"
 #include "base/sizes.h"
 #include "formats/hub.h"
 #include "formats/model_folder.h"
 
-#include <malloc.h>
 #include <stdlib.h>
 
 // The program and its libraries, a finished download, the I/O threads, and the heap's slack.
@@ -152,7 +152,7 @@ void osp_close(osp_engine *engine) {
         comm_close(engine->comm);
     free(engine->by_rank);
     free(engine);
-    malloc_trim(0);
+    release_free_heap();
 }
 
 bool osp_set_option(osp_engine *self, const char *name, const char *value, osp_error *error) {

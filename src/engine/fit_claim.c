@@ -4,11 +4,11 @@
 #include "engine/fingerprint.h"
 #include "engine/fit.h"
 #include "formats/model_folder.h"
+#include "io/files.h"
 #include "train/run_identity.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 typedef struct {
@@ -35,7 +35,7 @@ static bool lock_log(fit *self, int flags, osp_error *error) {
     if ((self->lock = open(log.text, O_WRONLY | O_CLOEXEC | flags, 0666)) < 0 && errno != EEXIST)
         return FAIL_SYSTEM(error, "cannot open %s", log.text);
     // A file system without locks fails otherwise, and is no reason not to train.
-    return (self->lock >= 0 && (!flock(self->lock, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK)) ||
+    return (self->lock >= 0 && file_try_lock(self->lock) != FILE_LOCK_BUSY) ||
            FAIL(error, OSP_ERROR_INPUT, "another run is writing to %s", self->folder);
 }
 

@@ -1,7 +1,6 @@
 // Loading a model: its settings, its weights' places and its adapter, each once.
+#include "base/machine.h"
 #include "engine/engine.h"
-
-#include <malloc.h>
 
 static bool choose_spill_folder(osp_engine *self, osp_error *error) {
     if (*self->settings.offload_dir) {
@@ -29,7 +28,7 @@ static bool bind_all(osp_engine *self, osp_error *error) {
         self->no_model = *error; // half an adapter is no model to go on with
         return false;
     }
-    malloc_trim(0);
+    release_free_heap();
     return true;
 }
 

@@ -1,9 +1,8 @@
 // Keeping every phase under the budget: planning, and changing placements.
 #include "backend/gpu.h"
+#include "base/machine.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
-
-#include <malloc.h>
 
 #define LEAST_BUFFER_BYTES MIB
 
@@ -60,7 +59,7 @@ bool engine_unplace(osp_engine *self, osp_error *error) {
         return false;
     kv_cache_close(&self->cache);
     batch_close(&self->batch);
-    malloc_trim(0);
+    release_free_heap();
     return true;
 }
 

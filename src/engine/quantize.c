@@ -12,6 +12,8 @@
 //    partial file of its own, which counts as left only once it has long stopped growing.
 #include "engine/quantize.h"
 
+#include "base/bytes.h"
+#include "base/machine.h"
 #include "base/quantized.h"
 #include "base/random.h"
 #include "io/disk.h"
@@ -23,8 +25,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/random.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -79,7 +79,7 @@ static bool list_sources(const model *whole, buffer *sources, uint64_t *name, ui
         struct stat file;
         if (!realpath(io_file_path(from->file), path) || !io_file_status(from->file, &file))
             return FAIL_SYSTEM(error, "cannot examine %s", io_file_path(from->file));
-        if (!memmem(buffer_text(sources), sources->size, path, strlen(path) + 1)) {
+        if (!bytes_find(buffer_text(sources), sources->size, path, strlen(path) + 1)) {
             append_string(sources, stamp_of(&file).text);
             append_string(sources, path);
         }
@@ -241,8 +241,9 @@ static bool take_lock(entry *self, bool wait, osp_error *error) {
     path_text path = path_join(self->folder.text, "lock");
     if ((self->lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600)) < 0)
         return FAIL_SYSTEM(error, "cannot open %s", path.text);
-    for (bool told = false; flock(self->lock, LOCK_EX | LOCK_NB); told = true) {
-        if (errno != EWOULDBLOCK) // each file system that lacks locks has its own way to say so
+    file_lock lock;
+    for (bool told = false; (lock = file_try_lock(self->lock)) != FILE_LOCK_TAKEN; told = true) {
+        if (lock == FILE_LOCK_UNSUPPORTED)
             return self->lockless = true;
         if (!wait)
             return FAIL_SYSTEM(error, "cannot lock %s", path.text);
@@ -292,7 +293,7 @@ static bool make_entry(const entry *self, const model *whole, osp_error *error) 
     const quantize_request *request = self->request;
     const io_calls *calls = io_queue_calls(request->io);
     uint64_t tag, hash;
-    if (getrandom(&tag, sizeof tag, 0) < 0)
+    if (!machine_entropy(&tag))
         return FAIL_SYSTEM(error, "cannot name a file in %s", self->folder.text);
     path_text partial = path_format("%s.%016" PRIx64 ".partial", self->path.text, tag);
     if (!check_disk(self, error))

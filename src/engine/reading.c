@@ -1,8 +1,7 @@
 // Reading a job's rows within the budget, and handing them to the other ranks.
+#include "base/machine.h"
 #include "base/streams.h"
 #include "engine/engine.h"
-
-#include <malloc.h>
 
 // Rows are read with at least this much, so that a refusal can name the exact minimum.
 #define LEAST_READING_BYTES (32 * MIB)
@@ -62,7 +61,7 @@ bool engine_limit_feed(osp_engine *self, row_feed *feed, osp_error *error) {
 bool engine_fed(osp_engine *self, const row_feed *feed, bool done, int64_t least_bytes,
                 osp_error *error) {
     self->reading_bytes = max64(self->reading_bytes, least_bytes);
-    malloc_trim(0);
+    release_free_heap();
     if (feed->failure.status != OSP_OK)
         *error = feed->failure;
     if (!done && error->status == OSP_ERROR_BUDGET && least_bytes > feed->memory_bytes) {

@@ -1,10 +1,9 @@
 // The tokenizer, the chat template and the end tokens. Each is that of --tokenizer, else the
 // adapter's if it has one, else the model's.
+#include "base/machine.h"
 #include "base/sizes.h"
 #include "engine/engine.h"
 #include "formats/text_settings.h"
-
-#include <malloc.h>
 
 enum { DEFAULT_MAX_LENGTH = 2048 };
 
@@ -75,7 +74,7 @@ static bool load_tokenizer(osp_engine *self, osp_error *error) {
     if (!self->tokenizer &&
         !tokenizer_load(folder, engine_loading_bytes(self), &self->tokenizer, error))
         return false;
-    malloc_trim(0);
+    release_free_heap();
     return self->tokenizer || !*self->options.tokenizer ||
            FAIL(error, OSP_ERROR_INPUT, "--tokenizer %s is no folder with a tokenizer", folder);
 }

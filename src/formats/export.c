@@ -7,12 +7,12 @@
 #include "formats/adapter.h"
 #include "formats/model_folder.h"
 #include "io/disk.h"
+#include "io/files.h"
 
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 struct exporter {
@@ -190,7 +190,7 @@ static bool claim_folder(exporter *self, osp_error *error) {
     int lock = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (lock < 0)
         return FAIL_SYSTEM(error, "cannot open the folder %s", folder);
-    if (flock(lock, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK) {
+    if (file_try_lock(lock) == FILE_LOCK_BUSY) {
         close(lock);
         return FAIL(error, OSP_ERROR_USAGE, "cannot save to %s: another run is saving there",
                     folder);

@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -98,14 +97,14 @@ int64_t hub_cache_missing_bytes(const hub_cache *cache, const hub_blob *blob) {
     struct stat partial; // another tool's may have holes
     int64_t begun = stat(blob_path(cache, blob, ".incomplete").text, &partial)
                         ? 0
-                        : min64(partial.st_size, partial.st_blocks * S_BLKSIZE);
+                        : min64(partial.st_size, partial.st_blocks * 512);
     return has_blob(cache, blob) ? 0 : max64(blob->bytes - begun, 0);
 }
 
 // The holder may be another rank, which shows no progress of its own.
 static bool wait_for_lock(const hub_cache *cache, int lock, const hub_fetch *fetch,
                           const osp_observer *observer, osp_error *error) {
-    for (int tenths = 0; flock(lock, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK; tenths++) {
+    for (int tenths = 0; file_try_lock(lock) == FILE_LOCK_BUSY; tenths++) {
         if (tenths == 10)
             notify(observer, "waiting for another process that is downloading %s", fetch->name);
         osp_progress progress = fetch->progress;
@@ -113,7 +112,7 @@ static bool wait_for_lock(const hub_cache *cache, int lock, const hub_fetch *fet
         notify_progress(observer, progress);
         if (!may_continue(observer, error))
             return false;
-        usleep(100000);
+        sleep_seconds(0.1);
     }
     return true;
 }

@@ -1,5 +1,6 @@
 #include "formats/hub_client.h"
 
+#include "base/machine.h"
 #include "base/path.h"
 #include "base/sizes.h"
 #include "io/io.h"
@@ -7,7 +8,6 @@
 #include <curl/curl.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <malloc.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <unistd.h>
@@ -208,7 +208,7 @@ void hub_client_close(hub_client *client) {
     curl_slist_free_all(client->headers);
     curl_global_cleanup();
     free(client);
-    malloc_trim(0); // TLS leaves megabytes in the heap, and they would count against the budget
+    release_free_heap(); // TLS leaves megabytes of it
 }
 
 static bool is_transient(long status) {
@@ -303,7 +303,7 @@ static bool pause_before_retry(const hub_client *client, int failures, osp_error
         return FAIL_WITHIN(error, "try again in %.0f minutes", seconds / 60);
     if (seconds >= 1)
         notify(client->observer, "%s; trying again in %.0f s", error->message, seconds);
-    for (double end = monotonic_seconds() + seconds; monotonic_seconds() < end; usleep(50000))
+    for (double end = monotonic_seconds() + seconds; monotonic_seconds() < end; sleep_seconds(0.05))
         if (!may_continue(client->observer, error))
             return false;
     return true;

@@ -4,8 +4,6 @@
 #include "formats/weight_file.h"
 #include "io/files.h"
 
-#include <fnmatch.h>
-
 enum { SHARD_LIMIT = 1024 };
 
 const char *const model_companions[] = {
@@ -53,9 +51,8 @@ static const refusal stray[] = {
 };
 
 static bool refuse_file(const refusal *kind, const char *path, osp_error *error) {
-    const char *slash = strrchr(path, '/');
     for (; kind->pattern; kind++)
-        if (!fnmatch(kind->pattern, slash ? slash + 1 : path, FNM_CASEFOLD))
+        if (path_name_matches(path, kind->pattern))
             return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s is %s", path, kind->verdict);
     return true;
 }

@@ -3,7 +3,7 @@
 #include "base/sizes.h"
 #include "base/utf8.h"
 #include "formats/csv.h"
-#include "formats/text_file.h"
+#include "io/text_file.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,5 +1,6 @@
 // The two containers of torch.save. Each holds a pickled state dict whose tensors are views of
 // storages, and the storages' raw bytes under their keys.
+#include "base/bytes.h"
 #include "formats/pickle.h"
 #include "formats/zip.h"
 
@@ -158,7 +159,7 @@ bool torch_file_read(const weight_file *file, tensor_list *list, osp_error *erro
         return false;
     torch_file self = {.file = file, .error = error};
     bool zip = !memcmp(start, "PK\3\4", 4);
-    if (!zip && !memmem(start, sizeof start, legacy_magic, sizeof legacy_magic - 1))
+    if (!zip && !bytes_find(start, sizeof start, legacy_magic, sizeof legacy_magic - 1))
         return refuse(&self, OSP_ERROR_INPUT, "is not a file from torch.save");
     bool ok = (zip ? read_zip(&self) : read_legacy(&self)) && list_tensors(&self, list);
     pickle_free(&self.contents);

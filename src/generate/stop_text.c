@@ -1,5 +1,7 @@
 #include "generate/stop_text.h"
 
+#include "base/bytes.h"
+
 #include <string.h>
 
 stop_scan stop_text_scan(const stop_strings *stops, const char *text, size_t bytes) {
@@ -8,7 +10,7 @@ stop_scan stop_text_scan(const stop_strings *stops, const char *text, size_t byt
     for (int i = 0; i < stops->count && bytes; i++) {
         const char *stop = stops->strings[i];
         size_t stop_bytes = strlen(stop);
-        const char *found = memmem(text, bytes, stop, stop_bytes);
+        const char *found = bytes_find(text, bytes, stop, stop_bytes);
         if (found) {
             size_t start = (size_t)(found - text), end = start + stop_bytes;
             if (end < match_end || (end == match_end && start < match_start)) {
@@ -36,7 +38,7 @@ bool stop_text_ends_row(const stop_strings *stops, const tokenizer *words, const
     token_decoder_push(words, &decoder, ids[count - 1], scratch);
     for (int i = 0; i < stops->count; i++) {
         size_t bytes = strlen(stops->strings[i]), from = before < bytes ? 0 : before - bytes + 1;
-        if (memmem(buffer_text(scratch) + from, scratch->size - from, stops->strings[i], bytes))
+        if (bytes_find(buffer_text(scratch) + from, scratch->size - from, stops->strings[i], bytes))
             return true;
     }
     return false;

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -107,6 +108,13 @@ static bool remove_at(int parent, const char *name) {
     close(folder);
     errno = cause;
     return ok && !bytes && !unlinkat(parent, name, AT_REMOVEDIR);
+}
+
+file_lock file_try_lock(int descriptor) {
+    if (!flock(descriptor, LOCK_EX | LOCK_NB))
+        return FILE_LOCK_TAKEN;
+    // Each file system that lacks locks has its own errno for that.
+    return errno == EWOULDBLOCK ? FILE_LOCK_BUSY : FILE_LOCK_UNSUPPORTED;
 }
 
 bool path_remove(const char *path, osp_error *error) {

@@ -29,6 +29,10 @@ bool file_take_stamp(const char *path, file_stamp *stamp);
 int64_t file_size_limit(void);
 bool file_check_size(const char *path, int64_t bytes, osp_error *error);
 
+typedef enum { FILE_LOCK_TAKEN, FILE_LOCK_BUSY, FILE_LOCK_UNSUPPORTED } file_lock;
+// Locks an open file or folder against other processes until it is closed. Does not wait.
+file_lock file_try_lock(int descriptor);
+
 // Removes a file, or a folder with all that it holds. Follows no link. What is absent is no error.
 bool path_remove(const char *path, osp_error *error);
 bool path_rename(const io_calls *calls, const char *from, const char *to, osp_error *error);

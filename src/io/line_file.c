@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -22,8 +21,8 @@ bool line_file_open(line_file *self, const io_calls *calls, const char *path, os
     self->descriptor = calls->open(calls->context, path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (self->descriptor < 0)
         return FAIL_SYSTEM(error, "cannot write %s", path);
-    // A file system without locks fails otherwise, and is no reason not to write.
-    bool taken = flock(self->descriptor, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK;
+    // A file system without locks is no reason not to write.
+    bool taken = file_try_lock(self->descriptor) == FILE_LOCK_BUSY;
     if (fstat(self->descriptor, &status))
         return FAIL_SYSTEM(error, "cannot write %s", path);
     if (!S_ISREG(status.st_mode))

@@ -1,5 +1,6 @@
 #include "text/marks.h"
 
+#include "base/bytes.h"
 #include "text/fitting.h"
 
 #include <ctype.h>
@@ -25,7 +26,7 @@ static bool is_mark(const char *text, size_t bytes) {
         letters |= letter;
         signs |= !letter && text[i] != ' ';
     }
-    return letters && signs && !memmem(text, bytes, "think", 5);
+    return letters && signs && !bytes_find(text, bytes, "think", 5);
 }
 
 static bool holds_mark(const jinja_output *sample, const char *bos, const char *text) {
@@ -45,7 +46,8 @@ static bool holds_mark(const jinja_output *sample, const char *bos, const char *
         }
         while (isspace((unsigned char)written[end - 1]))
             end--;
-        if (is_mark(written + at, end - at) && memmem(text, strlen(text), written + at, end - at))
+        if (is_mark(written + at, end - at) &&
+            bytes_find(text, strlen(text), written + at, end - at))
             return true;
     }
     return false;

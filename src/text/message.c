@@ -1,5 +1,7 @@
 #include "text/message.h"
 
+#include "base/bytes.h"
+
 #include <string.h>
 #include <strings.h>
 
@@ -21,7 +23,7 @@ size_t reasoning_bytes(const char *text, size_t bytes) {
     size_t end = 0;
     for (int i = 0; i < COUNT_OF(closers); i++) {
         size_t length = strlen(closers[i]);
-        for (const char *found; (found = memmem(text + end, bytes - end, closers[i], length));)
+        for (const char *found; (found = bytes_find(text + end, bytes - end, closers[i], length));)
             end = (size_t)(found - text) + length;
     }
     return end;

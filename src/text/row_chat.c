@@ -1,5 +1,6 @@
 #include "text/row_chat.h"
 
+#include "base/bytes.h"
 #include "text/message.h"
 
 #include <string.h>
@@ -83,8 +84,8 @@ static bool take_arguments(conversation *talk, json_object *row, osp_error *erro
 
 static bool text_holds(json_object *text, json_object *part) {
     return is_text(text) && is_text(part) &&
-           memmem(json_object_get_string(text), text_bytes(text), json_object_get_string(part),
-                  text_bytes(part));
+           bytes_find(json_object_get_string(text), text_bytes(text), json_object_get_string(part),
+                      text_bytes(part));
 }
 
 const char *row_context_column(json_object *row, json_object *text) {

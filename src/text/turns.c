@@ -3,6 +3,8 @@
 // template itself writes after the last byte that came from a message.
 #include "text/turns.h"
 
+#include "base/bytes.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -39,7 +41,8 @@ static size_t first_of(const jinja_output *output, text_origin origin, size_t be
 // Just after the last such byte, or `begin`.
 static size_t after_last_of(const jinja_output *output, text_origin origin, size_t begin,
                             size_t end) {
-    const char *found = memrchr(buffer_text(&output->origins) + begin, (int)origin, end - begin);
+    const char *found =
+        bytes_find_last(buffer_text(&output->origins) + begin, (int)origin, end - begin);
     return found ? (size_t)(found - output->origins.data) + 1 : begin;
 }
 
@@ -101,7 +104,7 @@ static size_t repeated_bytes(const jinja_output *whole, size_t at, const char *t
            whole->text.data[at + same] == tail[same] &&
            whole->origins.data[at + same] == ORIGIN_TEMPLATE)
         same++;
-    const char *tag = same < bytes ? memrchr(tail, '<', same) : NULL;
+    const char *tag = same < bytes ? bytes_find_last(tail, '<', same) : NULL;
     return tag && !memchr(tag, '>', (size_t)(tail + same - tag)) ? (size_t)(tag - tail) : same;
 }
 

@@ -3,12 +3,12 @@
 // for whatever reason, is encoded again alone. So neither results nor errors depend on threads.
 #include "train/tokenize_rows.h"
 
+#include "base/machine.h"
 #include "base/sizes.h"
 #include "formats/rows.h"
 
 #include <assert.h>
 #include <inttypes.h>
-#include <malloc.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <xxhash.h>
@@ -283,7 +283,7 @@ static void end(tokenizing *self) {
     free(self->slots);
     buffer_free(&self->running);
     XXH3_freeState(self->hash);
-    malloc_trim(0); // the next phase plans with this memory
+    release_free_heap(); // the next phase plans with this memory
 }
 
 bool tokenize_rows(const dataset_source *source, row_choice choice, dataset_visitor *visit,

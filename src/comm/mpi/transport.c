@@ -1,5 +1,6 @@
 // The transport over MPI. Each engine has a communicator of its own.
 #include "comm/transport.h"
+#include "base/exit.h"
 
 #include <assert.h>
 #include <limits.h>
@@ -124,7 +125,7 @@ static bool start_mpi(osp_error *error) {
         return true;
     if (MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &(int){0}))
         return FAIL(error, OSP_ERROR_SYSTEM, "cannot start MPI");
-    return !on_exit(end_mpi, NULL) || FAIL_MEMORY(error);
+    return at_exit_with_status(end_mpi, NULL) || FAIL_MEMORY(error);
 }
 
 static int first_rank_on_host(const mpi_transport *self) {

@@ -1,5 +1,6 @@
 #include "text/jinja/lexer.h"
 
+#include "base/bytes.h"
 #include "base/decimal.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
@@ -45,7 +46,7 @@ static void emit(lexer *self, lexeme_kind kind, value token) {
 // ---- Between tags
 
 static const char *find_tag(const char *text) {
-    while (*(text = strchrnul(text, '{')) && (!text[1] || !strchr("{%#", text[1])))
+    while (*(text += strcspn(text, "{")) && (!text[1] || !strchr("{%#", text[1])))
         text++;
     return text;
 }
@@ -58,7 +59,7 @@ static value trim_before_tag(lexer *self, value text) {
     value kept = stripped(self, text, "rstrip");
     if (tag[2] == '-')
         return kept;
-    const char *line_end = memrchr(text.text + kept.count, '\n', text.count - kept.count);
+    const char *line_end = bytes_find_last(text.text + kept.count, '\n', text.count - kept.count);
     if (line_end)
         return substring(text, 0, (size_t)(line_end + 1 - text.text));
     bool starts_line = text.text == self->source.text || text.text[-1] == '\n';

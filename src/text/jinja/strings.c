@@ -1,6 +1,7 @@
 // The methods of Python's strings. All text is valid UTF-8.
 #include "text/jinja/value.h"
 
+#include "base/bytes.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
 
@@ -42,7 +43,7 @@ value substring(value string, size_t begin, size_t end) {
 }
 
 int64_t find_text(run *self, value string, value part, size_t from) {
-    const char *found = memmem(string.text + from, string.count - from, part.text, part.count);
+    const char *found = bytes_find(string.text + from, string.count - from, part.text, part.count);
     run_spend(self,
               1 + ((found ? (size_t)(found - string.text) : string.count) - from + part.count) /
                       32);

@@ -1,5 +1,6 @@
 #include "text/tokenizer/pattern.h"
 
+#include "base/bytes.h"
 #include "base/sizes.h"
 #include "text/tokenizer/characters.h"
 #include "text/tokenizer/properties.h"
@@ -163,7 +164,8 @@ static int run_regex(const pattern *self, matcher *state, const char *text, size
 static bool search(const pattern *self, matcher *state, const char *text, size_t bytes, size_t from,
                    byte_range *match) {
     if (!self->regex) {
-        const char *found = memmem(text + from, bytes - from, self->literal, self->literal_bytes);
+        const char *found =
+            bytes_find(text + from, bytes - from, self->literal, self->literal_bytes);
         if (found)
             *match = (byte_range){found - text, found - text + self->literal_bytes};
         return found;

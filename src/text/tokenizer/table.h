@@ -5,13 +5,10 @@
 #include "base/arena.h"
 #include "base/sizes.h"
 
-#include <sys/mman.h>
-
 static inline bool table_map(arena *table, int64_t limit_bytes, osp_error *error) {
     if (!arena_map(table, limit_bytes, error))
         return false;
-    // A huge page would make 2 MiB resident at the first touch.
-    (void)madvise(table->base, (size_t)table->capacity_bytes, MADV_NOHUGEPAGE);
+    arena_use_small_pages(table);
     return true;
 }
 

@@ -1,12 +1,13 @@
 #include "text/tokenizer/vocabulary.h"
 
+#include "base/machine.h"
+
 #include <inttypes.h>
 #include <string.h>
-#include <sys/random.h>
 #include <xxhash.h>
 
 bool vocabulary_create(vocabulary *self, osp_error *error) {
-    if (getrandom(&self->seed, sizeof self->seed, 0) < 0)
+    if (!machine_entropy(&self->seed))
         return FAIL_SYSTEM(error, "cannot get a random number");
     return table_map(&self->entries, VOCABULARY_LIMIT * sizeof(token_entry), error) &&
            table_map(&self->text, VOCABULARY_TEXT_LIMIT_BYTES, error);

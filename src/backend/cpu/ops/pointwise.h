@@ -101,8 +101,11 @@ static void rotate_task(const void *context, int64_t first, int64_t end) {
     for (int64_t row = first; row < end; row++) {
         token_place place = job.places[row];
         convert_row(row_of_floats(sines, pairs), row_of(job.frequencies, place.frequency_set));
-        for (int64_t i = 0; i < pairs; i++)
-            sincosf((float)place.position * sines[i], &sines[i], &cosines[i]);
+        for (int64_t i = 0; i < pairs; i++) {
+            const float angle = (float)place.position * sines[i];
+            sines[i] = sinf(angle);
+            cosines[i] = cosf(angle);
+        }
         for (int64_t head = 0; head < job.x.columns; head += job.head_size) {
             row_view low = row_part(row_of(job.x, row), head, pairs);
             row_view high = row_part(low, pairs, pairs);

@@ -1,4 +1,4 @@
-#include "formats/text_file.h"
+#include "io/text_file.h"
 
 #include "base/sizes.h"
 #include "base/utf8.h"
