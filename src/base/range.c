@@ -16,7 +16,7 @@ static const struct {
                      "a whole number from 0 to 2147483647, or a share of the run below 1"},
     [RANGE_SEED] = {0, 0x1p53 - 1, true, "a whole number from 0 to 9007199254740991"},
     [RANGE_THREADS] = {1, 1024, true, "a whole number from 1 to 1024"},
-    [RANGE_STAGE] = {0, 3, true, "0, 1, 2 or 3"},
+    [RANGE_ZERO_STAGE] = {0, 3, true, "0, 1, 2 or 3"},
     [RANGE_POWER] = {0, 127, true, "a whole number from 0 to 127"},
     [RANGE_POSITIVE] = {FLT_MIN, FLT_MAX, false, "a finite number above 0"},
     [RANGE_NOT_NEGATIVE] = {0, FLT_MAX, false, "a finite number, 0 or above"},

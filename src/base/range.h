@@ -10,7 +10,7 @@ typedef enum {
     RANGE_STEPS,         // 0, 1, ..., or below 1 a share of the run
     RANGE_SEED,
     RANGE_THREADS,
-    RANGE_STAGE,
+    RANGE_ZERO_STAGE,
     RANGE_POWER, // of two, within f32
     RANGE_POSITIVE,
     RANGE_NOT_NEGATIVE,

@@ -80,4 +80,4 @@ void comm_shift(comm *self, int shift, const void *out, int64_t out_bytes, void 
 
 // These two are whole even under an alarm.
 void comm_broadcast(comm *self, int from, void *data, int64_t bytes);
-void comm_hand_over(comm *self, int from, int to, void *data, int64_t bytes);
+void comm_send(comm *self, int from, int to, void *data, int64_t bytes);

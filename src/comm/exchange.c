@@ -78,7 +78,7 @@ void comm_broadcast(comm *self, int from, void *data, int64_t bytes) {
     comm_wait(self, WAITING_CHANNEL);
 }
 
-void comm_hand_over(comm *self, int from, int to, void *data, int64_t bytes) {
+void comm_send(comm *self, int from, int to, void *data, int64_t bytes) {
     if (from == to || (self->rank != from && self->rank != to))
         return;
     if (self->rank == from)

@@ -134,7 +134,7 @@ static bool judge_checkpoint(survey *self, const char *name, buffer *unproven, o
     bool resumes = run->engine->options.resume, whole_name = !strchr(name, '.');
     json_object *saved = NULL;
     if (!checkpoint_find_stranger(path.text, &stranger, error) ||
-        (resumes && !path_has_suffix(name, CHECKPOINT_STAGED) &&
+        (resumes && !path_has_suffix(name, CHECKPOINT_PARTIAL) &&
          !checkpoint_read_state(&state, path.text, &saved, error)))
         return false;
     if (*stranger.text && !(saved && whole_name)) {
@@ -176,7 +176,7 @@ static bool judge_checkpoints(survey *self, osp_error *error) {
         }
         if (strchr(name, '.'))
             add_name(&run->leftovers, name);
-        if (!path_has_suffix(name, CHECKPOINT_STAGED))
+        if (!path_has_suffix(name, CHECKPOINT_PARTIAL))
             checkpoint_note_own(&run->own, checkpoint_step_in(name), false);
     }
     done = done && buffer_check(&candidates, error) && buffer_check(&run->leftovers, error) &&
@@ -188,7 +188,7 @@ static bool judge_checkpoints(survey *self, osp_error *error) {
 
 static bool judge_logs(survey *self, osp_error *error) {
     static const char *const names[] = {LOG_STEPS_FILE, LOG_SCORES_FILE, LOG_CHART_FILE,
-                                        LOG_DRAFT_FILE};
+                                        LOG_PARTIAL_CHART_FILE};
     fit *run = self->run;
     for (int i = 0; i < COUNT_OF(names); i++) {
         log_content content;

@@ -116,7 +116,7 @@ static const option table[] = {
      NUMBER(ranks, RANGE_COUNT)},
     {PLAIN("zero-stage", "N", RUN,
            "ranks divide: 0 nothing, 1 or 2 the optimizer and gradients, 3 the weights too (default: the plan's choice)"),
-     NUMBER(zero_stage, RANGE_STAGE)},
+     NUMBER(zero_stage, RANGE_ZERO_STAGE)},
     {PLAIN("tensor-parallel", NULL, WRITE,
            "ranks divide every weight and answer each prompt together (default: they divide the prompts)"),
      SWITCH(tensor_parallel)},

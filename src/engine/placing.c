@@ -43,10 +43,10 @@ workload engine_workload(const osp_engine *self, workload job) {
     job.optimizer_off_gpu = self->settings.optimizer_off_gpu;
     job.parameters_off_gpu = self->settings.parameters_off_gpu;
     job.unpinned = self->settings.unpinned;
-    job.picks_stage = job.kind == JOB_TRAIN && self->settings.zero_stage == STAGE_BY_PLAN;
+    job.picks_zero_stage = job.kind == JOB_TRAIN && self->settings.zero_stage == ZERO_STAGE_BY_PLAN;
     if (job.kind != JOB_ACCESS)
         job.zero_stage =
-            job.picks_stage ? 3 : (int)max64(job.zero_stage, self->settings.zero_stage);
+            job.picks_zero_stage ? 3 : (int)max64(job.zero_stage, self->settings.zero_stage);
     job.other_bytes += engine_standing_bytes(self) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
         job.other_bytes += (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +

@@ -95,7 +95,7 @@ static loss_scale_settings merge_loss_scale(const merger *self, dtype type) {
     if (fixed)
         return (loss_scale_settings){.initial = fixed};
     // At stage 0 DeepSpeed uses a simpler scaler.
-    bool zero = !*self->options->deepspeed || key_or(file->stage, 0) > 0;
+    bool zero = !*self->options->deepspeed || key_or(file->zero_stage, 0) > 0;
     return (loss_scale_settings){
         .dynamic = true,
         .initial = exp2(key_or(file->initial_scale_power, 16)),
@@ -261,8 +261,8 @@ static void merge_recipe(merger *self, dtype type, recipe *result) {
 
 static void merge_placement(merger *self, settings *result) {
     flag stage = FLAG(self, zero_stage);
-    stage.value = stage.given ? stage.value : STAGE_BY_PLAN;
-    result->zero_stage = (int)merge(self, self->file->stage, stage);
+    stage.value = stage.given ? stage.value : ZERO_STAGE_BY_PLAN;
+    result->zero_stage = (int)merge(self, self->file->zero_stage, stage);
     const deepspeed_offload *optimizer = &self->file->offload_optimizer;
     const deepspeed_offload *parameters = &self->file->offload_param;
     result->optimizer_on_disk = key_or(optimizer->device, DEEPSPEED_NONE) == DEEPSPEED_NVME;

@@ -7,7 +7,7 @@
 
 typedef enum { SETTINGS_FOR_INFERENCE, SETTINGS_FOR_TRAINING } settings_purpose;
 
-enum { STAGE_BY_PLAN = -1 };
+enum { ZERO_STAGE_BY_PLAN = -1 };
 
 typedef struct {
     bool dtype_chosen; // false only for inference, which then uses the checkpoint's type
@@ -16,7 +16,7 @@ typedef struct {
     bool optimizer_on_disk;              // master weights and moments, whatever the budget allows
     bool parameters_on_disk;
     bool optimizer_off_gpu, parameters_off_gpu, unpinned;
-    int zero_stage; // or STAGE_BY_PLAN
+    int zero_stage; // or ZERO_STAGE_BY_PLAN
     recipe recipe;  // zeroed for inference; else ready for recipe_settle
 } settings;
 

@@ -54,7 +54,7 @@ static void read_rows(pass *p, access_run *run, int owner, master held, matrix h
     if (run->travels && run->to_all)
         comm_broadcast(ranks, owner, host.data, packed_bytes(host));
     else if (run->travels)
-        comm_hand_over(ranks, owner, 0, host.data, packed_bytes(host));
+        comm_send(ranks, owner, 0, host.data, packed_bytes(host));
     if (!run->failed && (run->to_all || !comm_rank(ranks)))
         run->failed = !request->handle(request->context, first_row, host, run->error);
 }
@@ -67,7 +67,7 @@ static void write_rows(pass *p, access_run *run, int owner, master held, matrix 
     if (!run->failed && !comm_rank(ranks))
         run->failed = !request->handle(request->context, first_row, host, run->error);
     if (run->shared)
-        comm_hand_over(ranks, 0, owner, host.data, packed_bytes(host));
+        comm_send(ranks, 0, owner, host.data, packed_bytes(host));
     else
         comm_broadcast(ranks, 0, host.data, packed_bytes(host));
     if (run->failed || owner != comm_rank(ranks))

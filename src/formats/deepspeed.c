@@ -162,7 +162,7 @@ static bool read_nested(reader *self, const key_rule *rule, json_object *value) 
         return read_block(self, rule->path, value);
     // The oldest spelling of stage 1 is "zero_optimization": true.
     if (!strcmp(rule->path, "zero_optimization") && json_object_is_type(value, json_type_boolean))
-        return set_key(self, rule, &self->config->stage, truth_of(value));
+        return set_key(self, rule, &self->config->zero_stage, truth_of(value));
     return breaks_rule(self, rule, value, "an object");
 }
 
@@ -221,18 +221,18 @@ static bool has_type(const char *block) {
 }
 
 static bool read_member(reader *self, const char *block, const char *name, json_object *value) {
-    spelling guess = {.typed = modern_spelling(block, name)};
+    spelling suggestion = {.typed = modern_spelling(block, name)};
     for (const key_rule *rule = deepspeed_keys; rule->path; rule++) {
         const char *known = name_within(rule->path, block);
-        if (known && !strcmp(known, guess.typed))
+        if (known && !strcmp(known, suggestion.typed))
             return !value || read_known(self, rule, name, value);
         if (known)
-            spelling_consider(&guess, known);
+            spelling_consider(&suggestion, known);
     }
     char path[PATH_BYTES], hint[PATH_BYTES] = "";
     snprintf(path, sizeof path, "%s%s%s", block, *block ? "." : "", name);
-    if (guess.meant)
-        snprintf(hint, sizeof hint, " (did you mean %s?)", guess.meant);
+    if (suggestion.meant)
+        snprintf(hint, sizeof hint, " (did you mean %s?)", suggestion.meant);
     if (*block && !has_type(block) && self->training) // where DeepSpeed refuses it too
         return refuse(self, OSP_ERROR_INPUT, path, value, "there is no such key", hint);
     list_key(&self->unknown, path, hint);

@@ -34,7 +34,7 @@ typedef struct {
         torch_adam;
     deepspeed_key scheduler, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type,
         total_num_steps, warmup_min_ratio, cos_min_ratio, last_batch_iteration;
-    deepspeed_key stage;
+    deepspeed_key zero_stage;
     const char *only_for_one_rank; // a key that would change the result on several, or NULL
     deepspeed_offload offload_optimizer, offload_param;
 } deepspeed_config;

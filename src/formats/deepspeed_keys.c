@@ -85,7 +85,7 @@ const key_rule deepspeed_keys[] = {
     {"scheduler.params.last_batch_iteration", NUMBER(last_batch_iteration, RANGE_COUNT_OR_OFF)},
 
     {"zero_optimization", BLOCK, ALWAYS},
-    {ZERO "stage", NUMBER(stage, RANGE_STAGE), ALWAYS},
+    {ZERO "stage", NUMBER(zero_stage, RANGE_ZERO_STAGE), ALWAYS},
     {ZERO "offload_optimizer", BLOCK},
     {ZERO "offload_optimizer.device", CHOICE(offload_optimizer.device, devices)},
     {ZERO "offload_optimizer.nvme_path", FIELD(KEY_PATH, offload_optimizer.nvme_path)},

@@ -170,14 +170,15 @@ bool folder_list(const char *path, buffer *names, osp_error *error) {
     return buffer_check(names, error);
 }
 
-bool folder_publish(const io_calls *calls, const char *staged, const char *path, osp_error *error) {
+bool folder_publish(const io_calls *calls, const char *partial, const char *path,
+                    osp_error *error) {
     path_text old = path_with_suffix(path, ".replaced");
     bool replacing = path_exists(path);
-    if (!folder_sync(calls, staged, error))
+    if (!folder_sync(calls, partial, error))
         return false;
     if (replacing && !(path_remove(old.text, error) && path_rename(calls, path, old.text, error)))
         return false;
-    if (path_rename(calls, staged, path, error))
+    if (path_rename(calls, partial, path, error))
         return folder_sync(calls, path_parent(path).text, error) && path_remove(old.text, error);
     if (replacing)
         (void)calls->rename(calls->context, old.text, path);

@@ -45,7 +45,7 @@ bool folder_list(const char *path, buffer *names, osp_error *error);
     for (const char *(name) = buffer_text(names); *(name); (name) += strlen(name) + 1)
 // Durably renames a complete folder to `path`. One that is there already is first moved to
 // PATH.replaced, and then removed, or put back on a failure.
-bool folder_publish(const io_calls *calls, const char *staged, const char *path, osp_error *error);
+bool folder_publish(const io_calls *calls, const char *partial, const char *path, osp_error *error);
 
 // Each writes PATH.partial, syncs it and renames it, so that the file is whole or as it was.
 bool file_write(const io_calls *calls, const char *path, const void *data, size_t bytes,

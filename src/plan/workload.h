@@ -16,7 +16,7 @@ typedef struct {
     int64_t draft_tokens; // generation: most that follow a row in a pass
     bool evaluates;       // training: rows are also scored between steps
     int zero_stage;       // with other ranks; where the plan picks, the highest that it may
-    bool picks_stage;
+    bool picks_zero_stage;
     bool recompute, optimizer_on_disk, parameters_on_disk;
     bool optimizer_off_gpu, parameters_off_gpu, unpinned;
 

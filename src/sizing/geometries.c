@@ -35,7 +35,7 @@ static int64_t largest_tile(const model *self) {
 
 static bool consider_tiles(model *self, geometry cut, plan *best, osp_error *error) {
     int highest = self->comm ? self->job.zero_stage : 0;
-    int lowest = self->comm && self->job.picks_stage ? 2 : highest;
+    int lowest = self->comm && self->job.picks_zero_stage ? 2 : highest;
     for (cut.zero_stage = lowest; cut.zero_stage <= highest; cut.zero_stage++)
         for (cut.tile_elements = largest_tile(self); cut.tile_elements >= SMALLEST_TILE;
              cut.tile_elements /= 2)

@@ -10,11 +10,11 @@ typedef struct {
 } pack;
 
 // A sample on its way to a rank.
-typedef struct hand {
+typedef struct assignment {
     pack rows;
     int64_t place; // of its first row in the step
     int64_t tokens;
-} hand;
+} assignment;
 
 // What a rank has been dealt so far.
 typedef struct load {
@@ -27,7 +27,7 @@ static void carve(batch *self, batch_limits most) {
     // A row is read whole before its tail is trimmed.
     self->ids = ARENA_ARRAY(&self->memory, int32_t, most.tokens + most.longest);
     self->targets = ARENA_ARRAY(&self->memory, int32_t, most.tokens + most.longest);
-    self->hands = ARENA_ARRAY(&self->memory, hand, most.ranks);
+    self->assignments = ARENA_ARRAY(&self->memory, assignment, most.ranks);
     self->loads = ARENA_ARRAY(&self->memory, load, most.ranks);
 }
 
@@ -114,7 +114,7 @@ void samples_close(samples *self) {
 }
 
 static int by_most_tokens(const void *a, const void *b) {
-    const hand *x = a, *y = b;
+    const assignment *x = a, *y = b;
     return x->tokens != y->tokens ? (x->tokens < y->tokens ? 1 : -1) : x->place < y->place ? -1 : 1;
 }
 
@@ -132,14 +132,14 @@ static bool draw(samples *all, const recipe *how, int64_t epoch, int64_t positio
     return !all->packs || spool_read_part(all->packs, index, 0, rows, sizeof *rows, error);
 }
 
-static bool weigh(samples *all, hand *drawn, osp_error *error) {
+static bool weigh(samples *all, assignment *drawn, osp_error *error) {
     for (int64_t i = 0, length; i < drawn->rows.rows; i++, drawn->tokens += length)
         if (!dataset_row_length(all->data, drawn->rows.first_row + i, &length, error))
             return false;
     return true;
 }
 
-static bool take(batch *self, samples *all, const hand *dealt, osp_error *error) {
+static bool take(batch *self, samples *all, const assignment *dealt, osp_error *error) {
     self->next_place = dealt->place;
     for (int64_t i = 0; i < dealt->rows.rows; i++)
         if (!batch_add(self, all->data, dealt->rows.first_row + i, error))
@@ -154,7 +154,7 @@ bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, c
     int64_t epoch_steps = divide_up(all->count, how->step_rows), place = 0;
     int64_t position = step % epoch_steps * how->step_rows;
     int64_t end = min64(position + how->step_rows, all->count);
-    hand *hands = self->hands;
+    assignment *assignments = self->assignments;
     load *loads = self->loads;
     batch_clear(self);
     for (int rank = 0; rank < comm_ranks(ranks); rank++)
@@ -162,17 +162,17 @@ bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, c
     while (position < end) {
         int count = (int)min64(comm_ranks(ranks), end - position);
         for (int i = 0; i < count; i++) {
-            hands[i] = (hand){.place = place};
-            if (!draw(all, how, step / epoch_steps, position++, &hands[i].rows, error) ||
-                (ranks && !weigh(all, &hands[i], error)))
+            assignments[i] = (assignment){.place = place};
+            if (!draw(all, how, step / epoch_steps, position++, &assignments[i].rows, error) ||
+                (ranks && !weigh(all, &assignments[i], error)))
                 return false;
-            place += hands[i].rows.rows;
+            place += assignments[i].rows.rows;
         }
-        qsort(hands, (size_t)count, sizeof *hands, by_most_tokens);
+        qsort(assignments, (size_t)count, sizeof *assignments, by_most_tokens);
         qsort(loads, (size_t)comm_ranks(ranks), sizeof *loads, by_least_load);
         for (int i = 0; i < count; i++) {
-            loads[i].tokens += hands[i].tokens;
-            if (loads[i].rank == comm_rank(ranks) && !take(self, all, &hands[i], error))
+            loads[i].tokens += assignments[i].tokens;
+            if (loads[i].rank == comm_rank(ranks) && !take(self, all, &assignments[i], error))
                 return false;
         }
     }

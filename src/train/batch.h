@@ -13,7 +13,7 @@ typedef struct {
     int32_t *ids, *targets;
     int64_t count, tokens, target_count;
     int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
-    struct hand *hands; // these two are for dealing, and have one for each rank
+    struct assignment *assignments; // these two are for dealing, and have one for each rank
     struct load *loads;
 } batch;
 

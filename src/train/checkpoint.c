@@ -211,18 +211,19 @@ static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error 
 }
 
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error) {
-    path_text staged = path_with_suffix(folder, CHECKPOINT_STAGED);
+    path_text partial = path_with_suffix(folder, CHECKPOINT_PARTIAL);
     if (!has_files(run))
-        return write_files(run, staged.text, error);
+        return write_files(run, partial.text, error);
     if (!holds_only_ours(folder, OSP_ERROR_USAGE, error) ||
         !holds_only_ours(path_with_suffix(folder, CHECKPOINT_ASIDE).text, OSP_ERROR_USAGE, error) ||
-        !holds_only_ours(staged.text, OSP_ERROR_USAGE, error) || !path_remove(staged.text, error) ||
-        !disk_require(staged.text, checkpoint_bytes(run->model), "a checkpoint", error))
+        !holds_only_ours(partial.text, OSP_ERROR_USAGE, error) ||
+        !path_remove(partial.text, error) ||
+        !disk_require(partial.text, checkpoint_bytes(run->model), "a checkpoint", error))
         return false;
-    if (folder_make(staged.text, error) && write_files(run, staged.text, error) &&
-        folder_publish(io_queue_calls(run->queue), staged.text, folder, error))
+    if (folder_make(partial.text, error) && write_files(run, partial.text, error) &&
+        folder_publish(io_queue_calls(run->queue), partial.text, folder, error))
         return true;
-    path_remove(staged.text, &(osp_error){0});
+    path_remove(partial.text, &(osp_error){0});
     return false;
 }
 

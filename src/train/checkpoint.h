@@ -46,7 +46,7 @@ bool checkpoint_find_stranger(const char *folder, path_text *stranger, osp_error
 
 // ---- The checkpoints in a run's output folder
 
-#define CHECKPOINT_STAGED ".partial"
+#define CHECKPOINT_PARTIAL ".partial"
 #define CHECKPOINT_ASIDE ".replaced"
 
 path_text checkpoint_path(const char *output, int64_t step);

@@ -15,7 +15,7 @@ int64_t checkpoint_step_in(const char *name) {
         return 0;
     char *end;
     int64_t step = strtoll(name + strlen(PREFIX), &end, 10);
-    bool known = !*end || !strcmp(end, CHECKPOINT_STAGED) || !strcmp(end, CHECKPOINT_ASIDE);
+    bool known = !*end || !strcmp(end, CHECKPOINT_PARTIAL) || !strcmp(end, CHECKPOINT_ASIDE);
     return known && step < INT64_MAX ? step : 0;
 }
 
@@ -31,7 +31,7 @@ bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_er
     *step = 0;
     FOR_EACH_NAME(name, &names) {
         int64_t found = checkpoint_step_in(name);
-        if (found < before && !path_has_suffix(name, CHECKPOINT_STAGED))
+        if (found < before && !path_has_suffix(name, CHECKPOINT_PARTIAL))
             *step = max64(*step, found);
     }
     buffer_free(&names);
@@ -65,7 +65,7 @@ void checkpoint_note_own(buffer *own, int64_t step, bool damaged) {
 // Renamed first, so that no half-removed checkpoint ever bears a whole one's name.
 static bool discard(const io_calls *calls, const char *output, int64_t step, osp_error *error) {
     path_text path = checkpoint_path(output, step), stranger;
-    path_text doomed = path_with_suffix(path.text, CHECKPOINT_STAGED);
+    path_text doomed = path_with_suffix(path.text, CHECKPOINT_PARTIAL);
     path_kind whole, staged;
     if (!path_find_kind(path.text, &whole, error) || !path_find_kind(doomed.text, &staged, error) ||
         !checkpoint_find_stranger(path.text, &stranger, error))

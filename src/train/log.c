@@ -18,25 +18,25 @@ enum { REDRAW_SECONDS = 3 };
 
 typedef struct {
     path_text path;
-    int descriptor; // -1 until the first row
-    int64_t bytes;  // of whole rows
-    bool existed;   // when the log was opened
-    bool shunned;   // since something else has written there
+    int descriptor;  // -1 until the first row
+    int64_t bytes;   // of whole rows
+    bool existed;    // when the log was opened
+    bool left_alone; // since something else has written there
 } row_file;
 
 struct train_log {
     row_file steps, evals;
-    path_text folder, chart_path, draft_path;
+    path_text folder, chart_path, partial_path;
     const osp_observer *observer;
-    bool chart_shunned;
+    bool chart_left_alone;
     double drawn_at_seconds;
     chart chart;
 };
 
-static bool shun(const train_log *self, const char *path, bool *shunned) {
-    if (!*shunned)
+static bool leave_alone(const train_log *self, const char *path, bool *left_alone) {
+    if (!*left_alone)
         notify(self->observer, "Something else has written %s, so the run leaves it alone", path);
-    return *shunned = true;
+    return *left_alone = true;
 }
 
 static bool write_all(int descriptor, const char *data, size_t bytes) {
@@ -51,16 +51,16 @@ static bool write_all(int descriptor, const char *data, size_t bytes) {
 }
 
 static bool append_row(const train_log *self, row_file *file, const char *row, osp_error *error) {
-    if (file->descriptor < 0 && !file->shunned)
+    if (file->descriptor < 0 && !file->left_alone)
         file->descriptor =
             open(file->path.text,
                  O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (file->existed ? O_NOFOLLOW : O_EXCL),
                  0666);
     struct stat status;
-    if (file->shunned ||
+    if (file->left_alone ||
         (file->descriptor < 0 ? errno == EEXIST || errno == ELOOP
                               : !fstat(file->descriptor, &status) && status.st_size != file->bytes))
-        return shun(self, file->path.text, &file->shunned);
+        return leave_alone(self, file->path.text, &file->left_alone);
     if (file->descriptor >= 0 && write_all(file->descriptor, row, strlen(row))) {
         file->bytes += (int64_t)strlen(row);
         return true;
@@ -73,26 +73,26 @@ static bool append_row(const train_log *self, row_file *file, const char *row, o
 
 // Not synced: the rows can always draw it again, and a sync would wait behind the spill traffic.
 static bool replace_chart(const train_log *self, const buffer *svg, osp_error *error) {
-    FILE *file = fopen(self->draft_path.text, "we");
+    FILE *file = fopen(self->partial_path.text, "we");
     bool ok = file && fwrite(svg->data, 1, svg->size, file) == svg->size;
-    ok = file && !fclose(file) && ok && !rename(self->draft_path.text, self->chart_path.text);
+    ok = file && !fclose(file) && ok && !rename(self->partial_path.text, self->chart_path.text);
     if (!ok) {
         error_set_system(error, "cannot write %s", self->chart_path.text);
-        unlink(self->draft_path.text);
+        unlink(self->partial_path.text);
     }
     return ok;
 }
 
 static bool draw(train_log *self, bool durably, osp_error *error) {
-    log_content there, draft;
+    log_content there, partial;
     if (!train_log_inspect(self->folder.text, LOG_CHART_FILE, &there, error) ||
-        !train_log_inspect(self->folder.text, LOG_DRAFT_FILE, &draft, error))
+        !train_log_inspect(self->folder.text, LOG_PARTIAL_CHART_FILE, &partial, error))
         return false;
     self->drawn_at_seconds = monotonic_seconds();
     if (there == LOG_FOREIGN)
-        return shun(self, self->chart_path.text, &self->chart_shunned);
-    if (draft == LOG_FOREIGN)
-        return shun(self, self->draft_path.text, &self->chart_shunned);
+        return leave_alone(self, self->chart_path.text, &self->chart_left_alone);
+    if (partial == LOG_FOREIGN)
+        return leave_alone(self, self->partial_path.text, &self->chart_left_alone);
     buffer svg = {0};
     chart_write_svg(&self->chart, &svg);
     bool ok =
@@ -165,7 +165,7 @@ train_log *train_log_open(const char *folder, int64_t resumed_step, const osp_ob
     self->steps.descriptor = self->evals.descriptor = -1;
     self->folder = path_format("%s", folder);
     self->chart_path = path_join(folder, LOG_CHART_FILE);
-    self->draft_path = path_join(folder, LOG_DRAFT_FILE);
+    self->partial_path = path_join(folder, LOG_PARTIAL_CHART_FILE);
     self->observer = observer;
     self->drawn_at_seconds = -INFINITY;
     if (cut_back(self, &self->steps, LOG_STEPS_FILE, resumed_step, error) &&

@@ -7,7 +7,7 @@
 #define LOG_STEPS_FILE "log.jsonl"
 #define LOG_SCORES_FILE "eval.jsonl"
 #define LOG_CHART_FILE "loss.svg"
-#define LOG_DRAFT_FILE LOG_CHART_FILE ".partial"
+#define LOG_PARTIAL_CHART_FILE LOG_CHART_FILE ".partial"
 
 enum { LOG_ROW_BYTES = 512 };
 
