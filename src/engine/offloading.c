@@ -1,6 +1,6 @@
 // From the options to an optimizer that has no engine.
-#include "engine/options.h"
 #include "offload/optimizer.h"
+#include "settings/options.h"
 
 osp_optimizer *osp_optimizer_open(const osp_options *options, int ranks_on_host,
                                   const osp_observer *observer, osp_error *error) {

@@ -232,21 +232,20 @@ static osp_engine *open_engine(const char *folder, const char *option, const cha
 }
 
 static bool plan_job(osp_engine *engine, job_kind kind, osp_error *error) {
-    int64_t longest = engine->model.shape.context;
-    workload job = engine_workload(
-        engine,
+    int64_t longest = engine->loaded.model.shape.context;
+    workload job = placed_workload(
+        &engine->placed,
         (workload){.kind = kind, .rows = 4, .tokens = 4 * longest, .longest = longest, .steps = 9});
-    return engine_plan(engine, &job, error);
+    return placed_plan(&engine->placed, &job, error);
 }
 
 // What a config.json that is well formed, but absurd, does to the arithmetic of a plan. A whole dry
 // run would spend its time in measuring the machine.
 static bool plan_jobs(osp_error *error) {
     osp_engine *engine = open_engine("./" INPUT, "dry-run", "true", error);
-    bool loaded = engine && engine_load_model(engine, SETTINGS_FOR_INFERENCE, error);
+    bool loaded = engine && osp_prepare(engine, false, error);
     bool generates = loaded && plan_job(engine, JOB_GENERATE, error);
-    bool trains =
-        loaded && engine_begin_training(engine, error) && plan_job(engine, JOB_TRAIN, error);
+    bool trains = loaded && osp_prepare(engine, true, error) && plan_job(engine, JOB_TRAIN, error);
     osp_close(engine);
     return generates && trains;
 }

@@ -23,8 +23,8 @@ static void write_weights(osp_engine *engine, dtype type) {
     for (osp_parameter each; osp_parameter_at(engine, (size_t)count, &each); count++)
         forms[count] = (tensor_form){each.name, type, each.dimensions, each.rows, each.columns};
     safetensors_writer *writer;
-    OK(writer = safetensors_writer_open(engine->io, "model/model.safetensors", forms, count, MIB,
-                                        &error));
+    OK(writer = safetensors_writer_open(engine->runtime.io, "model/model.safetensors", forms, count,
+                                        MIB, &error));
     for (int i = 0; i < count; i++)
         for (int64_t j = 0; j < forms[i].rows * forms[i].columns; j++) {
             float value = (float)(0.4 * random_uniform(random_derive((uint64_t)i, (uint64_t)j)) -

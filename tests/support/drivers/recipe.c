@@ -1,7 +1,7 @@
 // drive_recipe ROWS OVERFLOWS [OPTION VALUE]...
 // Prints the recipe for an epoch of ROWS rows. OVERFLOWS has a 0 or a 1 for each step to follow,
 // whose learning rate and loss scale are printed too.
-#include "engine/settings.h"
+#include "settings/settings.h"
 
 #include <stdlib.h>
 

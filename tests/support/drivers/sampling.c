@@ -1,7 +1,7 @@
 // drive_sampling GENERATION_CONFIG DRAWS NEW_TOKENS [ID]... < f32 logits
 // Prints each draw as: the token, its log-probability, and the uniform number behind it.
 #include "base/random.h"
-#include "engine/settings.h"
+#include "settings/settings.h"
 
 #include <stdlib.h>
 

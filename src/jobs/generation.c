@@ -1,0 +1,250 @@
+#include "jobs/generation.h"
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "base/streams.h"
+#include "generate/relay.h"
+#include "jobs/results.h"
+#include "placing/reading.h"
+
+#include <xxhash.h>
+
+enum { USUAL_TOKEN_BYTES = 5 };
+
+// The size of a conversation, as JSON. More would be beyond the context, or too large to tokenize.
+enum {
+    LEAST_CHAT_BYTES = 64 * 1024,
+    CHAT_BYTES_PER_TOKEN = 64,
+    BUDGET_BYTES_PER_CHAT_BYTE = 128,
+    CHAT_COPIES = 4,
+};
+
+void generation_open(generation_session *self, placed_model *placed) {
+    *self = (generation_session){
+        .runtime = placed->runtime, .loaded = placed->loaded, .placed = placed};
+}
+
+// ---- Placing
+
+// Ranks that hold only shares of the weights work on every prompt together.
+static bool divides_prompts(const generation_session *self) {
+    return self->runtime->comm && !self->runtime->options.tensor_parallel &&
+           self->runtime->settings.zero_stage != 3 && !self->loaded->model.shards_state;
+}
+
+static workload workload_of(const generation_session *self, const generation *job) {
+    bool divided = divides_prompts(self);
+    prompts most = prompts_of_rank(job->prompts, 0, comm_ranks(self->runtime->comm));
+    generation part = *job;
+    part.prompts = divided ? &most : job->prompts;
+    workload bounds = generation_workload(&part);
+    bounds.other_bytes *= divided ? 2 : 1; // finished rows go through a second spool
+    bounds.zero_stage = self->runtime->comm && !divided ? 3 : 0;
+    bounds.most_batch = self->runtime->options.batch_size;
+    return placed_workload(self->placed, bounds);
+}
+
+// A job of one pass reads each weight once, and fresh pages to keep them in can cost more than
+// that.
+static bool is_one_pass(const workload *job) {
+    return job->steps == 1 && job->tokens <= LARGEST_PROMPT_CHUNK &&
+           (!job->most_batch || job->rows <= job->most_batch);
+}
+
+// A new placement reads the resident weights again, and starts with an empty KV cache. A caller who
+// has had to take one is likely to come back with yet longer prompts, so it gets room to grow.
+static bool place_for_generation(generation_session *self, const generation *job,
+                                 osp_error *error) {
+    workload exact = workload_of(self, job);
+    if (!self->placed->has_generated && !self->runtime->options.context_length) {
+        exact.parameters_on_disk |= is_one_pass(&exact);
+        return placed_ensure(self->placed, &exact, NULL, error);
+    }
+    prompts longer = *job->prompts;
+    int64_t grown =
+        self->placed->has_generated ? 2 * longer.longest + ASSUMED_PROMPT_TOKENS : longer.longest;
+    longer.longest = min64(max64(grown, self->runtime->options.context_length),
+                           self->loaded->model.shape.context);
+    longer.tokens = longer.count * longer.longest;
+    generation later = *job;
+    later.prompts = &longer;
+    workload larger = workload_of(self, &later);
+    larger.reading_bytes = row_reading_bytes(USUAL_TOKEN_BYTES * longer.longest);
+    larger.other_bytes += larger.reading_bytes;
+    larger.usual_tokens = exact.tokens; // pages that are still empty must not displace weights
+    return placed_ensure(self->placed, &exact, &larger, error);
+}
+
+// ---- Generating
+
+static bool run_generation(generation_session *self, const generation *job, osp_error *error) {
+    self->placed->has_generated = true;
+    if (!divides_prompts(self))
+        return generate(job, &self->counts, error);
+    spool *waiting = spool_open(self->runtime->io, self->runtime->spill_folder.text, error);
+    bool done =
+        waiting && generate_divided(job, self->runtime->comm, waiting, &self->counts, error);
+    spool_close(waiting);
+    return done;
+}
+
+// Describes all of a job but its prompts. Notices on the sampling go to `told`.
+static bool begin_generation(generation_session *self, const osp_observer *told, generation *job,
+                             osp_error *error) {
+    *job = (generation){.stops = &self->runtime->options.stop,
+                        .seed = (uint64_t)self->runtime->options.seed,
+                        .setup = {.target = {&self->loaded->model, &self->placed->cache},
+                                  .speculates = strcmp(self->runtime->options.draft, "none") != 0,
+                                  .clock = monotonic_seconds,
+                                  .observer = &self->runtime->observer}};
+    placed_begin_job(self->placed);
+    if (!loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE, error) ||
+        !settings_resolve_sampling(&job->sampling, &self->runtime->options,
+                                   self->loaded->text.generation_config,
+                                   self->loaded->source.config, told, error) ||
+        !placed_open_draft(self->placed, error))
+        return false;
+    draft_model *draft = self->placed->draft;
+    if (draft)
+        job->setup.draft = (cached_model){&draft->loaded.model, &draft->placed.cache};
+    return true;
+}
+
+static uint64_t hash_sampling(const generation *job) {
+    uint64_t hash = random_derive(job->seed, job->setup.speculates);
+    for (int i = 0; i < job->stops->count; i++)
+        hash = random_derive(hash,
+                             XXH3_64bits(job->stops->strings[i], strlen(job->stops->strings[i])));
+    return sampling_hash(&job->sampling, hash);
+}
+
+// Every rank chooses tokens and spells them out, from the files of its own host.
+static bool check_same_generation(generation_session *self, const generation *job,
+                                  osp_error *error) {
+    return placed_check_same_inference(self->placed, error) &&
+           loaded_check_same_tokenizer(self->loaded, error) &&
+           runtime_check_same(
+               self->runtime,
+               random_derive(hash_sampling(job), self->runtime->options.tensor_parallel),
+               "their generation settings", "all need the same flags and generation_config.json",
+               error);
+}
+
+// A run that goes on in `file` reads its prompts as of the day on which it began.
+static bool read_prompts(generation_session *self, const osp_rows *rows, const results *file,
+                         generation *job, osp_error *error) {
+    if (file && !placed_open_text(self->placed, error))
+        return false;
+    if (file)
+        encoder_set_time(self->loaded->text.encoder, (time_t)file->job.began_at);
+    bool done = placed_read_prompts(self->placed, rows, job->prompts, error);
+    if (file)
+        encoder_set_time(self->loaded->text.encoder, time(NULL));
+    job->source = rows && rows->path ? rows->path : "prompt";
+    job->setup.tokenizer = self->loaded->text.tokenizer;
+    return done && check_same_generation(self, job, error) &&
+           (!job->stops->count || job->setup.tokenizer ||
+            FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
+                 self->loaded->source.folder.text));
+}
+
+// A prompt that leaves no room for a token fails the job, even if all its rows are written already.
+static bool has_long_prompt(const generation *job) {
+    return job->prompts->too_long ||
+           sampling_most_new_tokens(&job->sampling, job->prompts->longest) < 1;
+}
+
+static bool run_prompts(generation_session *self, const generation *job, results *file,
+                        osp_error *error) {
+    if (file && !results_inspect(file, job, error))
+        return false;
+    int64_t kept = file ? file->next : 0;
+    bool done = comm_most(self->runtime->comm, "kept rows", &kept, 1, error);
+    prompts_skip(job->prompts, kept);
+    bool all_kept = kept && !job->prompts->count && !has_long_prompt(job);
+    done = done &&
+           (all_kept || (place_for_generation(self, job, error) &&
+                         (self->runtime->options.dry_run || run_generation(self, job, error))));
+    return file ? results_finish(file, done, error) : done;
+}
+
+// `file` is NULL, or what the sink writes to.
+static bool generate_rows(generation_session *self, const osp_rows *rows, const osp_sink *sink,
+                          results *file, osp_error *error) {
+    prompts all = {0};
+    generation job;
+    bool done = begin_generation(
+        self, self->placed->has_generated ? NULL : &self->runtime->observer, &job, error);
+    job.prompts = &all;
+    job.sink = sink;
+    done =
+        done && read_prompts(self, rows, file, &job, error) && run_prompts(self, &job, file, error);
+    prompts_close(&all);
+    return done;
+}
+
+bool generation_to_sink(generation_session *self, const osp_rows *rows, const osp_sink *sink,
+                        osp_error *error) {
+    return generate_rows(self, rows, sink, NULL, error);
+}
+
+// The ranks may have stopped at different places, and their KV caches have to be alike.
+void generation_recover(generation_session *self) {
+    if (self->runtime->comm && self->loaded->model.job.kind == JOB_GENERATE)
+        (void)placed_release(self->placed, &(osp_error){0});
+}
+
+static bool check_not_the_rows(const char *path, const osp_rows *rows, osp_error *error) {
+    return !rows || !rows->path ||
+           !path_leads_to(path, strcmp(rows->path, "-") ? rows->path : "/dev/stdin") ||
+           FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it holds the rows, which are only read",
+                path);
+}
+
+bool generation_to_file(generation_session *self, const osp_rows *rows, const char *path,
+                        bool resume, int64_t steps_trained, osp_error *error) {
+    if (!runtime_is_leader(self->runtime) || self->runtime->options.dry_run)
+        return generation_to_sink(self, rows, &(osp_sink){0}, error);
+    reserve_standard_streams();
+    if (!check_not_the_rows(path, rows, error) ||
+        !loaded_check_destination(self->loaded, path, error))
+        return false;
+    results file;
+    const osp_sink sink = results_sink(&file);
+    bool done = results_open(&file, self->placed, path, resume || self->runtime->options.resume,
+                             steps_trained, error) &&
+                generate_rows(self, rows, &sink, &file, error);
+    results_close(&file);
+    return done;
+}
+
+// ---- Chats
+
+// The least chat has one message, of the length that a dry run assumes.
+static bool plan_chat(generation_session *self, osp_error *error) {
+    generation job;
+    self->runtime->chat_bytes = CHAT_COPIES * (int64_t)LEAST_CHAT_BYTES;
+    if (!begin_generation(self, NULL, &job, error) || !placed_open_text(self->placed, error))
+        return false;
+    int64_t context = self->loaded->model.shape.context,
+            tokens = min64(ASSUMED_PROMPT_TOKENS, context);
+    prompts one = {.count = 1,
+                   .tokens = tokens,
+                   .longest = tokens,
+                   .longest_bytes = USUAL_TOKEN_BYTES * tokens};
+    job.prompts = &one;
+    self->placed->reading_bytes = row_reading_bytes(one.longest_bytes);
+    workload least = workload_of(self, &job);
+    if (!placed_plan(self->placed, &least, error))
+        return false;
+    int64_t slack = self->runtime->budget_bytes - self->placed->plan.minimum_bytes;
+    self->runtime->chat_bytes +=
+        CHAT_COPIES * min64(slack / BUDGET_BYTES_PER_CHAT_BYTE, CHAT_BYTES_PER_TOKEN * context);
+    return true;
+}
+
+bool generation_plan_chat(generation_session *self, size_t *most_bytes, osp_error *error) {
+    bool done = plan_chat(self, error);
+    *most_bytes = (size_t)self->runtime->chat_bytes / CHAT_COPIES;
+    return done;
+}

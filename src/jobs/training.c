@@ -1,0 +1,290 @@
+#include "jobs/training.h"
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "jobs/parameters.h"
+#include "placing/reading.h"
+
+#include <xxhash.h>
+
+void training_open(training_session *self, placed_model *placed) {
+    *self =
+        (training_session){.runtime = placed->runtime, .loaded = placed->loaded, .placed = placed};
+}
+
+// ---- Beginning
+
+static bool may_train(const training_session *self) {
+    return self->phase != TRAINING_ENDED && self->phase != TRAINING_RULED_OUT;
+}
+
+// A value that was set before training takes the form that it would get from a checkpoint, or a
+// resumed run would round differently. Writing no rows copies them all from the source.
+static bool split_earlier_value(training_session *self, parameter *target, osp_error *error) {
+    tensor source = target->source, earlier = target->weight;
+    target->weight = (tensor){0};
+    if (!target->has_value)
+        return true;
+    target->source = earlier;
+    target->has_value = false;
+    model_make_room(&self->loaded->model, target, false);
+    bool done = placed_ensure_access(self->placed, 0, error) &&
+                model_write(&self->loaded->model, &(row_transfer){.target = target}, error) &&
+                placed_release(self->placed, error);
+    target->source = source;
+    return done || loaded_give_up(self->loaded, error);
+}
+
+static bool check_same_recipe(training_session *self, const recipe *how, osp_error *error) {
+    if (!self->runtime->comm)
+        return true;
+    json_object *fields = recipe_to_json(how);
+    const char *text = fields ? json_object_to_json_string(fields) : NULL;
+    uint64_t hash = text ? random_derive(XXH3_64bits(text, strlen(text)),
+                                         (uint64_t)self->runtime->settings.zero_stage)
+                         : 0;
+    json_object_put(fields);
+    return (text || FAIL_MEMORY(error)) &&
+           runtime_check_same(self->runtime, hash, "their training settings", SAME_FLAGS, error);
+}
+
+bool training_begin(training_session *self, osp_error *error) {
+    if (!may_train(self))
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "the optimizer has been freed, so this engine trains no more");
+    if (training_has_begun(self))
+        return loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE,
+                              error); // which keeps the recipe
+    if (!loaded_prepare(self->loaded, SETTINGS_FOR_TRAINING, error) ||
+        !placed_release(self->placed, error))
+        return false;
+    model *whole = &self->loaded->model;
+    recipe *how = &self->runtime->settings.recipe;
+    how->max_length = loaded_max_length(self->loaded);
+    if (self->loaded->adapter.config.rank && how->lora.rank &&
+        how->lora.rank != self->loaded->adapter.config.rank)
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "--lora-rank is %lld, but the adapter to go on from has rank %d",
+                    (long long)how->lora.rank, self->loaded->adapter.config.rank);
+    const lora_settings *asked = &self->runtime->options.lora;
+    if (*self->loaded->adapter.folder.text &&
+        (asked->alpha || asked->dropout || *asked->target_modules))
+        notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
+               *self->runtime->options.adapter ? self->runtime->options.adapter
+                                               : self->loaded->adapter.folder.text);
+    how->frozen_type = self->runtime->options.quantize;
+    if (dtype_is_quantized(how->frozen_type) && !self->loaded->adapter.config.rank &&
+        !how->lora.rank)
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "--quantize is for frozen weights, and full training changes them all; add "
+                    "--lora-rank, or leave out --quantize");
+    if (!loaded_hold_export_sources(self->loaded, error) || !check_same_recipe(self, how, error) ||
+        (!self->loaded->adapter.config.rank && how->lora.rank &&
+         !loaded_add_adapter(self->loaded, &how->lora, error)))
+        return false;
+    // A copy in f16 takes two bytes more, and pays only where it crosses a bus.
+    whole->split_type = how->compute_type;
+    whole->split_masters = how->compute_type == DTYPE_BF16 ||
+                           (how->compute_type == DTYPE_F16 && self->runtime->device->gpu);
+    whole->shards_state = self->runtime->comm && self->runtime->settings.zero_stage;
+    whole->packs_moments = how->adam.moments == MOMENTS_8BIT;
+    for (int i = 0; i < whole->parameter_count; i++) {
+        parameter *each = &whole->parameters[i];
+        each->trainable =
+            !self->loaded->adapter.config.rank || loaded_holding(self->loaded, i) == HELD_TRAINED;
+        if ((model_splits_master(whole, each) || model_shards(whole, each)) &&
+            !split_earlier_value(self, each, error))
+            return false;
+        if (!each->source.rows)
+            model_make_room(whole, each, false);
+    }
+    self->trainer = trainer_begin(how);
+    self->placed->trainer = &self->trainer;
+    self->phase = TRAINING_BEGUN;
+    return true;
+}
+
+bool training_settle(training_session *self, int64_t sample_count, osp_error *error) {
+    bool settled = recipe_settle(&self->trainer.recipe, sample_count, error);
+    self->phase = settled ? TRAINING_SETTLED : TRAINING_BEGUN;
+    return settled;
+}
+
+// The lowest that the trainer does not have yet, or INT32_MAX.
+static int64_t next_end_token(const end_tokens *known, const int32_t *ids, int count) {
+    int64_t next = INT32_MAX;
+    for (int i = 0; i < count; i++) {
+        bool is_new = ids[i] != TOKEN_NONE;
+        for (int j = 0; j < known->count; j++)
+            is_new = is_new && known->ids[j] != ids[i];
+        next = is_new ? min64(next, ids[i]) : next;
+    }
+    return next;
+}
+
+bool training_learn_end_tokens(training_session *self, osp_error *error) {
+    int32_t ids[EOS_ID_LIMIT + 1];
+    int count = encoder_turn_ends(self->loaded->text.encoder, ids);
+    if (*self->runtime->options
+             .tokenizer) // it ends plain rows with a token that the model may not list
+        ids[count++] = tokenizer_describe(self->loaded->text.tokenizer)->eos;
+    end_tokens *known = &self->trainer.ends;
+    while (known->count < EOS_ID_LIMIT) {
+        int64_t negated = -next_end_token(known, ids, count);
+        if (!comm_most(self->runtime->comm, "end tokens", &negated, 1, error))
+            return false;
+        if (negated == -INT32_MAX)
+            break;
+        known->ids[known->count++] = (int32_t)-negated;
+    }
+    return loaded_add_end_tokens(self->loaded, known, error);
+}
+
+workload training_workload(const training_session *self, const samples *all, int64_t step_samples) {
+    int64_t count = min64(step_samples, all->count);
+    return (workload){.kind = JOB_TRAIN,
+                      .rows = min64(count * all->most_rows, all->facts.rows),
+                      .tokens = min64(count * all->most_tokens, all->facts.tokens),
+                      .longest = all->facts.longest_row,
+                      .usual_tokens = divide_up(all->facts.tokens, all->count) * count,
+                      .steps = self->trainer.recipe.total_steps,
+                      .recompute = self->runtime->options.gradient_checkpointing};
+}
+
+run_state training_run_state(training_session *self, uint64_t data_hash) {
+    return (run_state){&self->loaded->model,
+                       &self->trainer,
+                       data_hash,
+                       self->runtime->io,
+                       placed_buffer_bytes(self->placed),
+                       .config = self->loaded->source.config};
+}
+
+// ---- A step at a time
+
+static bool begin_unless_dry_run(training_session *self, osp_error *error) {
+    if (self->runtime->options.dry_run)
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "a dry run can only plan osp_fit, osp_generate or osp_evaluate");
+    return training_begin(self, error);
+}
+
+// Where the caller brings the batches, nothing tells the run's length but the options.
+static bool begin_stepping(training_session *self, osp_error *error) {
+    if (!begin_unless_dry_run(self, error))
+        return false;
+    return self->phase == TRAINING_SETTLED || training_settle(self, 0, error);
+}
+
+// A new placement moves all resident state through the disk, so it leaves room for larger batches.
+static bool place_for_batch(training_session *self, const samples *own, int64_t *rows_before,
+                            osp_error *error) {
+    enum { ROWS, TOKENS, LONGEST };
+    int64_t most[] = {own->count, own->facts.tokens, own->facts.longest_row};
+    if (!comm_most(self->runtime->comm, "the size of a batch", most, COUNT_OF(most), error))
+        return false;
+    if (!most[ROWS])
+        return FAIL(error, OSP_ERROR_INPUT, "no rank has a row with a target token");
+    for (int rank = 0; rank < comm_rank(self->runtime->comm); rank++)
+        *rows_before += comm_note(self->runtime->comm, rank)->counts[ROWS];
+    samples all = {
+        .facts = {.rows = most[ROWS], .longest_row = most[LONGEST], .tokens = most[TOKENS]},
+        .count = most[ROWS],
+        .most_rows = 1,
+        .most_tokens = most[LONGEST]};
+    workload exact = training_workload(self, &all, all.count), larger = exact;
+    bool again = self->loaded->model.job.kind == JOB_TRAIN;
+    larger.rows = max64(exact.rows, again ? self->loaded->model.job.rows : 0);
+    larger.longest =
+        max64(min64(round_up(exact.longest * 5 / 4, 64), self->trainer.recipe.max_length),
+              again ? self->loaded->model.job.longest : 0);
+    larger.tokens = larger.rows * larger.longest;
+    exact = placed_workload(self->placed, exact);
+    larger = placed_workload(self->placed, larger);
+    return placed_ensure(self->placed, &exact, &larger, error);
+}
+
+bool training_step(training_session *self, const osp_rows *rows, osp_step *step, osp_error *error) {
+    samples all = {0};
+    int64_t rows_before = 0;
+    placed_begin_job(self->placed);
+    bool done =
+        begin_stepping(self, error) && placed_read_own_samples(self->placed, rows, &all, error) &&
+        loaded_check_same_tokenizer(self->loaded, error) &&
+        training_learn_end_tokens(self, error) && place_for_batch(self, &all, &rows_before, error);
+    batch_clear(&self->placed->batch);
+    self->placed->batch.next_place = rows_before;
+    for (int64_t i = 0; done && i < all.count; i++)
+        done = batch_add(&self->placed->batch, all.data, i, error);
+    samples_close(&all);
+    return done &&
+           trainer_step(&self->trainer, &self->loaded->model, &self->placed->batch, step, error);
+}
+
+bool training_leave(training_session *self, osp_error *error) {
+    job_kind kind = self->loaded->model.job.kind;
+    return (kind != JOB_TRAIN && kind != JOB_ACCESS) || placed_release(self->placed, error);
+}
+
+bool training_free_optimizer(training_session *self, osp_error *error) {
+    if (self->loaded->model.workspace && !model_flush(&self->loaded->model, error))
+        return false;
+    store_disown(self->loaded->store, STATE_MOMENTS);
+    self->phase = training_has_begun(self) ? TRAINING_ENDED : TRAINING_RULED_OUT;
+    if (!placed_release(self->placed, error))
+        return false;
+    model_forget_moments(&self->loaded->model);
+    return true;
+}
+
+// ---- Checkpoints
+
+static path_text without_final_slashes(const char *folder) {
+    size_t length = strlen(folder);
+    while (length > 1 && folder[length - 1] == '/')
+        length--;
+    return path_format("%.*s", (int)length, folder);
+}
+
+bool training_save_checkpoint(training_session *self, const char *folder, osp_error *error) {
+    bool done = begin_stepping(self, error) && placed_ensure_access(self->placed, 0, error);
+    run_state run = training_run_state(self, 0);
+    return done && checkpoint_save(&run, without_final_slashes(folder).text, error);
+}
+
+// A checkpoint can give a frozen weight a value, or take one back, so no placement outlasts it.
+static bool load_verified(training_session *self, const char *folder, osp_error *error) {
+    int64_t vocabulary = 0;
+    if ((runtime_is_leader(self->runtime) &&
+         !checkpoint_vocabulary(&self->loaded->model, folder, &vocabulary, error)) ||
+        !comm_share(self->runtime->comm, "a vocabulary", &vocabulary, sizeof vocabulary, error) ||
+        !vocabulary_resize(self->placed, vocabulary, true, error) ||
+        !placed_release(self->placed, error) ||
+        !checkpoint_make_room(&self->loaded->model, folder, error) ||
+        !placed_ensure_access(self->placed, 0, error))
+        return false;
+    run_state run = training_run_state(self, 0);
+    if (checkpoint_load(&run, folder, error) && placed_release(self->placed, error))
+        return loaded_add_end_tokens(self->loaded, &self->trainer.ends, error);
+    return error->status == OSP_ERROR_SYSTEM && loaded_give_up(self->loaded, error);
+}
+
+bool training_load_checkpoint(training_session *self, const char *folder, osp_error *error) {
+    path_text path = without_final_slashes(folder);
+    if (!begin_unless_dry_run(self, error))
+        return false;
+    run_state run = training_run_state(self, 0);
+    recipe before = self->trainer.recipe;
+    self->trainer.recipe = self->runtime->settings.recipe;
+    if ((!runtime_is_leader(self->runtime) ||
+         (checkpoint_recover(io_queue_calls(self->runtime->io), path.text, error) &&
+          checkpoint_verify(&run, path.text, error) &&
+          checkpoint_settle(&self->trainer.recipe, path.text, error))) &&
+        comm_share(self->runtime->comm, "a recipe", &self->trainer.recipe, sizeof(recipe), error) &&
+        load_verified(self, path.text, error)) {
+        self->phase = TRAINING_SETTLED;
+        return true;
+    }
+    self->trainer.recipe = before;
+    return false;
+}

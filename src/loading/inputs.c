@@ -1,0 +1,91 @@
+// The files that a model is read from: no job writes them, and an export copies some.
+#include "base/streams.h"
+#include "formats/hub_cache.h"
+#include "formats/model_folder.h"
+#include "loading/internal.h"
+
+static void add_name(buffer *names, const char *name) {
+    buffer_append(names, name, strlen(name) + 1);
+}
+
+// What a folder is read for. Absent names count too, since making one would change the model.
+static bool list_read_names(const char *folder, buffer *names, osp_error *error) {
+    for (const char *const *name = model_companions; *name; name++)
+        add_name(names, *name);
+    add_name(names, "config.json");
+    add_name(names, ADAPTER_CONFIG_FILE);
+    add_name(names, ADAPTER_WEIGHTS_FILE);
+    add_name(names, "adapter_model.bin");
+    buffer found = {0};
+    osp_error ignored; // whoever loads the folder says what is wrong with it
+    (void)folder_list(folder, &found, &ignored);
+    FOR_EACH_NAME(name, &found) {
+        if (path_has_suffix(name, ".safetensors") || path_has_suffix(name, ".index.json"))
+            add_name(names, name);
+    }
+    for (int format = 0; format < WEIGHT_FORMATS; format++) {
+        path_text index = path_format("%s.index.json", model_weight_names[format]);
+        add_name(names, model_weight_names[format]);
+        add_name(names, index.text);
+        buffer shards = {0};
+        (void)model_index_shards(path_join(folder, index.text).text, &shards, &ignored);
+        FOR_EACH_NAME(name, &shards) {
+            add_name(names, name);
+        }
+        names->failed |= shards.failed || found.failed;
+        buffer_free(&shards);
+    }
+    buffer_free(&found);
+    return buffer_check(names, error);
+}
+
+static bool check_folder(const char *path, const char *folder, const char *role, osp_error *error) {
+    buffer names = {0};
+    bool allowed = list_read_names(folder, &names, error);
+    FOR_EACH_NAME(name, &names) {
+        if (allowed && path_leads_to(path, path_join(folder, name).text))
+            allowed =
+                FAIL(error, OSP_ERROR_USAGE,
+                     "cannot write %s: it is the %s's %s, which is only read", path, role, name);
+    }
+    buffer_free(&names);
+    return allowed;
+}
+
+// `source` is a folder, a hub name or empty. Nothing is fetched.
+static bool check_source(const char *path, const char *source, const char *role, osp_error *error) {
+    if (path_is_folder(source))
+        return check_folder(path, source, role, error);
+    int length = (int)strcspn(source, "@");
+    hub_cache cache;
+    if (!length ||
+        !hub_cache_locate(&cache, path_format("%.*s", length, source).text, &(osp_error){0}))
+        return true;
+    if (path_is_within(path, cache.folder.text))
+        return FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it is in the hub's cache of the %s",
+                    path, role);
+    return !hub_cache_recall(&cache, source[length] ? source + length + 1 : "main") ||
+           check_folder(path, hub_cache_snapshot(&cache).text, role, error);
+}
+
+bool loaded_check_destination(const loaded_model *self, const char *path, osp_error *error) {
+    const osp_options *options = &self->runtime->options;
+    if (*options->deepspeed && path_leads_to(path, options->deepspeed))
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "cannot write %s: it is the DeepSpeed configuration, which is only read", path);
+    return check_source(path, self->source.name.data, "model", error) &&
+           (!source_is_from_hub(&self->source) ||
+            check_folder(path, self->source.folder.text, "model", error)) &&
+           check_source(path, options->adapter, "adapter", error) &&
+           check_source(path, options->tokenizer, "tokenizer", error) &&
+           check_source(path, options->draft, "draft", error);
+}
+
+bool loaded_hold_export_sources(loaded_model *self, osp_error *error) {
+    reserve_standard_streams();
+    return self->export_sources || self->runtime->options.dry_run ||
+           !runtime_is_leader(self->runtime) ||
+           (self->export_sources =
+                export_sources_open(self->source.folder.text, loaded_tokenizer_folder(self),
+                                    loaded_template_folder(self), self->source.config, error));
+}

@@ -1,0 +1,37 @@
+// The steps of loading, which load.c puts in order.
+#pragma once
+
+#include "loading/loaded_model.h"
+
+// ---- loaded_model.c
+
+// Sets a key of `section`, which is the config or a part of it, and opens the model again. Its
+// parameters keep their sources, and must have nothing else yet. Takes over `value`.
+bool loaded_reshape(loaded_model *self, json_object *section, const char *key, json_object *value,
+                    osp_error *error);
+// Gives the head a weight of its own, whose source is at first the embedding's.
+bool loaded_untie(loaded_model *self, osp_error *error);
+
+// ---- binding.c
+
+bool loaded_bind_weights(loaded_model *self, osp_error *error);
+
+// ---- adapter.c
+
+// That of --adapter, or one beside the model, whose base may then become the model.
+bool loaded_find_adapter(loaded_model *self, osp_error *error);
+bool loaded_bind_adapter(loaded_model *self, osp_error *error);
+
+// ---- text.c and end_tokens.c
+
+// Finds out whether the adapter brings a tokenizer or a chat template.
+bool loaded_find_text(loaded_model *self, osp_error *error);
+const char *loaded_tokenizer_folder(const loaded_model *self);
+const char *loaded_template_folder(const loaded_model *self);
+bool loaded_open_tokenizer(loaded_model *self, osp_error *error);
+bool loaded_read_generation_config(loaded_model *self, osp_error *error);
+
+// ---- fingerprint.c
+
+// All ranks call this together.
+bool loaded_check_same_model(const loaded_model *self, osp_error *error);

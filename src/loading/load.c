@@ -1,0 +1,76 @@
+// Loading a model, step by step. Each step is done once.
+#include "base/machine.h"
+#include "formats/hub.h"
+#include "formats/model_folder.h"
+#include "loading/internal.h"
+
+static bool read_config(loaded_model *self, osp_error *error) {
+    // A folder with only a tokenizer can still tokenize.
+    if (!model_folder_read_config(self->source.folder.text, &self->source.config,
+                                  &self->unusable)) {
+        *error = self->unusable;
+        return path_exists(path_join(self->source.folder.text, "tokenizer.json").text) &&
+               !path_exists(path_join(self->source.folder.text, "config.json").text);
+    }
+    architecture shape;
+    if (!architecture_read(&shape, self->source.config, error))
+        return FAIL_WITHIN(error, "%s", path_join(self->source.folder.text, "config.json").text);
+    if (!model_open(&self->model, &shape, self->store, self->runtime->device, error))
+        return false;
+    self->model.comm = self->asked.is_draft ? NULL : self->runtime->comm;
+    return loaded_find_text(self, error);
+}
+
+bool loaded_open(loaded_model *self, runtime *shared, const char *name, load_request asked,
+                 osp_error *error) {
+    *self = (loaded_model){.runtime = shared, .asked = asked, .source.io = shared->io};
+    buffer_append_text(&self->source.name, name);
+    return buffer_check(&self->source.name, error) &&
+           hub_resolve(name, HUB_WITHOUT_WEIGHTS, &shared->observer, &self->source.folder, error) &&
+           loaded_find_adapter(self, error) &&
+           (self->store =
+                store_open(shared->io, shared->device, shared->spill_folder.text, error)) &&
+           read_config(self, error);
+}
+
+static bool quantize_frozen(loaded_model *self, osp_error *error) {
+    // An error in the head goes straight into the logits, so it keeps 8 bits.
+    if (!model_quantize(&self->model, self->asked.quantize, DTYPE_INT8, error))
+        return false;
+    for (int i = 0; i < self->model.parameter_count; i++)
+        if (loaded_holding(self, i) == HELD_TRAINED)
+            self->model.parameters[i].quantized = (tensor){0};
+    return true;
+}
+
+static bool bind_all(loaded_model *self, osp_error *error) {
+    if (!loaded_read_generation_config(self, error) || !loaded_bind_weights(self, error))
+        return false;
+    if ((*self->adapter.folder.text && !loaded_bind_adapter(self, error)) ||
+        (dtype_is_quantized(self->asked.quantize) && !quantize_frozen(self, error))) {
+        self->unusable = *error; // half an adapter is no model to go on with
+        return false;
+    }
+    release_free_heap();
+    return true;
+}
+
+bool loaded_prepare(loaded_model *self, settings_purpose purpose, osp_error *error) {
+    if (self->unusable.status != OSP_OK) {
+        *error = self->unusable;
+        return false;
+    }
+    if (!runtime_resolve_settings(self->runtime, purpose, error))
+        return false;
+    if (self->phase == LOADING_OPENED && bind_all(self, error))
+        self->phase = LOADING_BOUND;
+    if (self->phase == LOADING_BOUND && loaded_check_same_model(self, error))
+        self->phase = LOADING_READY;
+    return self->phase == LOADING_READY;
+}
+
+bool loaded_prepare_for_access(loaded_model *self, osp_error *error) {
+    return self->runtime->options.dry_run
+               ? FAIL(error, OSP_ERROR_USAGE, "a dry run reads no weights")
+               : loaded_prepare(self, SETTINGS_FOR_INFERENCE, error);
+}

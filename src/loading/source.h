@@ -1,0 +1,43 @@
+// Where a model comes from: its folder, its config, and the weight files that hold its tensors.
+#pragma once
+
+#include "base/json.h"
+#include "formats/weights.h"
+#include "io/files.h"
+#include "model/model.h"
+
+typedef struct {
+    io_queue *io;
+    buffer name; // as the caller gave it: a folder, or a repository on the hub
+    path_text folder;
+    json_object *config; // as the model runs, which the weights or an adapter may have changed
+
+    buffer files;        // of io_file pointers: the model's, an adapter's and an export's
+    int64_t index_bytes; // of memory that reading their headers took
+    path_text largest_file;
+    int64_t largest_file_bytes;
+    bool has_weights;  // only a dry run does without
+    dtype stored_type; // of most of the weights
+} model_source;
+
+// An index of tensors whose files are open.
+typedef struct {
+    weights *index;
+    int64_t first_file; // among the source's
+} weight_files;
+
+void source_close(model_source *self);
+
+bool source_is_from_hub(const model_source *self);
+// Whether the language model is only a part of what the files hold.
+bool source_is_multimodal(const model_source *self);
+
+// The files stay open until the source is closed. The caller keeps the index.
+bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error);
+// Makes the tensor of this name the parameter's source, and marks it as used.
+bool source_bind(const model_source *self, weight_files from, const char *name, parameter *target,
+                 osp_error *error);
+// Reads two tensors that must both have this shape, and marks them as used.
+bool source_compare(const model_source *self, weight_files from, const char *const names[2],
+                    const parameter_shape *shape, int64_t memory_bytes,
+                    const osp_observer *observer, bool *equal, osp_error *error);

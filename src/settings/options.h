@@ -1,0 +1,78 @@
+// The options behind osp_options_set. The struct holds no pointer, so assignment copies it.
+#pragma once
+
+#include "base/number.h"
+#include "generate/stop_text.h"
+#include "settings/trainer_arguments.h"
+#include "train/recipe.h"
+
+enum {
+    OPTION_LIMIT = 96,
+    OPTION_KEYS_BYTES = 512,
+    OPTION_PATH_BYTES = 4096,
+    OPTION_CONFIG_BYTES = 16384
+};
+
+typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;
+typedef enum { SAVE_STEPS, SAVE_EPOCH, SAVE_NO } save_strategy;
+
+// A field that was not given holds its default. Where the default depends on the machine or the
+// model, that is zero or "". Fields marked * also depend on a DeepSpeed or generation config:
+// read them through settings/settings.h.
+struct osp_options {
+    int64_t memory_bytes, gpu_memory_bytes, threads, seed, max_length;
+    int64_t ranks;      // an engine's own copies hold how many there are
+    int64_t zero_stage; // *
+    bool tensor_parallel;
+    device_kind device;
+    bool dry_run;
+    dtype quantize; // only if dtype_is_quantized
+    char adapter[OPTION_PATH_BYTES], tokenizer[OPTION_PATH_BYTES];
+    char offload_dir[OPTION_PATH_BYTES]; // *
+    char deepspeed[OPTION_CONFIG_BYTES]; // * a path, or the configuration itself
+    dtype dtype;                         // *
+    bool bf16, fp16;                     // *
+
+    int64_t batch_size, context_length;
+    char draft[OPTION_PATH_BYTES]; // a model, "self", "none", or "" to draft from the text
+    stop_strings stop;
+    int64_t max_new_tokens, min_new_tokens, top_k; // *
+    double temperature, top_p, repetition_penalty; // *
+    bool ignore_eos;                               // *
+    int64_t no_repeat_ngram_size;                  // *
+    double min_p;                                  // *
+    char ignore_generation_keys[OPTION_KEYS_BYTES];
+    bool continue_final_message;
+
+    // * These make the recipe.
+    double learning_rate, weight_decay, max_grad_norm, adam_beta1, adam_beta2, adam_epsilon;
+    double warmup_steps, warmup_ratio, num_train_epochs;
+    schedule_kind lr_scheduler_type;
+    moment_format optim;
+    int64_t max_steps, per_device_train_batch_size, gradient_accumulation_steps;
+    bool no_shuffle, packing;
+    lora_settings lora;
+
+    bool gradient_checkpointing, resume, overwrite_output_dir;
+    double eval_steps;           // 0: only after the last step
+    save_strategy save_strategy; // SAVE_NO also turns off saving by the clock
+    double save_steps;           // 0: never by steps
+    double save_minutes;         // 0: never by the clock
+    int64_t save_total_limit;    // 0: keep all
+    dtype save_dtype;            // only if given
+
+    trainer_arguments trainer;
+    bool given[OPTION_LIMIT]; // by row of the table
+};
+
+// All defaults.
+void options_init(osp_options *options);
+
+#define OPTION_GIVEN(options, field) option_given(options, offsetof(osp_options, field))
+bool option_given(const osp_options *options, size_t field_offset);
+// The flag behind a field, without its dashes.
+const char *option_name(size_t field_offset);
+
+// osp_set_option: changes a generation option, or with a NULL value takes it from `original`.
+bool options_override(osp_options *options, const osp_options *original, const char *name,
+                      const char *value, osp_error *error);
