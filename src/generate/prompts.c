@@ -28,12 +28,14 @@ static uint64_t count_repeat(tally *table, uint64_t hash, int64_t row) {
 
 // Each prompt is two records: its head and ids, then its fields.
 static bool add_prompt(prompts *self, const input_row *row, const encoded_row *encoded,
-                       int64_t context, tally *repeats, osp_error *error) {
+                       const prompt_source *source, tally *repeats, osp_error *error) {
     static const char *const results[] = {"generated_text", "token_ids", "logprobs",
                                           "finish_reason"};
     for (int i = 0; i < COUNT_OF(results); i++)
         json_object_object_del(row->fields, results[i]);
-    if (BUFFER_COUNT(&encoded->ids, int32_t) > context) // only then is this a result too
+    int64_t tokens = BUFFER_COUNT(&encoded->ids, int32_t);
+    // A row keeps its own "error" unless it is refused, and gets ours.
+    if (tokens > source->context || sampling_most_new_tokens(source->sampling, tokens) < 1)
         json_object_object_del(row->fields, "error");
     const char *json = json_text(row->fields, JSON_C_TO_STRING_NOSLASHESCAPE);
     if (!json)
@@ -41,14 +43,14 @@ static bool add_prompt(prompts *self, const input_row *row, const encoded_row *e
     size_t bytes = strlen(json);
 
     uint64_t hash = XXH3_64bits(encoded->ids.data, encoded->ids.size);
-    prompt_head head = {BUFFER_COUNT(&encoded->ids, int32_t), row->line,
+    prompt_head head = {tokens, row->line,
                         random_derive(hash, count_repeat(repeats, hash, self->count))};
     self->count++;
     for (int i = prompts_digest_count(self->count - 1); i < PROMPT_DIGESTS; i++)
         self->digests[i] = random_derive(self->digests[i], hash);
     self->dropped_answers += encoded->dropped_answer;
     self->longest_bytes = max64(self->longest_bytes, (int64_t)bytes);
-    if (head.tokens <= context) {
+    if (head.tokens <= source->context) {
         self->tokens += head.tokens;
         self->longest = max64(self->longest, head.tokens);
     } else if (!self->too_long++) {
@@ -68,7 +70,7 @@ static bool add_all(prompts *self, const prompt_source *source, row_reader *read
     while (going && (going = rows_next(reader, &row, error)) && row.fields) {
         going = (encode_prompt(worker, row.fields, row_limit - row.memory_bytes, &encoded, error) ||
                  row_blame(&row, error)) &&
-                add_prompt(self, &row, &encoded, source->context, repeats, error) &&
+                add_prompt(self, &row, &encoded, source, repeats, error) &&
                 may_continue(source->observer, error);
         self->minimum_memory_bytes = max64(self->minimum_memory_bytes,
                                            fixed_bytes + row.memory_bytes + encoded.memory_bytes);

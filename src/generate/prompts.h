@@ -1,6 +1,7 @@
 // A job's prompts, tokenized before any is run and kept on disk until their turn.
 #pragma once
 
+#include "generate/sampling.h"
 #include "io/spool.h"
 #include "text/encoder.h"
 
@@ -31,6 +32,7 @@ typedef struct {
     encoder *encoder;
     int64_t context, memory_bytes;
     const osp_observer *observer;
+    const sampling *sampling; // its max_length refuses prompts too
 } prompt_source;
 
 // Close it even after a failure.

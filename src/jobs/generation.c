@@ -137,7 +137,7 @@ static bool read_prompts(generation_session *self, const osp_rows *rows, const r
         return false;
     if (file)
         encoder_set_time(self->loaded->text.encoder, (time_t)file->job.began_at);
-    bool done = placed_read_prompts(self->placed, rows, job->prompts, error);
+    bool done = placed_read_prompts(self->placed, rows, &job->sampling, job->prompts, error);
     if (file)
         encoder_set_time(self->loaded->text.encoder, time(NULL));
     job->source = rows && rows->path ? rows->path : "prompt";

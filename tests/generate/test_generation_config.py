@@ -159,6 +159,13 @@ def test_a_prompt_that_fills_max_length_is_an_error_of_its_row(generate, llama_w
     assert "--max-new-tokens" in errors_in(result.stderr)[0]
 
 
+def test_a_row_that_max_length_refuses_has_one_error_field(generate, llama_with):
+    rows = [{"input_ids": [5] * tokens, "error": "mine"} for tokens in (8, 9)]
+    result = generate(llama_with({"max_length": 9}), rows, status=1)
+    assert [row["error"] == "mine" for row in result.rows] == [True, False]
+    assert result.stdout.count('"error":') == 2
+
+
 def test_max_length_may_be_long_and_a_vast_one_costs_nothing(generate, tmp_path):
     source = models.folder("llama", max_position_embeddings=131072)
 
