@@ -180,7 +180,8 @@ def test_standard_output_is_not_appended_to_an_input(overspill, model, rows, tmp
 def test_the_report_replaces_no_result(overspill, model, rows, tmp_path):
     tuned = tmp_path / "tuned"
     (tmp_path / "link").symlink_to(tuned)
-    for name in ("", "log.jsonl", "config.json", "tokenizer.json", "checkpoint-1/state.json"):
+    names = ["log.jsonl", "config.json", "tokenizer.json", "overspill_record.json"]
+    for name in ("", "checkpoint-1/state.json", *names):
         report = tmp_path / "link" / name
         overspill("train", model, data=rows, output_dir=tuned, report=report, status=2)
     assert not tuned.exists()
