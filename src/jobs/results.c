@@ -51,21 +51,34 @@ static path_text record_path_of(const char *path) {
     return path_with_suffix(path_resolve(path).text, ".unfinished");
 }
 
-// NULL if there is none.
-static json_object *read_record(const char *record_path) {
+// NULL if there is none, or it cannot be read.
+static json_object *read_record(const char *record_path, osp_error *cause) {
     json_object *object = NULL;
-    if (json_read_file(record_path, &object, &(osp_error){0}) && is_record(object))
+    if (json_read_file(record_path, &object, cause) && is_record(object))
         return object;
     json_object_put(object);
     return NULL;
 }
 
+// For a path at which read_record found no record, with that `cause`.
+static bool check_vacant(const char *record_path, const osp_error *cause, osp_error *error) {
+    path_kind kind;
+    if (!path_exists(record_path))
+        return true;
+    if (!path_find_kind(record_path, &kind, error))
+        return false;
+    if (kind == PATH_FILE && cause->status == OSP_ERROR_SYSTEM)
+        return FAIL(error, cause->status, "%s", cause->message);
+    return FAIL(error, OSP_ERROR_INPUT,
+                "%s is in the way of this run's record; move it, or choose another --output",
+                record_path);
+}
+
 static bool find_record(results *self, osp_error *error) {
-    json_object *object = read_record(self->record_path.text);
-    if (!object && path_exists(self->record_path.text))
-        return FAIL(error, OSP_ERROR_INPUT,
-                    "%s is in the way of this run's record; move it, or choose another --output",
-                    self->record_path.text);
+    osp_error cause = {0};
+    json_object *object = read_record(self->record_path.text, &cause);
+    if (!object && !check_vacant(self->record_path.text, &cause, error))
+        return false;
     buffer note = {0};
     self->stopped = self->file.bytes && object;
     self->finished = self->file.bytes && !object && line_file_get_note(&self->file, &note) &&
@@ -89,7 +102,7 @@ static bool refuse_stopped(const char *path, osp_error *error) {
 
 bool results_check_absent(const char *path, osp_error *error) {
     struct stat status;
-    json_object *record = read_record(record_path_of(path).text);
+    json_object *record = read_record(record_path_of(path).text, &(osp_error){0});
     bool stopped = record && !stat(path, &status) && status.st_size;
     json_object_put(record);
     return !stopped || refuse_stopped(path, error);
@@ -240,7 +253,12 @@ static bool seal(results *self, osp_error *error) {
     if (!text.failed)
         line_file_set_note(&self->file, text.data);
     buffer_free(&text);
-    return path_remove(self->record_path.text, error);
+    if (!path_remove(self->record_path.text, error))
+        return false;
+    // A power cut must not bring the record back. The rows are safe even if this fails.
+    (void)folder_sync(io_queue_calls(self->runtime->io), path_parent(self->record_path.text).text,
+                      &(osp_error){0});
+    return true;
 }
 
 bool results_finish(results *self, bool done, osp_error *error) {

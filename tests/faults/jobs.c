@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -56,6 +57,8 @@ int jobs_prepare(void **state) {
 
 // ---- The jobs
 
+#define RESULTS "work/results.jsonl"
+
 static bool fit(osp_engine *engine, outcome *result) {
     return osp_fit(engine, &(osp_rows){.path = "rows.jsonl"}, &(osp_rows){.path = "held-out.csv"},
                    OUT, &result->error);
@@ -84,6 +87,11 @@ static bool generate(osp_engine *engine, outcome *result) {
                         &(osp_sink){result, .row = hash_row}, &result->error);
 }
 
+static bool generate_file(osp_engine *engine, outcome *result) {
+    return osp_generate_file(engine, &(osp_rows){.path = "prompts.json"}, RESULTS, true,
+                             &result->error);
+}
+
 #define RECIPE                                                                                     \
     "max-steps=3 per-device-train-batch-size=1 save-steps=1 save-total-limit=1 resume=true "
 static const job training = {
@@ -104,7 +112,11 @@ static const job saving = {"save",
                            false};
 static const job generating = {
     .name = "generate", .options = "max-new-tokens=3 deepspeed=offload.json", .run = generate};
-const job *const all_jobs[] = {&training, &resuming, &finishing, &saving, &generating, NULL};
+static const job writing = {.name = "write", .options = "max-new-tokens=3", .run = generate_file};
+static const job appending = {
+    .name = "append", .options = "max-new-tokens=3", .run = generate_file, .after = &writing};
+const job *const all_jobs[] = {&training,   &resuming, &finishing, &saving,
+                               &generating, &writing,  &appending, NULL};
 
 static void hear(void *context, const char *text) {
     static const char saved[] = "Saved " OUT "/checkpoint-";
@@ -140,6 +152,11 @@ static outcome run_cleanly(const job *self) {
     return result;
 }
 
+static void tear_last_row(void) {
+    struct stat file;
+    assert_false(stat(RESULTS, &file) || truncate(RESULTS, file.st_size - 10));
+}
+
 void baseline_measure(baseline *self, const job *of) {
     *self = (baseline){.of = of};
     OK(path_remove("work", &error) && folder_make("work", &error));
@@ -147,6 +164,8 @@ void baseline_measure(baseline *self, const job *of) {
         self->told_at_start.saved_step = run_cleanly(of->after).told.saved_step;
     if (of == &resuming) // then the run does not know that it is done, and exports over the first
         OK(path_remove(OUT "/overspill_record.json", &error));
+    if (of == &appending)
+        tear_last_row();
     snapshot_take(&self->start, "work");
     self->output_hash = run_cleanly(of).output_hash;
     snapshot_take(&self->end, "work");
