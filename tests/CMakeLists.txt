@@ -29,6 +29,9 @@ endforeach()
 # Freed blocks in the threads' caches count as used, and would look like a slow leak.
 set_tests_properties(test_switch PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.malloc.tcache_count=0)
 
+add_check(calls_in_one_direction ${PROJECT_SOURCE_DIR}/scripts/check-calls.sh
+          $<TARGET_OBJECTS:objects>)
+
 # The code that shares memory between threads, and its tests, again under ThreadSanitizer. These
 # objects keep the linker from taking their plain namesakes.
 if(NOT SANITIZED)
