@@ -48,7 +48,7 @@ bool export_job_open(export_job *self, placed_model *placed, const char *folder,
         (*options->tokenizer && !loaded_open_text(self->loaded, error)) ||
         !loaded_hold_export_sources(self->loaded, error))
         return false;
-    bool adapter = self->loaded->adapter.config.rank && trained && kind != EXPORT_OF_MERGE;
+    bool adapter = loaded_has_adapter(self->loaded) && trained && kind != EXPORT_OF_MERGE;
     dtype usual_type = adapter ? DTYPE_F32 : self->loaded->source.stored_type;
     self->request = (export_request){
         .folder = folder,

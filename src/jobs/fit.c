@@ -55,7 +55,7 @@ static bool plan_run(fit *self, osp_error *error) {
     job.evaluates = self->evaluates;
     job.longest = max64(job.longest, self->evaluation.facts.longest_row);
     job.tokens = max64(job.tokens, job.longest);
-    job.other_bytes = 256 * KIB; // the log's
+    job.other_bytes = 256 * KIB; // for the log
     job = placed_workload(self->placed, job);
     return placed_plan(self->placed, &job, error);
 }
@@ -75,12 +75,23 @@ static bool evaluate_if_due(fit *self, bool last, osp_error *error) {
     return !self->log || train_log_eval(self->log, step, &score, error);
 }
 
+static void notify_trained(const fit *self, int64_t tokens, double seconds, double first_loss,
+                           double last_loss) {
+    notify(&self->runtime->observer,
+           "Trained on %lld tokens in %s s, %.0f a second; the loss went from %s to %s",
+           (long long)tokens,
+           decimal_round(seconds < 100 ? seconds : round(seconds), seconds < 100 ? 3 : 9).text,
+           (double)tokens / seconds, decimal_round(first_loss, 4).text,
+           decimal_round(last_loss, 4).text);
+}
+
 static bool take_steps(fit *self, osp_error *error) {
+    const osp_observer *observer = &self->runtime->observer;
     trainer *state = &self->session->trainer;
     osp_progress progress = {"training", "steps", state->steps, state->recipe.total_steps, 0};
     double start = self->saved_at = monotonic_seconds(), logged_at = start, first_loss = 0;
     osp_step step = {0};
-    notify_progress(&self->runtime->observer, progress);
+    notify_progress(observer, progress);
     while (state->steps < state->recipe.total_steps) {
         if (!batch_of_step(&self->placed->batch, &self->training, &state->recipe, state->steps,
                            self->runtime->comm, error))
@@ -96,9 +107,9 @@ static bool take_steps(fit *self, osp_error *error) {
         progress.tokens += state->step_tokens;
         if (self->log && !train_log_step(self->log, &step, error))
             return false;
-        if (self->runtime->observer.step)
-            self->runtime->observer.step(self->runtime->observer.context, &step);
-        notify_progress(&self->runtime->observer, progress);
+        if (observer->step)
+            observer->step(observer->context, &step);
+        notify_progress(observer, progress);
         bool last = progress.done == progress.total;
         if (!stepped || !evaluate_if_due(self, last, error) ||
             (!last && !fit_save_if_due(self, error)))
@@ -111,14 +122,8 @@ static bool take_steps(fit *self, osp_error *error) {
                     state->recipe.compute_type == DTYPE_F16
                         ? ", or take more steps so that the loss scale can fall, or train in bf16"
                         : "");
-    double seconds = monotonic_seconds() - start;
     if (progress.tokens)
-        notify(&self->runtime->observer,
-               "Trained on %lld tokens in %s s, %.0f a second; the loss went from %s to %s",
-               (long long)progress.tokens,
-               decimal_round(seconds < 100 ? seconds : round(seconds), seconds < 100 ? 3 : 9).text,
-               (double)progress.tokens / seconds, decimal_round(first_loss, 4).text,
-               decimal_round(step.loss, 4).text);
+        notify_trained(self, progress.tokens, monotonic_seconds() - start, first_loss, step.loss);
     return true;
 }
 
@@ -153,7 +158,7 @@ static bool run(fit *self, osp_error *error) {
                    logged && export_job_write(&self->export, error), error))
         return fit_rescue(self, logged, error);
     notify(&self->runtime->observer, "Saved the %s in %s",
-           self->loaded->adapter.config.rank ? "adapter" : "model", self->folder);
+           loaded_has_adapter(self->loaded) ? "adapter" : "model", self->folder);
     return true;
 }
 

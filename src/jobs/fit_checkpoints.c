@@ -18,7 +18,7 @@ static int64_t steps_between_saves(const fit *self) {
     return options->save_strategy == SAVE_STEPS ? fit_whole_steps(self, options->save_steps) : 0;
 }
 
-// The most that stand at once: the oldest goes only when the next is whole.
+// The most checkpoints that are on disk at once: the oldest goes only when the next is whole.
 static int64_t checkpoints_expected(const fit *self) {
     const osp_options *options = &self->runtime->options;
     int64_t interval = steps_between_saves(self), steps = self->session->trainer.recipe.total_steps;
@@ -44,11 +44,11 @@ bool fit_check_disk(const fit *self, osp_error *error) {
         if (!step)
             break;
     }
-    bool shared = output.device == spill.device && self->placed->plan.disk_bytes;
+    const placed_model *placed = self->placed;
+    bool shared = output.device == spill.device && placed->plan.disk_bytes;
+    int64_t spill_bytes = placed->plan.disk_bytes - store_disk_bytes(self->loaded->store);
     int64_t bytes = self->export.bytes + checkpoints * checkpoint_bytes(&self->loaded->model) +
-                    (shared ? self->placed->disk_sharers * (self->placed->plan.disk_bytes -
-                                                            store_disk_bytes(self->loaded->store))
-                            : 0);
+                    (shared ? placed->disk_sharers * spill_bytes : 0);
     char purpose[160];
     snprintf(purpose, sizeof purpose, "%sthe export%s", shared ? "the spill files and " : "",
              checkpoints ? ", with checkpoints (see --save-total-limit and --save-strategy no)"
@@ -63,7 +63,7 @@ bool fit_check_file_sizes(const fit *self, osp_error *error) {
            file_check_size(self->folder, export_largest_file_bytes(&self->export.request), error);
 }
 
-// That of the newest checkpoint which tells, or else of the folder's record.
+// How the run began, by the newest checkpoint that says so, or else by the folder's record.
 static bool find_origin(const fit *self, run_origin *origin, osp_error *error) {
     run_state run = fit_run_state(self);
     for (int64_t step = INT64_MAX; step && !origin->step_rows;) {
@@ -152,7 +152,7 @@ static bool save(fit *self, osp_error *error) {
     run_state run = fit_run_state(self);
     int64_t step = self->session->trainer.steps;
     path_text path = checkpoint_path(self->folder, step);
-    if (!model_flush(&self->loaded->model, error)) // work that the next step is spared
+    if (!model_flush(&self->loaded->model, error)) // so that the update is not timed as saving
         return false;
     double start = monotonic_seconds();
     if ((self->log && !train_log_sync(self->log, error)) ||

@@ -53,7 +53,7 @@ bool fit_lock_folder(fit *self, osp_error *error) {
 
 // ---- The record
 
-// False only for a failure to find out.
+// Keeps an error that says how another job differs. False for any other, such as a failed read.
 static bool note_other_job(survey *self, const osp_error *error) {
     if (error->status == OSP_ERROR_INPUT && self->other_job.status == OSP_OK)
         self->other_job = *error;
@@ -110,7 +110,7 @@ static bool note_obstacle(fit *self, const char *name, const char *named, osp_er
     return export_job_protect_inputs(&self->export, name, error);
 }
 
-// The first checkpoints held nothing of the model's config, but an export beside them does.
+// Checkpoints of older versions do not describe the model's config, but an export beside them does.
 static bool check_exported_config(const fit *self, const run_state *state, osp_error *error) {
     path_text path = path_of(self, export_config_name(false));
     weights_writer writer;
@@ -126,8 +126,9 @@ static bool check_exported_config(const fit *self, const run_state *state, osp_e
     return same;
 }
 
-// A checkpoint whose state cannot be read goes to `unproven`, and the rest of the folder decides.
-static bool judge_checkpoint(survey *self, const char *name, buffer *unproven, osp_error *error) {
+// A checkpoint that is this job's, or may be, goes to `candidates`. Where its state cannot be read,
+// the rest of the folder decides.
+static bool judge_checkpoint(survey *self, const char *name, buffer *candidates, osp_error *error) {
     fit *run = self->run;
     run_state state = fit_run_state(run);
     path_text path = path_of(run, name), stranger;
@@ -143,7 +144,7 @@ static bool judge_checkpoint(survey *self, const char *name, buffer *unproven, o
     }
     self->has_any_run = true;
     if (!saved) {
-        add_name(unproven, name);
+        add_name(candidates, name);
         return true;
     }
     bool same = run_identity_check(&state, saved, error) &&
@@ -153,7 +154,7 @@ static bool judge_checkpoint(survey *self, const char *name, buffer *unproven, o
     if (!same)
         return note_other_job(self, error) && note_obstacle(run, name, name, error);
     self->has_checkpoint = true;
-    add_name(unproven, name);
+    add_name(candidates, name);
     return true;
 }
 
@@ -208,7 +209,8 @@ static bool judge_logs(survey *self, osp_error *error) {
 
 // ---- The whole folder
 
-// Checkpoints vouch for the names of an export, unless the record shows it to be another job's.
+// Beside this job's checkpoints, files with an export's names count as its own, unless the record
+// shows them to be another job's.
 static int proofs_of_export(const survey *self) {
     const export_job *job = &self->run->export;
     bool is_others = !self->run->has_record && json_object_object_get(job->found, "files") &&
@@ -284,7 +286,8 @@ bool fit_clear_leftovers(fit *self, osp_error *error) {
     }
     export_request request = self->export.request;
     request.record = NULL;
-    request.overwrite = request.overwrite && !self->finished; // that looked for no inputs there
+    // A finished run has not checked the folder for its inputs, so it may overwrite nothing.
+    request.overwrite = request.overwrite && !self->finished;
     return !path_exists(path_of(self, EXPORT_WORK_FOLDER).text) ||
            export_prepare_folder(self->runtime->io, &request, error);
 }

@@ -30,7 +30,8 @@ static path_text rescue_place(const fit *self, int index) {
                                                        : "/tmp");
 }
 
-// The attempt is concluded, so that the ranks can meet for the next. A failed one leaves nothing.
+// All ranks learn whether this attempt worked, and can then make the next. A failed one leaves no
+// files.
 static bool export_below(fit *self, const char *place, path_text *folder) {
     osp_error ignored;
     path_text output = path_resolve(self->folder);
@@ -80,7 +81,7 @@ bool fit_rescue(fit *self, bool logged, osp_error *error) {
         return false;
     const osp_error cause = *error;
     path_text folder = {""};
-    // A checkpoint promises the log up to its step.
+    // A resumed run needs the log up to its checkpoint's step.
     if (!any[UNLOGGED] && save_last_step(self, &folder))
         return FAIL(error, cause.status,
                     "%.600s. No training is lost: %s holds the last step. Remove the cause, and "

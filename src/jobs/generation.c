@@ -44,8 +44,7 @@ static workload workload_of(const generation_session *self, const generation *jo
     return placed_workload(self->placed, bounds);
 }
 
-// A job of one pass reads each weight once, and fresh pages to keep them in can cost more than
-// that.
+// Then each weight is read once, and fresh pages to keep it in can cost more than the read.
 static bool is_one_pass(const workload *job) {
     return job->steps == 1 && job->tokens <= LARGEST_PROMPT_CHUNK &&
            (!job->most_batch || job->rows <= job->most_batch);
@@ -220,7 +219,7 @@ bool generation_to_file(generation_session *self, const osp_rows *rows, const ch
 
 // ---- Chats
 
-// The least chat has one message, of the length that a dry run assumes.
+// The smallest chat has one message, of the length that a dry run assumes.
 static bool plan_chat(generation_session *self, osp_error *error) {
     generation job;
     self->runtime->chat_bytes = CHAT_COPIES * (int64_t)LEAST_CHAT_BYTES;

@@ -27,7 +27,8 @@ export_kind export_job_found_kind(const export_job *self) {
 
 // ---- Inputs
 
-// A link is followed only at the top, since removing a folder follows none within it.
+// Fails if `path` is an input, or holds one. A link is followed only at the top, since removing a
+// folder follows none within it.
 static bool protect_inputs(const export_job *self, const char *path, bool top, osp_error *error) {
     for (int i = 0; i < COUNT_OF(self->rows); i++) {
         const char *rows = self->rows[i];
@@ -114,7 +115,7 @@ bool export_job_survey(export_job *self, int proofs, osp_error *error) {
     buffer names = {0};
     bool done =
         export_job_find_writer(self, &writer, error) && export_list_displaced(&any, &names, error);
-    if (writer == WEIGHTS_OTHERS) // then the names say nothing
+    if (writer == WEIGHTS_OTHERS) // another program uses the same file names
         proofs &= OWN_IF_UNCHANGED;
     FOR_EACH_NAME(name, &names) {
         done = done && sort_file(self, name, proofs, error);

@@ -42,9 +42,8 @@ bool parameter_get_rows(placed_model *placed, const char *name, int64_t first_ro
                         float *values, osp_error *error) {
     parameter *target = find_rows(placed, name, first_row, rows, error);
     row_transfer request = {target, PART_VALUE, DTYPE_F32, first_row, rows, copy_out, &values};
-    bool done = target && placed_ensure_access(placed, 0, error) &&
-                model_read_on_all_ranks(&placed->loaded->model, &request, error);
-    return done;
+    return target && placed_ensure_access(placed, 0, error) &&
+           model_read_on_all_ranks(&placed->loaded->model, &request, error);
 }
 
 bool parameter_set_rows(placed_model *placed, const char *name, int64_t first_row, int64_t rows,
@@ -52,15 +51,14 @@ bool parameter_set_rows(placed_model *placed, const char *name, int64_t first_ro
     parameter *target = find_rows(placed, name, first_row, rows, error);
     if (!target || (!target->weight.tiles && !placed_release(placed, error)))
         return false;
-    model_make_room(&placed->loaded->model, target, false);
-    bool trained_here = placed->loaded->model.workspace &&
-                        placed->loaded->model.job.kind == JOB_TRAIN && target->trainable;
-    if (!trained_here && placed->loaded->model.job.kind != JOB_ACCESS &&
-        !placed_release(placed, error))
+    model *whole = &placed->loaded->model;
+    model_make_room(whole, target, false);
+    bool trained_here = whole->workspace && whole->job.kind == JOB_TRAIN && target->trainable;
+    if (!trained_here && whole->job.kind != JOB_ACCESS && !placed_release(placed, error))
         return false;
     return placed_ensure_access(placed, 0, error) &&
            model_write(
-               &placed->loaded->model,
+               whole,
                &(row_transfer){target, PART_VALUE, DTYPE_F32, first_row, rows, copy_in, &values},
                error);
 }

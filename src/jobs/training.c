@@ -18,8 +18,9 @@ static bool may_train(const training_session *self) {
     return self->phase != TRAINING_ENDED && self->phase != TRAINING_RULED_OUT;
 }
 
-// A value that was set before training takes the form that it would get from a checkpoint, or a
-// resumed run would round differently. Writing no rows copies them all from the source.
+// A value that was set before training is stored anew as a master weight, as it would be from a
+// checkpoint, or a resumed run would round differently. It stands in as the source, from which a
+// write of no rows copies them all.
 static bool split_earlier_value(training_session *self, parameter *target, osp_error *error) {
     tensor source = target->source, earlier = target->weight;
     target->weight = (tensor){0};
@@ -48,56 +49,67 @@ static bool check_same_recipe(training_session *self, const recipe *how, osp_err
            runtime_check_same(self->runtime, hash, "their training settings", SAME_FLAGS, error);
 }
 
-bool training_begin(training_session *self, osp_error *error) {
-    if (!may_train(self))
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "the optimizer has been freed, so this engine trains no more");
-    if (training_has_begun(self))
-        return loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE,
-                              error); // which keeps the recipe
-    if (!loaded_prepare(self->loaded, SETTINGS_FOR_TRAINING, error) ||
-        !placed_release(self->placed, error))
-        return false;
-    model *whole = &self->loaded->model;
-    recipe *how = &self->runtime->settings.recipe;
-    how->max_length = loaded_max_length(self->loaded);
-    if (self->loaded->adapter.config.rank && how->lora.rank &&
-        how->lora.rank != self->loaded->adapter.config.rank)
+// Refuses LoRA and quantization flags that do not go with each other, or with a loaded adapter.
+static bool check_lora(const training_session *self, const recipe *how, osp_error *error) {
+    const osp_options *options = &self->runtime->options;
+    const model_adapter *adapter = &self->loaded->adapter;
+    int rank = adapter->config.rank;
+    if (rank && how->lora.rank && how->lora.rank != rank)
         return FAIL(error, OSP_ERROR_USAGE,
                     "--lora-rank is %lld, but the adapter to go on from has rank %d",
-                    (long long)how->lora.rank, self->loaded->adapter.config.rank);
-    const lora_settings *asked = &self->runtime->options.lora;
-    if (*self->loaded->adapter.folder.text &&
-        (asked->alpha || asked->dropout || *asked->target_modules))
+                    (long long)how->lora.rank, rank);
+    const lora_settings *asked = &options->lora;
+    if (*adapter->folder.text && (asked->alpha || asked->dropout || *asked->target_modules))
         notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
-               *self->runtime->options.adapter ? self->runtime->options.adapter
-                                               : self->loaded->adapter.folder.text);
-    how->frozen_type = self->runtime->options.quantize;
-    if (dtype_is_quantized(how->frozen_type) && !self->loaded->adapter.config.rank &&
-        !how->lora.rank)
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "--quantize is for frozen weights, and full training changes them all; add "
-                    "--lora-rank, or leave out --quantize");
-    if (!loaded_hold_export_sources(self->loaded, error) || !check_same_recipe(self, how, error) ||
-        (!self->loaded->adapter.config.rank && how->lora.rank &&
-         !loaded_add_adapter(self->loaded, &how->lora, error)))
-        return false;
+               *options->adapter ? options->adapter : adapter->folder.text);
+    return !dtype_is_quantized(how->frozen_type) || rank || how->lora.rank ||
+           FAIL(error, OSP_ERROR_USAGE,
+                "--quantize is for frozen weights, and full training changes them all; add "
+                "--lora-rank, or leave out --quantize");
+}
+
+// Chooses the parameters to train, and the form in which their state is kept.
+static bool mark_trained(training_session *self, const recipe *how, osp_error *error) {
+    const runtime *shared = self->runtime;
+    model *whole = &self->loaded->model;
     // A copy in f16 takes two bytes more, and pays only where it crosses a bus.
     whole->split_type = how->compute_type;
-    whole->split_masters = how->compute_type == DTYPE_BF16 ||
-                           (how->compute_type == DTYPE_F16 && self->runtime->device->gpu);
-    whole->shards_state = self->runtime->comm && self->runtime->settings.zero_stage;
+    whole->split_masters =
+        how->compute_type == DTYPE_BF16 || (how->compute_type == DTYPE_F16 && shared->device->gpu);
+    whole->shards_state = shared->comm && shared->settings.zero_stage;
     whole->packs_moments = how->adam.moments == MOMENTS_8BIT;
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
         each->trainable =
-            !self->loaded->adapter.config.rank || loaded_holding(self->loaded, i) == HELD_TRAINED;
+            !loaded_has_adapter(self->loaded) || loaded_holding(self->loaded, i) == HELD_TRAINED;
         if ((model_splits_master(whole, each) || model_shards(whole, each)) &&
             !split_earlier_value(self, each, error))
             return false;
         if (!each->source.rows)
             model_make_room(whole, each, false);
     }
+    return true;
+}
+
+bool training_begin(training_session *self, osp_error *error) {
+    loaded_model *loaded = self->loaded;
+    if (!may_train(self))
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "the optimizer has been freed, so this engine trains no more");
+    if (training_has_begun(self)) // preparing for training again would reset the recipe
+        return loaded_prepare(loaded, SETTINGS_FOR_INFERENCE, error);
+    if (!loaded_prepare(loaded, SETTINGS_FOR_TRAINING, error) ||
+        !placed_release(self->placed, error))
+        return false;
+    recipe *how = &self->runtime->settings.recipe;
+    how->max_length = loaded_max_length(loaded);
+    how->frozen_type = loaded->asked.quantize;
+    bool adds_adapter = how->lora.rank && !loaded_has_adapter(loaded);
+    if (!check_lora(self, how, error) || !loaded_hold_export_sources(loaded, error) ||
+        !check_same_recipe(self, how, error) ||
+        (adds_adapter && !loaded_add_adapter(loaded, &how->lora, error)) ||
+        !mark_trained(self, how, error))
+        return false;
     self->trainer = trainer_begin(how);
     self->placed->trainer = &self->trainer;
     self->phase = TRAINING_BEGUN;
@@ -110,7 +122,7 @@ bool training_settle(training_session *self, int64_t sample_count, osp_error *er
     return settled;
 }
 
-// The lowest that the trainer does not have yet, or INT32_MAX.
+// The lowest of the ids that is not known yet, or INT32_MAX.
 static int64_t next_end_token(const end_tokens *known, const int32_t *ids, int count) {
     int64_t next = INT32_MAX;
     for (int i = 0; i < count; i++) {
@@ -125,8 +137,8 @@ static int64_t next_end_token(const end_tokens *known, const int32_t *ids, int c
 bool training_learn_end_tokens(training_session *self, osp_error *error) {
     int32_t ids[EOS_ID_LIMIT + 1];
     int count = encoder_turn_ends(self->loaded->text.encoder, ids);
-    if (*self->runtime->options
-             .tokenizer) // it ends plain rows with a token that the model may not list
+    // That of --tokenizer ends plain rows with a token that the model may not list.
+    if (*self->loaded->asked.tokenizer)
         ids[count++] = tokenizer_describe(self->loaded->text.tokenizer)->eos;
     end_tokens *known = &self->trainer.ends;
     while (known->count < EOS_ID_LIMIT) {
@@ -171,9 +183,8 @@ static bool begin_unless_dry_run(training_session *self, osp_error *error) {
 
 // Where the caller brings the batches, nothing tells the run's length but the options.
 static bool begin_stepping(training_session *self, osp_error *error) {
-    if (!begin_unless_dry_run(self, error))
-        return false;
-    return self->phase == TRAINING_SETTLED || training_settle(self, 0, error);
+    return begin_unless_dry_run(self, error) &&
+           (self->phase == TRAINING_SETTLED || training_settle(self, 0, error));
 }
 
 // A new placement moves all resident state through the disk, so it leaves room for larger batches.

@@ -147,7 +147,7 @@ bool vocabulary_resize(placed_model *placed, int64_t tokens, bool training_begun
     encoder_close(placed->loaded->text.encoder); // it refuses the new ids
     placed->loaded->text.encoder = NULL;
     if (!hold_both_tables(placed) && (placed->runtime->options.lora.rank ||
-                                      (training_begun && placed->loaded->adapter.config.rank)))
+                                      (training_begun && loaded_has_adapter(placed->loaded))))
         notify(&placed->runtime->observer,
                "LoRA leaves the new tokens' rows frozen, and an adapter's export "
                "does not hold them");

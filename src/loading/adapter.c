@@ -66,14 +66,15 @@ static bool has_targets(loaded_model *self) {
 
 static bool check_targets(loaded_model *self, osp_error *error) {
     const model *whole = &self->model;
-    const char *unfit = adapter_targets(&self->adapter.config, HEAD_NAME, false) ? HEAD_NAME : NULL;
-    for (int i = 0; !unfit && i < whole->shape.parameter_count; i++)
+    const char *unsupported =
+        adapter_targets(&self->adapter.config, HEAD_NAME, false) ? HEAD_NAME : NULL;
+    for (int i = 0; !unsupported && i < whole->shape.parameter_count; i++)
         if (!model_is_projection(whole, i) && is_target(self, i))
-            unfit = whole->parameters[i].shape.name;
-    if (unfit)
+            unsupported = whole->parameters[i].shape.name;
+    if (unsupported)
         return FAIL(error, OSP_ERROR_UNSUPPORTED,
                     "LoRA on %s is not supported: only the blocks' projections can be targets",
-                    unfit);
+                    unsupported);
     bool any = has_targets(self);
     return adapter_check_targets(&self->adapter.config, error) &&
            (any || FAIL(error, OSP_ERROR_USAGE,
@@ -300,7 +301,8 @@ bool loaded_bind_adapter(loaded_model *self, osp_error *error) {
               pickled = path_join(folder, "adapter_model.bin");
     if (!path_exists(path.text) && path_exists(pickled.text))
         path = pickled;
-    (void)has_targets(self); // a config that cannot be followed is named before an absent file
+    // Matching records any fault in the target modules, which is reported before a missing file.
+    (void)has_targets(self);
     weights *index = adapter_check_targets(&self->adapter.config, error)
                          ? weights_open_file(path.text, error)
                          : NULL;

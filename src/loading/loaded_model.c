@@ -17,7 +17,7 @@ void loaded_close(loaded_model *self) {
     source_close(&self->source);
     io_file_close(self->quantized_file);
     export_sources_close(self->export_sources);
-    if (self->adapter.config.rank)
+    if (loaded_has_adapter(self))
         adapter_config_free(&self->adapter.config);
     free(self->adapter.holdings);
     encoder_close(self->text.encoder);

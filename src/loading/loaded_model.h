@@ -22,7 +22,7 @@ typedef struct {
 typedef enum { NOT_HELD, HELD_FROZEN, HELD_TRAINED } adapter_holding;
 
 typedef struct {
-    adapter_config config;     // there is no adapter if its rank is 0
+    adapter_config config;     // only if loaded_has_adapter
     path_text folder;          // of --adapter, or the model's own; or empty
     adapter_holding *holdings; // for each of the architecture's parameters; NULL without a folder
 } model_adapter;
@@ -85,6 +85,10 @@ int64_t loaded_standing_bytes(const loaded_model *self);
 int64_t loaded_reading_limit(const loaded_model *self);
 
 // ---- adapter.c
+
+static inline bool loaded_has_adapter(const loaded_model *self) {
+    return self->adapter.config.rank > 0;
+}
 
 // Adds LoRA factors, with no values yet, to a model that has no adapter.
 bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error *error);

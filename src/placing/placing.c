@@ -28,6 +28,7 @@ bool placed_carry_out_plan(placed_model *self, osp_error *error) {
     return false;
 }
 
+// Whether the current placement is of the right kind for the job, and large enough.
 static bool serves(const placed_model *self, const workload *job) {
     const workload *placed = &self->planned;
     return self->loaded->model.workspace && placed->kind == job->kind &&

@@ -86,8 +86,8 @@ static bool plan_draft(placed_model *self, const workload *job, int64_t budget_b
     return budget_bytes < draft->budget_bytes && placed_plan(draft, &part, error);
 }
 
-// A draft runs several times for each pass, so it gets what it can use of the GPU's slack. The two
-// plans both count the context, which is there once.
+// A draft runs several times for each pass, so it gets what it can use of the GPU's slack. Both
+// plans count the GPU's own context, which is there only once.
 static bool share_gpu(placed_model *self, const workload *job, const spill_room *disk,
                       osp_error *error) {
     self->draft_gpu_bytes = self->least_draft_gpu_bytes = 0;

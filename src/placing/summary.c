@@ -112,7 +112,7 @@ const char *placed_summary(placed_model *self) {
     buffer_format(text, "Plan to %s: %s, ", job_name(job->kind), self->loaded->model.shape.family);
     describe_count(text, loaded_count_parameters(self->loaded, false));
     buffer_append_text(text, " parameters");
-    if (job->kind == JOB_TRAIN && self->loaded->adapter.config.rank) {
+    if (job->kind == JOB_TRAIN && loaded_has_adapter(self->loaded)) {
         buffer_append_text(text, " of which LoRA trains ");
         describe_count(text, loaded_count_parameters(self->loaded, true));
     }
