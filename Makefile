@@ -4,17 +4,22 @@ PYTEST = OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n auto --maxprocesses 4
 PRODUCTS = overspill modules library manual
 C_FILES = $(shell find include src cli packaging examples tests bench -name '*.[ch]')
 CUDA_FILES = $(shell find src tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp')
+PYTHON_FILES = $(shell find python examples scripts tests bench -name '*.py')
+
+# Without its bytecode, each of the tests' many processes would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that are quick enough to repeat under the sanitizers.
-SANITIZED_TESTS = tests/cli/test_cli.py tests/limits/test_bad_input.py tests/train/test_rows.py \
-    tests/formats/test_model_folders.py tests/formats/test_hub.py tests/text/test_templates.py tests/fuzz/test_fuzz.py \
-    tests/exchange/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
-    tests/exchange/test_ranks_inference.py::test_output_is_that_of_one_process \
-    tests/backend/cuda/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
-    tests/backend/cuda/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget
+SANITIZED_TESTS = $(addprefix tests/, \
+    cli/test_cli.py limits/test_bad_input.py train/test_rows.py formats/test_model_folders.py \
+    formats/test_hub.py text/test_templates.py fuzz/test_fuzz.py \
+    exchange/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
+    exchange/test_ranks_inference.py::test_output_is_that_of_one_process \
+    backend/cuda/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \
+    backend/cuda/test_cuda.py::test_a_checkpoint_goes_on_under_another_budget)
 
 .PHONY: all setup demo test test-sanitized gpu-bundle gpu-check lint format clean test-tools
-.PHONY: install wheel lint-quick tidy bench fuzz
+.PHONY: install wheel lint-quick tidy bench fuzz check test-build
 .NOTPARALLEL:
 
 all:
@@ -45,11 +50,22 @@ demo:
 	scripts/demo.sh
 
 # With ccache, the tests of `pip install` compile nothing again.
-test: test-tools
+test-build: test-tools
 	cmake --preset release -DCMAKE_C_COMPILER_LAUNCHER=ccache
 	CCACHE_BASEDIR="$(CURDIR)" CCACHE_NOHASHDIR=1 cmake --build --preset release
+
+test: test-build
 	ctest --preset release -j 4
 	$(PYTEST)
+
+# For example: make check BASE=HEAD~3
+check: test-build
+	scripts/packages.sh install lint
+	scripts/changed.sh $(BASE) >build/changed
+	xargs scripts/lint.sh "$(VENV)" <build/changed
+	xargs scripts/tidy.sh <build/changed
+	ctest --preset release -j 4 --exclude-regex emulated
+	$(PYTEST) -m quick
 
 test-sanitized: test-tools
 	cmake --preset sanitize
@@ -86,17 +102,12 @@ lint: lint-quick tidy
 
 lint-quick: test-tools
 	scripts/packages.sh install lint
-	@echo clang-format; clang-format --dry-run --Werror $(C_FILES) $(CUDA_FILES)
-	scripts/check-includes.sh
-	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/ruff check .
-	$(VENV)/bin/mypy
+	@echo scripts/lint.sh; scripts/lint.sh "$(VENV)" $(C_FILES) $(CUDA_FILES) $(PYTHON_FILES)
 
 tidy:
 	scripts/packages.sh install build test lint
 	cmake --preset release
-	@echo clang-tidy; echo $(filter %.c,$(C_FILES)) | xargs -n1 -P"$$(nproc)" \
-	    clang-tidy --quiet -p build --extra-arg=-fno-caret-diagnostics
+	@echo scripts/tidy.sh; scripts/tidy.sh $(filter %.c,$(C_FILES))
 
 format:
 	@clang-format -i $(C_FILES) $(CUDA_FILES)

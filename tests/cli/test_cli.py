@@ -14,6 +14,8 @@ import pytest
 import torch
 from command import json_lines, read_until, script
 
+pytestmark = pytest.mark.quick
+
 BRIEFLY = {"max_new_tokens": 5, "ignore_eos": True}
 ENDLESSLY = {"max_steps": 1_000_000, "per_device_train_batch_size": 2}
 

@@ -50,6 +50,7 @@ def test_a_killed_rank_ends_the_job_and_spares_the_checkpoint(on, data, tmp_path
     assert_resumes(on, folder, data, output)
 
 
+@pytest.mark.quick
 def test_a_request_to_one_rank_stops_all_and_saves(on, data, tmp_path):
     folder, output = models.folder("llama"), tmp_path / "out"
     with start_long_run(on, 2, data, tmp_path) as job:
@@ -218,6 +219,7 @@ def test_checkpoints_on_the_wrong_host_are_noticed(on, data, tmp_path):
     assert "rank 1 sees out/checkpoint-1 and rank 0 does not" in error
 
 
+@pytest.mark.quick
 def test_ranks_with_different_flags_are_refused(on, data, tmp_path):
     ranks = on(2, each='set -- "$@" --seed $RANK')
     result = ranks("train", models.folder("llama"), data=data, output_dir=tmp_path / "o", status=1)

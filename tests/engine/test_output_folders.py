@@ -326,6 +326,7 @@ def test_the_export_needs_nothing_more_of_the_source(run, flags):
     assert (run.output / "chat_template.jinja").read_text() == "before"
 
 
+@pytest.mark.quick
 def test_a_failed_export_leaves_a_checkpoint_to_finish_from(run):
     expected, mine = twin_weights(run), run.output / "model.safetensors"
     said, status = disturbed(run, lambda _: mine.write_text("mine"), save_strategy="no")

@@ -99,6 +99,7 @@ def test_int8_stays_near_the_exact_model(overspill, tmp_path, name):
         assert 10 * parity.ROUNDING < error < 2 * EIGHT_BITS * logits.std()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", ["llama", "llama-biased", "gpt2"])
 def test_lora_learns_through_the_quantized_weights(overspill, tmp_path, offload, name):
     folder = models.folder(name)
@@ -196,6 +197,7 @@ def score(overspill, tmp_path, offload):
     return Scorer(overspill, tmp_path, offload)
 
 
+@pytest.mark.quick
 def test_each_type_is_converted_once(score, offload):
     folder = models.folder("llama", layout="sharded")
     int8, int4 = (score.loss(folder, converts=True, quantize=kind) for kind in ("int8", "int4"))

@@ -26,6 +26,7 @@ def report_in(scratch):
     return json.loads((scratch / "report.json").read_text())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("flags", [{}, {"tensor_parallel": True}, {"zero_stage": 3}])
 def test_output_is_that_of_one_process(overspill, paced_on, tmp_path, flags):
     folder = models.folder("llama", "bf16", **UNEVEN)

@@ -149,6 +149,7 @@ def test_scores_between_steps(overspill, on, run, tiled, tmp_path, stage):
     assert last["loss"] == pytest.approx(float(expected), rel=parity.ROUNDING)
 
 
+@pytest.mark.quick
 def test_saved_on_two_ranks_resumes_on_any(overspill, on, run, tiled, tmp_path):
     flags = {"dtype": "f32", "save_steps": 2, "per_device_train_batch_size": 2, "max_steps": 5}
     expected = run(on(2), tiled, zero_stage=3, **flags)

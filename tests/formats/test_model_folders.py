@@ -16,6 +16,8 @@ import safetensors.torch
 import torch
 import transformers
 
+pytestmark = pytest.mark.quick
+
 TYPES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",

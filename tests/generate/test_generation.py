@@ -38,6 +38,7 @@ def tightest(generate, folder, rows, **flags):
     return generate(folder, rows, dry_run=True, **flags)[1]["minimum_memory_bytes"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("sampling", SAMPLING, ids=["greedy", "sampled"])
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3-longrope"])
 def test_no_draft_changes_a_bit(generate, family, sampling):
@@ -84,6 +85,7 @@ def test_a_draft_lives_within_the_budget(generate):
     assert str(least) in generate(folder, rows, draft="self", memory=least - 1, status=1)[1]
 
 
+@pytest.mark.quick
 def test_a_spilled_kv_cache_gives_the_same_bits(generate):
     folder = models.folder("llama", num_hidden_layers=6, head_dim=64)
     rows = models.rows([200, 130, 3, 64, 65])
@@ -95,6 +97,7 @@ def test_a_spilled_kv_cache_gives_the_same_bits(generate):
     assert spilled == resident
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("batch_size", [1, 3, 8])
 def test_a_shared_start_is_computed_once(generate, batch_size):
     folder, (start,) = models.folder("llama"), models.rows([128], seed=9)

@@ -67,6 +67,7 @@ def with_notes(tmp_path):
         pytest.skip("this file system has no extended attributes")
 
 
+@pytest.mark.quick
 def test_a_stopped_run_is_refused_and_then_goes_on(job):
     assert len({str(json.loads(line)["token_ids"]) for line in job.lines}) == len(ROWS)
     job.stop_after(4)

@@ -36,6 +36,7 @@ def library_in(prefix):
     return next(prefix.rglob("liboverspill.so"))
 
 
+@pytest.mark.quick
 def test_the_library_is_versioned_and_exports_just_its_header(build, prefix):
     library = library_in(prefix)
     assert "[liboverspill.so.0]" in run("readelf", "--dynamic", library)
@@ -74,6 +75,7 @@ def flags_of(prefix, command):
     return set(re.findall(r"(?m)^  (--[\w-]+)", run(prefix / "bin/overspill", command, "--help")))
 
 
+@pytest.mark.quick
 def test_the_man_page_has_every_flag(prefix):
     page = prefix / "share/man/man1/overspill.1"
     assert not run("sh", "-c", 'groff -man -ww -z "$0" 2>&1', page)

@@ -9,6 +9,8 @@ import models
 import pytest
 from command import errors_in
 
+pytestmark = pytest.mark.quick
+
 GOOD_ROW = '{"input_ids": [5, 6, 7]}\n'
 
 

@@ -21,6 +21,7 @@ def assert_same_model(overspill, folder, scratch, reference=None, prompts=PROMPT
     parity.assert_greedy(reference, outputs, NEW_TOKENS)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", models.SMALL)
 def test_greedy_tokens_and_logprobs(overspill, tmp_path, name):
     assert_same_model(overspill, models.folder(name), tmp_path)

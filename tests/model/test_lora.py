@@ -19,6 +19,7 @@ CASES = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "settings"), CASES)
 def test_we_run_and_train_pefts_adapter(overspill, tmp_path, name, settings):
     folder, adapter = models.folder(name), tmp_path / "adapter"

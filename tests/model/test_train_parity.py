@@ -15,6 +15,7 @@ ROWS = [
 ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", models.SMALL)
 def test_every_gradient(overspill, tmp_path, name):
     folder = models.folder(name)

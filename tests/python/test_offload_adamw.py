@@ -96,6 +96,7 @@ def assert_follows(optimizer, reference):
         assert_close(state, theirs[key])
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", models.DTYPES.values(), ids=list(models.DTYPES))
 def test_it_follows_adamw_with_the_same_bits_in_any_budget(dtype):
     def train(kind, parameters, **options):

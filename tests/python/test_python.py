@@ -39,6 +39,7 @@ def exported(folder):
     return next(folder.glob("*.safetensors")).read_bytes()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("extra", [{}, {"lora_rank": 2, "lora_dropout": 0.1}], ids=["full", "lora"])
 def test_fit_gives_the_commands_bits(overspill, open_engine, llama, tmp_path, extra):
     flags = {"learning_rate": 1e-3, "per_device_train_batch_size": 3} | extra
@@ -82,6 +83,7 @@ def test_steps_with_switches_between_give_the_commands_bits(
         engine.train_batch(ROWS)
 
 
+@pytest.mark.quick
 def test_inference_gives_the_commands_bits(overspill, open_engine, text_model, tmp_path):
     engine = open_engine(text_model, CONFIG, opener=osp.init_inference, max_new_tokens=5)
     prompts = models.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "é", "id": 4}, *PROMPTS])

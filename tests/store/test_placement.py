@@ -16,6 +16,7 @@ def test_streamed_model_gives_the_same_bits(overspill, tmp_path, command, dtype)
         assert smallest["disk_read_bytes"] > 2 * ample["disk_read_bytes"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("command", ["generate", "train"])
 @pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m", "phi3-longrope"])
 def test_every_family_gives_the_same_bits(overspill, tmp_path, name, command):

@@ -6,6 +6,8 @@ import chats
 import pytest
 from chats import CONVERSATIONS, QUESTION, TEMPLATES, says, target_texts
 
+pytestmark = pytest.mark.quick
+
 
 def labelled(prompt, completion):
     return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}

@@ -86,6 +86,7 @@ def texts_for(reference, count):
 # ---- tokenizer.json
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", [*REAL, *vocabularies.NAMES])
 def test_ids_and_decoded_text(ours, name):
     reference = ours.install(name)

@@ -75,6 +75,7 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(overspill, tmp_pat
     assert not list(broken.output.glob("**/*.partial"))
 
 
+@pytest.mark.quick
 def test_a_signal_loses_no_step(overspill, tmp_path):
     stopped = Run(overspill, tmp_path, max_steps=10**6, lr_scheduler_type="constant", resume=True)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -240,6 +241,7 @@ def test_a_failed_save_spares_the_last_checkpoint(cut_short):
     assert run.bits() == expected
 
 
+@pytest.mark.quick
 def test_a_checkpoint_written_from_the_manual_opens(overspill, tmp_path):
     """PyTorch takes the first step, and we the second."""
     folder = models.folder("llama")

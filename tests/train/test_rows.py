@@ -14,6 +14,8 @@ import transformers
 from chats import says
 from command import json_lines
 
+pytestmark = pytest.mark.quick
+
 MIB = 1 << 20
 ROWS = [
     {"prompt": 'One, "two"; é', "completion": " three\n\nfour\t"},

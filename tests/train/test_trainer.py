@@ -70,6 +70,7 @@ def test_schedules_match_transformers(build, name, warmup, steps):
         scheduler.step()
 
 
+@pytest.mark.quick
 def test_defaults_are_trainers(build, tmp_path):
     recipe, _ = recipes.follow(build, [], rows=100)
     theirs = transformers.TrainingArguments(tmp_path, use_cpu=True)

@@ -235,6 +235,7 @@ def test_a_slow_card_keeps_its_logits(card, overspill, extra, on_card):
     assert_same_training(ours, card.train(folder, on=overspill))
 
 
+@pytest.mark.quick
 def test_a_plan_repeats_bit_for_bit_in_any_order_of_the_streams(card):
     folder = medium("bf16")
     flags = tight(card, folder, True, 3 * MIB, dtype="bf16", max_steps=2)

@@ -63,6 +63,7 @@ def fingerprint(folder):
     } | {".": folder.stat().st_mtime_ns}
 
 
+@pytest.mark.quick
 @pytest.mark.memory
 @pytest.mark.parametrize("spare_bytes", [0, 24 * MIB])
 @pytest.mark.parametrize("command", COMMANDS)
@@ -87,6 +88,7 @@ def test_a_bin_model_is_tuned_and_merged_in_less_than_its_size(overspill, disk):
         assert overspill(command, folder, memory=budget, threads=2, **flags).peak_bytes <= budget
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("command", COMMANDS)
 def test_one_byte_less_is_refused_with_the_minimum(job, disk, command):
     minimum = minimum_for(job, command)
