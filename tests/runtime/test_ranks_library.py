@@ -108,6 +108,7 @@ def test_rows_of_a_parameter_cross_owners(run):
     assert told == [[expected.tolist(), changed[10:50].tolist()]] * 3
 
 
+@pytest.mark.quick
 def test_ranks_that_make_different_calls_are_told(run):
     told = run(
         2,
