@@ -2,7 +2,7 @@
 // not at all, with a record of who wrote it. docs/outputs.md gives the layout.
 #pragma once
 
-#include "formats/export_sources.h"
+#include "formats/export/sources.h"
 
 #define EXPORT_RECORD_FILE "overspill_record.json"
 #define EXPORT_INDEX_FILE "model.safetensors.index.json"
@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct exporter exporter;
 
-// ---- export.c
+// ---- export/write.c
 
 // What the request points to is borrowed until export_close.
 exporter *export_begin(io_queue *queue, const export_request *request, osp_error *error);
@@ -44,7 +44,7 @@ int64_t export_largest_file_bytes(const export_request *request);
 // Ahead of an export: clears what a killed one left, and puts the record, if any, in place.
 bool export_prepare_folder(io_queue *queue, const export_request *request, osp_error *error);
 
-// ---- export_folder.c: what a folder holds, and who wrote it
+// ---- export/folder.c: what a folder holds, and who wrote it
 
 const char *export_config_name(bool adapter);
 bool export_is_config(const char *name);

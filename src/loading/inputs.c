@@ -1,6 +1,6 @@
 // The files that a model is read from: no job writes them, and an export copies some.
 #include "base/streams.h"
-#include "formats/hub_cache.h"
+#include "formats/hub/cache.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
 

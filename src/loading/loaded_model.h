@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/adapter.h"
-#include "formats/export_sources.h"
+#include "formats/export/sources.h"
 #include "loading/source.h"
 #include "runtime/runtime.h"
 #include "text/encoder.h"

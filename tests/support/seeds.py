@@ -356,7 +356,7 @@ SOURCES = {
     "rows": ["formats/rows.c", "text/*.c"],
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],
     "plan": ["model/families/*.c"],
-    "deepspeed": ["formats/deepspeed*.c", "formats/hjson.c"],
+    "deepspeed": ["formats/deepspeed/*.c", "formats/hjson.c"],
     "checkpoint": ["train/recipe.c", "formats/tensor.c"],
 }
 

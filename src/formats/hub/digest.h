@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/observer.h"
-#include "formats/hub_client.h"
+#include "formats/hub/client.h"
 
 // A mirror's ETags may be of no known kind.
 bool hub_digest_is_known(const hub_blob *blob);

@@ -1,4 +1,4 @@
-#include "formats/hub_digest.h"
+#include "formats/hub/digest.h"
 
 #include "base/sizes.h"
 #include "io/io.h"

@@ -1,4 +1,4 @@
-#include "formats/hub_environment.h"
+#include "formats/hub/environment.h"
 
 #include "base/sizes.h"
 #include "io/disk.h"

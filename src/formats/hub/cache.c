@@ -1,7 +1,7 @@
-#include "formats/hub_cache.h"
+#include "formats/hub/cache.h"
 
 #include "base/sizes.h"
-#include "formats/hub_digest.h"
+#include "formats/hub/digest.h"
 #include "io/files.h"
 
 #include <errno.h>

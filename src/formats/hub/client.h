@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/observer.h"
-#include "formats/hub_environment.h"
+#include "formats/hub/environment.h"
 
 typedef struct hub_client hub_client;
 

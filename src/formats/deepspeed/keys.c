@@ -1,4 +1,4 @@
-#include "formats/deepspeed_keys.h"
+#include "formats/deepspeed/keys.h"
 
 #include "formats/deepspeed.h"
 

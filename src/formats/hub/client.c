@@ -1,4 +1,4 @@
-#include "formats/hub_client.h"
+#include "formats/hub/client.h"
 
 #include "base/machine.h"
 #include "base/path.h"

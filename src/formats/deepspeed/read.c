@@ -3,7 +3,7 @@
 #include "base/decimal.h"
 #include "base/sizes.h"
 #include "base/spelling.h"
-#include "formats/deepspeed_keys.h"
+#include "formats/deepspeed/keys.h"
 #include "formats/hjson.h"
 
 #include <math.h>

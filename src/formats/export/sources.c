@@ -1,4 +1,4 @@
-#include "formats/export_sources.h"
+#include "formats/export/sources.h"
 
 #include "formats/model_folder.h"
 #include "formats/text_settings.h"

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/path.h"
-#include "formats/hub_client.h"
+#include "formats/hub/client.h"
 
 enum { COMMIT_DIGITS = 40 };
 

@@ -2,7 +2,7 @@
 
 #include "base/sizes.h"
 #include "formats/adapter.h"
-#include "formats/hub_cache.h"
+#include "formats/hub/cache.h"
 #include "formats/model_folder.h"
 #include "io/disk.h"
 #include "io/files.h"
