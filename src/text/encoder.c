@@ -1,12 +1,12 @@
 #include "text/encoder.h"
 
-#include "text/fitting.h"
-#include "text/given_ids.h"
-#include "text/labels.h"
-#include "text/marks.h"
-#include "text/message.h"
-#include "text/refused_fields.h"
-#include "text/row_chat.h"
+#include "text/chat/fitting.h"
+#include "text/chat/labels.h"
+#include "text/chat/marks.h"
+#include "text/chat/message.h"
+#include "text/row/chat.h"
+#include "text/row/given_ids.h"
+#include "text/row/refused_fields.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -353,7 +353,7 @@ SOURCES = {
     "sentencepiece": ["text/tokenizer/settings.c"],
     "tokenizer": ["text/tokenizer/*.c"],
     "template": ["text/jinja/*.c"],
-    "rows": ["formats/rows.c", "text/*.c"],
+    "rows": ["formats/rows.c", "text/*.c", "text/chat/*.c", "text/row/*.c"],
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],
     "plan": ["model/families/*.c"],
     "deepspeed": ["formats/deepspeed/*.c", "formats/hjson.c"],

@@ -1,6 +1,6 @@
-#include "text/conversation.h"
+#include "text/chat/conversation.h"
 
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include <string.h>
 #include <strings.h>

@@ -1,8 +1,8 @@
 // A conversation through its template, and the bytes of the result that the assistant would write.
 #pragma once
 
-#include "text/chat_template.h"
-#include "text/conversation.h"
+#include "text/chat/conversation.h"
+#include "text/chat/template.h"
 
 // Zero what is not set, and free it whatever the outcome.
 typedef struct {

@@ -1,4 +1,4 @@
-#include "text/turn_ends.h"
+#include "text/chat/turn_ends.h"
 
 #include <stdlib.h>
 

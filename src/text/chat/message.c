@@ -1,4 +1,4 @@
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include "base/bytes.h"
 

@@ -1,6 +1,6 @@
-#include "text/omissions.h"
+#include "text/chat/omissions.h"
 
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

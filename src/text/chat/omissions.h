@@ -2,7 +2,7 @@
 // so text that was trimmed, escaped or turned into JSON counts as written.
 #pragma once
 
-#include "text/turns.h"
+#include "text/chat/turns.h"
 
 typedef struct {
     int64_t count;    // of the texts, calls and reasonings that are missing

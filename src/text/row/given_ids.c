@@ -1,6 +1,6 @@
-#include "text/given_ids.h"
+#include "text/row/given_ids.h"
 
-#include "text/row_fields.h"
+#include "text/row/fields.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "text/refused_fields.h"
+#include "text/row/refused_fields.h"
 
-#include "text/row_fields.h"
+#include "text/row/fields.h"
 
 static const char *filled_among(json_object *row, const char *const *names) {
     while (*names && !row_listed_field(row, *names))

@@ -1,6 +1,6 @@
-#include "text/forms.h"
+#include "text/chat/forms.h"
 
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "text/jinja/jinja.h"
-#include "text/row_fields.h"
+#include "text/row/fields.h"
 
 typedef enum {
     SPEAKER_SYSTEM,

@@ -1,4 +1,4 @@
-#include "text/row_builder.h"
+#include "text/row/builder.h"
 
 #include "base/utf8.h"
 

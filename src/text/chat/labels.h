@@ -1,8 +1,8 @@
 // From the bytes of assistant turns to the tokens that are targets.
 #pragma once
 
-#include "text/turn_ends.h"
-#include "text/turns.h"
+#include "text/chat/turn_ends.h"
+#include "text/chat/turns.h"
 
 typedef struct {
     const tokenizer *words;

@@ -1,7 +1,7 @@
 // One message's content, reasoning and tool calls, under the names that templates read.
 #pragma once
 
-#include "text/row_fields.h"
+#include "text/row/fields.h"
 
 // An upper bound on a message and the keys that are read here.
 enum { MESSAGE_BYTES = JSON_OBJECT_BYTES + 5 * JSON_KEY_BYTES };

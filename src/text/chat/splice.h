@@ -2,7 +2,7 @@
 // text to train on is then what generation is prompted with, followed by the reply.
 #pragma once
 
-#include "text/turns.h"
+#include "text/chat/turns.h"
 
 // Appends the reply in `whole` to `prompt`, a rendering of the messages before it, which then
 // stands for the whole conversation and has its turns. The first `thought_bytes` of the reply's

@@ -1,7 +1,7 @@
 // The conversation of a whole row: its messages, and the columns beside them.
 #pragma once
 
-#include "text/conversation.h"
+#include "text/chat/conversation.h"
 
 // Whether the row has a "system" or a "history" that `text`, if given, does not hold already.
 // Returns that column's name, or NULL.

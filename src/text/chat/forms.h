@@ -2,7 +2,7 @@
 // to that spelling, none of which loses a word.
 #pragma once
 
-#include "text/conversation.h"
+#include "text/chat/conversation.h"
 
 // Arguments that are JSON in a string become objects in every form without FORM_ARGUMENTS_AS_TEXT.
 typedef enum {

@@ -1,7 +1,7 @@
-#include "text/marks.h"
+#include "text/chat/marks.h"
 
 #include "base/bytes.h"
-#include "text/fitting.h"
+#include "text/chat/fitting.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,7 +1,7 @@
-#include "text/row_chat.h"
+#include "text/row/chat.h"
 
 #include "base/bytes.h"
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "text/labels.h"
+#include "text/chat/labels.h"
 
 #include <string.h>
 

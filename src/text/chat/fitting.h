@@ -1,7 +1,7 @@
 // Renders a conversation so that nothing of it is lost, or names what the template leaves out.
 #pragma once
 
-#include "text/turns.h"
+#include "text/chat/turns.h"
 
 // Each takes a `chat` whose first three fields are set, and gives its text and outside ranges.
 

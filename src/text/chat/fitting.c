@@ -1,11 +1,11 @@
 // The row is tried as it is written, and then in other forms, those with fewer changes first. The
 // first that loses nothing is taken. So the result depends on the row and the template alone.
-#include "text/fitting.h"
+#include "text/chat/fitting.h"
 
-#include "text/forms.h"
-#include "text/message.h"
-#include "text/omissions.h"
-#include "text/splice.h"
+#include "text/chat/forms.h"
+#include "text/chat/message.h"
+#include "text/chat/omissions.h"
+#include "text/chat/splice.h"
 
 #include <ctype.h>
 #include <string.h>

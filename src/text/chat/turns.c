@@ -1,7 +1,7 @@
 // Templates rewrite earlier turns: they drop reasoning, and move system prompts and tools. So a
 // shorter conversation is not a prefix of a longer one, and only *tails* are compared: what the
 // template itself writes after the last byte that came from a message.
-#include "text/turns.h"
+#include "text/chat/turns.h"
 
 #include "base/bytes.h"
 

@@ -1,6 +1,6 @@
-#include "text/splice.h"
+#include "text/chat/splice.h"
 
-#include "text/message.h"
+#include "text/chat/message.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "text/row_fields.h"
+#include "text/row/fields.h"
 
 #include <string.h>
 #include <strings.h>
