@@ -1,14 +1,9 @@
-// Writes one safetensors file as a stream, and checks one against its checksum.
+// Writes one safetensors file as a stream.
 #pragma once
 
-#include "base/buffer.h"
+#include "formats/checksum.h"
 #include "formats/tensor.h"
 #include "io/io.h"
-
-// XXH3-128 of a whole file, in hexadecimal, as `xxhsum -H2` prints it.
-typedef struct {
-    char text[33];
-} checksum;
 
 typedef struct safetensors_writer safetensors_writer;
 
@@ -24,10 +19,3 @@ bool safetensors_writer_append(safetensors_writer *writer, const void *data, int
 bool safetensors_writer_finish(safetensors_writer *writer, checksum *sum, osp_error *error);
 // Removes the file unless it was finished.
 void safetensors_writer_close(safetensors_writer *writer);
-
-// Fails with OSP_ERROR_INPUT if the file is missing or differs.
-bool checksum_verify(io_queue *queue, const char *path, const char *expected, int64_t memory_bytes,
-                     osp_error *error);
-checksum checksum_of_text(const buffer *text);
-// Of a small file that is open. `name` is for messages.
-bool checksum_of_file(int descriptor, const char *name, checksum *sum, osp_error *error);
