@@ -74,7 +74,7 @@ static bool encode_pair(job *self, tokenizer_input prompt, tokenizer_input compl
             BUFFER_PUSH(&self->out.row->labels, int32_t, NO_TARGET);
         return append_eos(&self->out, error);
     }
-    label_rest(&self->out, false);
+    label_remaining_ids(&self->out, false);
     return append_further_text(&self->out, completion, error) && append_eos(&self->out, error);
 }
 
@@ -115,7 +115,7 @@ static bool load_template(job *self, osp_error *error) {
 }
 
 static bool label_chat(job *self, rendered_chat *chat, osp_error *error) {
-    label_rest(&self->out, false);
+    label_remaining_ids(&self->out, false);
     if (!buffer_check(&self->out.row->labels, error))
         return false;
     chat_tokens tokens = {
@@ -262,7 +262,7 @@ static bool skip_if_empty(job *self, json_object *answer) {
     if (value_is_blank(answer)) {
         self->out.row->empty_completion = true;
         buffer_truncate(&self->out.row->labels, 0);
-        label_rest(&self->out, false);
+        label_remaining_ids(&self->out, false);
     }
     return true;
 }
@@ -410,7 +410,7 @@ bool encode_piece(encoder_worker *worker, json_object *fields, bool first, bool 
               (first ? append_opening_text : append_further_text)(
                   &self.out, input_of(row_field(fields, "text")), error) &&
               (!last || append_eos(&self.out, error));
-    label_rest(&self.out, true);
+    label_remaining_ids(&self.out, true);
     return end_job(&self, ok, error);
 }
 

@@ -171,8 +171,8 @@ TOKENIZERS = {
     "added tokens": Case(
         "more than 131072 added", lambda: {"added_tokens.json": dict.fromkeys(range(131_073), 0)}
     ),
-    "stages": tokenizer(
-        "24 stages", lambda: {"normalizer": step("Sequence", normalizers=[step("NFC")] * 23)}
+    "components": tokenizer(
+        "24 components", lambda: {"normalizer": step("Sequence", normalizers=[step("NFC")] * 23)}
     ),
     "surrounding tokens": tokenizer("adds more than 64 tokens", lambda: surrounded(65)),
     "expression": tokenizer("longer than 4096 bytes", splits("a" * 4097)),

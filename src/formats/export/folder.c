@@ -38,9 +38,9 @@ bool export_writes(const export_request *request, const char *name) {
            (request->record && !strcmp(name, EXPORT_RECORD_FILE));
 }
 
-static bool is_staged_name(const char *staged) {
-    size_t suffix = path_has_suffix(staged, ".partial") ? strlen(".partial") : 0;
-    path_text name = path_format("%.*s", (int)(strlen(staged) - suffix), staged);
+static bool is_work_file_name(const char *file) {
+    size_t suffix = path_has_suffix(file, ".partial") ? strlen(".partial") : 0;
+    path_text name = path_format("%.*s", (int)(strlen(file) - suffix), file);
     for (const char *const *companion = model_companions; *companion; companion++)
         if (!strcmp(name.text, *companion))
             return true;
@@ -92,8 +92,8 @@ static bool check_work_at(const char *path, size_t work_length, int depth, osp_e
         return errno == ENOENT || FAIL_SYSTEM(error, "cannot use %s", path);
     const char *inside = path + work_length;
     if (!S_ISDIR(status.st_mode) || depth > 2) {
-        bool staged = !strncmp(inside, "/new/", 5) || !strncmp(inside, "/old/", 5);
-        return (staged && is_staged_name(inside + 5)) || export_refuse(path, error);
+        bool in_work = !strncmp(inside, "/new/", 5) || !strncmp(inside, "/old/", 5);
+        return (in_work && is_work_file_name(inside + 5)) || export_refuse(path, error);
     }
     buffer names = {0};
     bool ours = folder_list(path, &names, error);

@@ -22,8 +22,8 @@ struct exporter {
     int lock; // on the folder; while it is held, `work` is ours
     bool made_folder, owns_work;
     path_text work, fresh, retired;
-    buffer staged, displaced; // names
-    json_object *checksums;   // of the staged files, by name
+    buffer prepared, displaced; // names
+    json_object *checksums;     // of the prepared files, by name
 
     int shard_count, shards_begun;
     int next_tensor; // the first of the next shard
@@ -71,9 +71,9 @@ static bool set(json_object *object, const char *key, json_object *value, osp_er
     return (value && json_put(object, key, value)) || FAIL_MEMORY(error);
 }
 
-static bool note_staged(exporter *self, const char *name, checksum sum, osp_error *error) {
-    buffer_append(&self->staged, name, strlen(name) + 1);
-    return buffer_check(&self->staged, error) &&
+static bool note_prepared(exporter *self, const char *name, checksum sum, osp_error *error) {
+    buffer_append(&self->prepared, name, strlen(name) + 1);
+    return buffer_check(&self->prepared, error) &&
            set(self->checksums, name, json_object_new_string(sum.text), error);
 }
 
@@ -91,13 +91,13 @@ static bool write_json(const exporter *self, const char *path, json_object *obje
     return ok;
 }
 
-static bool stage_json(exporter *self, const char *name, json_object *object, osp_error *error) {
+static bool prepare_json(exporter *self, const char *name, json_object *object, osp_error *error) {
     checksum sum;
     return write_json(self, path_join(self->fresh.text, name).text, object, &sum, error) &&
-           note_staged(self, name, sum, error);
+           note_prepared(self, name, sum, error);
 }
 
-static bool stage_index(exporter *self, int64_t total_bytes, osp_error *error) {
+static bool prepare_index(exporter *self, int64_t total_bytes, osp_error *error) {
     const export_request *request = &self->request;
     json_object *index = json_object_new_object();
     bool ok = set(index, "metadata", json_object_new_object(), error) &&
@@ -109,7 +109,7 @@ static bool stage_index(exporter *self, int64_t total_bytes, osp_error *error) {
         for (int end = shard_end(request, i, &(int64_t){0}); i < end; i++)
             ok = ok && set(map, request->tensors[i].name,
                            json_object_new_string(shard_name(self, shard).text), error);
-    ok = ok && stage_json(self, EXPORT_INDEX_FILE, index, error);
+    ok = ok && prepare_json(self, EXPORT_INDEX_FILE, index, error);
     json_object_put(index);
     return ok;
 }
@@ -134,7 +134,7 @@ static bool keep_text_model(json_object **config, osp_error *error) {
     return ok;
 }
 
-static bool stage_model_config(exporter *self, osp_error *error) {
+static bool prepare_model_config(exporter *self, osp_error *error) {
     const export_request *request = &self->request;
     const char *type = dtypes[request->type].in_files[NAMED_IN_CONFIG];
     const buffer *text = &request->sources->config;
@@ -150,35 +150,35 @@ static bool stage_model_config(exporter *self, osp_error *error) {
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
     }
-    ok = ok && stage_json(self, export_config_name(false), config, error);
+    ok = ok && prepare_json(self, export_config_name(false), config, error);
     json_object_put(config);
     return ok;
 }
 
-static bool stage_copy(exporter *self, const held_file *file, osp_error *error) {
+static bool prepare_copy(exporter *self, const held_file *file, osp_error *error) {
     path_text to = path_join(self->fresh.text, file->name);
     checksum sum;
     return folder_make(path_parent(to.text).text, error) &&
            (file->descriptor < 0
                 ? file_write(self->calls, to.text, file->text.data, file->text.size, error)
                 : file_copy_open(self->calls, file->descriptor, to.text, error)) &&
-           held_file_checksum(file, &sum, error) && note_staged(self, file->name, sum, error);
+           held_file_checksum(file, &sum, error) && note_prepared(self, file->name, sum, error);
 }
 
-static bool stage_small_files(exporter *self, int64_t total_bytes, osp_error *error) {
+static bool prepare_small_files(exporter *self, int64_t total_bytes, osp_error *error) {
     const export_request *request = &self->request;
     FOR_EACH_HELD(file, request->sources) {
         bool superseded = request->generation_config && !strcmp(file->name, GENERATION_FILE);
-        if (!superseded && !stage_copy(self, file, error))
+        if (!superseded && !prepare_copy(self, file, error))
             return false;
     }
     if (request->generation_config &&
-        !stage_json(self, GENERATION_FILE, request->generation_config, error))
+        !prepare_json(self, GENERATION_FILE, request->generation_config, error))
         return false;
     if (request->adapter_config)
-        return stage_json(self, export_config_name(true), request->adapter_config, error);
-    return stage_model_config(self, error) &&
-           (self->shard_count == 1 || stage_index(self, total_bytes, error));
+        return prepare_json(self, export_config_name(true), request->adapter_config, error);
+    return prepare_model_config(self, error) &&
+           (self->shard_count == 1 || prepare_index(self, total_bytes, error));
 }
 
 // Also clears what a killed export left.
@@ -236,7 +236,7 @@ static bool finish_shard(exporter *self, osp_error *error) {
     bool ok = safetensors_writer_finish(self->shard, &sum, error);
     safetensors_writer_close(self->shard);
     self->shard = NULL;
-    return ok && note_staged(self, shard_name(self, self->shards_begun - 1).text, sum, error);
+    return ok && note_prepared(self, shard_name(self, self->shards_begun - 1).text, sum, error);
 }
 
 exporter *export_begin(io_queue *queue, const export_request *request, osp_error *error) {
@@ -250,7 +250,7 @@ exporter *export_begin(io_queue *queue, const export_request *request, osp_error
         i = shard_end(&self->request, i, &bytes);
     if (export_list_displaced(request, &self->displaced, error) &&
         disk_require(request->folder, total_bytes, "the export", error) &&
-        stage_small_files(self, total_bytes, error) && begin_shard(self, error))
+        prepare_small_files(self, total_bytes, error) && begin_shard(self, error))
         return self;
     export_close(self);
     return NULL;
@@ -319,7 +319,7 @@ static bool take_record(const exporter *self, const char *from, osp_error *error
 
 static bool lists_same_weights(const exporter *self, json_object *record) {
     json_object *files = json_object_object_get(record, "files");
-    FOR_EACH_NAME(name, &self->staged) {
+    FOR_EACH_NAME(name, &self->prepared) {
         if (export_is_weights(name) &&
             !json_object_equal(json_object_object_get(files, name),
                                json_object_object_get(self->checksums, name)))
@@ -329,7 +329,7 @@ static bool lists_same_weights(const exporter *self, json_object *record) {
 }
 
 // The earlier record is copied, since a run's folder must never be without one.
-static bool stage_records(exporter *self, osp_error *error) {
+static bool prepare_records(exporter *self, osp_error *error) {
     json_object *earlier, *record = self->request.record;
     bool ok = export_record_read(self->request.folder, &earlier, error) &&
               (!earlier || write_json(self, path_join(self->retired.text, EXPORT_RECORD_FILE).text,
@@ -346,15 +346,15 @@ static bool stage_records(exporter *self, osp_error *error) {
 bool export_commit(exporter *self, osp_error *error) {
     assert(self->shards_begun == self->shard_count);
     const char *fresh = self->fresh.text, *retired = self->retired.text;
-    if (!finish_shard(self, error) || !stage_records(self, error) ||
+    if (!finish_shard(self, error) || !prepare_records(self, error) ||
         !export_list_displaced(&self->request, &self->displaced, error))
         return false;
     bool cleared = move_out(self, &self->displaced, retired, error);
-    if (cleared && take_record(self, fresh, error) && move_in(self, &self->staged, fresh, error))
+    if (cleared && take_record(self, fresh, error) && move_in(self, &self->prepared, fresh, error))
         return true;
     osp_error ignored;
     // What cannot be put back is kept.
-    self->owns_work = (!cleared || (move_out(self, &self->staged, fresh, &ignored) &&
+    self->owns_work = (!cleared || (move_out(self, &self->prepared, fresh, &ignored) &&
                                     take_record(self, retired, &ignored))) &&
                       move_in(self, &self->displaced, retired, &ignored);
     return false;
@@ -372,7 +372,7 @@ void export_close(exporter *self) {
             (void)rmdir(self->request.folder); // unless it now holds the export
         close(self->lock);
     }
-    buffer_free(&self->staged);
+    buffer_free(&self->prepared);
     buffer_free(&self->displaced);
     json_object_put(self->checksums);
     free(self);

@@ -119,7 +119,8 @@ typedef struct {
 
 typedef struct {
     rendered_chat *chat;
-    const jinja_span **passes; // for each message, the pass of a loop that wrote it, or NULL
+    const jinja_span *
+        *iterations; // for each message, the iteration of a loop that wrote it, or NULL
     header headers[SPEAKER_COUNT + 1];
     bool skips_some; // not every message of the assistant is trained on
 } finder;
@@ -151,30 +152,32 @@ static bool has_content(const rendered_chat *self, const jinja_span *span) {
     return span && first_of(&self->whole, ORIGIN_ASSISTANT, span->begin, span->end) < span->end;
 }
 
-// The gap is what the template wrote between the last message's text and this pass. The tail must
-// agree with it; what is left of the tail is then the header.
+// The gap is what the template wrote between the last message's text and this iteration. The tail
+// must agree with it; what is left of the tail is then the header.
 static bool agrees(const header *before, const char *gap, size_t gap_bytes) {
     size_t shared = gap_bytes < before->tail.size ? gap_bytes : before->tail.size;
     return before->known && !memcmp(gap, before->tail.data, shared);
 }
 
-// Moves *begin past the header with which the pass begins. Leaves it if that cannot be told.
-static bool skip_header(finder *self, const jinja_span *pass, size_t *begin, osp_error *error) {
+// Moves *begin past the header with which the iteration begins. Leaves it if that cannot be told.
+static bool skip_header(finder *self, const jinja_span *iteration, size_t *begin,
+                        osp_error *error) {
     const jinja_output *whole = &self->chat->whole;
     header *before =
-        &self->headers[pass->message ? facts_at(&self->chat->talk, pass->message - 1)->speaker
-                                     : SPEAKER_COUNT];
-    size_t anchor = tail_start(whole, pass->begin), gap_bytes = pass->begin - anchor;
+        &self->headers[iteration->message
+                           ? facts_at(&self->chat->talk, iteration->message - 1)->speaker
+                           : SPEAKER_COUNT];
+    size_t anchor = tail_start(whole, iteration->begin), gap_bytes = iteration->begin - anchor;
     const char *gap = whole->text.data + anchor;
     if (!before->sought || (gap_bytes != before->gap_bytes && !agrees(before, gap, gap_bytes))) {
         before->sought = true;
         before->gap_bytes = gap_bytes;
-        if (!find_tail(self->chat, pass->message, true, &before->tail, &before->known, error))
+        if (!find_tail(self->chat, iteration->message, true, &before->tail, &before->known, error))
             return false;
     }
     if (!agrees(before, gap, gap_bytes))
         return true;
-    *begin = pass->begin;
+    *begin = iteration->begin;
     if (gap_bytes < before->tail.size)
         *begin += repeated_bytes(whole, *begin, before->tail.data + gap_bytes,
                                  before->tail.size - gap_bytes);
@@ -217,19 +220,19 @@ static bool add_unlooped_turn(rendered_chat *self, int64_t message, byte_range c
 
 static bool add_message_turn(finder *self, int64_t message, bool tagged, osp_error *error) {
     rendered_chat *chat = self->chat;
-    const jinja_span *pass = self->passes[message];
-    if (!has_content(chat, pass) && (pass || !tagged)) {
+    const jinja_span *iteration = self->iterations[message];
+    if (!has_content(chat, iteration) && (iteration || !tagged)) {
         byte_range content;
         if (!find_content(chat, message, &content, error))
             return false;
         if (content.begin < content.end)
             return tagged || add_unlooped_turn(chat, message, content, error);
     }
-    if (tagged || !pass)
+    if (tagged || !iteration)
         return true;
-    size_t begin = first_of(&chat->whole, ORIGIN_ASSISTANT, pass->begin, pass->end);
-    return skip_header(self, pass, &begin, error) &&
-           add_turn(chat, message, begin, pass->end, error);
+    size_t begin = first_of(&chat->whole, ORIGIN_ASSISTANT, iteration->begin, iteration->end);
+    return skip_header(self, iteration, &begin, error) &&
+           add_turn(chat, message, begin, iteration->end, error);
 }
 
 // Some templates' generation tags take in the header, or a last EOS that belongs to no turn.
@@ -238,10 +241,10 @@ static bool add_tagged_turn(finder *self, const jinja_span *tag, osp_error *erro
     if (tag->message < 0 ? self->skips_some || !has_content(self->chat, tag)
                          : facts_at(talk, tag->message)->untrained)
         return true;
-    const jinja_span *pass = tag->message < 0 ? NULL : self->passes[tag->message];
+    const jinja_span *iteration = tag->message < 0 ? NULL : self->iterations[tag->message];
     size_t begin = tag->begin;
-    if (pass && pass->begin <= begin && begin < pass->end && is_assistant(talk, tag->message) &&
-        !skip_header(self, pass, &begin, error))
+    if (iteration && iteration->begin <= begin && begin < iteration->end &&
+        is_assistant(talk, tag->message) && !skip_header(self, iteration, &begin, error))
         return false;
     return add_turn(self->chat, tag->message, begin > tag->begin ? begin : tag->begin, tag->end,
                     error);
@@ -270,20 +273,20 @@ static bool finder_begin(finder *self, rendered_chat *chat, osp_error *error) {
     buffer_truncate(&chat->turns, 0);
     if (!allow(chat->talk.memory, chat->talk.count * 2 * (int64_t)sizeof(jinja_span *), error))
         return false;
-    if (!(self->passes = calloc((size_t)chat->talk.count, sizeof(jinja_span *))))
+    if (!(self->iterations = calloc((size_t)chat->talk.count, sizeof(jinja_span *))))
         return FAIL_MEMORY(error);
     // Of several loops over the messages, the one that wrote their text counts.
     const jinja_span *spans = BUFFER_ITEMS(&chat->whole.spans, jinja_span);
     for (int64_t i = 0; i < BUFFER_COUNT(&chat->whole.spans, jinja_span); i++)
-        if (!spans[i].generation && !has_content(chat, self->passes[spans[i].message]))
-            self->passes[spans[i].message] = &spans[i];
+        if (!spans[i].generation && !has_content(chat, self->iterations[spans[i].message]))
+            self->iterations[spans[i].message] = &spans[i];
     return true;
 }
 
 static bool finder_end(finder *self, bool ok) {
     for (int i = 0; i < COUNT_OF(self->headers); i++)
         buffer_free(&self->headers[i].tail);
-    free(self->passes);
+    free(self->iterations);
     return ok;
 }
 

@@ -45,7 +45,7 @@ typedef struct {
     int64_t spent_steps; // of the base steps, by earlier renderings of the same row
 } jinja_input;
 
-// What one pass of a `for` loop over messages wrote, or what a generation tag encloses.
+// What one iteration of a `for` loop over messages wrote, or what a generation tag encloses.
 typedef struct {
     size_t begin, end;
     int64_t message; // -1 for a generation tag outside such a loop

@@ -355,15 +355,15 @@ static flow execute_for(renderer *self, const node *loop) {
     value list = list_of(&self->run, evaluate(self, loop->subject));
     loop_state *state = run_take(&self->run, 1, sizeof *state);
     state->items = loop->operand ? filter_items(self, loop, list) : list;
-    bool any_pass_ended = false; // Jinja runs the `else` unless a pass reached the body's end
+    bool any_ended = false; // Jinja runs the `else` unless an iteration reached the body's end
     for (int64_t i = 0; i < state->items.count; i++) {
         state->index = i;
         flow outcome = execute_pass(self, loop, state);
-        any_pass_ended |= outcome == FLOW_ON;
+        any_ended |= outcome == FLOW_ON;
         if (outcome == FLOW_BREAK)
             break;
     }
-    return any_pass_ended ? FLOW_ON : execute_scoped(self, loop->otherwise);
+    return any_ended ? FLOW_ON : execute_scoped(self, loop->otherwise);
 }
 
 static flow execute_if(renderer *self, const node *branch) {

@@ -7,7 +7,7 @@ enum { CUT_MARGIN_IDS = 256 };
 
 // ---- Ids and labels
 
-void label_rest(row_builder *self, bool targets) {
+void label_remaining_ids(row_builder *self, bool targets) {
     buffer *labels = &self->row->labels;
     int64_t first = BUFFER_COUNT(labels, int32_t), count = id_count(self) - first;
     int32_t *fresh = self->for_training ? buffer_extend(labels, (size_t)count * ID_BYTES) : NULL;
@@ -40,7 +40,7 @@ bool append_eos(row_builder *self, osp_error *error) {
                     "the tokenizer has no token to end a row with; set eos_token in the model's "
                     "tokenizer_config.json");
     append_closing(self, (token_list){eos, 1});
-    label_rest(self, true);
+    label_remaining_ids(self, true);
     return true;
 }
 

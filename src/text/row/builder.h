@@ -35,7 +35,7 @@ static inline int32_t *ids_of(const row_builder *self) {
 }
 
 // Gives labels to the ids that have none yet.
-void label_rest(row_builder *self, bool targets);
+void label_remaining_ids(row_builder *self, bool targets);
 // Each of these two adds nothing if the row already ends so.
 void append_closing(row_builder *self, token_list list);
 bool append_eos(row_builder *self, osp_error *error);

@@ -105,7 +105,7 @@ static bool append_labels(const given *self, row_builder *out, osp_error *error)
     if (!find_list(self, "labels", &list, error) ||
         (list && !append_numbers(self, list, "labels", true, labels, error)))
         return false;
-    label_rest(out, true);
+    label_remaining_ids(out, true);
     return buffer_check(labels, error) &&
            apply_mask(self, "assistant_masks", BUFFER_ITEMS(labels, int32_t), error) &&
            apply_mask(self, "completion_mask", BUFFER_ITEMS(labels, int32_t), error) &&

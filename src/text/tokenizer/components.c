@@ -1,4 +1,4 @@
-// Turns the stages that a tokenizer.json describes into ours, and refuses the rest by name.
+// Turns the components that a tokenizer.json describes into ours, and refuses the rest by name.
 #include "text/tokenizer/characters.h"
 #include "text/tokenizer/loader.h"
 
@@ -6,7 +6,7 @@
 
 enum { EXPRESSION_LIMIT_BYTES = 4096 };
 
-typedef bool stage_builder(loader *self, json_object *step, osp_error *error);
+typedef bool component_builder(loader *self, json_object *step, osp_error *error);
 
 static bool is_type(json_object *step, const char *type) {
     return !strcmp(member_text(step, "type"), type);
@@ -20,8 +20,8 @@ static bool refuse(const char *section, json_object *step, osp_error *error) {
 }
 
 // Calls `build` for a step, which may be null, or for each that a Sequence lists under `list_key`.
-static bool build_each(loader *self, json_object *step, const char *list_key, stage_builder *build,
-                       osp_error *error) {
+static bool build_each(loader *self, json_object *step, const char *list_key,
+                       component_builder *build, osp_error *error) {
     if (!is_type(step, "Sequence"))
         return !step || build(self, step, error);
     json_object *list = member(step, list_key);
@@ -35,42 +35,42 @@ static bool keep_member(loader *self, json_object *step, const char *key, const 
                         osp_error *error) {
     const char *text = member_text(step, key);
     if (!json_object_is_type(member(step, key), json_type_string))
-        return FAIL(error, OSP_ERROR_INPUT, "a stage lacks its \"%s\"", key);
+        return FAIL(error, OSP_ERROR_INPUT, "a component lacks its \"%s\"", key);
     return vocabulary_keep(&self->result->tokens, text, strlen(text), kept, error);
 }
 
-// Adds a stage that seeks the step's "pattern".
-static bool add_seeking(loader *self, json_object *step, stage added, osp_error *error) {
+// Adds a component that seeks the step's "pattern".
+static bool add_seeking(loader *self, json_object *step, component added, osp_error *error) {
     json_object *sought = member(step, "pattern");
     const char *expression = member_text(sought, "Regex");
     if (strlen(expression) > EXPRESSION_LIMIT_BYTES)
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "a regular expression is longer than %d bytes",
                     EXPRESSION_LIMIT_BYTES);
     if (*expression)
-        return pipeline_add(&self->result->stages, added, expression, error);
+        return pipeline_add(&self->result->components, added, expression, error);
     added.sought.literal_bytes = strlen(member_text(sought, "String"));
     if (!added.sought.literal_bytes)
-        return FAIL(error, OSP_ERROR_INPUT, "a stage lacks its \"pattern\"");
+        return FAIL(error, OSP_ERROR_INPUT, "a component lacks its \"pattern\"");
     return keep_member(self, sought, "String", &added.sought.literal, error) &&
-           pipeline_add(&self->result->stages, added, NULL, error);
+           pipeline_add(&self->result->components, added, NULL, error);
 }
 
 // ---- Normalizers
 
 static bool build_normalizer(loader *self, json_object *step, osp_error *error) {
-    pipeline *stages = &self->result->stages;
-    stage added = {.kind = STAGE_UNICODE,
-                   .compose = is_type(step, "NFC") || is_type(step, "NFKC"),
-                   .compatible = is_type(step, "NFKC") || is_type(step, "NFKD")};
+    pipeline *components = &self->result->components;
+    component added = {.kind = COMPONENT_UNICODE,
+                       .compose = is_type(step, "NFC") || is_type(step, "NFKC"),
+                       .compatible = is_type(step, "NFKC") || is_type(step, "NFKD")};
     if (added.compose || added.compatible || is_type(step, "NFD"))
-        return pipeline_add(stages, added, NULL, error);
+        return pipeline_add(components, added, NULL, error);
     if (is_type(step, "Prepend")) {
-        added.kind = STAGE_PREPEND;
+        added.kind = COMPONENT_PREPEND;
         return keep_member(self, step, "prepend", &added.text, error) &&
-               pipeline_add(stages, added, NULL, error);
+               pipeline_add(components, added, NULL, error);
     }
     if (is_type(step, "Replace")) {
-        added.kind = STAGE_REPLACE;
+        added.kind = COMPONENT_REPLACE;
         return keep_member(self, step, "content", &added.text, error) &&
                add_seeking(self, step, added, error);
     }
@@ -96,15 +96,15 @@ static bool read_behavior(json_object *step, split_behavior *result, osp_error *
 }
 
 static bool build_split(loader *self, json_object *step, osp_error *error) {
-    stage added = {.kind = STAGE_SPLIT, .invert = member_flag(step, "invert", false)};
+    component added = {.kind = COMPONENT_SPLIT, .invert = member_flag(step, "invert", false)};
     return read_behavior(step, &added.behavior, error) && add_seeking(self, step, added, error);
 }
 
 // ASCII's symbols count as punctuation too.
 static bool build_punctuation(loader *self, json_object *step, osp_error *error) {
-    stage added = {.kind = STAGE_SPLIT, .behavior = SPLIT_ISOLATED};
+    component added = {.kind = COMPONENT_SPLIT, .behavior = SPLIT_ISOLATED};
     return (!member(step, "behavior") || read_behavior(step, &added.behavior, error)) &&
-           pipeline_add(&self->result->stages, added, "[\\p{P}$+<=>^`|~]", error);
+           pipeline_add(&self->result->components, added, "[\\p{P}$+<=>^`|~]", error);
 }
 
 // Older files have add_prefix_space in place of prepend_scheme.
@@ -118,18 +118,19 @@ static prefix_scheme scheme_of(json_object *metaspace) {
 static bool keep_marker(loader *self, json_object *step, const char *key, const char **marker,
                         osp_error *error) {
     return keep_member(self, step, key, marker, error) &&
-           (**marker || FAIL(error, OSP_ERROR_INPUT, "a stage's \"%s\" is empty", key));
+           (**marker || FAIL(error, OSP_ERROR_INPUT, "a component's \"%s\" is empty", key));
 }
 
 static bool build_metaspace(loader *self, json_object *step, osp_error *error) {
-    pipeline *stages = &self->result->stages;
+    pipeline *components = &self->result->components;
     const char *marker;
     if (!keep_marker(self, step, "replacement", &marker, error))
         return false;
-    stage split = {
-        .kind = STAGE_SPLIT, .sought = {NULL, marker, strlen(marker)}, .behavior = SPLIT_WITH_NEXT};
-    return pipeline_add_metaspace(stages, marker, scheme_of(step), error) &&
-           (!member_flag(step, "split", true) || pipeline_add(stages, split, NULL, error));
+    component split = {.kind = COMPONENT_SPLIT,
+                       .sought = {NULL, marker, strlen(marker)},
+                       .behavior = SPLIT_WITH_NEXT};
+    return pipeline_add_metaspace(components, marker, scheme_of(step), error) &&
+           (!member_flag(step, "split", true) || pipeline_add(components, split, NULL, error));
 }
 
 static bool build_byte_level(loader *self, json_object *step, osp_error *error) {
@@ -138,7 +139,7 @@ static bool build_byte_level(loader *self, json_object *step, osp_error *error) 
         prefix_space = member_flag(self->settings, "add_prefix_space", prefix_space);
     self->result->model.byte_level = true;
     self->result->model.byte_fallback = false; // every character is a byte already
-    return pipeline_add_byte_level(&self->result->stages, prefix_space,
+    return pipeline_add_byte_level(&self->result->components, prefix_space,
                                    member_flag(step, "use_regex", true), error);
 }
 
@@ -156,7 +157,7 @@ static bool build_pre_tokenizer(loader *self, json_object *step, osp_error *erro
     if (is_type(step, "Punctuation"))
         return build_punctuation(self, step, error);
     if (is_type(step, "Digits"))
-        return pipeline_add(&self->result->stages, (stage){.kind = STAGE_SPLIT},
+        return pipeline_add(&self->result->components, (component){.kind = COMPONENT_SPLIT},
                             member_flag(step, "individual_digits", false) ? "\\p{N}" : "\\p{N}+",
                             error);
     return refuse("pre-tokenizer", step, error);
@@ -230,8 +231,8 @@ static bool build_decoder(loader *self, json_object *step, osp_error *error) {
 
 // ---- All together
 
-// Where a Llama tokenizer's settings state add_prefix_space, transformers sets the file's stages
-// aside for these.
+// Where a Llama tokenizer's settings state add_prefix_space, transformers sets the file's
+// components aside for these.
 static bool apply_llama_settings(loader *self, osp_error *error) {
     tokenizer *result = self->result;
     if (!settings_family_is(self, "LlamaTokenizer") || result->model.byte_level ||
@@ -243,17 +244,18 @@ static bool apply_llama_settings(loader *self, osp_error *error) {
                                                                           : PREFIX_FIRST;
     result->decoding =
         (decoding_rules){.marker = SPACE_MARKER, .byte_tokens = true, .drop_leading_space = prefix};
-    pipeline_truncate(&result->stages, 1);
-    return pipeline_add(&result->stages, (stage){.kind = STAGE_ADDED_NORMALIZED}, NULL, error) &&
-           pipeline_add_metaspace(&result->stages, SPACE_MARKER, scheme, error);
+    pipeline_truncate(&result->components, 1);
+    return pipeline_add(&result->components, (component){.kind = COMPONENT_ADDED_NORMALIZED}, NULL,
+                        error) &&
+           pipeline_add_metaspace(&result->components, SPACE_MARKER, scheme, error);
 }
 
-bool stages_build(loader *self, osp_error *error) {
+bool components_build(loader *self, osp_error *error) {
     json_object *file = self->sections;
     self->result->decoding.join_with_spaces = !member(file, "decoder");
     return build_each(self, member(file, "normalizer"), "normalizers", build_normalizer, error) &&
-           pipeline_add(&self->result->stages, (stage){.kind = STAGE_ADDED_NORMALIZED}, NULL,
-                        error) &&
+           pipeline_add(&self->result->components, (component){.kind = COMPONENT_ADDED_NORMALIZED},
+                        NULL, error) &&
            build_each(self, member(file, "pre_tokenizer"), "pretokenizers", build_pre_tokenizer,
                       error) &&
            build_each(self, member(file, "post_processor"), "processors", build_post_processor,

@@ -1,4 +1,4 @@
-// Sends a text through the stages, depth first, and the words that come out through the model.
+// Sends a text through the components, depth first, and the words that come out through the model.
 #include "base/utf8.h"
 #include "text/tokenizer/parts.h"
 
@@ -100,25 +100,25 @@ static bool run_model(tokenizer_worker *self, const piece *text) {
     return true;
 }
 
-static bool run_stage(tokenizer_worker *self, int index, const piece *whole, size_t begin,
-                      size_t end);
+static bool run_component(tokenizer_worker *self, int index, const piece *whole, size_t begin,
+                          size_t end);
 
 static bool run_added(tokenizer_worker *self, int index, const added_set *set, const piece *text) {
     added_search search = {
         .set = set, .text = text, .input = self->input, .matching = &self->work.matching};
     size_t done = 0;
     for (; added_search_next(&search); done = search.taken.end)
-        if (!run_stage(self, index + 1, text, done, search.taken.begin) ||
+        if (!run_component(self, index + 1, text, done, search.taken.begin) ||
             !emit(self, search.id, text, search.taken.begin))
             return false;
-    return run_stage(self, index + 1, text, done, text->bytes);
+    return run_component(self, index + 1, text, done, text->bytes);
 }
 
 // A split sees its piece as matches and the gaps between them, and holds each back until it knows
 // whether the next one joins it.
 typedef struct {
     int index;
-    const stage *rule;
+    const component *rule;
     const piece *text;
     byte_range held;
     bool held_matches; // whether the last part of it is a match
@@ -132,7 +132,7 @@ static bool split_part(tokenizer_worker *self, splitter *split, size_t end, bool
                  : behavior == SPLIT_CONTIGUOUS  ? matches == split->held_matches
                                                  : false;
     if (!joins) {
-        if (!run_stage(self, split->index + 1, split->text, split->held.begin, split->held.end))
+        if (!run_component(self, split->index + 1, split->text, split->held.begin, split->held.end))
             return false;
         split->held.begin = behavior == SPLIT_REMOVED && matches ? end : split->held.end;
     }
@@ -141,7 +141,7 @@ static bool split_part(tokenizer_worker *self, splitter *split, size_t end, bool
     return true;
 }
 
-static bool run_split(tokenizer_worker *self, int index, const stage *rule, const piece *text) {
+static bool run_split(tokenizer_worker *self, int index, const component *rule, const piece *text) {
     splitter split = {.index = index, .rule = rule, .text = text};
     byte_range match = PATTERN_START;
     while (pattern_next(&rule->sought, &self->work.matching, text->text, text->bytes, &match))
@@ -149,28 +149,28 @@ static bool run_split(tokenizer_worker *self, int index, const stage *rule, cons
             !split_part(self, &split, match.end, true))
             return false;
     return (split.held.end == text->bytes || split_part(self, &split, text->bytes, false)) &&
-           run_stage(self, index + 1, text, split.held.begin, split.held.end);
+           run_component(self, index + 1, text, split.held.begin, split.held.end);
 }
 
-static bool run_stage(tokenizer_worker *self, int index, const piece *whole, size_t begin,
-                      size_t end) {
+static bool run_component(tokenizer_worker *self, int index, const piece *whole, size_t begin,
+                          size_t end) {
     if (begin >= end)
         return true;
     const tokenizer *shared = self->shared;
     piece text = piece_slice(whole, begin, end);
-    if (index == shared->stages.count)
+    if (index == shared->components.count)
         return run_model(self, &text);
-    const stage *rule = &shared->stages.stages[index];
+    const component *rule = &shared->components.items[index];
     switch (rule->kind) {
-    case STAGE_ADDED_RAW:
+    case COMPONENT_ADDED_RAW:
         return run_added(self, index, &shared->added_raw, &text);
-    case STAGE_ADDED_NORMALIZED:
+    case COMPONENT_ADDED_NORMALIZED:
         return run_added(self, index, &shared->added_normalized, &text);
-    case STAGE_SPLIT:
+    case COMPONENT_SPLIT:
         return run_split(self, index, rule, &text);
     default:
-        return pipeline_rewrite(&shared->stages, index, &self->work, &text) &&
-               run_stage(self, index + 1, &text, 0, text.bytes);
+        return pipeline_rewrite(&shared->components, index, &self->work, &text) &&
+               run_component(self, index + 1, &text, 0, text.bytes);
     }
 }
 
@@ -200,7 +200,8 @@ bool tokenizer_encode(tokenizer_worker *worker, const tokenizer_input *input, bu
     worker->ids = ids;
     worker->offsets = offsets;
     matcher_begin(&worker->work.matching, input->bytes);
-    bool ok = run_stage(worker, 0, &(piece){input->text, input->bytes, NULL, 0}, 0, input->bytes);
+    bool ok =
+        run_component(worker, 0, &(piece){input->text, input->bytes, NULL, 0}, 0, input->bytes);
     release_arrays(worker, ok && allowed_bytes - worker->work.allowance_bytes <= KEPT_BYTES);
     if (worker->work.matching.fault)
         return FAIL(error, OSP_ERROR_INPUT,

@@ -17,8 +17,9 @@ static bool normalize_token(tokenizer *self, pipeline_work *work, added_token *t
                             osp_error *error) {
     piece text = {.text = token->text, .bytes = token->bytes};
     bool ok = true;
-    for (int i = 1; ok && text.bytes && self->stages.stages[i].kind != STAGE_ADDED_NORMALIZED; i++)
-        ok = pipeline_rewrite(&self->stages, i, work, &text);
+    for (int i = 1;
+         ok && text.bytes && self->components.items[i].kind != COMPONENT_ADDED_NORMALIZED; i++)
+        ok = pipeline_rewrite(&self->components, i, work, &text);
     if (!ok || work->matching.fault)
         return FAIL(error, OSP_ERROR_INPUT, "cannot normalize the added token \"%s\"", token->text);
     token->bytes = (uint16_t)text.bytes;
@@ -87,8 +88,8 @@ static void measure(const loader *self) {
     int64_t held_bytes = LIBRARY_BYTES + vocabulary_resident_bytes(&result->tokens) +
                          table_resident_bytes(&result->model.rules) + 3 * (int64_t)grown_bytes +
                          self->kept_bytes + 2 * self->passing_bytes + self->declared.used_bytes;
-    for (int i = 0; i < result->stages.count; i++)
-        held_bytes += pattern_resident_bytes(&result->stages.stages[i].sought);
+    for (int i = 0; i < result->components.count; i++)
+        held_bytes += pattern_resident_bytes(&result->components.items[i].sought);
     result->facts.held_bytes = held_bytes;
     result->facts.peak_bytes =
         held_bytes + self->passing_table_bytes + table_resident_bytes(&self->declared);
@@ -102,7 +103,7 @@ static bool load(loader *self, file_reader *read_format, osp_error *error) {
         return FAIL_MEMORY(error);
     if (!vocabulary_create(&result->tokens, error) || !bpe_create(&result->model, error) ||
         !table_map(&self->declared, ADDED_TOKEN_LIMIT * sizeof(declared_token), error) ||
-        !pipeline_add(&result->stages, (stage){.kind = STAGE_ADDED_RAW}, NULL, error) ||
+        !pipeline_add(&result->components, (component){.kind = COMPONENT_ADDED_RAW}, NULL, error) ||
         !settings_read(self, error) || !read_format(self, error))
         return false;
     self->passing_table_bytes += table_resident_bytes(&result->model.listed);
@@ -134,7 +135,7 @@ void tokenizer_free(tokenizer *self) {
     vocabulary_free(&self->tokens);
     buffer_free(&self->added_raw.tokens);
     buffer_free(&self->added_normalized.tokens);
-    pipeline_truncate(&self->stages, 0);
+    pipeline_truncate(&self->components, 0);
     bpe_free(&self->model);
     buffer_free(&self->before);
     buffer_free(&self->after);

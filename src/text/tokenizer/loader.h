@@ -86,11 +86,11 @@ bool settings_read_added_token(loader *self, int64_t id, token_source source, os
 // Gives the added and the named tokens their ids and flags.
 bool settings_add_tokens(loader *self, osp_error *error);
 
-// ---- The formats. Each fills the vocabulary, the rules, the stages and the decoding.
+// ---- The formats. Each fills the vocabulary, the rules, the components and the decoding.
 
 bool read_tokenizer_json(loader *self, osp_error *error);
 bool read_sentencepiece(loader *self, osp_error *error);
 bool read_vocab_and_merges(loader *self, osp_error *error);
 
-// stages.c: the normalizer, pre_tokenizer, post_processor and decoder of a tokenizer.json.
-bool stages_build(loader *self, osp_error *error);
+// components.c: the normalizer, pre_tokenizer, post_processor and decoder of a tokenizer.json.
+bool components_build(loader *self, osp_error *error);

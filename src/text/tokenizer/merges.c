@@ -152,7 +152,7 @@ static bool set_model_options(loader *self, osp_error *error) {
 bool read_tokenizer_json(loader *self, osp_error *error) {
     if (!loader_read_object(self, "tokenizer.json", read_section, error))
         return false;
-    if (!set_model_options(self, error) || !stages_build(self, error))
+    if (!set_model_options(self, error) || !components_build(self, error))
         return FAIL_WITHIN(error, "%s", self->path.text);
     return !self->early_merges_line ||
            loader_read_file(self, "tokenizer.json", read_early_merges, error);
@@ -194,27 +194,28 @@ static bool read_merge_lines(loader *self, osp_error *error) {
 }
 
 // These files do not say how text is split. The class does.
-static bool add_class_stages(loader *self, osp_error *error) {
-    pipeline *stages = &self->result->stages;
+static bool add_class_components(loader *self, osp_error *error) {
+    pipeline *components = &self->result->components;
     bool qwen2 = settings_family_is(self, "Qwen2Tokenizer");
     if (!qwen2 && *self->family && !settings_family_is(self, "GPT2Tokenizer"))
         return FAIL(error, OSP_ERROR_UNSUPPORTED,
                     "%s: vocab.json of the class %s is not supported; save the tokenizer with "
                     "transformers to get a tokenizer.json",
                     self->folder, self->family);
-    stage compose = {.kind = STAGE_UNICODE, .compose = true};
-    return (!qwen2 || pipeline_add(stages, compose, NULL, error)) &&
-           pipeline_add(stages, (stage){.kind = STAGE_ADDED_NORMALIZED}, NULL, error) &&
-           (!qwen2 || pipeline_add(stages, (stage){.kind = STAGE_SPLIT}, qwen2_words, error)) &&
-           pipeline_add_byte_level(stages, member_flag(self->settings, "add_prefix_space", false),
-                                   !qwen2, error);
+    component compose = {.kind = COMPONENT_UNICODE, .compose = true};
+    return (!qwen2 || pipeline_add(components, compose, NULL, error)) &&
+           pipeline_add(components, (component){.kind = COMPONENT_ADDED_NORMALIZED}, NULL, error) &&
+           (!qwen2 ||
+            pipeline_add(components, (component){.kind = COMPONENT_SPLIT}, qwen2_words, error)) &&
+           pipeline_add_byte_level(
+               components, member_flag(self->settings, "add_prefix_space", false), !qwen2, error);
 }
 
 bool read_vocab_and_merges(loader *self, osp_error *error) {
     self->result->model.byte_level = self->result->decoding.byte_level = true;
     self->adds_bos = member_flag(self->settings, "add_bos_token", false);
     self->adds_eos = member_flag(self->settings, "add_eos_token", false);
-    return add_class_stages(self, error) &&
+    return add_class_components(self, error) &&
            loader_read_object(self, "vocab.json", read_token, error) &&
            vocabulary_index(&self->result->tokens, 0, error) &&
            loader_read_file(self, "merges.txt", read_merge_lines, error);

@@ -18,7 +18,7 @@ struct tokenizer {
     tokenizer_facts facts;
     vocabulary tokens; // also owns every string that the other parts borrow
     added_set added_raw, added_normalized;
-    pipeline stages;
+    pipeline components;
     bpe_model model;
     decoding_rules decoding;
     buffer before, after; // int32_t

@@ -1,4 +1,5 @@
-// What a stage looks for: a literal, or a regular expression in Oniguruma's syntax, run by PCRE2.
+// What a component looks for: a literal, or a regular expression in Oniguruma's syntax, run by
+// PCRE2.
 #pragma once
 
 #include "text/tokenizer.h"

@@ -1,20 +1,20 @@
-// Normalizers, pre-tokenizers and the search for added tokens, reduced to one list of stages. A
-// stage takes a piece of text and hands pieces on to the next; what leaves the last is a word.
+// Normalizers, pre-tokenizers and the search for added tokens, reduced to one list of components. A
+// component takes a piece of text and hands pieces on to the next; what leaves the last is a word.
 #pragma once
 
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/scratch.h"
 
-enum { STAGE_LIMIT = 24 };
+enum { COMPONENT_LIMIT = 24 };
 
 typedef enum {
-    STAGE_ADDED_RAW,        // always the first
-    STAGE_ADDED_NORMALIZED, // follows the normalizers
-    STAGE_UNICODE,
-    STAGE_REPLACE,
-    STAGE_PREPEND,
-    STAGE_SPLIT,
-} stage_kind;
+    COMPONENT_ADDED_RAW,        // always the first
+    COMPONENT_ADDED_NORMALIZED, // follows the normalizers
+    COMPONENT_UNICODE,
+    COMPONENT_REPLACE,
+    COMPONENT_PREPEND,
+    COMPONENT_SPLIT,
+} component_kind;
 
 // What becomes of a split's matches.
 typedef enum {
@@ -26,7 +26,7 @@ typedef enum {
 } split_behavior;
 
 typedef struct {
-    stage_kind kind;
+    component_kind kind;
     pattern sought;           // REPLACE, SPLIT
     const char *text;         // REPLACE, PREPEND; borrowed
     bool compose, compatible; // UNICODE: the C and the K of NFKC
@@ -34,26 +34,27 @@ typedef struct {
     bool only_missing;        // PREPEND: not before a space or `text` itself
     split_behavior behavior;  // SPLIT
     bool invert;              // SPLIT: what does not match counts as the match
-} stage;
+} component;
 
 typedef struct {
-    stage stages[STAGE_LIMIT];
+    component items[COMPONENT_LIMIT];
     int count;
 } pipeline;
 
 typedef enum { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } prefix_scheme;
 
-// `expression`, unless NULL, is compiled into the stage's pattern.
-bool pipeline_add(pipeline *self, stage added, const char *expression, osp_error *error);
+// `expression`, unless NULL, is compiled into the component's pattern.
+bool pipeline_add(pipeline *self, component added, const char *expression, osp_error *error);
 // Spells spaces as `marker`, which is borrowed, and puts one in front as the scheme says.
 bool pipeline_add_metaspace(pipeline *self, const char *marker, prefix_scheme scheme,
                             osp_error *error);
-// The stages of the ByteLevel pre-tokenizer, apart from its alphabet, which the model applies.
+// The components of the ByteLevel pre-tokenizer, apart from its alphabet, which the model applies.
 bool pipeline_add_byte_level(pipeline *self, bool prefix_space, bool split, osp_error *error);
-// Drops the stages from `count` on.
+// Drops the components from `count` on.
 void pipeline_truncate(pipeline *self, int count);
 
-// Text on its way through the stages. It knows which byte of the input each of its own came from.
+// Text on its way through the components. It knows which byte of the input each of its own came
+// from.
 typedef struct {
     const char *text;
     size_t bytes;
@@ -78,12 +79,12 @@ typedef struct {
 typedef struct {
     matcher matching;
     int64_t allowance_bytes;
-    rewritten_text outputs[STAGE_LIMIT];
+    rewritten_text outputs[COMPONENT_LIMIT];
     scratch characters; // of the cluster that is being normalized
 } pipeline_work;
 
 void pipeline_work_release(pipeline_work *self, bool keep);
 
-// Applies a UNICODE, REPLACE or PREPEND stage to a piece that is not empty. The result lasts until
-// the stage runs again. False when memory or the allowance ran out.
+// Applies a UNICODE, REPLACE or PREPEND component to a piece that is not empty. The result lasts
+// until the component runs again. False when memory or the allowance ran out.
 bool pipeline_rewrite(const pipeline *self, int index, pipeline_work *work, piece *text);

@@ -81,7 +81,7 @@ static bool read_tree(loader *self, int64_t *total_bytes, json_object **value, o
     *total_bytes += JSON_KEY_BYTES + json_tree_bytes(text->data, text->size) +
                     2 * (int64_t)(text->size + self->stream.key.size);
     if (*total_bytes > KEPT_TREE_LIMIT_BYTES)
-        error_set(error, OSP_ERROR_UNSUPPORTED, "the settings and stages take more than %s",
+        error_set(error, OSP_ERROR_UNSUPPORTED, "the settings and components take more than %s",
                   size_format(KEPT_TREE_LIMIT_BYTES).text);
     else if (json_parse(text->data, text->size, value, error))
         return true;

@@ -1,4 +1,4 @@
-// The stages that change text. Each keeps track of where in the input every byte came from.
+// The components that change text. Each keeps track of where in the input every byte came from.
 #include "base/sizes.h"
 #include "text/tokenizer/characters.h"
 #include "text/tokenizer/pipeline.h"
@@ -8,7 +8,7 @@
 #include <utf8proc.h>
 
 typedef struct {
-    const stage *rule;
+    const component *rule;
     const piece *source;
     pipeline_work *work;
     rewritten_text *output;
@@ -44,7 +44,7 @@ static bool insert(const rewriter *self, const char *text, size_t bytes, size_t 
 
 enum { DECOMPOSITION_LIMIT = 18 }; // U+FDFA has the longest
 
-static int decompose(const stage *rule, const char *text, int32_t parts[DECOMPOSITION_LIMIT]) {
+static int decompose(const component *rule, const char *text, int32_t parts[DECOMPOSITION_LIMIT]) {
     utf8proc_option_t options = UTF8PROC_DECOMPOSE | (rule->compatible ? UTF8PROC_COMPAT : 0);
     return (int)utf8proc_decompose_char(character_at(text), parts, DECOMPOSITION_LIMIT, options,
                                         NULL);
@@ -128,7 +128,7 @@ static bool normalize_cluster(const rewriter *self, size_t begin, size_t end) {
     return insert(self, room->data, bytes, begin);
 }
 
-// ---- Stages
+// ---- Components
 // Each writes nothing for as long as the source stays as it is, and moves *done past what it wrote.
 
 static bool normalize(const rewriter *self, size_t *done) {
@@ -172,13 +172,13 @@ static bool prepend(const rewriter *self) {
 
 bool pipeline_rewrite(const pipeline *self, int index, pipeline_work *work, piece *text) {
     rewritten_text *output = &work->outputs[index];
-    const rewriter state = {&self->stages[index], text, work, output};
+    const rewriter state = {&self->items[index], text, work, output};
     scratch_clear(&output->text);
     scratch_clear(&output->origins);
     size_t done = 0;
-    bool ok = state.rule->kind == STAGE_UNICODE   ? normalize(&state, &done)
-              : state.rule->kind == STAGE_REPLACE ? replace(&state, &done)
-                                                  : prepend(&state);
+    bool ok = state.rule->kind == COMPONENT_UNICODE   ? normalize(&state, &done)
+              : state.rule->kind == COMPONENT_REPLACE ? replace(&state, &done)
+                                                      : prepend(&state);
     if (!ok || (!done && !output->text.items.size))
         return ok;
     if (!copy(&state, done, text->bytes))

@@ -1,5 +1,5 @@
 // Working memory of one encoding. Every array draws on one allowance, which is how the bound in
-// tokenizer.h holds whatever a tokenizer's stages do to a text.
+// tokenizer.h holds whatever a tokenizer's components do to a text.
 #pragma once
 
 #include "base/buffer.h"

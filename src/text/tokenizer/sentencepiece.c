@@ -208,27 +208,27 @@ static bool add_merges(const proto_reader *self, osp_error *error) {
 #define TRAILING_MARKERS "(?<!" SPACE_MARKER ")" SPACE_MARKER "++\\z"
 
 // With `legacy`, text after a special token begins with a space of its own, as the first does.
-static bool add_stages(const proto_reader *self, osp_error *error) {
+static bool add_components(const proto_reader *self, osp_error *error) {
     tokenizer *result = self->load->result;
     json_object *settings = self->load->settings;
     bool prefix = self->dummy_prefix && member_flag(settings, "add_prefix_space", true);
-    stage prepend = {.kind = STAGE_PREPEND,
-                     .text = SPACE_MARKER,
-                     .only_first = !member_flag(settings, "legacy", true)};
-    stage remove = {.kind = STAGE_REPLACE, .text = ""};
+    component prepend = {.kind = COMPONENT_PREPEND,
+                         .text = SPACE_MARKER,
+                         .only_first = !member_flag(settings, "legacy", true)};
+    component remove = {.kind = COMPONENT_REPLACE, .text = ""};
     result->decoding =
         (decoding_rules){.marker = SPACE_MARKER, .byte_tokens = true, .drop_leading_space = prefix};
-    pipeline *stages = &result->stages;
+    pipeline *components = &result->components;
     // The prefix goes first, while the text still begins where the input does.
-    return (!prefix || pipeline_add(stages, prepend, NULL, error)) &&
+    return (!prefix || pipeline_add(components, prepend, NULL, error)) &&
            (!self->remove_spaces ||
-            pipeline_add(stages, remove,
+            pipeline_add(components, remove,
                          prefix ? EXTRA_SPACES "|(?<=\\A" SPACE_MARKER ") ++"
                                 : EXTRA_SPACES "|\\A ++",
                          error)) &&
-           pipeline_add_metaspace(stages, SPACE_MARKER, PREFIX_NEVER, error) &&
-           (!self->remove_spaces || pipeline_add(stages, remove, TRAILING_MARKERS, error)) &&
-           pipeline_add(stages, (stage){.kind = STAGE_ADDED_NORMALIZED}, NULL, error);
+           pipeline_add_metaspace(components, SPACE_MARKER, PREFIX_NEVER, error) &&
+           (!self->remove_spaces || pipeline_add(components, remove, TRAILING_MARKERS, error)) &&
+           pipeline_add(components, (component){.kind = COMPONENT_ADDED_NORMALIZED}, NULL, error);
 }
 
 static void set_defaults(const proto_reader *self) {
@@ -257,7 +257,7 @@ static bool read_model(loader *load, osp_error *error) {
                          .escape_spaces = true};
     bool ok = table_map(&self.ranks, VOCABULARY_LIMIT * sizeof(uint32_t), error) &&
               read_messages(&self, error) && vocabulary_index(&load->result->tokens, 0, error) &&
-              add_merges(&self, error) && add_stages(&self, error);
+              add_merges(&self, error) && add_components(&self, error);
     set_defaults(&self);
     load->passing_table_bytes += table_resident_bytes(&self.ranks);
     arena_unmap(&self.ranks);
