@@ -66,11 +66,11 @@ void checkpoint_note_own(buffer *own, int64_t step, bool damaged) {
 static bool discard(const io_calls *calls, const char *output, int64_t step, osp_error *error) {
     path_text path = checkpoint_path(output, step), stranger;
     path_text doomed = path_with_suffix(path.text, CHECKPOINT_PARTIAL);
-    path_kind whole, staged;
-    if (!path_find_kind(path.text, &whole, error) || !path_find_kind(doomed.text, &staged, error) ||
+    path_kind whole, partial;
+    if (!path_find_kind(path.text, &whole, error) || !path_find_kind(doomed.text, &partial, error) ||
         !checkpoint_find_stranger(path.text, &stranger, error))
         return false;
-    if (whole != PATH_FOLDER || staged != PATH_ABSENT || *stranger.text)
+    if (whole != PATH_FOLDER || partial != PATH_ABSENT || *stranger.text)
         return true;
     return path_rename(calls, path.text, doomed.text, error) && folder_sync(calls, output, error) &&
            path_remove(doomed.text, error);

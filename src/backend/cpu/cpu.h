@@ -25,12 +25,12 @@ extern const cpu_level cpu_level_portable, cpu_level_avx2, cpu_level_avx512, cpu
 
 backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *error);
 
-enum { PACKED_FLOATS = 132 * 1024, STAGED_FLOATS = 12 * 1024, WORK_FLOATS = 128 * 1024 };
+enum { PACKED_FLOATS = 132 * 1024, SPARE_FLOATS = 12 * 1024, WORK_FLOATS = 128 * 1024 };
 
 // One thread's memory.
 typedef struct {
     alignas(CACHE_LINE_BYTES) float packed[PACKED_FLOATS]; // a product's operands, reordered
-    float staged[STAGED_FLOATS];                           // and on their way there
+    float spare[SPARE_FLOATS];                             // and on their way there
     float work[WORK_FLOATS];                               // the op's own
     uint64_t last_product;                                 // that this thread had a part of
 } cpu_scratch;

@@ -119,7 +119,7 @@ template <dtype TYPE, int WIDTH> struct bench {
             uint32_t a[4], b[4];
             UNROLLED_FOR (int i = 0; i < 4; i++) {
                 const float *pair = &weights[k / 8 + i / 2][i % 2 * 2];
-                a[i] = narrow_pair(pair[0], pair[1], TYPE);
+                a[i] = round_pair(pair[0], pair[1], TYPE);
             }
             UNROLLED_FOR (int column = 0; column < COLUMNS; column += 16) {
                 if (column >= COLUMNS / 2 && size - first_column <= COLUMNS / 2)

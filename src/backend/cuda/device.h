@@ -35,7 +35,7 @@ typedef struct {
     char *scratch; // the start of the first allocation
 
     char *staging;
-    int64_t staged_bytes; // in the half being filled
+    int64_t staging_used_bytes; // in the half being filled
     int staging_half;
     gpu_mark other_half_free;
 } cuda_backend;

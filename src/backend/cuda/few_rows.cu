@@ -3,7 +3,7 @@
 #include "backend/cuda/kernels.cuh"
 
 static inline __device__ float rounded_to(float value, dtype type) {
-    uint16_t half = narrow(value, type);
+    uint16_t half = round_to_half(value, type);
     return type == DTYPE_F32 ? value : load(&half, type, 0);
 }
 

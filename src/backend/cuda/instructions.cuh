@@ -13,13 +13,13 @@ static inline __device__ float widen_f16(uint16_t half) {
     return value;
 }
 
-static inline __device__ uint16_t narrow_to_f16(float value) {
+static inline __device__ uint16_t round_to_f16(float value) {
     uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
     return half;
 }
 
-static inline __device__ uint32_t narrow_to_bf16_pair(float low, float high) {
+static inline __device__ uint32_t round_to_bf16_pair(float low, float high) {
 #if HAS_AMPERE_INSTRUCTIONS
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -50,13 +50,13 @@ static inline __device__ float load(const matrix &from, int64_t row, int64_t col
     return load(matrix_row(from, row), from.type, column);
 }
 
-static inline __device__ uint16_t narrow(float value, dtype type) {
-    return type == DTYPE_BF16 ? bf16_from_float(value) : narrow_to_f16(value);
+static inline __device__ uint16_t round_to_half(float value, dtype type) {
+    return type == DTYPE_BF16 ? bf16_from_float(value) : round_to_f16(value);
 }
 
-static inline __device__ uint32_t narrow_pair(float low, float high, dtype type) {
-    return type == DTYPE_BF16 ? narrow_to_bf16_pair(low, high)
-                              : narrow_to_f16(low) | (uint32_t)narrow_to_f16(high) << 16;
+static inline __device__ uint32_t round_pair(float low, float high, dtype type) {
+    return type == DTYPE_BF16 ? round_to_bf16_pair(low, high)
+                              : round_to_f16(low) | (uint32_t)round_to_f16(high) << 16;
 }
 
 template <class Type>
@@ -68,7 +68,7 @@ static inline __device__ void store(const matrix &to, int64_t row, int64_t colum
     if (to.type == DTYPE_F32)
         at<float>(to, row, column) = value;
     else
-        at<uint16_t>(to, row, column) = narrow(value, to.type);
+        at<uint16_t>(to, row, column) = round_to_half(value, to.type);
 }
 
 // ---- Eight elements of a row. With less in flight for each thread, memory would stand idle.
@@ -150,7 +150,7 @@ static inline __device__ void store_octet(const matrix &to, int64_t row, int64_t
     uint32_t words[OCTET / 2];
     UNROLLED_FOR (int i = 0; i < OCTET / 2; i++)
         words[i] = to.type == DTYPE_F32 ? float_bits(values[i])
-                                        : narrow_pair(values[2 * i], values[2 * i + 1], to.type);
+                                        : round_pair(values[2 * i], values[2 * i + 1], to.type);
     tail.write(0, {words[0], words[1], words[2], words[3]});
     if (to.type == DTYPE_F32)
         tail.write(VECTOR_BYTES, {float_bits(values[4]), float_bits(values[5]),

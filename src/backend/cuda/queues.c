@@ -58,18 +58,18 @@ static void copy(gpu *card, gpu_queue queue, void *to, const void *from, int64_t
 static void upload(backend *base, void *to, const void *host_from, int64_t bytes) {
     cuda_backend *self = cuda_of(base);
     for (int64_t done = 0, part; done < bytes; done += part) {
-        if (self->staged_bytes == STAGING_BYTES) {
+        if (self->staging_used_bytes == STAGING_BYTES) {
             wait_for(&self->card, self->other_half_free);
             self->other_half_free = set_mark(&self->card, QUEUE_OPS);
             self->staging_half ^= 1;
-            self->staged_bytes = 0;
+            self->staging_used_bytes = 0;
         }
-        char *staged =
-            self->staging + (int64_t)self->staging_half * STAGING_BYTES + self->staged_bytes;
-        part = min64(bytes - done, STAGING_BYTES - self->staged_bytes);
-        memcpy(staged, (const char *)host_from + done, (size_t)part);
-        copy(&self->card, QUEUE_OPS, (char *)to + done, staged, part);
-        self->staged_bytes += round_up(part, 64);
+        char *pinned =
+            self->staging + (int64_t)self->staging_half * STAGING_BYTES + self->staging_used_bytes;
+        part = min64(bytes - done, STAGING_BYTES - self->staging_used_bytes);
+        memcpy(pinned, (const char *)host_from + done, (size_t)part);
+        copy(&self->card, QUEUE_OPS, (char *)to + done, pinned, part);
+        self->staging_used_bytes += round_up(part, 64);
     }
 }
 

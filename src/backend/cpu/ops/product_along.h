@@ -1,5 +1,5 @@
 // a b' for a few dozen rows of a, as in decoding a batch. b is read once, a panel of rows at a
-// time, while the memory fetches the next panel. A stage of the panel is transposed into the L1
+// time, while the memory fetches the next panel. A slice of the panel is transposed into the L1
 // cache, and tiles take turns at it.
 #pragma once
 
@@ -7,13 +7,13 @@
 
 enum {
     ALONG_ROWS = 60,   // of a, at most
-    STAGE_DEPTH = 192, // cells
+    SLICE_DEPTH = 192, // cells
 };
 _Static_assert((STREAM_STRIDE * ALONG_ROWS) <= PACKED_FLOATS, "a fits");
 _Static_assert(ALONG_ROWS % TILE_ROWS == 0, "tiles divide");
-_Static_assert(2 * STAGE_DEPTH * TILE_COLUMNS <= STAGED_FLOATS, "two stages fit");
+_Static_assert(2 * SLICE_DEPTH * TILE_COLUMNS <= SPARE_FLOATS, "two slices fit");
 
-static void along_stage(tile_row *sums, int64_t rows, tile_band *band) {
+static void along_slice(tile_row *sums, int64_t rows, tile_band *band) {
     const float *a = band->a;
     for (int64_t row = 0; row < rows; row += band->rows) {
         // Two tiles of two thirds beat a whole one and a third, which waits on its own sums.
@@ -27,22 +27,22 @@ static void along_stage(tile_row *sums, int64_t rows, tile_band *band) {
 }
 
 static void along_panel(tile_row *sums, matrix a, matrix b, cpu_scratch *scratch) {
-    tile_row *stage = (tile_row *)scratch->staged;
+    tile_row *slice = (tile_row *)scratch->spare;
     tile_band band = {.stride_bytes = sizeof(tile_row),
                       .a_step = STREAM_STRIDE,
-                      .b = (float *)stage,
+                      .b = (float *)slice,
                       .paired = is_paired(a.type),
                       .accumulate = true};
     band.ahead = fetcher_of(matrix_rows(b, b.rows, TILE_COLUMNS),
                             divide_up(a.rows, TILE_ROWS) *
-                                divide_up(cell_count(a.columns, a.type), STAGE_DEPTH));
+                                divide_up(cell_count(a.columns, a.type), SLICE_DEPTH));
     for (int64_t first = 0, count; first < b.columns; first += count) {
-        count = min64(STAGE_DEPTH * cell_values(a.type), b.columns - first);
-        transpose_panel(stage, matrix_columns(b, first, count), a.type,
-                        (float *)(stage + STAGE_DEPTH));
+        count = min64(SLICE_DEPTH * cell_values(a.type), b.columns - first);
+        transpose_panel(slice, matrix_columns(b, first, count), a.type,
+                        (float *)(slice + SLICE_DEPTH));
         band.a = scratch->packed + cell_count(first, a.type);
         band.depth = round_up(cell_count(count, a.type), LINE_CELLS);
-        along_stage(sums, a.rows, &band);
+        along_slice(sums, a.rows, &band);
     }
 }
 

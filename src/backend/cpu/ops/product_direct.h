@@ -18,7 +18,7 @@ enum {
     LAG_BYTES = 1024,
 };
 _Static_assert((DIRECT_DEPTH * DIRECT_ROWS) <= PACKED_FLOATS, "a fits");
-_Static_assert(2 * LANES * CONVERTED_DEPTH <= STAGED_FLOATS, "two vectors of rows fit");
+_Static_assert(2 * LANES * CONVERTED_DEPTH <= SPARE_FLOATS, "two vectors of rows fit");
 
 // The kernel comes in these heights. Two vectors of sums hide their latency where one would not.
 static int direct_height(int64_t rows) {
@@ -228,7 +228,7 @@ static void add_converted(bundle *self, int64_t step) {
     for (int64_t first = self->in_place, count; first < a.columns; first += count) {
         count = min64(CONVERTED_DEPTH * cell_values(a.type), a.columns - first);
         for (int v = 0; v < direct_vectors(self->height); v++) {
-            float *cells = self->scratch->staged + v * LANES * CONVERTED_DEPTH;
+            float *cells = self->scratch->spare + v * LANES * CONVERTED_DEPTH;
             read_along(cells, CONVERTED_DEPTH,
                        matrix_columns(lane_rows(self, v, step), first, count), a.type);
             self->adding.a[v] = cells_from(self, first);

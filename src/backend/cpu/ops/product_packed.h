@@ -16,7 +16,7 @@ enum {
     STRIP_FLOATS = ACROSS_STRIP_ROWS * ALONG_STRIDE,
 };
 _Static_assert(STRIP_FLOATS + BLOCK_COLUMNS * ALONG_STRIDE <= PACKED_FLOATS, "blocks fit");
-_Static_assert((BLOCK_DEPTH * TILE_COLUMNS) <= STAGED_FLOATS, "a panel fits");
+_Static_assert((BLOCK_DEPTH * TILE_COLUMNS) <= SPARE_FLOATS, "a panel fits");
 _Static_assert(ALONG_STRIP_ROWS % TILE_ROWS == 0 && ACROSS_STRIP_ROWS % TILE_ROWS == 0,
                "they divide");
 
@@ -58,12 +58,12 @@ INLINE void pack_across(float *to, int64_t width, matrix from, int64_t columns, 
 }
 
 // Packs a b whose sum runs along its rows. Any excess is overwritten by the next panel.
-static void pack_along(float *to, matrix from, dtype a_type, float *staged) {
+static void pack_along(float *to, matrix from, dtype a_type, float *spare) {
     const int64_t depth = cell_count(from.columns, a_type);
     for (int64_t first = 0; first < from.rows; first += TILE_COLUMNS) {
         transpose_panel((tile_row *)to,
                         matrix_rows(from, first, min64(TILE_COLUMNS, from.rows - first)), a_type,
-                        staged);
+                        spare);
         to += panel_floats(depth, TILE_COLUMNS);
     }
 }
@@ -136,7 +136,7 @@ static void multiply_strip(product strip, matrix result, matrix next, cpu_scratc
 static void multiply_block(product job, matrix result, matrix next_b, cpu_scratch *scratch) {
     float *b = scratch->packed + STRIP_FLOATS;
     if (job.flags & MATMUL_TRANSPOSE_B)
-        pack_along(b, job.b, job.a.type, scratch->staged);
+        pack_along(b, job.b, job.a.type, scratch->spare);
     else
         pack_across(b, TILE_COLUMNS, job.b, job.b.columns, job.a.type);
     const bool a_across = job.flags & MATMUL_TRANSPOSE_A;

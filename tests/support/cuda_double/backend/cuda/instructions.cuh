@@ -7,11 +7,11 @@ inline float widen_f16(uint16_t half) {
     return f16_to_float(half);
 }
 
-inline uint16_t narrow_to_f16(float value) {
+inline uint16_t round_to_f16(float value) {
     return f16_from_float(value);
 }
 
-inline uint32_t narrow_to_bf16_pair(float low, float high) {
+inline uint32_t round_to_bf16_pair(float low, float high) {
     return bf16_from_float(low) | (uint32_t)bf16_from_float(high) << 16;
 }
 
