@@ -46,7 +46,8 @@ static bool value_is_optional(const osp_option *flag) {
     return !flag->value || flag->value[0] == '[';
 }
 
-// Whether the word after a flag is its value. Where it need not be, it may be the model.
+// Whether the word after a flag is its value. After a flag whose value is optional, the word may
+// instead be the model's name.
 static bool takes_word(const arguments *self, const osp_option *flag, const char *word) {
     if (!value_is_optional(flag))
         return is_value(self, word);
@@ -55,7 +56,7 @@ static bool takes_word(const arguments *self, const osp_option *flag, const char
     return flag->value ? !is_flag(word) : as_truth(word) != NULL;
 }
 
-// The rest of a list of Trainer's, as in --report_to tensorboard wandb.
+// Reads the further values of a Trainer flag that takes a list: --report_to tensorboard wandb.
 static bool read_more_words(arguments *self, const osp_option *flag, char ***at, osp_error *error) {
     const bool is_list = flag->value && strstr(flag->value, "...");
     while (is_list && self->model && (*at)[1] && !is_flag((*at)[1]))

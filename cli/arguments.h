@@ -4,7 +4,7 @@
 #include "commands.h"
 
 typedef struct {
-    const command *command; // NULL beside a bare --help or --version
+    const command *command; // NULL if only --help or --version was given
     const char *model;
     const char *given[OWN_FLAGS]; // by FLAG_*; NULL if absent
     const char **prompts;         // ends with NULL

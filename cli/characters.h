@@ -13,9 +13,9 @@ typedef struct {
     size_t bytes;
 } character;
 
-// The first of a text that is not empty.
+// Decodes the first character of a text that is not empty.
 character character_at(const char *text, size_t bytes);
-// Returns its length.
+// Encodes one character as UTF-8, and returns its length.
 size_t character_write(int32_t code, char *text);
 // C0, DEL and C1: those that a terminal acts on.
 bool character_is_control(int32_t code);

@@ -1,5 +1,5 @@
-// Each turn hands the library the whole conversation. Its KV cache knows the start already, so only
-// what is new is computed.
+// Each turn gives the library the whole conversation. The earlier turns are still in its KV cache,
+// so only the new text is computed.
 #include "chat.h"
 
 #include "conversation.h"
@@ -55,7 +55,7 @@ static bool show_text(void *context, const char *text, size_t bytes) {
 
 static bool note_ending(void *context, const char *json) {
     chat *self = context;
-    // Quotes within a string are escaped, so no text can pass for these.
+    // Quotes inside a JSON string are escaped, so the reply's text cannot match these searches.
     self->past_context = strstr(json, "\"finish_reason\":\"error\"");
     self->cut_short = strstr(json, "\"finish_reason\":\"length\"");
     return true;
@@ -81,8 +81,9 @@ static bool found_no_room(const chat *self, const osp_error *error) {
     return self->past_context || (error->status == OSP_ERROR_BUDGET && !self->text.bytes);
 }
 
-// A full context or budget costs the oldest exchanges, a quarter at a time so that the cache lasts
-// a while. A message that does not fit even alone costs none.
+// When the context or the budget is full, the oldest exchanges are dropped: a quarter at a time,
+// since each drop invalidates the KV cache. None is dropped for a message that would not fit even
+// alone.
 static bool generate_reply(chat *self, size_t *left_out, osp_error *error) {
     while (!ask(self, *left_out, error)) {
         const size_t shown = self->talk.count - *left_out;
@@ -125,7 +126,7 @@ static bool take_turn(chat *self, osp_error *error) {
 
 // ---- The chat
 
-// Whether the message is that, blanks aside.
+// Whether the message is just `word`, ignoring blanks around it.
 static bool is(const message *typed, const char *word) {
     const char *start = typed->text + strspn(typed->text, blanks);
     if (typed->too_long || strncmp(start, word, strlen(word)))
@@ -188,7 +189,7 @@ bool chat_plan(osp_engine *engine, osp_error *error) {
            osp_generate(engine, NULL, &(osp_sink){0}, error);
 }
 
-// Until rank 0 closes its engine.
+// Takes part in each reply until rank 0 closes its engine.
 bool chat_assist(osp_engine *engine, osp_error *error) {
     if (!osp_prepare_chat(engine, error) || !osp_plan_chat(engine, &(size_t){0}, error))
         return false;

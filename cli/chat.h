@@ -7,7 +7,7 @@
 // `system` is the system message, or NULL.
 bool chat_run(osp_engine *engine, const char *system, display *screen, output *replies,
               osp_error *error);
-// A dry run of that.
+// Plans a chat, for --dry-run.
 bool chat_plan(osp_engine *engine, osp_error *error);
-// The part of a rank other than 0. It ends with OSP_ERROR_STOPPED when the chat does.
+// What ranks other than 0 run in place of chat_run. Gives OSP_ERROR_STOPPED when the chat ends.
 bool chat_assist(osp_engine *engine, osp_error *error);

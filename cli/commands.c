@@ -55,7 +55,7 @@ const osp_option *flag_at(size_t index) {
 
 enum { MOST_SLIPS = 2, LETTERS_PER_SLIP = 4, SHORTEST_PART = 3 };
 
-// Whether so many letters added, dropped, changed or swapped with the next would give the name.
+// Whether `typed` is within `slips` edits of `name`: a letter added, dropped, changed or swapped.
 static bool is_mistyped(const char *typed, const char *name, size_t slips) {
     while (*name && !strncasecmp(typed, name, 1)) {
         typed++;
@@ -73,7 +73,7 @@ static bool starts_with(const char *text, const char *start) {
     return strlen(start) >= SHORTEST_PART && !strncmp(text, start, strlen(start));
 }
 
-// "temp" of "temperature", and "epochs" of "num-train-epochs".
+// As "temp" is short for "temperature", and "epochs" for "num-train-epochs".
 static bool is_short_for(const char *typed, const char *name) {
     const size_t length = strlen(name), tail = strlen(typed);
     return starts_with(name, typed) || (tail < length && name[length - tail - 1] == '-' &&
@@ -98,7 +98,7 @@ static void consider(suggestion *self, const char *name, bool is_shortened) {
     }
 }
 
-// NULL rather than a far-fetched name, or one of several.
+// The name to suggest; NULL if none is close, or if several are.
 static const char *meant_by(const suggestion *self) {
     return self->mistyped ? self->mistyped : self->shortened_count == 1 ? self->shortened : NULL;
 }

@@ -23,7 +23,7 @@ enum {
     OWN_FLAGS
 };
 
-// Each in turn, NULL past the last. The command's own flags come first.
+// For listing them by index; NULL past the last. A command's own flags precede the library's.
 const command *command_at(size_t index);
 const osp_option *flag_at(size_t index);
 

@@ -1,4 +1,4 @@
-// json-c's tree of the same would take a kilobyte for each message, however short.
+// Messages are kept as JSON text, since json-c's tree would take a kilobyte for even the shortest.
 #include "conversation.h"
 
 #include <stdio.h>
@@ -40,7 +40,7 @@ static void write_line(char *line, const char *role, const char *text, size_t by
 
 bool conversation_open(conversation *self, const char *system, size_t most_bytes) {
     const size_t system_bytes = system ? line_bytes("system", system, strlen(system)) : 0;
-    // The turns have room for a message beside all that was said before.
+    // `turns` is twice the limit, so that a new message fits before old ones are dropped.
     *self = (conversation){.system = calloc(system_bytes + 1, 1),
                            .turns = malloc(2 * most_bytes + 1),
                            .most_bytes = most_bytes,

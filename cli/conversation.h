@@ -11,7 +11,7 @@ typedef struct {
     char *row;
 } conversation;
 
-// Takes three times `most_bytes`. `system` may be NULL. Close it even if memory ran out.
+// Allocates three times `most_bytes`. `system` may be NULL. Close it even if memory ran out.
 bool conversation_open(conversation *self, const char *system, size_t most_bytes);
 void conversation_close(conversation *self);
 

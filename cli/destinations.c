@@ -51,7 +51,7 @@ static bool check_file(const arguments *request, size_t flag, osp_error *error) 
     const char *path = request->given[flag];
     if (output_is_standard(path))
         return true;
-    // Generation sees to its own output, and a dry run leaves any alone.
+    // The library checks a generation's output file itself, and a dry run writes no results.
     const bool replaces =
         flag == FLAG_REPORT || !(request->dry_run || destinations_resumable(request));
     return (!replaces || osp_check_replaceable(path, request->given[FLAG_OUTPUT_DIR], error)) &&

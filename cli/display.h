@@ -12,7 +12,7 @@ typedef struct {
     struct {
         double seconds;
         int64_t done, tokens;
-    } start; // of the activity, which rates are measured from
+    } start; // when the current activity began; rates are measured from here
     double shown_at_seconds;
     int64_t total_steps;
     osp_step step; // the latest

@@ -25,7 +25,8 @@ enum {
     // libedit takes time and memory with the length of its line, so a longer one comes in pieces.
     LONGEST_PIECE = 4096,
     HISTORY_LINES = 64,
-    // Nobody types two keys within the first. A paste may pause for the second on a slow link.
+    // Keys that come closer together than a burst were pasted, not typed. On a slow link, a paste
+    // may pause for as long as PASTE_MILLISECONDS.
     BURST_MILLISECONDS = 25,
     PASTE_MILLISECONDS = 200,
 };
@@ -40,7 +41,7 @@ struct editor {
     message *typed;
     ending ending; // of the latest line
     bool pasting;
-    bool marks_pastes; // as the terminal has been seen to
+    bool marks_pastes; // the terminal has sent a bracketed paste
     wchar_t quoted;    // the key to follow QUOTE_NEXT
 };
 
@@ -106,7 +107,8 @@ static bool take_paste_mark(editor *self) {
     return self->marks_pastes = true;
 }
 
-// Without marks, a line break is a paste's if more text follows faster than anyone types.
+// Without bracketed paste, a line break counts as pasted if more text follows it faster than anyone
+// types.
 static ending judge_line_break(editor *self, int32_t code) {
     const bool after_lines = self->typed->bytes > 0;
     const int wait = self->pasting || after_lines ? PASTE_MILLISECONDS : BURST_MILLISECONDS;
@@ -119,7 +121,7 @@ static ending judge_line_break(editor *self, int32_t code) {
     return self->pasting || text_follows ? ENDS_LINE : ENDS_MESSAGE;
 }
 
-// Or a line break, with self->ending set; or INPUT_ENDED.
+// Returns a character, or a line break with self->ending set, or INPUT_ENDED.
 static int32_t next_character(editor *self) {
     for (;;) {
         const int32_t code = input_next(self->keys);

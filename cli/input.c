@@ -7,7 +7,7 @@
 
 enum { FOREVER = -1, BYTE_ORDER_MARK = 0xfeff };
 
-// False if nothing came: in time, before a signal, or before the end.
+// False if no input came before the timeout, a signal or the end of the file.
 static bool read_more(input *self, int milliseconds) {
     if (self->ended || poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, milliseconds) <= 0)
         return false;
@@ -22,7 +22,7 @@ static bool read_more(input *self, int milliseconds) {
     return got > 0;
 }
 
-// Whether all that is held may be the start of one character.
+// Whether the buffered bytes are only the start of a UTF-8 character.
 static bool is_unfinished(const input *self) {
     const unsigned char *held = (const unsigned char *)self->data + self->start;
     const size_t bytes = self->end - self->start;
@@ -75,7 +75,7 @@ void message_append(message *self, const char *text, size_t bytes) {
     self->text[self->bytes] = '\0';
 }
 
-// Windows' line break is thus followed by an empty line.
+// CR and LF each end a line, so CRLF gives an extra empty one.
 bool input_read_line(input *self, message *line) {
     message_clear(line);
     for (int32_t code; (code = input_next(self)) != '\n' && code != '\r';) {

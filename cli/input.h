@@ -14,13 +14,13 @@ typedef struct {
 
 // Waits for a character. Gives NOT_UTF8 for a stray byte, and INPUT_INTERRUPTED after a signal.
 int32_t input_next(input *self);
-// The next byte, which stays, if it comes within so many milliseconds. Otherwise -1.
+// Returns the next byte without consuming it, or -1 if none comes within so many milliseconds.
 int input_peek(input *self, int milliseconds);
-// Takes `text` if it comes next, with no longer pause than that.
+// Consumes `text` if it comes next, with no pause longer than `milliseconds`.
 bool input_accept(input *self, const char *text, int milliseconds);
 
 typedef struct {
-    char *text; // with room for most_bytes and a NUL, which may not be the only one
+    char *text; // room for most_bytes and a final NUL; the text may hold NULs too
     size_t bytes, most_bytes;
     bool too_long; // so its end is missing
     bool mended;   // what was not text has become REPLACEMENT_CHARACTER

@@ -162,7 +162,7 @@ static bool run_command(job *self, osp_error *error) {
 
 // ---- Before and after ----
 
-// What a job that went well still owes: its plan, or a file that is empty if it had no rows.
+// After a job that succeeded: prints a dry run's plan, or makes the output file if no row did.
 static void finish_results(job *self) {
     if (!self->request->dry_run) {
         output_write(&self->results, "", 0, "");
@@ -209,8 +209,8 @@ bool job_assist(const arguments *request, display *screen, osp_error *error) {
                                    .notice = display_observer(screen).notice,
                                    .should_stop = signals_asked_to_stop};
     job self = {.request = request, .screen = screen, .results = {.path = "/dev/null"}};
-    // A usage error may come before the ranks have joined, with nothing to keep the launcher from
-    // ending rank 0 unheard.
+    // Rank 0 reports a usage error. This rank exits as a success, or the launcher could kill rank 0
+    // before it has printed the message.
     if (!(self.engine = osp_open(request->model, request->options, &observer, error)))
         return error->status == OSP_ERROR_USAGE;
     bool done = true;

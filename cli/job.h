@@ -4,7 +4,7 @@
 #include "arguments.h"
 #include "display.h"
 
-// A failure with an empty message needs none: the reader of standard output has gone.
+// A failure with an empty message is not to be printed: the reader of standard output has gone.
 bool job_run(const arguments *request, display *screen, osp_error *error);
-// The part of a rank other than 0, which reads no rows and writes no results.
+// What ranks other than 0 run in place of job_run. They read no rows and write no results.
 bool job_assist(const arguments *request, display *screen, osp_error *error);

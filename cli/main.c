@@ -11,7 +11,7 @@ static int run(arguments *request, char **words, display *screen) {
     osp_error error = {0};
     const bool understood = arguments_parse(request, words, &error);
     const bool speaks = !osp_rank(NULL) || request->alone;
-    // A launcher ends all ranks when one fails, which must not be before rank 0 has spoken.
+    // A launcher kills all ranks when one fails, so the others exit quietly and let rank 0 print.
     if (!speaks && (!understood || request->help || request->version))
         return EXIT_DONE;
     if (!understood) {
@@ -37,8 +37,8 @@ static int run(arguments *request, char **words, display *screen) {
     return error.status == OSP_ERROR_USAGE ? EXIT_USAGE : EXIT_FAILED;
 }
 
-// The next file to be opened would take a closed stream's place, and get its text. Each stand-in is
-// open the wrong way, so that using it still fails.
+// If a standard stream is closed, the next file to be opened would take its descriptor and receive
+// its text. So /dev/null is put there, open in the wrong direction so that using it still fails.
 static bool fill_closed_streams(void) {
     return (fcntl(STDIN_FILENO, F_GETFD) >= 0 || open("/dev/null", O_WRONLY) >= 0) &&
            (fcntl(STDOUT_FILENO, F_GETFD) >= 0 || open("/dev/null", O_RDONLY) >= 0) &&

@@ -48,7 +48,8 @@ static bool is_relayed_to_file(void) {
     return getenv("OMPI_COMM_WORLD_SIZE") && parent_output_is_redirected();
 }
 
-// A file that standard output goes to as well is added to through it, or one would undo the other.
+// If standard output is redirected to this very file, write through standard output: two
+// descriptors would overwrite each other.
 static bool goes_to_standard(const char *path) {
     return output_is_standard(path) || osp_same_file(path, "/dev/stdout");
 }
@@ -89,7 +90,7 @@ static bool leave_page_cache(output *self) {
     return !self->failure;
 }
 
-// Takes back the start of a row that did not fit. A pipe cannot, and says so.
+// Cuts a half-written row off the end of the file. False for a pipe, which cannot be cut.
 static bool take_back(int descriptor, size_t bytes) {
     const off_t start = lseek(descriptor, -(off_t)bytes, SEEK_CUR);
     return bytes && start >= 0 && ftruncate(descriptor, start) == 0;
@@ -103,7 +104,7 @@ static bool write_exactly(output *self, const char *text, size_t bytes, const ch
             {(char *)text + of_text, bytes - of_text},
             {(char *)ending + (done - of_text), total - bytes - (done - of_text)}};
         const ssize_t written = writev(self->descriptor, rest, 2);
-        if (written < 0 && errno == EINTR) // a chat's Ctrl-C restarts no call
+        if (written < 0 && errno == EINTR) // in a chat, Ctrl-C interrupts system calls
             continue;
         if (written < 0) {
             self->failure = errno;
