@@ -16,8 +16,9 @@ void arena_unmap(arena *memory);
 // For an arena that fills slowly: a huge page would make 2 MiB resident at the first touch.
 void arena_use_small_pages(arena *memory);
 
-// Zeroed when fresh. Sizes are planned, so running out is a bug. An arena that was never mapped
-// only counts, and returns NULL: the code that carves it also measures it.
+// The memory is zeroed on first use. Sizes are planned, so running out is a bug. An arena that was
+// never mapped only counts bytes and returns NULL, so one function can both measure a layout and
+// carve it.
 void *arena_take(arena *memory, int64_t bytes, int64_t alignment);
 #define ARENA_ARRAY(memory, type, count)                                                           \
     ((type *)arena_take(memory, (int64_t)sizeof(type) * (count), CACHE_LINE_BYTES))

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-// For this thread only. glibc hands out a static object for "C", so this cannot fail.
+// Switches only this thread's locale. glibc has a static object for "C", so this cannot fail.
 static locale_t enter_c_locale(void) {
     return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }

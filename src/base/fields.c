@@ -6,7 +6,7 @@
 
 enum { KEY_BYTES = 64 };
 
-// Leaves in `key` the spelling that has a value, or else the last.
+// Tries each spelling in `keys`. `key` is left as the one that was found, or else as the last.
 static json_object *find(const fields *self, const char *keys, char key[KEY_BYTES]) {
     for (;;) {
         const size_t length = strcspn(keys, "|");

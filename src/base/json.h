@@ -79,7 +79,7 @@ typedef struct {
 bool json_stream_item(json_stream *stream, json_walk *walk, osp_error *error);
 bool json_stream_key_is(const json_stream *stream, const char *name);
 
-// Passes a value of any length, in little memory.
+// Skips a value of any length, in little memory.
 bool json_stream_skip(json_stream *stream, osp_error *error);
 // Replaces `string` with the next string, unescaped.
 bool json_stream_string(json_stream *stream, buffer *string, osp_error *error);

@@ -6,9 +6,9 @@
 #include <math.h>
 #include <string.h>
 
-// json-c keeps the text of a double, but not of an integer. So an integer at risk is parsed with
-// this exponent, which is then cut from the kept text. A number that ends so by itself, with any
-// count of zeros, gets one more zero and loses it again.
+// json-c keeps the source text of a double, but not of an integer. So an integer that it would
+// change gets this exponent before parsing, and the exponent is then cut from the kept text. A
+// number that already ends in E-0, E-00 and so on gains one more zero, and loses that instead.
 static const char disguise[] = "E-0";
 
 enum { SAFE_DIGITS = 18 }; // always fit in 64 bits

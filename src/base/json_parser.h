@@ -18,7 +18,7 @@ static inline int64_t count_newlines(const char *text, size_t bytes) {
     return count;
 }
 
-// What people mean by a character that is out of place, or NULL.
+// A hint for a character that people often put in JSON by mistake, or NULL.
 static inline const char *usual_mistake(int c) {
     return c == '/' || c == '#' ? "comments are not allowed"
            : c == '`'           ? "remove the Markdown fence around it"

@@ -38,7 +38,7 @@ static int64_t read_number(const char *folder, const char *name, const char *lab
     return number;
 }
 
-// Version 1 and version 2 have different file names, so a folder can be asked for both.
+// cgroup v1 and v2 name their files differently, so both names are tried in each folder.
 static void apply_memory_limit(machine *self, const char *group) {
     static const struct {
         const char *limit, *usage, *inactive_cache, *active_cache;
@@ -52,7 +52,7 @@ static void apply_memory_limit(machine *self, const char *group) {
         int64_t limit = read_number(group, files[i].limit, "", 0);
         if (limit < 0)
             continue;
-        // The page cache counts as used, but gives way.
+        // The page cache counts as used, but the kernel can reclaim it.
         int64_t used = read_number(group, files[i].usage, "", 0) -
                        max64(0, read_number(group, "memory.stat", files[i].inactive_cache, 0)) -
                        max64(0, read_number(group, "memory.stat", files[i].active_cache, 0));

@@ -15,7 +15,7 @@ machine machine_measure(void);
 // The same, with /proc and /sys looked up under `root`.
 machine machine_measure_under(const char *root);
 
-// The cores that it would have if no launcher had bound it to some.
+// The cores that this process would have if no launcher had pinned it to some.
 int machine_unbound_cores(void);
 
 bool machine_has_nvidia_driver(void);

@@ -8,7 +8,8 @@
 #include <unistd.h>
 
 bool module_find(const char *name, char path[PATH_MAX]) {
-    // The object that holds this code has no name if it is the program itself.
+    // dladdr finds the file that holds this variable: the library, or the program, which has no
+    // name.
     static const char in_this_object = 1;
     struct link_map *object;
     char folder[PATH_MAX];

@@ -1,4 +1,4 @@
-// Speaking to the caller. The observer, and any of its callbacks, may be NULL.
+// Notices, progress and requests to stop. The observer, and any of its callbacks, may be NULL.
 #pragma once
 
 #include "base/error.h"
@@ -11,7 +11,7 @@ bool may_continue(const osp_observer *observer, osp_error *error);
 double monotonic_seconds(void);
 void sleep_seconds(double seconds); // a signal cuts it short
 
-// False, for a callback that asked to stop.
+// Sets OSP_ERROR_STOPPED and returns false, for when a callback has asked to stop.
 static inline bool stopped_on_request(osp_error *error) {
     return FAIL(error, OSP_ERROR_STOPPED, "stopped on request");
 }

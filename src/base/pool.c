@@ -1,5 +1,5 @@
 // A job is a count of unclaimed tasks. The caller waits for tasks, never for threads, so a worker
-// that the system has set aside between jobs delays nobody.
+// that the system has descheduled between jobs delays nobody.
 #include "base/pool.h"
 
 #include "base/arena.h"

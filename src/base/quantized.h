@@ -26,7 +26,7 @@ enum {
     QUANTIZED_LARGEST = 4096, // magnitude of a weight
 };
 
-// Of all the rows of a panel.
+// The size of one block, for all the rows of a panel.
 #define QUANTIZED_BLOCK_BYTES(bits) (QUANTIZED_PANEL * (2 + QUANTIZED_BLOCK * (bits) / 8))
 
 static inline int64_t quantized_block_bytes(dtype type) {

@@ -11,7 +11,7 @@ typedef enum {
     RANGE_SEED,
     RANGE_THREADS,
     RANGE_ZERO_STAGE,
-    RANGE_POWER, // of two, within f32
+    RANGE_POWER, // a power of two that f32 can hold
     RANGE_POSITIVE,
     RANGE_NOT_NEGATIVE,
     RANGE_SHARE,     // [0, 1]
@@ -20,5 +20,5 @@ typedef enum {
 
 bool range_holds(range kind, double value);
 bool range_is_whole(range kind);
-// Goes on from "must be", as in "a number above 0".
+// The words that follow "must be" in a message, such as "a number above 0".
 const char *range_rule(range kind);

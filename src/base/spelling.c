@@ -11,7 +11,7 @@ static bool same_letter(char a, char b) {
     return tolower((unsigned char)a) == tolower((unsigned char)b);
 }
 
-// Whether so many letters added, dropped, changed or swapped with the next turn one into the other.
+// Whether a is within `edits` of b, counting each letter added, dropped, changed or swapped.
 static bool is_within(const char *a, const char *b, int edits) {
     for (; *a && same_letter(*a, *b); a++)
         b++;

@@ -7,6 +7,6 @@ typedef struct {
     int edits;
 } spelling;
 
-// Begin with (spelling){.typed = name}, and call this with every known name. A name is near
-// if a slip for every four of its letters, and two at most, would explain what was typed.
+// Begin with (spelling){.typed = name}, and call this with every known name. A name is near if it
+// differs by at most one edit for every four of its letters, and two in all.
 void spelling_consider(spelling *self, const char *known);

@@ -28,7 +28,7 @@ static bool is_network(uint32_t kind) {
     return false;
 }
 
-// One that states no size, as some FUSE mounts do, is not thereby full.
+// A file system that states no size, as some FUSE mounts do, does not count as full.
 static int64_t free_bytes_of(const struct statfs *system) {
     double bytes = system->f_blocks ? (double)system->f_bavail * (double)system->f_frsize : 0x1p60;
     return (int64_t)(bytes < 0x1p60 ? bytes : 0x1p60);
@@ -117,7 +117,7 @@ bool user_cache_folder(const char *name, path_text *folder, osp_error *error) {
     return true;
 }
 
-// Spilling to RAM would break the budget by another door.
+// A folder that is kept in RAM, such as a tmpfs, would break the memory budget.
 bool default_offload_folder(path_text *folder, osp_error *error) {
     disk_facts disk;
     if (!user_cache_folder("overspill", folder, error) || !disk_inspect(folder->text, &disk, error))

@@ -86,7 +86,7 @@ bool file_check_size(const char *path, int64_t bytes, osp_error *error) {
                 size_format(file_size_limit()).text);
 }
 
-// Allocates nothing, as nftw would: it also clears up after running out of memory.
+// Unlike nftw, this allocates nothing, so it can clean up after memory has run out.
 static bool remove_at(int parent, const char *name) {
     if (!unlinkat(parent, name, 0) || errno == ENOENT)
         return true;
@@ -140,13 +140,13 @@ bool folder_make(const char *path, osp_error *error) {
     if (failed)
         return (errno == EEXIST && path_is_folder(path)) ||
                FAIL_SYSTEM(error, "cannot make the folder %s", path);
-    // Or a power cut could take it away, with all that has been synced inside it.
+    // Without this sync, a power cut could lose the new folder and all that was synced inside it.
     return folder_sync(&io_system_calls, parent.text, error);
 }
 
 bool folder_sync(const io_calls *calls, const char *path, osp_error *error) {
     int descriptor = calls->open(calls->context, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC, 0);
-    if (descriptor < 0) // one that may be written but not read cannot be synced
+    if (descriptor < 0) // a folder without read permission cannot be synced
         return errno == EACCES || FAIL_SYSTEM(error, "cannot open the folder %s", path);
     // Some network file systems cannot sync a folder, and need not.
     bool ok = !calls->fsync(calls->context, descriptor) || errno == EINVAL ||

@@ -35,7 +35,7 @@ struct io_queue {
     bool closing;
 };
 
-// The first bytes that a read gave.
+// The first bytes of an earlier read, kept to check later that the file still holds them.
 typedef struct {
     int64_t offset, bytes;
     uint64_t hash;
@@ -48,7 +48,7 @@ struct io_file {
     bool spill;
     int64_t reserved_bytes;
 
-    // Of a file that is only read. These are the calling thread's.
+    // For noticing that a file changes while it is read. Only the calling thread uses these.
     bool watched, changed;
     struct stat opened;
     sample samples[SAMPLES]; // one for each equal part of the file

@@ -34,7 +34,8 @@ const io_calls *io_queue_calls(const io_queue *queue);
 int64_t io_bytes_read(const io_queue *queue);
 int64_t io_bytes_written(const io_queue *queue);
 
-// To read. Once anything has written to the file, every read fails. It may be renamed or removed.
+// Opens a file to read. Once anything has written to it, every read fails. It may be renamed or
+// removed.
 io_file *io_file_open(io_queue *queue, const char *path, osp_error *error);
 // A private file that has no name, and so vanishes with the process. `folder` is made if absent,
 // and refused if it is kept in RAM.
@@ -51,8 +52,8 @@ bool io_file_status(const io_file *file, struct stat *status); // sets errno
 // Fails if a file to read was written to, or replaced, between `earlier` and its opening.
 bool io_file_check_version(const io_file *file, const struct stat *earlier, osp_error *error);
 
-// Writes out a range that went through the page cache, and drops it from there. No bytes: to the
-// end.
+// Writes out a range that went through the page cache, and drops it from there. `bytes` of 0 means
+// up to the end of the file.
 bool io_evict(int descriptor, int64_t offset, int64_t bytes);
 
 typedef struct io_request {

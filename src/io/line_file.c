@@ -44,7 +44,7 @@ void line_file_close(line_file *self) {
     close(self->descriptor);
 }
 
-// The overlap covers large pages that the last call met only in part.
+// Each eviction overlaps the last, since a large page that was covered only in part has stayed.
 static bool evict_behind(line_file *self, int64_t position) {
     if (position - self->evicted_bytes < CACHED_BYTES)
         return true;
@@ -119,7 +119,8 @@ bool line_file_append(line_file *self, const char *text, osp_error *error) {
     return done;
 }
 
-// An attribute outlives what a file held, so a note begins with the file's size and time.
+// An extended attribute survives a rewrite of the file, so a note begins with the file's size and
+// time.
 static bool stamp(const line_file *self, buffer *text) {
     struct stat status;
     if (fstat(self->descriptor, &status))

@@ -13,7 +13,7 @@ typedef struct {
     const io_calls *calls;
     int descriptor;
     int read_failure; // errno
-    bool made;        // here, and not yet cut
+    bool made;        // line_file_open created the file, and line_file_cut has not yet been called
     int64_t evicted_bytes, window_start, window_end;
     char window[16 * 1024];
 } line_file;

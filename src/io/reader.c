@@ -15,7 +15,7 @@ struct io_reader {
     bool owns_file;
 };
 
-// Fills every slot but those that hold what is at or after the position.
+// Starts a read into each slot whose bytes the caller has already consumed.
 static void read_ahead(io_reader *reader) {
     io_ring *ring = &reader->ring;
     int64_t limit = min64(reader->position / ring->slot_bytes + RING_SLOTS,

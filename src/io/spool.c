@@ -62,7 +62,7 @@ static bool tape_write(spool *self, tape *to, const char *data, int64_t bytes, o
     return true;
 }
 
-// A reader that goes on from the last window gets a whole block; any other, the pages it asked for.
+// A read that follows on from the last window fetches a whole block; any other, only its own pages.
 static bool move_window(spool *self, tape *from, int64_t offset, int64_t bytes, osp_error *error) {
     int64_t start = round_down(offset, IO_ALIGNMENT);
     int64_t end = min64(start + from->block_bytes, round_down(from->size, from->block_bytes));

@@ -17,7 +17,7 @@ int64_t spool_count(const spool *self);
 // Adds to the record being written, which spool_end_record then makes record spool_count().
 bool spool_write(spool *self, const void *data, int64_t bytes, osp_error *error);
 bool spool_end_record(spool *self, osp_error *error);
-// Both at once.
+// spool_write, then spool_end_record.
 bool spool_append(spool *self, const void *data, int64_t bytes, osp_error *error);
 
 bool spool_record_bytes(spool *self, int64_t index, int64_t *bytes, osp_error *error);
@@ -26,8 +26,8 @@ bool spool_read_part(spool *self, int64_t index, int64_t offset, void *data, int
 // Replaces what `record` holds.
 bool spool_read(spool *self, int64_t index, buffer *record, osp_error *error);
 
-// Makes an empty spool the copy of one in another process. Both call this; `carry` is given the
-// original's bytes there, and has to fill them in here.
+// Copies a spool into an empty one in another process. Both processes call this: in the first,
+// `carry` is given bytes to send, and in the second, room to receive them.
 typedef bool spool_carrier(void *context, void *data, int64_t bytes, osp_error *error);
 bool spool_mirror(spool *self, bool is_original, spool_carrier *carry, void *context,
                   osp_error *error);

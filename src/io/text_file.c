@@ -32,7 +32,7 @@ static const struct {
 };
 
 static void drop_from_cache(text_file *self) {
-    // The overlap covers large pages that the last call met only in part.
+    // Each eviction overlaps the last, since a large page that was covered only in part has stayed.
     int64_t start = max64(self->dropped_bytes - 4 * MIB, 0);
     (void)posix_fadvise(self->descriptor, start, self->read_bytes - start, POSIX_FADV_DONTNEED);
     self->dropped_bytes = self->read_bytes;
