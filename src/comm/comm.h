@@ -1,6 +1,8 @@
-// The ranks of one job. A NULL comm is a process on its own, and only exchanges need another.
+// Communication between the ranks of one job. A NULL comm is a process on its own, for which all
+// but the exchanges work.
 //
-// Ranks meet, and between meetings they may exchange data. No failure leaves one waiting:
+// A meeting is a small collective: a barrier at which all ranks share a few numbers and their
+// status. An exchange moves bulk data between meetings. No failure leaves a rank waiting:
 //
 // 1. Every run of exchanges follows a meeting, and a rank that has begun a run goes through with
 //    it. If it fails meanwhile it raises the alarm, and then all hurry through with empty messages.
@@ -14,18 +16,18 @@
 
 typedef struct comm comm;
 
-// Joins the job if a launcher started this process. `ranks` is 0, or what the user expects; if
-// `pretend`, this is rank 0 of that many, and the others say what it says.
+// Joins the job if a launcher started this process. `ranks` is 0, or what the user expects. With
+// `pretend`, for a dry run, this is rank 0 of that many, and the others are taken to agree with it.
 bool comm_open(comm **self, int64_t ranks, bool pretend, osp_error *error);
 // The others' meetings fail from then on.
 void comm_close(comm *self);
 
-// What the launcher says: both are 0 without one.
+// From the launcher's environment variables; both are 0 without a launcher.
 int comm_launched_rank(void);
 int comm_launched_ranks(void);
 int comm_rank(const comm *self);
 int comm_ranks(const comm *self);
-// What MPI adds to the process. The ranks must have met.
+// The memory that MPI adds to the process. Call it only after a meeting.
 int64_t comm_memory_bytes(const comm *self);
 int64_t comm_sent_bytes(const comm *self);
 // False once MPI has failed.
@@ -44,15 +46,16 @@ bool comm_meet(comm *self, const char *topic, rank_note mine, osp_error *error);
 // What a rank brought to the latest meeting.
 const rank_note *comm_note(const comm *self, int rank);
 bool comm_is_on_this_host(const comm *self, int rank);
-// Each replaces the values with those over all ranks. Sums are in the order of the ranks.
+// All-reduce in place, to the maximum or to the sum. Sums are in the order of the ranks.
 bool comm_most(comm *self, const char *topic, int64_t *counts, int count, osp_error *error);
 bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error *error);
-// A meeting, after which all have one rank's bytes; or rank 0's.
+// A meeting and a broadcast: from rank `from`, or from rank 0.
 bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
                      osp_error *error);
 bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error);
 
-// A meeting that fails unless all ranks are `done`, with the error of the first to fail by itself.
+// A meeting that fails unless all ranks are `done`. All get the error of the first rank whose
+// failure was its own.
 bool comm_vote(comm *self, const char *topic, bool done, osp_error *error);
 // The same, after which the ranks can meet again whatever the outcome.
 bool comm_conclude(comm *self, bool done, osp_error *error);
@@ -65,19 +68,20 @@ bool comm_is_alarmed(comm *self);
 // Channels carry exchanges that go on while the caller computes. Their memory is in use until
 // comm_wait. `whole` has `count` things of so many bytes each, of which each rank has its share.
 enum { COMM_CHANNELS = 7 };
-// Fills in the others' shares.
+// All-gather: fills in the other ranks' shares.
 void comm_start_gather(comm *self, int channel, void *whole, int64_t count, int64_t bytes);
-// Fills `parts` with this rank's share of every rank's `whole`, in the order of the ranks.
+// All-to-all: fills `parts` with this rank's share of every rank's `whole`, in the order of the
+// ranks.
 void comm_start_scatter(comm *self, int channel, const void *whole, void *parts, int64_t count,
                         int64_t bytes);
 void comm_wait(comm *self, int channel);
 
-// The rank `shift` places on, in a circle.
+// The rank `shift` places further round the ring of all ranks.
 int comm_neighbor(const comm *self, int shift);
 // Sends to that neighbor, and receives from the one as far back.
 void comm_shift(comm *self, int shift, const void *out, int64_t out_bytes, void *in,
                 int64_t in_bytes);
 
-// These two are whole even under an alarm.
+// These two send all their bytes even after an alarm.
 void comm_broadcast(comm *self, int from, void *data, int64_t bytes);
 void comm_send(comm *self, int from, int to, void *data, int64_t bytes);

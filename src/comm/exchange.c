@@ -8,7 +8,7 @@
 #include <string.h>
 #include <time.h>
 
-// A longer wait is for a rank that has other work, and may need this core for it.
+// After this long, sleep instead of spinning: the rank being waited for may need this core.
 #define SPIN_SECONDS 2e-3
 #define LONGEST_NAP_SECONDS 1e-3
 

@@ -20,7 +20,8 @@ typedef struct {
     long rank, ranks;
 } launch;
 
-// As Open MPI's mpirun, MPICH's and Intel's mpiexec, and srun tell it. sbatch starts no ranks.
+// Reads the variables set by Open MPI's mpirun, MPICH's and Intel's mpiexec, and srun. sbatch
+// starts no ranks.
 static launch launch_of_process(void) {
     static const char *const names[][2] = {{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                                            {"PMI_RANK", "PMI_SIZE"},

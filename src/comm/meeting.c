@@ -13,7 +13,7 @@ void comm_raise_alarm(comm *self) {
     for (int shift = 1; shift < self->ranks; shift++)
         self->link->send(self->link, WAITING_CHANNEL, comm_neighbor(self, shift), TAG_ALARM, NULL,
                          0);
-    comm_wait(self, WAITING_CHANNEL); // a message this short needs nobody to receive it
+    comm_wait(self, WAITING_CHANNEL); // an empty message completes without a matching receive
 }
 
 bool comm_is_alarmed(comm *self) {
@@ -30,7 +30,8 @@ static void clear_alarms(comm *self) {
     self->raised_alarm = self->alarmed = false;
 }
 
-// A rank that only stopped may have done so because of another. -1 if all is well.
+// The rank whose error to report, or -1. A real failure goes before a stop, which it may have
+// caused.
 static int first_to_fail(const comm *self) {
     int stopped = -1;
     for (int rank = 0; rank < self->ranks; rank++) {

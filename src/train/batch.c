@@ -65,8 +65,8 @@ bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error) {
             self->target_count++;
         }
     }
-    // What follows the last target changes nothing. The row's last token is among it, and so is
-    // there to make the count even.
+    // Tokens after the last target change nothing, and are trimmed. The last token never has a
+    // target, so there is always one to spare for making the count even.
     self->rows[self->count] = (sequence){.ids = ids,
                                          .targets = targets,
                                          .count = (int32_t)round_up(needed, 2),
@@ -147,8 +147,8 @@ static bool take(batch *self, samples *all, const assignment *dealt, osp_error *
     return true;
 }
 
-// Samples are dealt one to a rank, the longest to the rank that has least, since all wait for the
-// one that has most.
+// In each round every rank gets one sample, and the longest goes to the rank with the fewest tokens
+// so far, since a step waits for the busiest rank.
 bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
                    osp_error *error) {
     int64_t epoch_steps = divide_up(all->count, how->step_rows), place = 0;
@@ -179,7 +179,7 @@ bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, c
     return true;
 }
 
-// Of every so many rows from *next on, as many as make a chunk.
+// Takes rows *next, *next + apart and so on, for as long as they fit in `tokens`.
 static bool fill_chunk(batch *room, samples *all, int64_t *next, int64_t apart, int64_t tokens,
                        osp_error *error) {
     batch_clear(room);

@@ -6,14 +6,14 @@
 #include "train/dataset.h"
 #include "train/recipe.h"
 
-// The rows in hand.
+// The rows of the current step or pass.
 typedef struct {
     arena memory;
     sequence *rows;
     int32_t *ids, *targets;
     int64_t count, tokens, target_count;
     int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
-    struct assignment *assignments; // these two are for dealing, and have one for each rank
+    struct assignment *assignments; // one of each per rank, for balancing the samples
     struct load *loads;
 } batch;
 
@@ -28,8 +28,9 @@ void batch_close(batch *self);
 void batch_clear(batch *self);
 bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error);
 
-// What a batch size counts: rows, or with packing, runs of rows that together fit max_length.
-// Packed rows stay sequences of their own, so they share neither attention nor positions.
+// A sample is what a batch size counts: a row or, with packing, a run of rows that together fit
+// max_length. Packed rows stay sequences of their own, so they share neither attention nor
+// positions.
 typedef struct {
     dataset *data;
     dataset_facts facts;

@@ -229,7 +229,7 @@ bool checkpoint_save(const run_state *run, const char *folder, osp_error *error)
 
 // ---- Loading
 
-// The files from `first` on, smallest first.
+// Checks the checksums of the files from `first` on, smallest first.
 static bool verify_files(const run_state *run, const char *folder, int first, osp_error *error) {
     path_text path = path_join(folder, CHECKSUM_FILE);
     FILE *list = fopen(path.text, "re");

@@ -27,15 +27,16 @@ bool checkpoint_save(const run_state *run, const char *folder, osp_error *error)
 // Fails with OSP_ERROR_INPUT, naming the file, if any byte differs from what was saved; and with
 // OSP_ERROR_UNSUPPORTED for another program's checkpoint.
 bool checkpoint_verify(const run_state *run, const char *folder, osp_error *error);
-// Settles a recipe, and fails unless it is the checkpoint's. A run by epochs has the length that
-// its data gave it, which only the checkpoint knows.
+// Calls recipe_settle, and fails unless the result is the checkpoint's recipe. A run by epochs
+// takes its length from the checkpoint, since that depended on the data.
 bool checkpoint_settle(recipe *how, const char *folder, osp_error *error);
-// What the model's vocabulary has to grow to; as it is, unless the checkpoint's is larger.
+// Gives the larger of the model's vocabulary and the checkpoint's.
 bool checkpoint_vocabulary(const model *trained, const char *folder, int64_t *tokens,
                            osp_error *error);
-// Lets the next placement hold all that a checkpoint brings.
+// Marks the parameters that the checkpoint holds, so that the next plan has room for their values.
 bool checkpoint_make_room(model *trained, const char *folder, osp_error *error);
-// Of a verified checkpoint. One of another recipe, model or data is refused with nothing changed.
+// Loads a verified checkpoint. One of another recipe, model or data is refused with nothing
+// changed.
 bool checkpoint_load(const run_state *run, const char *folder, osp_error *error);
 
 // Gives NULL if state.json is missing, or does not match its checksum.
@@ -50,9 +51,9 @@ bool checkpoint_find_stranger(const char *folder, path_text *stranger, osp_error
 #define CHECKPOINT_ASIDE ".replaced"
 
 path_text checkpoint_path(const char *output, int64_t step);
-// The step in a name such as "checkpoint-12", which may end in one of those two; or 0.
+// The step in a name such as "checkpoint-12", with or without one of the suffixes above; or 0.
 int64_t checkpoint_step_in(const char *name);
-// The latest step before `before` that has one, or 0.
+// The latest step before `before` that has a checkpoint, or 0.
 bool checkpoint_latest(const char *output, int64_t before, int64_t *step, osp_error *error);
 // Puts back a checkpoint that was being replaced when the process died.
 bool checkpoint_recover(const io_calls *calls, const char *folder, osp_error *error);
@@ -63,9 +64,9 @@ typedef struct {
     bool damaged;
 } own_checkpoint;
 
-// Adds it, or changes its mark.
+// Adds the step to the list, or updates whether it is damaged.
 void checkpoint_note_own(buffer *own, int64_t step, bool damaged);
-// Keeps the newest `limit` whole ones up to `step`, or all if that is 0; and any that holds more
-// than was saved.
+// Keeps the newest `limit` undamaged checkpoints up to `step`, or all if `limit` is 0. One to which
+// somebody has added a file is never removed.
 bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
                       buffer *own, osp_error *error);

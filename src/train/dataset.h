@@ -34,14 +34,14 @@ typedef struct {
     int64_t minimum_memory_bytes;
 } dataset_facts;
 
-// An empty one, to mirror another rank's. The queue is borrowed until the dataset is closed.
+// An empty dataset, to receive a copy of another rank's. The queue is borrowed until it is closed.
 dataset *dataset_open(io_queue *queue, const char *spill_folder, osp_error *error);
 // Opens one and fills it. Rows without targets are left out, and having no others is an error.
 dataset *dataset_build(const dataset_source *source, io_queue *queue, const char *spill_folder,
                        dataset_facts *facts, osp_error *error);
 void dataset_close(dataset *self); // NULL is allowed
 
-// Reads in order, and of one row twice, mostly come from memory.
+// Reading rows in order, or one row twice, seldom touches the disk.
 bool dataset_row_length(dataset *self, int64_t index, int64_t *length, osp_error *error);
 // The arrays have room for the row. Labels are not shifted: labels[i + 1] is position i's target.
 bool dataset_read(dataset *self, int64_t index, int32_t *ids, int32_t *labels, int64_t *length,
@@ -52,7 +52,7 @@ int64_t dataset_shuffled(int64_t rows, uint64_t seed, int64_t epoch, int64_t pos
 
 typedef bool dataset_visitor(void *context, const int32_t *ids, const int32_t *labels,
                              int64_t length, osp_error *error);
-// Hands every row to `visit`, in order and on the calling thread, and keeps none. Rows without
+// Passes every row to `visit`, in order and on the calling thread, and keeps none. Rows without
 // targets come too, so that the output lines up with the input.
 bool dataset_stream(const dataset_source *source, dataset_visitor *visit, void *context,
                     dataset_facts *facts, osp_error *error);

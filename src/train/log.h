@@ -19,7 +19,7 @@ typedef enum {
     LOG_FOREIGN,
 } log_content;
 
-// Judges one of the four files by how it begins.
+// Tells from how a file begins whether a log wrote it. `name` is one of the LOG_*_FILE names.
 bool train_log_inspect(const char *folder, const char *name, log_content *content,
                        osp_error *error);
 

@@ -16,8 +16,9 @@ typedef struct {
     dtype compute_type;
     dtype frozen_type;                            // only if dtype_is_quantized
     int64_t micro_batch_rows, accumulation_steps; // only their product changes a result
-    int64_t step_rows;                            // that for each rank that the run began on
-    int64_t max_steps;                            // 0: by epochs
+    // that product, times the ranks that the run began on
+    int64_t step_rows;
+    int64_t max_steps; // 0: by epochs
     double epochs;
     int64_t total_steps;  // set by recipe_settle; 0 if unknown
     double max_grad_norm; // 0: no clipping
@@ -34,7 +35,8 @@ static inline int64_t recipe_rank_rows(const recipe *self) {
     return self->micro_batch_rows * self->accumulation_steps;
 }
 
-// Takes over the step size of a run that had the same flags, and says whether that changed it.
+// For resuming on another number of ranks: keeps the earlier run's rows per step, if its batch
+// flags were the same. Returns whether that changed the recipe.
 bool recipe_keep_batch(recipe *self, int64_t rank_rows, int64_t step_rows);
 // Once, before the first step: fixes the run's length and the schedule. `rows` is the number in an
 // epoch, or 0 where the caller brings each batch.

@@ -1,5 +1,6 @@
 // What tells one run from another: its data, its model and its recipe. A checkpoint's state.json
-// and an output folder's record have the same keys for it. Only the recipe is there in clear.
+// and an output folder's record have the same keys for it. The data and the model are kept as
+// hashes.
 #pragma once
 
 #include "train/checkpoint.h"
@@ -17,10 +18,10 @@ typedef struct {
     int64_t step_rows, rank_rows; // of a step; and what the flags asked for on each rank
 } run_origin;
 
-// Zero where it does not say.
+// Fields that `saved` lacks are zero.
 run_origin run_identity_origin(json_object *saved);
 
-// The same for every spelling of the same settings.
+// Configs with the same settings get the same hash, however they are written.
 uint64_t config_hash(json_object *config);
 // True also if the key is absent.
 bool hash_agrees(json_object *saved, const char *key, uint64_t hash);

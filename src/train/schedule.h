@@ -16,7 +16,8 @@ typedef enum {
     SCHEDULE_WARMUP_LR,
     SCHEDULE_WARMUP_DECAY_LR,
     SCHEDULE_WARMUP_COSINE_LR,
-    // Until settled: linear where the run's length is known, else constant after the warm-up.
+    // schedule_settle makes this linear if the run's length is known, else constant after the
+    // warm-up.
     SCHEDULE_DEFAULT,
 } schedule_kind;
 

@@ -77,7 +77,7 @@ static int64_t minimum_memory_bytes(const tokenizing *self) {
 
 // ---- Encoding
 
-// What a row takes while it waits to be encoded, and what waits with it.
+// The memory that a row holds while it waits in a batch to be encoded.
 static int64_t waiting_bytes(const tokenizing *self, const input_row *input) {
     int64_t carried_ids = input->running ? min64(self->source->max_length, GIB) : 0;
     return input->memory_bytes + carried_ids * 2 * ID_BYTES;

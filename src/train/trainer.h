@@ -4,7 +4,7 @@
 #include "exchange/access.h"
 #include "train/batch.h"
 
-// What training has taught the model to stop with.
+// The tokens that ended the trained turns, at which generation should stop.
 typedef struct {
     int32_t count, ids[EOS_ID_LIMIT];
 } end_tokens;
@@ -22,7 +22,7 @@ typedef struct {
     int64_t step_tokens;      // on all ranks
 } trainer;
 
-// The caller settles the copy of the recipe before the first step.
+// Copies the recipe. Call recipe_settle on the copy before the first step.
 trainer trainer_begin(const recipe *how);
 // Gives the LoRA factors that have no source their first values. The model is placed.
 bool trainer_initialize_factors(const trainer *self, model *trained, osp_error *error);
