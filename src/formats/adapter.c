@@ -180,7 +180,8 @@ static void refuse_variants(const fields *config) {
                                              "ensure_weight_tying",
                                              "merge_weights",
                                              NULL};
-    // The others also rewrite the base model's weights when PEFT loads the adapter.
+    // Values of init_lora_weights. Any other makes PEFT rewrite the base model's weights on
+    // loading.
     static const char *const harmless_starts[] = {"true", "false",      "gaussian",
                                                   "eva",  "orthogonal", NULL};
     // These turn their variant on even when they are empty.
@@ -198,7 +199,8 @@ static void refuse_variants(const fields *config) {
     json_object *start = fields_value(config, "init_lora_weights");
     if (start && !is_among(json_object_get_string(start), harmless_starts))
         fields_reject(config, "init_lora_weights", OSP_ERROR_UNSUPPORTED, "%s", remedy);
-    if (json_object_is_type(fields_value(config, "layers_to_transform"), json_type_int)) // 0 too
+    // layer 0 counts as set
+    if (json_object_is_type(fields_value(config, "layers_to_transform"), json_type_int))
         fields_reject(config, "layers_to_transform", OSP_ERROR_UNSUPPORTED, "%s", remedy);
 
     json_object_iter entry;

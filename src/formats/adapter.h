@@ -63,7 +63,7 @@ double adapter_scale(const adapter_config *self);
 // Whether the module of a weight such as "model.layers.0.mlp.up_proj.weight" is a target.
 // `is_projection` is false for embeddings, norms and the head, which "all-linear" leaves alone.
 bool adapter_targets(adapter_config *self, const char *weight_name, bool is_projection);
-// Fails if any of those answers could not be found.
+// Fails if a regular expression was too costly to match in an earlier call of adapter_targets.
 bool adapter_check_targets(const adapter_config *self, osp_error *error);
 
 // Whether a parameter belongs to one of the modules_to_save.
@@ -73,7 +73,8 @@ bool adapter_saves(adapter_config *self, const char *parameter_name);
 adapter_naming adapter_naming_of(const char *tensor_name);
 // Adds a parameter's module, by its whole name.
 void adapter_list_module(module_set *set, adapter_naming naming, const char *parameter_name);
-// Takes over the two sets, which then leave nothing to exclude.
+// Replaces the targets and modules_to_save, and clears the exclusions. Takes ownership of both
+// sets.
 bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,
                              module_set saved, osp_error *error);
 // The name in PEFT's file of a parameter. `part` is "", or what PEFT puts inside the parameter's

@@ -24,7 +24,7 @@ static bool ends_cell(const csv_reader *self, int c) {
     return c == self->separator || c == '\n' || c == EOF;
 }
 
-// Both readers of a cell leave in *c what follows it.
+// This and the reader of unquoted cells leave in *c the character after the cell.
 static bool read_quoted(csv_reader *self, int *c, size_t limit_bytes, osp_error *error) {
     while (self->cells.size <= limit_bytes) {
         *c = getc_unlocked(self->stream);

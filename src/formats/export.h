@@ -21,10 +21,10 @@ typedef struct {
     json_object *generation_config; // in place of the source's; or NULL
     json_object *record;            // gains the files' checksums; NULL writes none
     bool keeps_job;                 // the earlier record goes on, if it lists the very same weights
-    // The file_stamps of the files that may make way. NULL allows any of the export's own kind.
+    // The file_stamps of the files that may be replaced. NULL allows any of the export's own kind.
     const buffer *replaceable;
     bool spares;    // any other file stays, if the export does not need its name
-    bool overwrite; // all make way, even a model for an adapter or the reverse
+    bool overwrite; // replaces anything, even a model by an adapter or the reverse
 } export_request;
 
 typedef struct exporter exporter;
@@ -39,7 +39,7 @@ bool export_commit(exporter *self, osp_error *error);
 // Without a commit, removes all that was written.
 void export_close(exporter *self);
 
-// A close lower bound.
+// Slightly less than the size of the export's largest file.
 int64_t export_largest_file_bytes(const export_request *request);
 // Ahead of an export: clears what a killed one left, and puts the record, if any, in place.
 bool export_prepare_folder(io_queue *queue, const export_request *request, osp_error *error);
@@ -57,7 +57,7 @@ bool export_writes(const export_request *request, const char *name);
 bool export_check_folder(const export_request *request, osp_error *error);
 // Fails if .export holds anything that no export put there.
 bool export_check_work(const char *folder, osp_error *error);
-// Replaces `names` with the files that would have to make way: those that the export writes, and
+// Sets `names` to the files that the export would replace or remove: those that it writes, and
 // those that would be loaded together with it. Fails on one that the request does not allow.
 bool export_list_displaced(const export_request *request, buffer *names, osp_error *error);
 // Fails, since these files are in the way and may be somebody else's.

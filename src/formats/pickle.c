@@ -207,7 +207,7 @@ static void remember(unpickler *self, int64_t slot) {
     buffer *memo = &self->store->memo;
     int value = pop(self);
     push(self, value);
-    expect(self, slot <= self->store->read_bytes); // slots are given out in turn
+    expect(self, slot <= self->store->read_bytes); // memo slots are numbered in order
     while (!self->failed && BUFFER_COUNT(memo, int) <= slot)
         add(self, memo, &(int){0}, sizeof(int));
     if (!self->failed)
@@ -322,7 +322,7 @@ static int construct(unpickler *self) {
     return make_tensor(self, arguments.first, function.number == TENSOR_WITH_DTYPE);
 }
 
-// Returns the value that the opcode pushes, or -1 if it is not of that sort.
+// Returns the value that the opcode pushes, or -1 for an opcode that pushes none of its own.
 static int produce(unpickler *self, int opcode) {
     switch (opcode) {
     case BINFLOAT:

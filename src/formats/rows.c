@@ -11,7 +11,7 @@
 #include <strings.h>
 
 enum {
-    COST_OF_BYTE = 6, // our copy and the parser's, each with room to grow, and the tree's
+    COST_OF_BYTE = 6, // bytes of memory: our copy, the parser's, and the tree's
     PIECE_BYTES = 16 * 1024,
     KEPT_TEXT_BYTES = 48 * 1024, // a larger buffer is freed once its row is parsed
 };
@@ -204,8 +204,8 @@ static bool is_in_word(char c) {
     return (unsigned char)c > ' ';
 }
 
-// Where tokenizers split in any case: before a lone space, else after a lone line break. Text with
-// neither is cut between two characters.
+// Ends a piece where a tokenizer would split anyway: before a lone space, else after a lone line
+// break. Text with neither is cut between two characters.
 static size_t piece_end(const char *text, size_t bytes) {
     for (const char *gap = " \n"; *gap; gap++)
         for (size_t at = bytes - 2; at > bytes / 2; at--)
@@ -327,7 +327,7 @@ static void begin_csv(row_reader *self, const char *start) {
     self->read = read_csv;
     self->csv = (csv_reader){.stream = self->file.stream, .separator = csv_separator(start)};
     if (start == self->file.head && !strncmp(start, "sep=", 4) && start[4] && start[5] == '\n') {
-        char hint[6]; // Excel's
+        char hint[6]; // for Excel's first line, "sep=;"
         self->csv.separator = start[4];
         self->line += fread(hint, sizeof hint, 1, self->file.stream) == 1;
     }

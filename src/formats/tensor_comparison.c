@@ -50,7 +50,7 @@ bool tensors_compare(io_queue *queue, open_tensor one, open_tensor other, int64_
     for (int64_t rest = form->rows * form->columns; done && *equal && rest > 0;
          rest -= PIECE_ELEMENTS) {
         int64_t count = min64(rest, PIECE_ELEMENTS);
-        bool asks = rest % (16 * MIB) < PIECE_ELEMENTS; // a callback may be slow
+        bool asks = rest % (16 * MIB) < PIECE_ELEMENTS; // seldom, as the observer may be slow
         done = (!asks || may_continue(observer, error)) && read_piece(&left, count, error) &&
                read_piece(&right, count, error);
         *equal = done && pieces_are_equal(&left, &right, count);

@@ -63,7 +63,7 @@ const char *text_settings_template(const text_settings *self, const char *name) 
     return NULL;
 }
 
-// A file that cannot be read is like no other, so whoever loads it names the cause.
+// A file that cannot be read counts as different, so that whoever loads it reports the cause.
 static bool files_are_same(const char *path, const char *other_path) {
     if (!path_exists(path) && !path_exists(other_path))
         return true;

@@ -50,7 +50,7 @@ static bool add_file(weights *index, const char *path, osp_error *error) {
     weight_file file = {.path = path};
     if (!(file.stream = model_file_open(path, &file.bytes, error)))
         return false;
-    // Else each small read would pull megabytes of weights into the page cache.
+    // Without this, read-ahead would pull megabytes of weights into the page cache.
     (void)posix_fadvise(fileno(file.stream), 0, 0, POSIX_FADV_RANDOM);
     int64_t first = weights_count(index);
     struct stat status;

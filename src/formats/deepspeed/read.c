@@ -240,7 +240,7 @@ static bool read_member(reader *self, const char *block, const char *name, json_
 }
 
 static bool read_block(reader *self, const char *block, json_object *object) {
-    // A type comes first: it is the cause of any trouble with its parameters.
+    // "type" is read first, since an unsupported type explains any trouble with its parameters.
     bool typed = has_type(block);
     json_object *type = json_object_object_get(object, "type");
     if (typed && !type && json_object_object_length(object))
@@ -311,7 +311,8 @@ const char *deepspeed_source_name(const char *source) {
     return is_inline(source) ? "the DeepSpeed configuration" : source;
 }
 
-// In DeepSpeed the first leaves the ranks' gradients unaveraged, and the second shrinks the batch.
+// Finds a key that would change the result on several ranks. In DeepSpeed, a "sum" leaves the
+// ranks' gradients unaveraged, and autotp_size shrinks the batch.
 static const char *key_for_one_rank(json_object *root) {
     const char *op = json_object_get_string(json_object_object_get(root, "gradient_allreduce_op"));
     json_object *parallel = json_object_object_get(root, "tensor_parallel");

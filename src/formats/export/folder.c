@@ -79,7 +79,7 @@ static bool check_folder(const export_request *request, osp_error *error) {
     return true;
 }
 
-// A folder that cannot be looked into is refused too, and then that is the cause to name.
+// A folder that cannot be read is refused too, with that as the cause.
 bool export_check_folder(const export_request *request, osp_error *error) {
     bool allowed = check_folder(request, error);
     return path_check(path_join(request->folder, export_config_name(false)).text, error) && allowed;

@@ -37,7 +37,8 @@ static void hold_text(export_sources *self, const char *name, const char *text) 
         buffer_free(&file.text);
 }
 
-// A template in a tokenizer_config.json that stays behind gets a file, which readers prefer.
+// A template inside a tokenizer_config.json that is not exported gets a file of its own, which
+// readers prefer.
 static bool hold_inner_templates(export_sources *self, const char *folder, osp_error *error) {
     if (export_sources_hold(self, "chat_template.jinja") ||
         export_sources_hold(self, "chat_template.json"))

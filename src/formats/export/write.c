@@ -146,7 +146,7 @@ static bool prepare_model_config(exporter *self, osp_error *error) {
               set(config, "torch_dtype", json_object_new_string(type), error);
     if (ok && request->vocabulary)
         ok = set(config, "vocab_size", json_object_new_int64(request->vocabulary), error);
-    if (ok) { // these two name files that stay behind
+    if (ok) { // these keys name files that are not exported
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
     }
@@ -308,7 +308,7 @@ static bool move_in(const exporter *self, const buffer *names, const char *from,
            move(self, names, true, from, self->request.folder, error);
 }
 
-// The folder gets the record that `from` holds, or none.
+// Replaces the folder's record with the one in `from`, or removes it if there is none there.
 static bool take_record(const exporter *self, const char *from, osp_error *error) {
     const char *folder = self->request.folder;
     return (path_exists(path_join(from, EXPORT_RECORD_FILE).text)
@@ -353,7 +353,7 @@ bool export_commit(exporter *self, osp_error *error) {
     if (cleared && take_record(self, fresh, error) && move_in(self, &self->prepared, fresh, error))
         return true;
     osp_error ignored;
-    // What cannot be put back is kept.
+    // If the earlier files cannot be put back, the work folder that holds them is kept.
     self->owns_work = (!cleared || (move_out(self, &self->prepared, fresh, &ignored) &&
                                     take_record(self, retired, &ignored))) &&
                       move_in(self, &self->displaced, retired, &ignored);
@@ -369,7 +369,7 @@ void export_close(exporter *self) {
         if (self->owns_work && path_remove(self->work.text, &ignored))
             (void)folder_sync(&io_system_calls, self->request.folder, &ignored);
         if (self->made_folder)
-            (void)rmdir(self->request.folder); // unless it now holds the export
+            (void)rmdir(self->request.folder); // fails, as it should, once it holds the export
         close(self->lock);
     }
     buffer_free(&self->prepared);

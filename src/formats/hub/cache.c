@@ -94,14 +94,14 @@ static bool has_blob(const hub_cache *cache, const hub_blob *blob) {
 }
 
 int64_t hub_cache_missing_bytes(const hub_cache *cache, const hub_blob *blob) {
-    struct stat partial; // another tool's may have holes
+    struct stat partial; // another tool's partial download may be sparse
     int64_t begun = stat(blob_path(cache, blob, ".incomplete").text, &partial)
                         ? 0
                         : min64(partial.st_size, partial.st_blocks * 512);
     return has_blob(cache, blob) ? 0 : max64(blob->bytes - begun, 0);
 }
 
-// The holder may be another rank, which shows no progress of its own.
+// The lock's holder may be another rank, which shows no progress of its own.
 static bool wait_for_lock(const hub_cache *cache, int lock, const hub_fetch *fetch,
                           const osp_observer *observer, osp_error *error) {
     for (int tenths = 0; file_try_lock(lock) == FILE_LOCK_BUSY; tenths++) {
@@ -177,7 +177,8 @@ static bool link_blob(const hub_cache *cache, const hub_fetch *fetch, bool is_ne
         return false;
     if (hub_may_link() && (!symlink(target.text, link.text) || errno == EEXIST))
         return true;
-    // Without links, the snapshot holds the file itself. Other snapshots may link to an older blob.
+    // Where symbolic links fail, the snapshot holds the file itself. A blob that was there before
+    // is copied, since other snapshots may link to it.
     path_text blob = blob_path(cache, &fetch->blob, "");
     return is_new ? path_rename(&io_system_calls, blob.text, link.text, error)
                   : file_copy(&io_system_calls, blob.text, link.text, error);

@@ -22,7 +22,7 @@ bool hub_is_commit(const char *text);
 bool hub_cache_locate(hub_cache *cache, const char *repository, osp_error *error);
 // Sets the commit, if the cache knows the revision.
 bool hub_cache_recall(hub_cache *cache, const char *revision);
-// Does what it can: a cache may be read-only.
+// Writes the revision's ref. Failure is ignored, since a cache may be read-only.
 void hub_cache_remember(const hub_cache *cache, const char *revision);
 
 path_text hub_cache_snapshot(const hub_cache *cache);

@@ -15,7 +15,7 @@
 enum { BODY_LIMIT_BYTES = 4 << 20, EVICT_BYTES = 8 << 20 };
 // The hub's storage refuses to send more than 50 GB in one answer.
 enum { RANGE_BYTES = 1 << 30 };
-// A hub that has never answered is seldom about to. Its rate limits last five minutes.
+// A hub that has never answered gets fewer retries. The hub's rate limits last five minutes.
 enum { RETRIES = 7, RETRIES_UNANSWERED = 2, LONGEST_PAUSE_SECONDS = 600 };
 
 // What the headers of one request said. A large file is a redirect that describes what it links to.
@@ -86,7 +86,8 @@ static bool add_to_body(hub_client *client, const char *data, size_t bytes) {
     return buffer_check(client->body, client->error);
 }
 
-// By offset, so that two processes whose locks do not work write the same bytes to one place.
+// Writes at explicit offsets, so that two processes whose locks do not work still write the same
+// bytes to the same place.
 static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
     if (!client->reply.has_data && client->reply.status == 200) // the whole file, and not the range
         client->written_bytes = 0;
@@ -127,7 +128,8 @@ static int on_tick(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl
     return client->failed;
 }
 
-// NULL leaves it to libcurl. The one in a wheel looks where the system that built it keeps them.
+// The file of CA certificates, or NULL for libcurl's default. A wheel's libcurl would look where
+// the system that built it keeps them.
 static const char *trusted_certificates(void) {
     static const char *const variables[] = {"CURL_CA_BUNDLE", "SSL_CERT_FILE",
                                             "REQUESTS_CA_BUNDLE"};
@@ -247,7 +249,7 @@ static void explain_status(const hub_client *client, osp_error *error) {
         error_set(error, OSP_ERROR_INPUT, "%s refused (%s)", hub, said.text);
 }
 
-// What is missing of a file, or the next range of that.
+// Asks for the part of the file that is still missing, at most RANGE_BYTES at a time.
 static void choose_range(const hub_client *client) {
     int64_t start = client->written_bytes;
     char range[48];
@@ -284,7 +286,8 @@ static CURLcode perform(hub_client *client, const char *path, osp_error *error) 
     return result;
 }
 
-// As long as the hub asks, by a spent limit (`"api";r=0;t=55`) or by Retry-After.
+// How long to wait before a retry. The hub may say, in Retry-After or in a spent rate limit such as
+// `"api";r=0;t=55`.
 static double pause_seconds(const hub_client *client, int failures) {
     const reply *seen = &client->reply;
     const char *reset = strstr(seen->rate_limit, "t=");

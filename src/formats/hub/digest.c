@@ -86,7 +86,8 @@ bool hub_digest_check(const hub_blob *blob, int descriptor, const osp_observer *
     bool ok = true;
     *matches = false;
     for (const recipe *how = recipes; ok && !*matches && how < recipes + COUNT_OF(recipes); how++)
-        if (could_give(how, blob) && (!how->is_blob_id || blob->bytes <= GIB)) // git holds no more
+        // larger files are never in git itself
+        if (could_give(how, blob) && (!how->is_blob_id || blob->bytes <= GIB))
             ok = follow(how, blob, descriptor, observer, matches, error);
     (void)io_evict(descriptor, 0, 0);
     return ok;

@@ -36,7 +36,7 @@ bool hub_may_link(void) {
     return !is_true("HF_HUB_DISABLE_SYMLINKS");
 }
 
-// A Dockerfile or a unit file leaves "~", $NAME and ${NAME} as they are.
+// Expands "~", $NAME and ${NAME}, which a Dockerfile or a systemd unit leaves as they are.
 static path_text expand(const char *text) {
     path_text path = {0};
     if (*text == '~' && (!text[1] || text[1] == '/') && *value_of("HOME")) {

@@ -23,7 +23,7 @@ typedef struct {
     hub_cache cache;
     hub_client *client; // NULL while only the cache is searched
     buffer listing;     // the repository's files, each ended by a NUL
-    bool in_doubt;      // the cache lacks some file, and does not know that the commit does too
+    bool in_doubt;      // a file is not cached, and the cache cannot say whether it exists
 } resolution;
 
 // ---- Asking the hub ----
@@ -171,7 +171,7 @@ static bool has_all(const resolution *self, const buffer *names, osp_error *erro
     return true;
 }
 
-// Sees to it that the snapshot has the files, and empties the list.
+// Fetches those of the files that the snapshot lacks, and empties the list.
 static bool fetch_all(resolution *self, buffer *names, osp_error *error) {
     bool ok = buffer_check(names, error) &&
               (self->client ? download_all(self, names, error) : has_all(self, names, error));
@@ -220,7 +220,7 @@ static bool fetch_adapter_weights(resolution *self, buffer *names, osp_error *er
     return self->need != HUB_ADAPTER || refuse_lacking(self, ANY_WEIGHTS, error);
 }
 
-// A config comes after its companions, so that a snapshot that has it has them too.
+// A config is fetched after the tokenizer's files, so that a snapshot with a config has those too.
 static bool fetch_files(resolution *self, osp_error *error) {
     const bool has_model = offers(self, "config.json"),
                has_adapter = offers(self, ADAPTER_CONFIG_FILE);
@@ -251,7 +251,8 @@ static bool has_whole_model(const resolution *self, const char *revision) {
     return is_cached(&search);
 }
 
-// Offline, a revision is what its ref says, so that never leaves a whole model for a part of one.
+// Offline, a revision means the commit in its ref file. So the ref is never moved from a commit
+// whose whole model is cached to one that is cached only in part.
 static void move_ref(const resolution *self) {
     if (has_whole_model(self, self->cache.commit) || !has_whole_model(self, self->revision.text) ||
         hub_cache_knows_absence(&self->cache, "config.json"))
