@@ -8,7 +8,7 @@ typedef struct {
     int64_t held_bytes, peak_bytes, limit_bytes;
 } allowance;
 
-// For memory that is given back before anything more is taken.
+// Checks that the bytes fit, for memory that is freed before anything more is taken.
 static inline bool allow_briefly(allowance *self, int64_t bytes, osp_error *error) {
     self->peak_bytes = max64(self->peak_bytes, self->held_bytes + bytes);
     return self->peak_bytes <= self->limit_bytes ||

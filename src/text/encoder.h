@@ -12,7 +12,7 @@ typedef struct encoder_worker encoder_worker;
 
 enum {
     NO_TARGET = -100,
-    ENCODER_WORKER_BYTES = TOKENIZER_WORKER_BYTES, // beside the memory_bytes of the row in hand
+    ENCODER_WORKER_BYTES = TOKENIZER_WORKER_BYTES, // beside the current row's memory_bytes
 };
 
 // The tokenizer is borrowed; without one, only input_ids rows can be encoded. The chat template is

@@ -14,7 +14,7 @@ typedef enum {
 
 typedef struct {
     speaker speaker;
-    bool untrained;     // by its weight, or as part of the prompt
+    bool untrained;     // its weight is 0, or it is part of the prompt
     const char *column; // the field of the row that it was made from; NULL if it was listed,
     int64_t number;     // and then it has this number, from 0
 } message_facts;

@@ -16,7 +16,7 @@ typedef struct {
     bool prompted;
     int64_t held_bytes; // before any rendering
     bool spliced;
-    omissions lost; // by the form in hand
+    omissions lost; // what the current form leaves out
 } fitting;
 
 // ---- One form
@@ -44,8 +44,8 @@ static bool splice_if_better(fitting *self, rendered_chat *prompt, osp_error *er
     if (!splice_reply(prompt, self->chat, self->lost.reply_thought_bytes, &done, error) ||
         (done && !find_omissions(prompt, self->talk, &lost, error)))
         return false;
-    // With equal losses, what makes it longer is the template's own, such as a default system
-    // prompt.
+    // If both leave out as much, take the longer: its extra text is the template's own, such as a
+    // default system prompt.
     int64_t order = done ? compare_losses(&lost, &self->lost) : 1;
     if (order < 0 || (!order && prompt->whole.text.size > self->chat->whole.text.size)) {
         rendered_chat whole = *self->chat;
@@ -91,8 +91,8 @@ static bool try_form(fitting *self, unsigned form, osp_error *error) {
 
 // ---- The search
 
-// Less is better. Of forms that the template rejects, the one with which it got furthest has the
-// error that no change of form would mend.
+// Ranks a form; less is better. If the template rejects every form, the error to report is that of
+// the one with which it got furthest.
 typedef struct {
     bool rejected;
     int64_t faults, blemishes;

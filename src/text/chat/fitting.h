@@ -3,7 +3,8 @@
 
 #include "text/chat/turns.h"
 
-// Each takes a `chat` whose first three fields are set, and gives its text and outside ranges.
+// Each takes a `chat` whose first three fields are set, and fills in its text and the ranges that
+// users and tools wrote.
 
 // Also finds the turns.
 bool fit_example(rendered_chat *chat, const conversation *talk, osp_error *error);

@@ -18,8 +18,8 @@ static size_t trim_blanks(const rendered_chat *chat, size_t begin, size_t end) {
     return end;
 }
 
-// Never empty, since several tokens may share a character. White space that a special token
-// swallows is not its own.
+// The bytes of the chat that a token covers. Never empty, since several tokens may share a
+// character. White space that a special token strips is left out.
 static byte_range token_bytes(const rendered_chat *chat, const chat_tokens *tokens, int64_t i) {
     size_t begin = (size_t)tokens->offsets[i];
     size_t end = i + 1 < tokens->count ? (size_t)tokens->offsets[i + 1] : tokens->text_bytes;

@@ -18,7 +18,7 @@ static size_t mark_end(const jinja_output *sample, size_t begin) {
     return end;
 }
 
-// A bare word, such as a role's name, is none. Nor is <think>, which says nothing of who speaks.
+// A bare word, such as a role's name, is no mark. Nor is <think>, which says nothing of who speaks.
 static bool is_mark(const char *text, size_t bytes) {
     bool letters = false, signs = false;
     for (size_t i = 0; i < bytes; i++) {

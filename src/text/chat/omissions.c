@@ -40,7 +40,8 @@ static const jinja_copy *first_copy(const audit *self, const void *source, size_
     return within ? &self->copies[low] : NULL;
 }
 
-// White space and the template's own markers, such as <think> or /no_think, are its to remove.
+// Whether a dropped stretch matters. The template may drop white space and its own markers, such as
+// <think> or /no_think.
 static bool says_something(const audit *self, const char *gap, size_t bytes) {
     for (size_t at = 0, length; at < bytes; at += length)
         if (!(length = jinja_space_bytes(gap + at, bytes - at)) &&
@@ -59,7 +60,8 @@ static bool ends_in_tag(const audit *self, const char *gap, size_t bytes) {
     return false;
 }
 
-// With `thought_bytes`, missing reasoning does not count, but moves it to where that ends.
+// Whether any of the text is missing from the output. If `thought_bytes` is given, missing
+// reasoning does not count, and *thought_bytes becomes the offset at which it ends.
 static bool is_missing(const audit *self, const char *text, size_t bytes, size_t *thought_bytes) {
     const jinja_copy *copy = first_copy(self, text, bytes);
     for (size_t reach = 0; reach < bytes; copy++) {

@@ -8,10 +8,10 @@
 typedef struct {
     const char *thought;  // the start of the reply's text,
     size_t thought_bytes; // up to where the template's copy of it begins
-    size_t rest;          // in the whole rendering, where what follows that begins
+    size_t rest;          // where that copy begins in the whole rendering
 } seam;
 
-// Before the answer, the template may have written an empty reasoning of its own. That goes.
+// The template may have written an empty reasoning block before the answer; it is dropped.
 static seam seam_after_thought(const rendered_chat *chat, int64_t reply, size_t thought_bytes,
                                size_t turn_begin) {
     json_object *content = row_field(message_at(&chat->talk, reply), "content");

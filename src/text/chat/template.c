@@ -14,7 +14,7 @@ typedef struct {
     path_text path;
     buffer source;
     json_stream json;
-    chat_variant *named; // by the entry in hand of a list of templates; or NULL
+    chat_variant *named; // what the current entry of a list of templates names; or NULL
 } loading;
 
 // A file that does not exist gives no stream, and no error.

@@ -110,7 +110,7 @@ static size_t repeated_bytes(const jinja_output *whole, size_t at, const char *t
 
 // ---- Turns
 
-// What precedes a turn depends on who spoke before, so one look for each speaker is mostly enough.
+// The template's text before a turn. It depends on who spoke before, so it is cached by speaker.
 typedef struct {
     bool sought, known;
     buffer tail;

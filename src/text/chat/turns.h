@@ -29,11 +29,11 @@ bool chat_render(rendered_chat *self, bool add_generation_prompt, osp_error *err
 // Whether a failure is the lack of memory or steps, and not the template rejecting its input.
 bool chat_must_stop(const rendered_chat *self, const osp_error *fault);
 bool chat_find_outside(rendered_chat *self, osp_error *error);
-// Those that are trained on.
+// Finds the turns that are trained on.
 bool chat_find_turns(rendered_chat *self, osp_error *error);
-// That of one message, trained on or not.
+// Finds one message's turn, trained on or not.
 bool chat_find_turn(rendered_chat *self, int64_t message, osp_error *error);
-// It can then take another conversation.
+// Leaves it ready for another conversation.
 void rendered_chat_free(rendered_chat *self);
 
 // Where the template's own text before `end` begins.

@@ -184,7 +184,7 @@ static value *chosen_keys(run *self, const filter_call *call, value list, size_t
                    is_true(option(self, call, position, "case_sensitive", NONE)));
 }
 
-// A merge sort of indices; qsort could not be left by a jump when two keys have no order.
+// A merge sort of indices. Comparing may fail with a longjmp, which must not cross qsort.
 value sort_by(run *self, value list, const value *keys, bool reverse) {
     size_t count = list.count;
     uint32_t *from = run_take(self, count, sizeof *from), *to = run_take(self, count, sizeof *to);

@@ -42,7 +42,7 @@ typedef struct {
     bool add_generation_prompt;
     time_t now;
     int64_t limit_bytes; // passing it is an OSP_ERROR_BUDGET
-    int64_t spent_steps; // of the base steps, by earlier renderings of the same row
+    int64_t spent_steps; // how many of JINJA_BASE_STEPS earlier renderings of the row used
 } jinja_input;
 
 // What one iteration of a `for` loop over messages wrote, or what a generation tag encloses.
@@ -52,8 +52,9 @@ typedef struct {
     bool generation;
 } jinja_span;
 
-// A stretch of text that came from a string or a key of the input. A number counts as one byte at
-// its json_object, and a null content that was printed as one at that of its message.
+// A stretch of output that was copied from a string or a key of the input. A number has no text
+// there, so its source is one byte at the address of its json_object; that of a printed null
+// content is one byte at its message's.
 typedef struct {
     const char *source; // within that string
     uint32_t source_bytes;
@@ -78,7 +79,7 @@ typedef struct {
     buffer spans;   // jinja_span; none is empty
     jinja_roles known_roles;
     int64_t peak_bytes, held_bytes;
-    int64_t spent_steps; // the input's, and what this took beyond what its messages earned
+    int64_t spent_steps; // the input's, plus what this rendering took of JINJA_BASE_STEPS
 } jinja_output;
 
 bool jinja_render(const jinja_template *self, const jinja_input *input, jinja_output *output,

@@ -26,7 +26,7 @@ typedef struct {
     buffer variables, spans;
     scope *innermost;
     int64_t scopes_opened;
-    int64_t spans_left;     // finding the turns searches the text for each
+    int64_t spans_left;     // limited, since finding turns searches the text for each span
     int captures;           // while there is one, what is written is not yet the output
     int64_t message_number; // of the message that the outermost loop over messages is at, or 0
 } renderer;

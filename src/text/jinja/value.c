@@ -46,7 +46,7 @@ value *take_values(run *self, size_t count) {
 }
 
 static value string_from(run *self, const char *text, size_t bytes, text_origin origin) {
-    self->steps_left += 16 * (int64_t)bytes; // more input earns more work
+    self->steps_left += 16 * (int64_t)bytes; // the limit on steps grows with the input
     value string = string_value(text, bytes);
     string.origin = origin;
     return string;

@@ -2,7 +2,7 @@
 // it was copied from.
 #include "text/jinja/value.h"
 
-// Of a string that was put together while rendering. Its substrings share it.
+// Where the parts of a string that was built while rendering came from. Its substrings share it.
 typedef struct trail {
     const char *text; // where the copies' offsets count from
     size_t count;

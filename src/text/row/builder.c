@@ -99,8 +99,8 @@ static bool find_start(text_worker *self, osp_error *error) {
     return ok;
 }
 
-// Text that goes on from other text must not get the space that some tokenizers begin a text with.
-// A line break takes that space upon itself, and is then dropped.
+// Some tokenizers put a space before every text, which is wrong for one that continues another. So
+// a line break is put first to attract that space, and its tokens are then dropped.
 bool append_further_text(row_builder *self, tokenizer_input text, osp_error *error) {
     if (self->tokenizing->start == START_UNKNOWN && !find_start(self->tokenizing, error))
         return false;

@@ -14,7 +14,8 @@ static bool holds_objects(json_object *list) {
     return list_length(list);
 }
 
-// The others are arguments of apply_chat_template, and no variables of the template.
+// Whether a key of chat_template_kwargs is for the template, and not for apply_chat_template
+// itself.
 static bool is_variable(const char *key) {
     static const char *const arguments[] = {"messages",
                                             "conversation",
@@ -142,7 +143,7 @@ bool row_chat_add_list(conversation *talk, json_object *row, const char *name, o
            add_messages(talk, list, name, 0, list_length(list), error);
 }
 
-// A list that has a system message already makes the column a repetition, or a contradiction.
+// If the list has a system message already, the "system" column either repeats or contradicts it.
 static bool open_with_system(conversation *talk, json_object *row, json_object *list,
                              const char *name, osp_error *error) {
     json_object *system = row_filled_field(row, "system");

@@ -1,5 +1,5 @@
-// Looking into a row. Letter case in a key does not matter, and a null is the same as no field.
-// Nothing here changes the row, since generation hands its fields back.
+// Reading a row's fields. Letter case in a key does not matter, and a null is the same as no field.
+// Nothing here changes the row, since generation repeats its fields in the output.
 #pragma once
 
 #include "base/json.h"

@@ -41,7 +41,7 @@ static bool is_masked(json_object *mask, size_t index) {
     return mask && value_as_switch(list_item(mask, index)) == TRUTH_FALSE;
 }
 
-// Padding is left out.
+// Appends the list's numbers, without those that attention_mask marks as padding.
 static bool append_numbers(const given *self, json_object *list, const char *name, bool are_labels,
                            buffer *numbers, osp_error *error) {
     for (size_t i = 0; i < self->count; i++) {

@@ -18,7 +18,7 @@ static const char *preference_field(json_object *row) {
                                           "non_preferred_output"};
     for (int i = 0; i < COUNT_OF(answers); i++) {
         json_object *answer = row_listed_field(row, answers[i]);
-        if (answer && value_as_boolean(answer) == TRUTH_NEITHER) // else it only flags the row
+        if (answer && value_as_boolean(answer) == TRUTH_NEITHER) // a boolean is only a label
             return answers[i];
     }
     if (row_filled_field(row, "kto_tag"))

@@ -98,7 +98,8 @@ static bool overlaps_plain(const added_search *self, byte_range found) {
     return false;
 }
 
-// Neither side goes over white space that the token before has been through.
+// Widens a match by the white space that the token strips, without scanning again what the previous
+// token took.
 static byte_range with_stripped_space(const added_search *self, byte_range found, int flags) {
     const char *text = self->text->text;
     while (flags & TOKEN_STRIP_LEFT && found.begin > self->taken.end &&

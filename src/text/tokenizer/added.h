@@ -22,7 +22,7 @@ typedef struct {
     const added_set *set;
     const piece *text;
     const tokenizer_input *input; // for its plain ranges
-    matcher *matching;            // pays for the search
+    matcher *matching;            // counts the search's steps against their limit
     size_t position;              // where the search goes on
     int32_t id;                   // the latest token found
     byte_range taken;             // its text, with the white space that it strips

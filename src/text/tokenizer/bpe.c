@@ -59,7 +59,7 @@ static bool find_byte_tokens(bpe_model *self, vocabulary *tokens) {
 
 static void note_marker_join(bpe_model *self, const merge_rule *rule) {
     const token_entry *left = vocabulary_entry(self->tokens, rule->left);
-    // These two do not end in the byte that they stand for.
+    // A byte token and the unknown token are not spelled as the text that they stand for.
     if (left->flags & TOKEN_BYTE || rule->left == self->unknown)
         self->cuts_at_markers = false;
     if (!strncmp(vocabulary_text(self->tokens, rule->right), SPACE_MARKER, SPACE_MARKER_BYTES))

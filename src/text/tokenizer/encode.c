@@ -33,7 +33,7 @@ struct tokenizer_worker {
     arena cache; // cached_word
     pipeline_work work;
     bpe_work merging;
-    // Of the text in hand.
+    // For the text being encoded.
     const tokenizer_input *input;
     buffer *ids, *offsets;
 };

@@ -45,7 +45,7 @@ typedef struct {
     json_stream stream;                             // the open file
     path_text path;                                 // of the latest file
     buffer left, right;
-    // Bounds on the heap: for what stays until loading ends, and for the largest passing value.
+    // Bounds on the heap: for what stays until loading ends, and for the largest temporary value.
     int64_t kept_bytes, passing_bytes;
     int64_t passing_table_bytes; // of tables that are gone when loading ends
 } loader;

@@ -84,7 +84,7 @@ static bool read_merges(loader *self, osp_error *error) {
     self->has_merges = true;
     if (has_vocabulary(self))
         return loader_walk(self, '[', read_merge, error);
-    // A tool that sorts keys puts them first; come back later.
+    // A tool that sorts keys puts the merges before the vocabulary, so come back to them later.
     self->early_merges_offset = ftello(self->stream.file);
     self->early_merges_line = self->stream.line;
     return loader_skip_value(self, error);

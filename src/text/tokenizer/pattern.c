@@ -107,7 +107,7 @@ void pattern_free(pattern *self) {
     pcre2_code_free(self->regex);
 }
 
-// From the compiled size, since the machine code's varies with the CPU. It is far the larger.
+// Estimated from the compiled size: the JIT's code is far larger, but its size varies with the CPU.
 int64_t pattern_resident_bytes(const pattern *self) {
     size_t bytes = 0;
     if (self->regex)
@@ -143,8 +143,9 @@ static int try_regex(const pattern *self, const matcher *state, const char *text
                        state->data, state->context);
 }
 
-// PCRE2 counts steps afresh at each place, and does not tell how many it took. So a search gets
-// few; and if they do not do, each place is tried alone with more and more, which are paid for.
+// PCRE2's step limit starts afresh at each position, and it does not report how many steps it took.
+// So a search first gets a small limit. If that is too little, each position is tried alone with a
+// growing limit, which is charged to the matcher.
 static int run_regex(const pattern *self, matcher *state, const char *text, size_t bytes,
                      size_t from) {
     int outcome =

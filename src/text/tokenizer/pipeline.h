@@ -1,5 +1,5 @@
-// Normalizers, pre-tokenizers and the search for added tokens, reduced to one list of components. A
-// component takes a piece of text and hands pieces on to the next; what leaves the last is a word.
+// Normalizers, pre-tokenizers and the search for added tokens, reduced to one list of components.
+// Each takes a piece of text and passes pieces on to the next; what leaves the last is a word.
 #pragma once
 
 #include "text/tokenizer/pattern.h"

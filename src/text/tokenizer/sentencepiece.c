@@ -65,7 +65,7 @@ static uint64_t read_number(proto_reader *self) {
     return 0;
 }
 
-// Passes what is left of `current`, which begins zeroed, and reads the head of the next field of a
+// Skips what is left of `current`, which begins zeroed, and reads the head of the next field of a
 // message. False at the message's end, and once the file is broken.
 static bool next_field(proto_reader *self, int64_t message_end, field *current) {
     while (self->position < current->end && !self->broken)

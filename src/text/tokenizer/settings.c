@@ -239,8 +239,8 @@ static bool enter_declared(loader *self, int64_t *entered, osp_error *error) {
         if (!vocabulary_intern(tokens, declared[i].text, declared[i].bytes, &id, error))
             return false;
         token_entry *entry = vocabulary_entry(tokens, id);
-        // A name makes an added token special, and leaves how it is found, unless only
-        // added_tokens.json has spoken of it, which has no flags to give.
+        // Being named, as bos_token is, makes an added token special, but keeps the flags that a
+        // file gave it. added_tokens.json gives none.
         if (declared[i].source == FROM_NAME && entry->flags & TOKEN_FLAGS_STATED)
             entry->flags |= TOKEN_SPECIAL;
         else
