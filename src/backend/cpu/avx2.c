@@ -32,7 +32,7 @@ INLINE vec vec_fma(vec a, vec b, vec c) {
     return _mm256_fmadd_ps(a, b, c);
 }
 
-// Given the intrinsic, gcc shuffles and spills a tile's sums.
+// In assembly, since with the intrinsic gcc shuffles the sums and spills them to the stack.
 INLINE vec vec_accumulate(vec sum, vec a, vec b) {
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
     return sum;

@@ -30,9 +30,9 @@ enum { PACKED_FLOATS = 132 * 1024, SPARE_FLOATS = 12 * 1024, WORK_FLOATS = 128 *
 // One thread's memory.
 typedef struct {
     alignas(CACHE_LINE_BYTES) float packed[PACKED_FLOATS]; // a product's operands, reordered
-    float spare[SPARE_FLOATS];                             // and on their way there
+    float spare[SPARE_FLOATS];                             // operands being converted for packing
     float work[WORK_FLOATS];                               // the op's own
-    uint64_t last_product;                                 // that this thread had a part of
+    uint64_t last_product;                                 // the latest that this thread worked on
 } cpu_scratch;
 
 typedef struct {
@@ -51,6 +51,6 @@ static inline cpu_backend *cpu_of(backend *self) {
 typedef void cpu_range_task(const void *job, int64_t first, int64_t end);
 
 // Shares [0, count) among the threads, in multiples of `unit`. Each index stands for `elements`
-// numbers' worth of work; a job too small to repay the handover stays on this thread.
+// numbers' worth of work; a job too small to be worth waking the pool stays on this thread.
 void cpu_split(backend *self, int64_t count, int64_t unit, int64_t elements, cpu_range_task *task,
                const void *job);

@@ -259,8 +259,8 @@ static __global__ void __launch_bounds__(THREADS)
 
 // ---- Backward
 //
-// Lines bring their queries in front and d_out at the back; keys bring themselves and their values.
-// Then either side's gradient is the scores' gradient times the other side's front. That of the
+// A step's front half holds queries and its back half d_out; or keys, and their values. Either
+// side's gradient is then the scores' gradient times the other side's front half. That of the
 // values is the weights times d_out.
 
 template <dtype TYPE, int WIDTH, bool OWNS_KEYS> struct differentiator {

@@ -12,7 +12,7 @@ enum { OLDEST_CAPABILITY = 75, OPS_BYTES = SCRATCH_BYTES + BLAS_WORKSPACE_BYTES 
 #define CONTEXT_BYTES (320 * MIB)
 #define CONTEXT_BYTES_PER_MULTIPROCESSOR (3 * MIB)
 #define DRIVER_HOST_BYTES (768 * MIB)
-// Of the context, what comes after it is made: kernels are loaded when first used.
+// The part of that which is taken later, since kernels are loaded when first used.
 #define LATE_CONTEXT_BYTES (192 * MIB)
 // The driver rounds an allocation up to 2 MiB, and a draft model makes a second.
 #define ROUNDING_BYTES (4 * MIB)

@@ -20,7 +20,7 @@ enum {
 
 typedef struct {
     cudaStream_t stream;
-    cudaEvent_t events[MARKS]; // by serial number, modulo
+    cudaEvent_t events[MARKS]; // by serial number modulo MARKS
     int64_t marked, passed;    // serial numbers, from 1
 } cuda_queue;
 

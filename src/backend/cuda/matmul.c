@@ -114,7 +114,7 @@ static bool quantize(backend *base, matrix host_to, matrix host_from, bool trans
     return host->ops.quantize(host, host_to, host_from, transposed);
 }
 
-// The default mode keeps f32 out of TF32. The flag keeps split sums in f32 when c is narrower.
+// The default mode keeps f32 out of TF32. The flag keeps split sums in f32 when c has 16 bits.
 bool cuda_blas_open(cuda_backend *self) {
     self->card.base.ops.matmul = matmul;
     self->card.base.ops.matmul_weight = matmul_weight;
@@ -125,7 +125,7 @@ bool cuda_blas_open(cuda_backend *self) {
                 CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
 }
 
-// Setting the stream would undo this.
+// Call this after cublasSetStream, which resets the workspace.
 bool cuda_blas_use_workspace(cuda_backend *self, void *workspace) {
     return BLAS(self, cublasSetWorkspace, self->blas, workspace, BLAS_WORKSPACE_BYTES);
 }

@@ -8,7 +8,7 @@ static void zero(backend *self, matrix to) {
 
 static __device__ void copy_octet(const matrix &to, int64_t to_row, const matrix &from,
                                   int64_t from_row, int64_t column) {
-    if (to.type == from.type && to.type != DTYPE_F32) // which may hold anything but numbers
+    if (to.type == from.type && to.type != DTYPE_F32) // copy the bits: they may not be floats
         row_tail(to, to_row, column).write(0, row_tail(from, from_row, column).read(0));
     else
         store_octet(to, to_row, column, load_octet(from, from_row, column));

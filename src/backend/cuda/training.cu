@@ -46,7 +46,7 @@ static __device__ float load(const master &from, int64_t row, int64_t column) {
         return at<float>(from.low_half, row, column);
     uint32_t high = at<uint16_t>(from.weight, row, column);
     uint32_t low_half = at<uint16_t>(from.low_half, row, column);
-    return float_from_bits((high - (low_half >> 15)) << 16 | low_half); // takes back the carry
+    return float_from_bits((high - (low_half >> 15)) << 16 | low_half); // undoes the rounding
 }
 
 static __device__ void store(const master &to, int64_t row, int64_t column, float value) {

@@ -7,7 +7,7 @@
 
 enum {
     CHUNK_LINES = 240,
-    CHUNK_FLOATS = 32 * 1024, // in each array of one head a line
+    CHUNK_FLOATS = 32 * 1024, // the size of each array that holds one head for each line
     SCORE_FLOATS = CHUNK_LINES * ATTENTION_BLOCK,
     BLOCK_VECTORS = ATTENTION_BLOCK / LANES,
 };
@@ -76,7 +76,8 @@ static void scatter_heads(const attention_chunk *chunk, matrix to, matrix from) 
         convert_row(head_of(chunk, to, line), row_of(from, line));
 }
 
-// As pairs if that rounds nothing; otherwise f32, which a product reads fastest.
+// The type to gather heads in: bf16 if both operands are bf16 and the CPU multiplies pairs of it;
+// otherwise f32, which a product reads fastest.
 static dtype gathered_type(matrix heads, matrix partner) {
     return is_paired(heads.type) && partner.type == heads.type ? heads.type : DTYPE_F32;
 }

@@ -71,7 +71,7 @@ INLINE bool needs_rounding(dtype type, dtype a_type) {
     return a_type != DTYPE_F32 && a_type != type;
 }
 
-// What a 32-bit word of a b that runs along the sum is.
+// What one 32-bit word of b holds, when b's rows run along the summed index.
 typedef enum { WORD_F32, WORD_TWO_BF16, WORD_TWO_F16, WORD_PAIR } word_kind;
 
 INLINE word_kind cell_kind(dtype a_type) {

@@ -144,7 +144,7 @@ static void choose_grid(matmul_job *job, int threads) {
     }
 }
 
-// Each piece of a packed product packs one operand again, so it gets fewer.
+// A packed product is cut into fewer pieces, since each piece packs one operand again.
 static void choose_pieces(matmul_job *job, int threads) {
     const int64_t part_elements = job->whole.b.rows * job->whole.b.columns / job->column_parts;
     const int most = is_streamed(job->whole.sums.rows, job->whole.flags) ? 5 : 3;

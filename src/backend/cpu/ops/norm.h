@@ -62,7 +62,7 @@ static void moments_task(const void *context, int64_t first, int64_t end) {
         job->moments[run] = measure_run(job->form, run_of(job, job->x, run));
 }
 
-// Over columns.
+// Threads split the columns, so that each sum over rows has one order.
 static void norm_parameters_task(const void *context, int64_t first, int64_t end) {
     const norm_job job = *(const norm_job *)context;
     for (int64_t run = 0; run < job.x.rows * job.runs_per_row; run++) {

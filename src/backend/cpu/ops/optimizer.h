@@ -22,7 +22,7 @@ INLINE vec load_master(master_row row, int64_t at) {
     if (!row.low_half.count)
         return weight;
     vec_bits low_half = (vec_bits)load(row.low_half, at) >> 16;
-    return (vec)((vec_bits)weight + low_half - (low_half >> 15 << 16)); // takes back the carry
+    return (vec)((vec_bits)weight + low_half - (low_half >> 15 << 16)); // undoes the rounding
 }
 
 INLINE void store_halves(row_view row, int64_t at, vec_bits halves) {
@@ -117,8 +117,9 @@ INLINE void adam_vector(const adam_step *step, adam_row row, int64_t at) {
 // A cache line's worth of f32.
 enum { ADAM_RUN = CACHE_LINE_BYTES / 4 };
 
-// The run from `at`, with constants for its length and type, which the compiler then never tests.
-// Adam waits for memory, and the CPU's own prefetching starts afresh at each row and each page.
+// ADAM_RUN elements from `at`; with a constant length and type, the compiler drops their tests. It
+// prefetches the next row, since Adam waits for memory and the CPU's own prefetching starts afresh
+// at each row and each page.
 INLINE row_view adam_run(row_view whole, dtype type, int64_t at, matrix of) {
     char *data = whole.data + at * dtype_bytes(type);
     __builtin_prefetch(data + of.stride_bytes);

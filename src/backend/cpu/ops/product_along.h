@@ -16,7 +16,8 @@ _Static_assert(2 * SLICE_DEPTH * TILE_COLUMNS <= SPARE_FLOATS, "two slices fit")
 static void along_slice(tile_row *sums, int64_t rows, tile_band *band) {
     const float *a = band->a;
     for (int64_t row = 0; row < rows; row += band->rows) {
-        // Two tiles of two thirds beat a whole one and a third, which waits on its own sums.
+        // Two tiles of two thirds the height beat a whole one and a third: a low tile has too few
+        // sums to hide their latency.
         band->rows = rows - row > TILE_ROWS && rows - row <= 4 * TILE_THIRD
                          ? 2 * TILE_THIRD
                          : min64(TILE_ROWS, rows - row);

@@ -82,7 +82,7 @@ INLINE void stretch_kernel(stretch *job, int64_t words, int height, word_kind ki
             const int v = turn % vectors, quarter = turn / vectors, first = quarter * cells;
             UNROLLED_FOR (int i = 0; i < LANES / 4; i++)
                 __builtin_prefetch(b[v] + ahead + (quarter * LANES / 4 + i) * stride);
-            // The sums leave no slack, so the next words are transposed while these are added.
+            // The additions wait on each other, so the next words are transposed in the meantime.
             const vec these[4] = {next[0], next[1], next[2], next[3]};
             const char *following = lines[(turn + 1) % vectors + (turn + 1) / (4 * vectors) * 2];
             UNROLLED_FOR (int k = 0; k < cells; k++) {
@@ -276,7 +276,7 @@ static void pack_direct(float *to, matrix a) {
 
 // pack_direct has put a in scratch->packed.
 static void multiply_direct(product job, cpu_scratch *scratch) {
-    bundle self; // not cleared: that would show in products as small as attention's
+    bundle self; // not zeroed, which would slow products as small as attention's
     self.height = direct_height(job.a.rows);
     self.scratch = scratch;
     const int64_t lanes = direct_vectors(self.height) * LANES;

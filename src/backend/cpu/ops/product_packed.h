@@ -97,7 +97,7 @@ static bool is_as_good_as_packed(const product *strip) {
            strip->a.stride_bytes <= 4 * ALONG_STRIDE;
 }
 
-// If there is a `result`, each finished band is rounded into it while it is still at hand.
+// If there is a `result`, each finished band is rounded into it while it is still in the cache.
 // `next` is what will be packed after this strip.
 static void multiply_strip(product strip, matrix result, matrix next, cpu_scratch *scratch) {
     const dtype type = strip.a.type;

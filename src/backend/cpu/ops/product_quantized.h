@@ -108,7 +108,7 @@ typedef struct {
     const char *panel;
     input_block *inputs;
     int64_t blocks;
-    const char *ahead; // to prefetch, in steps of this size:
+    const char *ahead; // what to prefetch, step_bytes at a time
     int64_t step_bytes;
 } dot_operands;
 

@@ -22,7 +22,7 @@ INLINE int code_bits(dtype type) {
     return type == DTYPE_INT4 ? 4 : 8;
 }
 
-// A line's word parts into two runs of this many consecutive codes, each with room to spare.
+// A 32-bit word of a block unpacks into two runs of this many consecutive codes.
 INLINE int run_codes(dtype type) {
     return 16 / code_bits(type);
 }

@@ -73,7 +73,7 @@ static void op_add(backend *self, matrix to, matrix a, matrix b) {
     cpu_split(self, to.rows, 1, to.columns, add_task, &(rows_job){to, a, .other = b});
 }
 
-// Over columns, since several rows may go to one.
+// Threads split the columns, since several source rows may be added to one row.
 static void scatter_task(const void *context, int64_t first, int64_t end) {
     const rows_job *job = context;
     for (int64_t row = 0; row < job->from.rows; row++) {

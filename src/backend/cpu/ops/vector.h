@@ -122,7 +122,7 @@ INLINE void store_whole(char *data, dtype type, int64_t at, vec value) {
 INLINE void copy_tail(char *to, const char *from, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i += 2) {
         memcpy(to + i, from + i, 2);
-        __asm__("" : "+r"(i)); // or the compiler makes it that call
+        __asm__("" : "+r"(i)); // or the compiler turns the loop into memcpy
     }
 }
 
