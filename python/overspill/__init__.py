@@ -39,7 +39,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Loads on first use: PyTorch is optional, and the command has no use for the binding."""
+    """Imports on first use: PyTorch is optional, and the command has no use for the binding."""
     if name == "torch":
         return importlib.import_module(".torch", __name__)
     if name in __all__:

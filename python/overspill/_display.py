@@ -41,11 +41,11 @@ class Screen(Silent):
         self._plans_shown: set[str] = set()
         self._drawn = False
         self._loss = ""
-        self._start: tuple[Progress, float] | None = None  # of the activity
+        self._start: tuple[Progress, float] | None = None  # of the current activity
         self._shown_at = 0.0
 
     def notice(self, text: str) -> None:
-        # A loop that trains and samples by turns plans twice a round.
+        # Each plan is shown once: a loop that trains and samples by turns plans again every round.
         heading = text.partition(":")[0]
         if heading in self._plans_shown:
             return
@@ -96,7 +96,7 @@ class Screen(Silent):
         self._drawn = False
 
     def _write(self, text: str) -> None:
-        """Without a standard error, `print` would take standard output, or end the job."""
+        """Not `print`, which without a standard error would use standard output, or raise."""
         if _stderr_is_open():
             with contextlib.suppress(OSError):
                 print(text, end="", file=sys.stderr, flush=True)

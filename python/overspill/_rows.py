@@ -18,7 +18,7 @@ _TEXT_FIELDS = ("text", "prompt", "instruction")
 
 
 def plain(value: Any) -> Any:
-    """What JSON can hold of a value: None if it can hold nothing of it."""
+    """The value in types that JSON has, or None if there is no such form."""
     if hasattr(value, "tolist"):  # an array, a tensor, or a scalar of either
         return value.tolist()
     if isinstance(value, Mapping):
@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
 
 
 def _cell(value: Any) -> Any:
-    """A value of a row that JSON lacks. It never becomes null, which would mean no field."""
+    """Converts a row's value of a type that JSON lacks; never to null, which means no field."""
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' other blank cells
         return math.nan
     if (converted := plain(value)) is not None:
@@ -83,7 +83,7 @@ def _encode(row: Any, text_field: str) -> bytes:
         row = {"input_ids": row}
     elif not isinstance(row, Mapping):
         raise InputError(f"a row is a mapping, a text or a list, and not {row!r:.80}")
-    # The library names the row that holds half a surrogate pair.
+    # A lone surrogate is passed on, so that the library can name the row in its error.
     return json.dumps(row, ensure_ascii=False, default=_cell).encode(errors="surrogatepass")
 
 
