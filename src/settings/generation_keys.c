@@ -139,16 +139,16 @@ void generation_keys_name_unknown(const generation_keys *self, const osp_observe
     buffer names = {0};
     int count = 0;
     json_object_object_foreach(self->object, key, value) {
-        spelling guess = {.typed = key};
-        if (!value || is_set_aside(self, key) || is_known(&guess))
+        spelling suggestion = {.typed = key};
+        if (!value || is_set_aside(self, key) || is_known(&suggestion))
             continue;
         if (++count > NAMED_KEY_LIMIT) {
             buffer_append_text(&names, ", and more");
             break;
         }
         buffer_format(&names, "%s%.60s", names.size ? ", " : "", key);
-        if (guess.meant)
-            buffer_format(&names, " (did you mean %s?)", guess.meant);
+        if (suggestion.meant)
+            buffer_format(&names, " (did you mean %s?)", suggestion.meant);
     }
     if (names.size)
         notify(observer, "%s: unknown to transformers, and ignored: %s", self->name, names.data);

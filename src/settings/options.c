@@ -156,7 +156,7 @@ static const option table[] = {
     {PLAIN("batch-size", "N", WRITE, "most prompts in flight (default: the plan's choice)"),
      NUMBER(batch_size, RANGE_COUNT)},
     {PLAIN("draft", "MODEL", WRITE,
-           "guess tokens with a smaller model, with `self` in 4 bits, or `none`; the output is the same (default: guess from the text so far)"),
+           "speculative decoding with a smaller model, with `self` in 4 bits, or `none`; the output is the same (default: draft tokens come from the text so far)"),
      FIELD(draft, AS_TEXT)},
     {PLAIN("context-length", "N", WRITE,
            "keep room for rows of N tokens, so that the KV cache lasts as they grow (default: 8192 in a chat)"),
@@ -321,15 +321,15 @@ static bool find_known(const char *name, size_t *index, osp_error *error) {
     snprintf(dashed, sizeof dashed, "%s", name);
     for (char *at = dashed; (at = strchr(at, '_'));)
         *at = '-';
-    spelling guess = {.typed = dashed};
+    spelling suggestion = {.typed = dashed};
     for (*index = 0; known_at(*index); ++*index) {
         if (!strcmp(dashed, known_at(*index)->name))
             return true;
-        spelling_consider(&guess, known_at(*index)->name);
+        spelling_consider(&suggestion, known_at(*index)->name);
     }
-    if (guess.meant)
+    if (suggestion.meant)
         return FAIL(error, OSP_ERROR_USAGE, "unknown option --%s; did you mean --%s?", name,
-                    guess.meant);
+                    suggestion.meant);
     return FAIL(error, OSP_ERROR_USAGE, "unknown option --%.80s", name);
 }
 

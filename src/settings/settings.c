@@ -66,7 +66,7 @@ static int allowed_by_flags(merger *self) {
     return types;
 }
 
-static int narrow(merger *self, int types, deepspeed_key key, int type) {
+static int restrict_types(merger *self, int types, deepspeed_key key, int type) {
     int left = types & allowed_by(key.state == KEY_SET, key.value, type);
     if (!left)
         REJECT(self, OSP_ERROR_USAGE,
@@ -78,8 +78,8 @@ static int narrow(merger *self, int types, deepspeed_key key, int type) {
 
 static void merge_precision(merger *self, bool training, settings *result) {
     const deepspeed_config *file = self->file;
-    int types =
-        narrow(self, narrow(self, allowed_by_flags(self), file->fp16, F16), file->bf16, BF16);
+    int types = restrict_types(self, restrict_types(self, allowed_by_flags(self), file->fp16, F16),
+                               file->bf16, BF16);
     bool left_to_flags =
         !*self->options->deepspeed || file->fp16.state == KEY_AUTO || file->bf16.state == KEY_AUTO;
     result->dtype_chosen = training || (types & (F32 | BF16)) != (F32 | BF16);
