@@ -221,15 +221,98 @@ bool osp_resize_vocabulary(osp_engine *engine, int64_t tokens, osp_error *error)
 const char *osp_plan_summary(osp_engine *engine);
 const char *osp_report(osp_engine *engine);
 
-// ---- AdamW for tensors that the caller holds ----
+// ---- A heap under a budget, for the tensors of another framework ----
 //
-// An optimizer keeps the two moments of flat tensors under a budget, in RAM and in spill files, and
-// fp32 master weights for those of 16 bits. It needs no engine, and serves one thread at a time.
-// A step or a load that fails midway leaves an optimizer that can only be closed.
+// A heap holds arrays of bytes, which together may be far larger than its budget. Each has a fixed
+// address, but only what is pinned is sure to be there. The heap learns the order in which arrays
+// are pinned, reads ahead by it, and keeps in RAM what will be wanted soonest.
+//
+// It needs no engine, and any thread may call it. A call that fails has lost no value.
 
-typedef struct osp_optimizer osp_optimizer;
+typedef struct osp_heap osp_heap;
+typedef struct osp_array osp_array;
 
 typedef enum { OSP_F32, OSP_BF16, OSP_F16 } osp_type;
+
+// Heeds the options "memory", "offload-dir" and "threads", and the observer's notices. The default
+// budget leaves room for the caller, and is divided among the `ranks_on_host` that open one.
+osp_heap *osp_heap_open(const osp_options *options, int ranks_on_host, const osp_observer *observer,
+                        osp_error *error);
+// The heap lasts until its arrays are freed and its optimizers are closed too.
+void osp_heap_close(osp_heap *heap);
+// Keeps room to pin so many bytes at once, or refuses the budget and names one that would do.
+bool osp_heap_require(osp_heap *heap, int64_t pinned_bytes, osp_error *error);
+// Counts memory of the caller's against the budget, if that leaves room for every array.
+bool osp_heap_borrow(osp_heap *heap, int64_t bytes);
+void osp_heap_repay(osp_heap *heap, int64_t bytes);
+
+typedef struct {
+    const char *offload_dir; // valid while the heap lasts
+    int64_t budget_bytes;
+    int64_t memory_bytes, peak_memory_bytes, disk_bytes;
+    int64_t array_bytes; // of all arrays, wherever they are
+    int64_t disk_read_bytes, disk_written_bytes;
+    int64_t read_ahead_bytes; // of those read, asked of the disk before the caller wanted them
+    double waited_seconds;    // for the disk
+    bool all_fits;            // so nothing has to leave RAM
+} osp_heap_usage;
+
+osp_heap_usage osp_heap_measure(osp_heap *heap);
+
+// A run of an array's first value, in a file that is only ever read.
+typedef struct {
+    const char *path;
+    int64_t offset; // in the file
+    int64_t bytes;  // in the array
+    osp_type type;  // if it is not the array's, the numbers are converted as they are read
+} osp_source;
+
+// Each use has its own spill file. Activations are expected back in the reverse of their making.
+typedef enum { OSP_WEIGHTS, OSP_GRADIENTS, OSP_OPTIMIZER_STATE, OSP_ACTIVATIONS } osp_use;
+
+typedef struct {
+    int64_t bytes;
+    osp_use use;
+    int64_t part_bytes;        // if data chooses among equal parts of it, such as experts; or 0
+    const osp_source *sources; // end to end; without any, the array starts as zeros
+    size_t source_count;
+    osp_type type; // matters only beside that of a source
+} osp_array_form;
+
+osp_array *osp_array_new(osp_heap *heap, const osp_array_form *form, osp_error *error);
+void osp_array_free(osp_array *array); // once no span of it is pinned
+void *osp_array_address(const osp_array *array);
+
+typedef struct {
+    osp_array *array;
+    int64_t first, bytes;
+    bool write;
+    bool held; // set by osp_pin and cleared by osp_unpin, which does nothing without it
+} osp_span;
+
+// Pins all or none of some spans, whose arrays are of one heap.
+bool osp_pin(osp_span *spans, size_t count, osp_error *error);
+void osp_unpin(osp_span *spans, size_t count);
+// Starts to read spans that will soon be pinned, as far as there is room.
+void osp_prefetch(const osp_span *spans, size_t count);
+// Gives the order in which spans will probably be pinned, for a first pass.
+void osp_foresee(const osp_span *spans, size_t count);
+
+// Copies `count` runs of `bytes` each, such as rows, to lie end to end. It needs no room in the
+// budget, and reads no more than the disk blocks that hold them.
+bool osp_array_read(osp_array *array, const int64_t *firsts, size_t count, int64_t bytes, void *to,
+                    osp_error *error);
+// Needs no more room than a few pages. After a failure, a front part has been written.
+bool osp_array_write(osp_array *array, int64_t first, int64_t bytes, const void *from,
+                     osp_error *error);
+
+// ---- AdamW for tensors that the caller holds ----
+//
+// An optimizer keeps the two moments of flat tensors in a heap, and fp32 master weights for those
+// of 16 bits. It serves one thread at a time. A step or a load that fails midway leaves an
+// optimizer that can only be closed.
+
+typedef struct osp_optimizer osp_optimizer;
 
 typedef struct {
     int64_t elements;
@@ -271,18 +354,25 @@ typedef struct {
     int64_t disk_read_bytes, disk_written_bytes;
 } osp_optimizer_usage;
 
-// Heeds the options "memory", "offload-dir" and "threads", and the observer's notices. The default
-// budget leaves room for the caller, and is divided among the `ranks_on_host` that open one.
+// With a heap of its own, as osp_heap_open makes it.
 osp_optimizer *osp_optimizer_open(const osp_options *options, int ranks_on_host,
                                   const osp_observer *observer, osp_error *error);
+osp_optimizer *osp_optimizer_open_in(osp_heap *heap, osp_error *error);
 void osp_optimizer_close(osp_optimizer *optimizer);
-// Adds all or none. Tensors are numbered from 0, in the order added. Adding to an optimizer that
-// has state sends that state through the disk once.
+// Adds all or none. Tensors are numbered from 0, in the order added.
 bool osp_optimizer_add(osp_optimizer *optimizer, const osp_flat_tensor *tensors, size_t count,
                        osp_error *error);
 // `mover` may be NULL if every update has its weights.
 bool osp_optimizer_step(osp_optimizer *optimizer, const osp_update *updates, size_t count,
                         const osp_mover *mover, osp_error *error);
+// A step of tensors whose weights and gradients are whole arrays of the optimizer's heap, in place
+// of the updates' pointers. Unless all fits in RAM, each page is stepped when it is next used, so
+// the disk works behind the caller's next pass. The gradients may be freed or changed at once.
+bool osp_optimizer_step_arrays(osp_optimizer *optimizer, const osp_update *updates,
+                               osp_array *const *weights, osp_array *const *gradients, size_t count,
+                               osp_error *error);
+// Does what osp_optimizer_step_arrays has left for later. No result depends on calling it.
+bool osp_optimizer_settle(osp_optimizer *optimizer, osp_error *error);
 // Copies out the state of tensors that were stepped or loaded.
 bool osp_optimizer_save(osp_optimizer *optimizer, const size_t *tensors, size_t count,
                         const osp_mover *mover, osp_error *error);

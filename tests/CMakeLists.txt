@@ -35,7 +35,8 @@ add_check(calls_in_one_direction ${PROJECT_SOURCE_DIR}/scripts/check-calls.sh
 # The code that shares memory between threads, and its tests, again under ThreadSanitizer. These
 # objects keep the linker from taking their plain namesakes.
 if(NOT SANITIZED)
-  file(GLOB threaded CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/store/*.c)
+  file(GLOB threaded CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/store/*.c
+       ${PROJECT_SOURCE_DIR}/src/offload/*.c)
   list(FILTER threaded EXCLUDE REGEX "/gpu_[^/]*$")
   foreach(name base/pool io/io io/reader io/ring io/writer)
     list(APPEND threaded ${PROJECT_SOURCE_DIR}/src/${name}.c)
@@ -44,7 +45,7 @@ if(NOT SANITIZED)
   target_compile_options(threaded PUBLIC -O1 -g1 -fsanitize=thread)
   target_link_options(threaded PUBLIC -fsanitize=thread)
   target_link_libraries(threaded PUBLIC unit_support)
-  foreach(name io pool store)
+  foreach(name heap io pool store)
     get_target_property(source test_${name} SOURCES)
     add_executable(races_${name} ${source})
     target_link_libraries(races_${name} PRIVATE threaded)

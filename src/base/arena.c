@@ -4,6 +4,7 @@
 
 #include <assert.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 bool arena_map(arena *memory, int64_t bytes, osp_error *error) {
     bytes = round_up(max64(bytes, 1), PAGE_BYTES);
@@ -17,6 +18,26 @@ bool arena_map(arena *memory, int64_t bytes, osp_error *error) {
     (void)madvise(base, (size_t)bytes, MADV_DONTFORK);
     *memory = (arena){.base = base, .capacity_bytes = bytes};
     return true;
+}
+
+bool arena_map_sparse(arena *memory, int64_t bytes, bool huge, osp_error *error) {
+    bytes = round_up(max64(bytes, 1), sysconf(_SC_PAGESIZE));
+    if (!arena_map(memory, bytes + (huge ? HUGE_PAGE_BYTES : 0), error))
+        return false;
+    if (!huge) {
+        arena_use_small_pages(memory);
+        return true;
+    }
+    size_t before = -(uintptr_t)memory->base % HUGE_PAGE_BYTES;
+    if (before)
+        munmap(memory->base, before);
+    *memory = (arena){.base = memory->base + before, .capacity_bytes = bytes};
+    munmap(memory->base + bytes, HUGE_PAGE_BYTES - before);
+    return true;
+}
+
+void arena_release(arena *memory, int64_t offset, int64_t bytes) {
+    (void)madvise(memory->base + offset, (size_t)bytes, MADV_DONTNEED);
 }
 
 void arena_unmap(arena *memory) {

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-enum { PAGE_BYTES = 4096, CACHE_LINE_BYTES = 64 };
+enum { PAGE_BYTES = 4096, HUGE_PAGE_BYTES = 2 << 20, CACHE_LINE_BYTES = 64 };
 
 typedef struct {
     char *base;
@@ -12,6 +12,11 @@ typedef struct {
 } arena;
 
 bool arena_map(arena *memory, int64_t bytes, osp_error *error);
+// For memory that is given back piecemeal. With `huge`, it starts at a huge page and is given back
+// by whole ones; without, touching a byte takes only its small page.
+bool arena_map_sparse(arena *memory, int64_t bytes, bool huge, osp_error *error);
+// Gives back the RAM of whole pages, which then read as zeros.
+void arena_release(arena *memory, int64_t offset, int64_t bytes);
 void arena_unmap(arena *memory);
 // For an arena that fills slowly: a huge page would make 2 MiB resident at the first touch.
 void arena_use_small_pages(arena *memory);

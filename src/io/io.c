@@ -131,6 +131,8 @@ static void *serve(void *argument) {
         queue->first = request->next;
         pthread_mutex_unlock(&queue->lock);
         request->failure = transfer(request);
+        if (!request->failure && request->on_success)
+            request->on_success(request);
         pthread_mutex_lock(&queue->lock);
         request->done = true;
         pthread_cond_signal(&queue->has_done);

@@ -62,6 +62,7 @@ typedef struct io_request {
     int64_t offset, bytes;
     int64_t needed_bytes; // a read may meet the end of the file after this many
     bool write;
+    void (*on_success)(struct io_request *); // optional; called on the I/O thread
     // The queue's own, from io_submit until io_wait returns.
     struct io_request *next;
     _Atomic bool done;

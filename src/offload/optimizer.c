@@ -1,56 +1,39 @@
-// An optimizer's lifetime, and the placement of its state.
+// An optimizer's lifetime, and the arrays of its state.
 #include "offload/optimizer.h"
 
-#include "base/machine.h"
-#include "base/pool.h"
-#include "base/sizes.h"
 #include "io/disk.h"
 
 #include <stdlib.h>
 
-// The I/O threads, and the heap's slack.
-#define OWN_BYTES MIB
 #define MOST_ELEMENTS ((int64_t)1 << 44)
-#define SMALL_STATE_BYTES (64 * KIB)
-// Nominal: what it costs to wake the threads for a tile, and to wait for the last of them.
-#define SECONDS_PER_TILE 20e-6
-enum { MOST_TILE_ROWS = 1024 * 1024 / ROW_ELEMENTS };
-// A tile is soon stepped, so its slot is mostly with the disk. The plan deepens the queue by
-// multiples of this; half as many left the I/O threads idle, and cost a tenth of the speed.
-enum { TILES_IN_USE = 6 };
 
-osp_optimizer *optimizer_open(optimizer_settings given, const osp_observer *observer,
-                              const io_calls *calls, osp_error *error) {
+osp_optimizer *osp_optimizer_open_in(osp_heap *heap, osp_error *error) {
     osp_optimizer *self = calloc(1, sizeof *self);
     if (!self) {
         (void)FAIL_MEMORY(error);
         return NULL;
     }
-    machine here = machine_measure();
-    int64_t sharers = max64(given.ranks_on_host, 1);
-    int64_t threads = given.threads ? given.threads : max64(here.cores / sharers, 1);
-    // By default, half is left for the caller's activations and gradients.
-    self->budget_bytes = given.budget_bytes ? given.budget_bytes : here.budget_bytes / 2 / sharers;
-    // Adam touches none of the threads' scratch memory.
-    self->standing_bytes = OWN_BYTES + threads * POOL_STACK_BYTES;
-    self->folder = path_format("%s", given.folder);
-    if ((*given.folder || default_offload_folder(&self->folder, error)) &&
-        (self->io = io_open(calls, observer, error)) &&
-        (self->device = cpu_backend_open((int)threads, error)) &&
-        (self->store = store_open(self->io, self->device, self->folder.text, error)))
-        return self;
-    osp_optimizer_close(self);
-    return NULL;
+    heap_lock(self->heap = heap);
+    heap->references++;
+    heap_unlock(heap);
+    return self;
+}
+
+static void keep_only(osp_optimizer *self, int64_t count) {
+    for (int64_t i = count; i < tensor_count(self); i++)
+        for (int part = 0; part < STATE_PARTS; part++)
+            array_release(tensor_at(self, (size_t)i)->state[part]);
+    buffer_truncate(&self->tensors, (size_t)count * sizeof(flat_tensor));
 }
 
 void osp_optimizer_close(osp_optimizer *optimizer) {
     if (!optimizer)
         return;
-    store_close(optimizer->store);
-    if (optimizer->device)
-        optimizer->device->close(optimizer->device);
-    io_close(optimizer->io);
-    arena_unmap(&optimizer->window);
+    osp_heap *heap = optimizer->heap;
+    heap_lock(heap);
+    keep_only(optimizer, 0);
+    heap->references--;
+    heap_unlock(heap);
     buffer_free(&optimizer->tensors);
     free(optimizer);
 }
@@ -62,102 +45,58 @@ bool optimizer_is_usable(const osp_optimizer *self, osp_error *error) {
 }
 
 osp_optimizer_usage osp_optimizer_measure(const osp_optimizer *optimizer) {
-    return (osp_optimizer_usage){.offload_dir = optimizer->folder.text,
-                                 .budget_bytes = optimizer->budget_bytes,
-                                 .memory_bytes = optimizer->plan.memory_bytes,
-                                 .disk_bytes = store_disk_bytes(optimizer->store),
-                                 .disk_read_bytes = io_bytes_read(optimizer->io),
-                                 .disk_written_bytes = io_bytes_written(optimizer->io)};
+    osp_heap_usage heap = osp_heap_measure(optimizer->heap);
+    return (osp_optimizer_usage){.offload_dir = heap.offload_dir,
+                                 .budget_bytes = heap.budget_bytes,
+                                 .memory_bytes = heap.peak_memory_bytes,
+                                 .disk_bytes = heap.disk_bytes,
+                                 .disk_read_bytes = heap.disk_read_bytes,
+                                 .disk_written_bytes = heap.disk_written_bytes};
 }
 
-static bool append_tensor(osp_optimizer *self, buffer *list, osp_flat_tensor given,
+static bool check_tensors(const osp_heap *heap, const osp_flat_tensor *tensors, size_t count,
                           osp_error *error) {
-    if (given.elements < 1 || given.elements > MOST_ELEMENTS || (unsigned)given.type > OSP_F16)
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "a tensor has from 1 to 2^44 elements of an osp_type, not %lld of type %d",
-                    (long long)given.elements, (int)given.type);
-    flat_tensor flat = {.elements = given.elements,
-                        .columns = min64(given.elements, ROW_ELEMENTS),
-                        .type = dtype_of(given.type)};
-    flat.state = store_new_tensor(self->store, STATE_MOMENTS, DTYPE_F32,
-                                  divide_up(flat.elements, flat.columns),
-                                  state_parts(flat.type) * flat.columns);
-    bool small = flat.state.rows * flat.state.stride_bytes <= SMALL_STATE_BYTES;
-    flat.state.residence = small ? RESIDE_FIRST : RESIDE_SPREAD;
-    BUFFER_PUSH(list, flat_tensor, flat);
-    return buffer_check(list, error);
-}
-
-static int64_t window_bytes(int64_t tile_elements) {
-    return STATE_PARTS * tile_elements * (int64_t)sizeof(float);
-}
-
-// Cuts every tensor into tiles of this size, and counts them.
-static int64_t cut_into_tiles(tensor_set set, int64_t tile_elements) {
-    int64_t tiles = 0;
-    for (int64_t i = 0; i < set.count; i++) {
-        set.tensors[i]->tile_rows = tile_elements / ROW_ELEMENTS;
-        tiles += tensor_tiles(set.tensors[i]);
+    int64_t bytes = 0;
+    for (const osp_flat_tensor *given = tensors; given < tensors + count; given++) {
+        if (given->elements < 1 || given->elements > MOST_ELEMENTS ||
+            (unsigned)given->type > OSP_F16)
+            return FAIL(error, OSP_ERROR_USAGE,
+                        "a tensor has from 1 to 2^44 elements of an osp_type, not %lld of type %d",
+                        (long long)given->elements, (int)given->type);
+        bytes += 4 * given->elements * state_parts(dtype_of(given->type));
+        bytes = min64(bytes, (int64_t)1 << 56);
     }
-    return tiles;
+    return heap_check_budget(heap, heap->required_bytes, bytes, error);
 }
 
-static void consider_tile_sizes(const osp_optimizer *self, tensor_set set, plan *best) {
-    int64_t list_bytes = 2 * set.count * (int64_t)(sizeof(flat_tensor) + sizeof(tensor *));
-    for (int64_t rows = MOST_TILE_ROWS; rows > 1; rows /= 2) {
-        int64_t elements = rows * ROW_ELEMENTS;
-        demand offer = {.geometry.tile_elements = elements,
-                        .fixed_bytes = self->standing_bytes + list_bytes + window_bytes(elements),
-                        .states[STATE_MOMENTS] = {.least_slots = TILES_IN_USE,
-                                                  .moved = {.reads = 1, .writes = 1}},
-                        .compute_seconds = SECONDS_PER_TILE * (double)cut_into_tiles(set, elements),
-                        .passes = 1};
-        store_measure(self->store, set, &offer);
-        plan_consider(best, &offer);
-    }
-}
-
-static bool make_plan(const osp_optimizer *self, tensor_set set, plan *chosen, osp_error *error) {
-    disk_facts disk;
-    if (!disk_inspect(self->folder.text, &disk, error))
+static bool append_tensor(osp_optimizer *self, osp_flat_tensor given, osp_error *error) {
+    BUFFER_PUSH(&self->tensors, flat_tensor, {given.elements, .type = dtype_of(given.type)});
+    if (!buffer_check(&self->tensors, error))
         return false;
-    int64_t held_bytes = store_disk_bytes(self->store);
-    *chosen = (plan){.budget_bytes = self->budget_bytes,
-                     .free_disk_bytes = disk.in_memory ? 0 : disk.free_bytes + held_bytes};
-    consider_tile_sizes(self, set, chosen);
-    if (!plan_fits(chosen))
-        return FAIL(error, OSP_ERROR_BUDGET,
-                    "the optimizer needs %lld bytes of memory, and the budget is %lld; %lldMiB "
-                    "would do",
-                    (long long)chosen->minimum_bytes, (long long)self->budget_bytes,
-                    (long long)divide_up(chosen->minimum_bytes, MIB));
-    cut_into_tiles(set, chosen->demand.geometry.tile_elements);
-    return !chosen->disk_bytes || (disk_allows_spills(self->folder.text, error) &&
-                                   disk_require(self->folder.text, chosen->disk_bytes - held_bytes,
-                                                "the optimizer's state", error));
+    flat_tensor *flat = tensor_at(self, (size_t)tensor_count(self) - 1);
+    osp_array_form form = {.bytes = 4 * given.elements, .use = OSP_OPTIMIZER_STATE};
+    for (int part = 0; part < state_parts(flat->type); part++)
+        if (!(flat->state[part] = array_new(self->heap, &form, error)))
+            return false;
+    return true;
 }
 
-// Until the old placement is given up, a failure changes nothing.
-static bool place(osp_optimizer *self, const buffer *list, osp_error *error) {
-    tensor_set set = {.count = BUFFER_COUNT(list, flat_tensor)};
-    if (!(set.tensors = calloc((size_t)set.count, sizeof(tensor *))))
-        return FAIL_MEMORY(error);
-    for (int64_t i = 0; i < set.count; i++)
-        set.tensors[i] = &BUFFER_ITEMS(list, flat_tensor)[i].state;
-    plan chosen;
-    bool done = make_plan(self, set, &chosen, error) && store_save(self->store, error);
-    if (done) {
-        store_unplace(self->store);
-        arena_unmap(&self->window);
-        self->plan = chosen;
-        done =
-            arena_map(&self->window, window_bytes(chosen.demand.geometry.tile_elements), error) &&
-            store_place(self->store, set, &chosen, error);
-        if (!done)
-            self->failure = *error;
-    }
-    free(set.tensors);
-    return done;
+// A disk that is too small is found now, and not in the middle of a step.
+static bool reserve_disk(const osp_optimizer *self, osp_error *error) {
+    const char *folder = self->heap->folder.text;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < (size_t)tensor_count(self); i++)
+        for (int part = 0; part < state_parts(tensor_at(self, i)->type); part++)
+            if (tensor_at(self, i)->state[part]->spill_offset < 0)
+                bytes += round_up(tensor_at(self, i)->state[part]->bytes, IO_ALIGNMENT);
+    if (!disk_allows_spills(folder, error) ||
+        !disk_require(folder, bytes, "the optimizer's state", error))
+        return false;
+    for (size_t i = 0; i < (size_t)tensor_count(self); i++)
+        for (int part = 0; part < state_parts(tensor_at(self, i)->type); part++)
+            if (!spill_reserve(tensor_at(self, i)->state[part], error))
+                return false;
+    return true;
 }
 
 bool osp_optimizer_add(osp_optimizer *self, const osp_flat_tensor *tensors, size_t count,
@@ -166,20 +105,14 @@ bool osp_optimizer_add(osp_optimizer *self, const osp_flat_tensor *tensors, size
         return false;
     if (!count)
         return true;
-    // A new list, since the store points into the old one for as long as that is placed.
-    buffer list = {0};
-    // An empty tensor marks where the new ones start, to take them back after a failure.
-    const tensor first_new = store_new_tensor(self->store, STATE_MOMENTS, DTYPE_F32, 0, 0);
-    buffer_append(&list, buffer_text(&self->tensors), self->tensors.size);
-    bool done = true;
+    heap_lock(self->heap);
+    int64_t before = tensor_count(self);
+    bool done = check_tensors(self->heap, tensors, count, error);
     for (size_t i = 0; done && i < count; i++)
-        done = append_tensor(self, &list, tensors[i], error);
-    if (!done || !place(self, &list, error)) {
-        store_take_back(self->store, &first_new);
-        buffer_free(&list);
-        return false;
-    }
-    buffer_free(&self->tensors);
-    self->tensors = list;
-    return true;
+        done = append_tensor(self, tensors[i], error);
+    done = done && (heap_fits_all(self->heap) || reserve_disk(self, error));
+    if (!done)
+        keep_only(self, before);
+    heap_unlock(self->heap);
+    return done;
 }

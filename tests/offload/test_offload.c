@@ -83,9 +83,11 @@ static void reset(host *self) {
 
 static osp_optimizer *open_in(const char *folder, int64_t budget_bytes, const io_calls *calls) {
     osp_error error;
-    osp_optimizer *result =
-        optimizer_open((optimizer_settings){budget_bytes, 1, folder, 1}, NULL, calls, &error);
+    osp_heap *heap = heap_open((heap_settings){budget_bytes, 1, folder, 1}, NULL, calls, &error);
+    assert_non_null(heap);
+    osp_optimizer *result = osp_optimizer_open_in(heap, &error);
     assert_non_null(result);
+    osp_heap_close(heap);
     return result;
 }
 
