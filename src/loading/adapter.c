@@ -64,17 +64,18 @@ static bool has_targets(loaded_model *self) {
     return false;
 }
 
+static bool refuse_target(const char *name, osp_error *error) {
+    return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "LoRA on %s is not supported: only the blocks' projections can be targets", name);
+}
+
 static bool check_targets(loaded_model *self, osp_error *error) {
     const model *whole = &self->model;
-    const char *unsupported =
-        adapter_targets(&self->adapter.config, HEAD_NAME, false) ? HEAD_NAME : NULL;
-    for (int i = 0; !unsupported && i < whole->shape.parameter_count; i++)
+    if (adapter_targets(&self->adapter.config, HEAD_NAME, false))
+        return refuse_target(HEAD_NAME, error);
+    for (int i = 0; i < whole->shape.parameter_count; i++)
         if (!model_is_projection(whole, i) && is_target(self, i))
-            unsupported = whole->parameters[i].shape.name;
-    if (unsupported)
-        return FAIL(error, OSP_ERROR_UNSUPPORTED,
-                    "LoRA on %s is not supported: only the blocks' projections can be targets",
-                    unsupported);
+            return refuse_target(whole->parameters[i].shape.name, error);
     bool any = has_targets(self);
     return adapter_check_targets(&self->adapter.config, error) &&
            (any || FAIL(error, OSP_ERROR_USAGE,
