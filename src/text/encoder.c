@@ -267,9 +267,9 @@ static bool skip_if_empty(job *self, json_object *answer) {
     return true;
 }
 
-static bool encode_alpaca(job *self, json_object *instruction, osp_error *error) {
-    json_object *input = row_field(self->fields, "input"),
-                *output = row_field(self->fields, "output"), *request = NULL;
+static bool encode_alpaca(job *self, json_object *instruction, json_object *output,
+                          osp_error *error) {
+    json_object *input = row_field(self->fields, "input"), *request = NULL;
     buffer text = {0};
     bool ok = require_text(instruction, "instruction", error) &&
               require_text(output, "output", error) &&
@@ -302,23 +302,39 @@ static bool encode_prompted(job *self, json_object *prompt, json_object *complet
 
 // ---- Kinds of row
 
+// pandas and datasets write a blank cell as null. A column that is not there at all is a mistake.
+static bool encode_null_cell(job *self, json_object *prompt, json_object *instruction,
+                             osp_error *error) {
+    json_object *blank = json_object_new_string("");
+    bool ok = (blank || FAIL_MEMORY(error)) &&
+              (instruction ? encode_alpaca(self, instruction, blank, error)
+               : prompt    ? encode_prompted(self, prompt, blank, error)
+                           : encode_text(self, blank, error));
+    json_object_put(blank);
+    return ok;
+}
+
 static bool encode_training_kind(job *self, osp_error *error) {
     json_object *prompt = row_field(self->fields, "prompt"),
                 *completion = row_field(self->fields, "completion");
     json_object *instruction = row_field(self->fields, "instruction"),
+                *output = row_field(self->fields, "output"),
                 *text = row_field(self->fields, "text");
     // A CSV file that mixes kinds of row has empty cells in the other kinds' columns.
     bool has_text = row_filled_field(self->fields, "text");
     bool has_pair =
         row_filled_field(self->fields, "prompt") || row_filled_field(self->fields, "completion");
-    bool has_alpaca =
-        row_filled_field(self->fields, "instruction") && row_field(self->fields, "output");
+    bool has_alpaca = row_filled_field(self->fields, "instruction") && output;
     if (prompt && completion && (has_pair || !(has_text || has_alpaca)))
         return encode_prompted(self, prompt, completion, error);
     if (has_alpaca || (instruction && !text))
-        return encode_alpaca(self, instruction, error);
+        return !output && row_field_is_null(self->fields, "output")
+                   ? encode_null_cell(self, NULL, instruction, error)
+                   : encode_alpaca(self, instruction, output, error);
     if (text)
         return encode_text(self, text, error);
+    if (!completion && row_field_is_null(self->fields, prompt ? "completion" : "text"))
+        return encode_null_cell(self, prompt, NULL, error);
     if (prompt || completion)
         return require_text(NULL, prompt ? "completion" : "prompt", error);
     return FAIL(error, OSP_ERROR_INPUT,
@@ -326,16 +342,36 @@ static bool encode_training_kind(job *self, osp_error *error) {
                 "\"conversations\", \"instruction\" and \"output\", or \"input_ids\"");
 }
 
+// A conversation that stops short of its answer must not leave that answer behind in a column.
+static bool encode_listed_chat(job *self, const char *name, osp_error *error) {
+    static const char *const answers[] = {"completion", "output"};
+    json_object *list = row_field(self->fields, name);
+    bool lacks_answer = self->out.for_training && list_length(list) &&
+                        speaker_of(list_item(list, list_length(list) - 1)) == SPEAKER_USER;
+    for (int i = 0; lacks_answer && i < COUNT_OF(answers); i++)
+        if (row_listed_field(self->fields, answers[i]))
+            return FAIL(
+                error, OSP_ERROR_INPUT,
+                "\"%s\" ends without an answer, and \"%s\" would be left out; add it as the "
+                "assistant's last message, or remove the field",
+                name, answers[i]);
+    return encode_messages(self, name, NULL, error);
+}
+
 static bool encode_kind(job *self, osp_error *error) {
+    json_object *prompt = row_field(self->fields, "prompt"),
+                *completion = row_listed_field(self->fields, "completion");
+    bool training = self->out.for_training;
     if (row_filled_field(self->fields, "input_ids"))
         return append_given_ids(&self->out, self->fields, self->shared->vocabulary_size, error);
+    if (training && is_array(prompt) && is_array(completion)) // before "messages", as in TRL
+        return encode_prompted(self, prompt, completion, error);
     if (row_filled_field(self->fields, "messages"))
-        return encode_messages(self, "messages", NULL, error);
-    if (self->out.for_training && row_filled_field(self->fields, "conversations"))
-        return encode_messages(self, "conversations", NULL, error);
-    if (self->out.for_training)
+        return encode_listed_chat(self, "messages", error);
+    if ((training || !prompt) && row_filled_field(self->fields, "conversations"))
+        return encode_listed_chat(self, "conversations", error);
+    if (training)
         return encode_training_kind(self, error);
-    json_object *prompt = row_field(self->fields, "prompt");
     return prompt ? encode_prompted(self, prompt, NULL, error)
                   : FAIL(error, OSP_ERROR_INPUT,
                          "a row needs \"prompt\", \"messages\" or \"input_ids\"");

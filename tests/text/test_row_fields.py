@@ -81,6 +81,28 @@ def test_template_variables(tokenize, qwen, tokenizer):
     assert [row["input_ids"] for row in results] == [expected["input_ids"]] * 2
 
 
+def test_documents_reach_a_template_that_writes_them(tokenize, tmp_path):
+    template = "{% for each in documents %}{{ each.text }}{% endfor %}" + TEMPLATES["qwen2_5"]
+    tokenizer = chats.write_tokenizer(tmp_path, template)
+    given = {"documents": [{"title": "Rain", "text": "None is due."}]}
+    [row] = tokenize(tmp_path, [{"messages": [QUESTION, NO]} | given]).rows
+    assert row["input_ids"] == tokenizer.apply_chat_template([QUESTION, NO], **given)["input_ids"]
+
+
+def test_a_prompt_and_completion_come_before_messages(tokenize, qwen, tokenizer):
+    pair = {"prompt": [QUESTION, NO, AGAIN], "completion": [YES]}
+    alone, beside = tokenize(qwen, [pair, pair | {"messages": [QUESTION, NO, AGAIN, YES]}]).rows
+    assert beside == alone
+    assert len(target_texts(tokenizer, beside)) == 1
+
+
+def test_a_sharegpt_test_file_is_answered(tokenize, qwen, tokenizer):
+    turns = [{"from": "human", "value": "Sure?"}, {"from": "gpt", "value": "Yes."}]
+    [row] = tokenize(qwen, [{"conversations": turns}], mode="prompts").rows
+    expected = tokenizer.apply_chat_template([AGAIN], add_generation_prompt=True)
+    assert row["input_ids"] == expected["input_ids"]
+
+
 def test_a_row_may_ask_to_be_continued(tokenize, qwen, tokenizer):
     asked = {"continue_final_message": True}
     messages = [QUESTION, says("assistant", chats.parts("N", "o."))]
@@ -120,10 +142,14 @@ def test_empty_completions_are_counted_and_not_trained(tokenize, qwen):
         {"instruction": "a", "output": " ", "history": [["b", "c"]]},
         {"messages": [QUESTION, says("assistant", "")]},
         {"prompt": [QUESTION], "completion": []},
+        {"prompt": 7, "Completion": None},
+        {"prompt": [QUESTION], "completion": None},
+        {"instruction": "a", "input": None, "output": None},
+        {"text": None},
     ]
     result = tokenize(qwen, rows, mode="stored")
     assert result.rows == tokenize(qwen, rows[:1]).rows
-    assert "5 rows have an empty completion" in result.stderr
+    assert "8 rows have an empty completion" in result.stderr
     assert "(first at line 2)" in result.stderr
 
 
@@ -134,6 +160,9 @@ REFUSED = {
     '"rejected" makes': {"prompt": "a", "rejected": "b"},
     '"label" makes': {"prompt": "a", "completion": "b", "label": True},
     '"kto_tag" makes': CHAT | {"kto_tag": False},
+    '"completion" would be left out': {"messages": [QUESTION], "completion": "No."},
+    '"output" would be left out': {"conversations": [QUESTION, NO, AGAIN], "output": "Yes."},
+    'the text in "documents"': CHAT | {"documents": [{"title": "Rain", "text": "None is due."}]},
     '"images"': CHAT | {"images": ["a.png"]},
     'type "image"': {"messages": [says("user", IMAGE), NO]},
     '"weight" is 0.5': {"messages": [QUESTION, NO | {"weight": 0.5}]},

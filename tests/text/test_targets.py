@@ -253,7 +253,7 @@ def test_a_broken_template_spares_other_rows(tokenize, tmp_path):
         ({"title": "a"}, 'a row needs "text"'),
         ({"text": True}, '"text" must be a JSON string'),
         ({"prompt": "a"}, '"completion" is missing'),
-        ({"instruction": "a", "output": None}, '"output" is missing'),
+        ({"instruction": "a", "outptu": "b"}, '"output" is missing'),
         ({"messages": []}, '"messages" is empty'),
         ({"messages": "[{'role': 'user'"}, "not a JSON array"),
         ({"messages": [QUESTION, "a"]}, "messages[1]: a message must be an object"),

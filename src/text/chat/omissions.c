@@ -8,7 +8,7 @@
 
 enum { TAG_LIMIT_BYTES = 64 };
 
-static const char reasoning_part[] = "the reasoning";
+static const char reasoning_part[] = "the reasoning", documents_part[] = "the text";
 
 typedef struct {
     const rendered_chat *chat;
@@ -192,6 +192,28 @@ static bool lacks_tools(const audit *self) {
     return false;
 }
 
+static bool lacks_document(const audit *self, json_object *document) {
+    bool has_text = false;
+    json_object_iter field;
+    json_object_object_foreachC(document, field) {
+        if (!is_text(field.val) || value_is_blank(field.val))
+            continue;
+        if (!lacks_value(self, field.val, false))
+            return false; // templates differ in which of its fields they write
+        has_text = true;
+    }
+    return has_text;
+}
+
+// Beside a prompt, they may be there only to score the answer.
+static bool lacks_documents(const audit *self) {
+    const conversation *talk = &self->chat->talk;
+    for (size_t i = 0; talk->for_training && i < list_length(talk->documents); i++)
+        if (lacks_document(self, list_item(talk->documents, i)))
+            return true;
+    return false;
+}
+
 // ---- Blemishes
 
 // JSON that the row gave as text has come out as a Python dict.
@@ -248,6 +270,8 @@ bool find_omissions(const rendered_chat *chat, const conversation *given, omissi
         audit_message(&self, i, i == reply);
     if (lacks_tools(&self))
         note(&self, -1, "the definitions");
+    if (lacks_documents(&self))
+        note(&self, -1, documents_part);
     found->blemishes = count_blemishes(&self, given);
     free(self.copies);
     return true;
@@ -259,11 +283,12 @@ bool report_omission(const rendered_chat *chat, const omissions *found, osp_erro
                              ? "; remove it, or if the template has a switch for thinking, set "
                                "that in \"chat_template_kwargs\""
                              : "";
+    const char *argument = found->part == documents_part ? "documents" : "tools";
     if (facts && !facts->column)
         return FAIL(error, OSP_ERROR_INPUT,
                     "the chat template in %s leaves out %s of message %" PRId64
                     " (counted from 0)%s",
                     chat->variant->file, found->part, facts->number, advice);
     return FAIL(error, OSP_ERROR_INPUT, "the chat template in %s leaves out %s in \"%s\"%s",
-                chat->variant->file, found->part, facts ? facts->column : "tools", advice);
+                chat->variant->file, found->part, facts ? facts->column : argument, advice);
 }

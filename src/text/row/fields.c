@@ -34,6 +34,15 @@ json_object *row_listed_field(json_object *row, const char *name) {
     return empty ? NULL : field;
 }
 
+bool row_field_is_null(json_object *row, const char *name) {
+    json_object_iter field;
+    json_object_object_foreachC(row, field) {
+        if (!field.val && !strcasecmp(field.key, name))
+            return true;
+    }
+    return false;
+}
+
 bool row_field_is(json_object *row, const char *name, const char *text) {
     json_object *field = row_field(row, name);
     return is_text(field) && !strcasecmp(json_object_get_string(field), text);
@@ -144,7 +153,7 @@ static conversion *conversion_of(const char *key) {
 // Most rows need no change, and are not copied.
 static bool replace_field(json_object *row, const char *key, json_object *value, allowance *memory,
                           json_object **copy, osp_error *error) {
-    if (!*copy && !object_copy(row, false, memory, copy, error))
+    if (!*copy && !object_copy(row, true, memory, copy, error))
         return false;
     return json_put(*copy, key, json_object_get(value)) || FAIL_MEMORY(error);
 }

@@ -63,6 +63,8 @@ static inline json_object *list_item(json_object *list, size_t index) {
 
 // Whether the field is this text, in any letter case.
 bool row_field_is(json_object *row, const char *name, const char *text);
+// True if the row has the key, with null as its value.
+bool row_field_is_null(json_object *row, const char *name);
 
 // Both name the field in their error.
 bool require_text(json_object *field, const char *name, osp_error *error);
