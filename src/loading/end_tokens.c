@@ -107,14 +107,17 @@ bool loaded_read_generation_config(loaded_model *self, osp_error *error) {
     if (!self->text.generation_config &&
         !read_generation_config(self->source.folder.text, &self->text.generation_config, error))
         return false;
-    if (!*folder || (*given && !path_is_same(given, folder)))
+    if (!*folder)
         return true;
     json_object *adapters = NULL;
     if (!read_generation_config(folder, &adapters, error))
         return false;
     json_object *ids = json_object_get(json_object_object_get(adapters, EOS_KEY));
     json_object_put(adapters);
-    if (ids)
+    if (ids) // its weights were trained to give these, whichever tokenizer spells them
         return set_end_tokens(self, ids, error);
-    return !(self->text.adapter_has_tokenizer || *given) || add_tokenizers_end(self, error);
+    bool is_models =
+        *given ? path_is_same(given, self->source.folder.text) && !path_is_same(given, folder)
+               : !self->text.adapter_has_tokenizer;
+    return is_models || add_tokenizers_end(self, error);
 }

@@ -372,7 +372,10 @@ def test_an_adapter_brings_its_end_tokens(overspill, text_model, tmp_path, sourc
         ).rows
         return output["finish_reason"]
 
-    assert reason(text_model, adapter=adapter, tokenizer=text_model) == "length"
+    with_the_models = "length" if source == "tokenizer" else "stop"
+    assert reason(text_model, adapter=adapter, tokenizer=text_model) == with_the_models
+    other = shutil.copytree(adapter if source == "tokenizer" else text_model, tmp_path / "other")
+    assert reason(text_model, adapter=adapter, tokenizer=other) == "stop"
     assert reason(text_model, adapter=adapter) == "stop"
     overspill("merge", text_model, adapter=adapter, output_dir=tmp_path / "merged")
     assert reason(tmp_path / "merged") == "stop"
