@@ -10,9 +10,7 @@
 
 enum {
     DEFAULT_NEW_TOKENS = 256,
-    // A plan keeps room for every row to reach its bound. A max_length beyond this one restates the
-    // model's context, and is no reason to keep room for replies of that length.
-    LONGEST_PLANNED_LENGTH = 4096,
+    COSTLY_LENGTH = 4096, // a plan keeps room for every row to reach its bound
 };
 
 static bool reject(const generation_keys *file, const char *key, json_object *value,
@@ -112,13 +110,13 @@ static bool resolve_lengths(sampling *self, const osp_options *options,
          !read_number(file, "min_length", RANGE_COUNT_OR_OFF, &shortest)) ||
         (!IS_SET(max_new_tokens) && !read_number(file, "max_length", RANGE_POSITIVE, &longest)))
         return false;
+    longest = fmin(ceil(longest), INT32_MAX);
     double usual = fmax(DEFAULT_NEW_TOKENS, fmax(least, shortest));
-    if (!RESOLVE(max_new_tokens, RANGE_COUNT,
-                 longest && longest <= LONGEST_PLANNED_LENGTH ? ceil(longest) : usual, &most))
+    if (!RESOLVE(max_new_tokens, RANGE_COUNT, longest ? longest : usual, &most))
         return false;
     self->max_new_tokens = (int64_t)most;
     self->min_new_tokens = (int64_t)least;
-    self->max_length = (int64_t)fmin(ceil(longest), INT32_MAX);
+    self->max_length = (int64_t)longest;
     self->min_length = (int64_t)fmax(shortest, 0);
     return true;
 }
@@ -174,11 +172,11 @@ static bool check_other_keys(const sampling *self, const osp_options *options,
 
 static void explain(const sampling *self, const osp_options *options, const generation_keys *file,
                     const osp_observer *observer) {
-    if (self->max_length > LONGEST_PLANNED_LENGTH)
+    if (self->max_length > COSTLY_LENGTH)
         notify(observer,
-               "%s: max_length is %lld, but rows get at most %lld new tokens; give "
-               "--max-new-tokens for more",
-               file->name, (long long)self->max_length, (long long)self->max_new_tokens);
+               "%s: max_length lets rows grow to %lld tokens, and the plan keeps room for that; "
+               "--max-new-tokens saves memory, disk and time",
+               file->name, (long long)self->max_length);
     else if (self->max_length && self->max_length <= DEFAULT_NEW_TOKENS)
         notify(observer,
                "%s: max_length ends rows at %lld tokens, the prompt included; give "

@@ -166,19 +166,19 @@ def test_a_row_that_max_length_refuses_has_one_error_field(generate, llama_with)
     assert result.stdout.count('"error":') == 2
 
 
-def test_max_length_may_be_long_and_a_vast_one_costs_nothing(generate, tmp_path):
-    source = models.folder("llama", max_position_embeddings=131072)
-
-    def run(keys):
-        folder = configured(source, tmp_path / "long", keys)
-        result = generate(folder, PROMPTS[1:2], ignore_eos=True, memory="64MiB", threads=1)
-        return len(new_tokens(result)[0]), result
-
-    assert run({"max_length": 400})[0] == 400 - len(PROMPTS[1]["input_ids"])
-    for vast in (131072, 10**30):
-        count, result = run({"max_length": vast})
-        assert result.stdout == run({})[1].stdout
-        assert f"at most {count} new tokens; give --max-new-tokens" in result.stderr
+@pytest.mark.parametrize(
+    ("context", "max_length"), [(131072, 400), (131072, 4200), (500, 131072), (500, 10**30)]
+)
+def test_max_length_lifts_the_default_bound(generate, tmp_path, context, max_length):
+    source = models.folder("llama", max_position_embeddings=context)
+    folder = configured(source, tmp_path / "long", {"max_length": max_length})
+    flags = {"ignore_eos": True, "memory": "64MiB", "threads": 1}
+    result = generate(folder, PROMPTS[1:2], **flags)
+    room = max_length - len(PROMPTS[1]["input_ids"])
+    asked = generate(source, PROMPTS[1:2], max_new_tokens=min(room, context), **flags)
+    assert result.stdout == asked.stdout
+    assert len(new_tokens(result)[0]) >= min(room, context - len(PROMPTS[1]["input_ids"]))
+    assert ("the plan keeps room" in result.stderr) == (max_length > 4096)
 
 
 ACTIVE = {
