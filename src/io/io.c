@@ -387,6 +387,10 @@ static bool has_changed(io_file *file) {
     return file->changed;
 }
 
+bool io_file_check_unchanged(io_file *file, osp_error *error) {
+    return !file->watched || !has_changed(file) || refuse_changed(file, error);
+}
+
 bool io_wait(io_queue *queue, io_request *request, osp_error *error) {
     if (!request->done) {
         pthread_mutex_lock(&queue->lock);
@@ -396,8 +400,8 @@ bool io_wait(io_queue *queue, io_request *request, osp_error *error) {
     }
     io_file *file = request->file;
     tell_of_fallback(file);
-    if (file->watched && has_changed(file))
-        return refuse_changed(file, error);
+    if (!io_file_check_unchanged(file, error))
+        return false;
     if (file->watched && !request->failure)
         keep_sample(request);
     if (!request->failure)

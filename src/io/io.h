@@ -51,6 +51,8 @@ const char *io_file_path(const io_file *file);
 bool io_file_status(const io_file *file, struct stat *status); // sets errno
 // Fails if a file to read was written to, or replaced, between `earlier` and its opening.
 bool io_file_check_version(const io_file *file, const struct stat *earlier, osp_error *error);
+// Fails if it was written to since its opening. Every read checks this too.
+bool io_file_check_unchanged(io_file *file, osp_error *error);
 
 // Writes out a range that went through the page cache, and drops it from there. `bytes` of 0 means
 // up to the end of the file.

@@ -23,5 +23,5 @@ bool evaluate_rows(placed_model *placed, const osp_rows *rows, osp_score *score,
                          score, error));
     }
     samples_close(&all);
-    return done;
+    return done && source_check_unchanged(&placed->loaded->source, error);
 }

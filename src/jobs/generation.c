@@ -79,12 +79,13 @@ static bool place_for_generation(generation_session *self, const generation *job
 static bool run_generation(generation_session *self, const generation *job, osp_error *error) {
     self->placed->has_generated = true;
     if (!divides_prompts(self))
-        return generate(job, &self->counts, error);
+        return generate(job, &self->counts, error) &&
+               source_check_unchanged(&self->loaded->source, error);
     spool *waiting = spool_open(self->runtime->io, self->runtime->spill_folder.text, error);
     bool done =
         waiting && generate_divided(job, self->runtime->comm, waiting, &self->counts, error);
     spool_close(waiting);
-    return done;
+    return done && source_check_unchanged(&self->loaded->source, error);
 }
 
 // Describes all of a job but its prompts. Notices on the sampling go to `told`.

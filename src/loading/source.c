@@ -45,6 +45,13 @@ bool source_open_files(model_source *self, weights *index, weight_files *opened,
     return true;
 }
 
+bool source_check_unchanged(const model_source *self, osp_error *error) {
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->files, io_file *); i++)
+        if (!io_file_check_unchanged(BUFFER_ITEMS(&self->files, io_file *)[i], error))
+            return false;
+    return true;
+}
+
 static io_file *file_of(const model_source *self, weight_files from, const stored_tensor *stored) {
     return BUFFER_ITEMS(&self->files, io_file *)[from.first_file + stored->file];
 }

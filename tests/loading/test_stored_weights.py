@@ -98,8 +98,8 @@ def test_harmless_tensors_are_not_named(overspill, tmp_path):
         assert "does not use" not in assert_same_loss(overspill, each, tmp_path)
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-def test_weights_that_change_under_a_job(overspill, tmp_path, in_place):
+@pytest.mark.parametrize(("in_place", "device"), [(True, "nvme"), (False, "nvme"), (True, "none")])
+def test_weights_that_change_under_a_job(overspill, tmp_path, in_place, device):
     folder = models.copy(models.folder("llama"), tmp_path / "model")
     newer = models.copy(folder, tmp_path / "newer") / SINGLE
     models.edit_tensors(newer, lambda tensors: {n: -t for n, t in tensors.items()})
@@ -110,7 +110,7 @@ def test_weights_that_change_under_a_job(overspill, tmp_path, in_place):
     flags = {
         "batch_size": 1,
         "max_new_tokens": 2,
-        "deepspeed": json.dumps({"zero_optimization": {"offload_param": {"device": "nvme"}}}),
+        "deepspeed": json.dumps({"zero_optimization": {"offload_param": {"device": device}}}),
     }
     expected = overspill("generate", folder, "--input", prompts, **flags).stdout.splitlines()
     with overspill.start("generate", folder, "--input", prompts, **flags) as job:
