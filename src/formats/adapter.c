@@ -375,6 +375,32 @@ void adapter_list_module(module_set *set, adapter_naming naming, const char *par
     add_name(set, module.text, strlen(module.text));
 }
 
+adapter_name adapter_vision_name(const char *tensor_name) {
+    const char *tower = strstr(tensor_name, "vision_tower.");
+    const char *rest = tower ? tower : strstr(tensor_name, "multi_modal_projector.");
+    adapter_name name = {""};
+    if (rest)
+        snprintf(name.text, sizeof name.text, "base_model.model.model.%s", rest);
+    return name;
+}
+
+void adapter_list_vision_module(adapter_config *self, module_set *targets, module_set *saved,
+                                const char *tensor_name) {
+    // Versions of transformers differ in the path that leads to the tower's encoder.
+    const char *encoder = strstr(tensor_name, ".encoder.");
+    const char *path = tensor_name + strlen("base_model.model."),
+               *start = encoder ? encoder + 1 : path;
+    const char *factor = strstr(start, ".lora_A.");
+    if (factor)
+        add_name(targets, start, (size_t)(factor - start));
+    for (const char *end = strchr(path, '.'); end; end = strchr(end + 1, '.')) {
+        const char *begin = end > start ? start : path;
+        if (has_module(&self->saved, path, (size_t)(end - path)) &&
+            !has_module(saved, path, (size_t)(end - path)))
+            add_name(saved, begin, (size_t)(end - begin));
+    }
+}
+
 bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,
                              module_set saved, osp_error *error) {
     free_modules(&self->targets);

@@ -2,6 +2,7 @@
 #include "jobs/export_job.h"
 
 #include "base/sizes.h"
+#include "io/reader.h"
 
 // ---- What an export holds
 
@@ -28,6 +29,14 @@ static bool list_tensors(export_job *self, bool adapter, osp_error *error) {
         const parameter_shape *shape = &each->source->shape;
         tensor_form form = {adapter ? each->name.text : shape->name, self->request.type,
                             shape->vector ? 1 : 2, shape->rows, shape->columns};
+        buffer_append(&self->forms, &form, sizeof form);
+        self->bytes += tensor_bytes(&form);
+    }
+    const buffer *vision = &self->loaded->adapter.vision;
+    for (int64_t i = 0; adapter && i < BUFFER_COUNT(vision, vision_tensor); i++) {
+        tensor_form form;
+        if (!vision_tensor_form(&BUFFER_ITEMS(vision, vision_tensor)[i], &form, error))
+            return false;
         buffer_append(&self->forms, &form, sizeof form);
         self->bytes += tensor_bytes(&form);
     }
@@ -173,6 +182,26 @@ static bool export_merged(model *whole, exporter *output, parameter *weight, dty
                error);
 }
 
+static bool copy_vision(export_job *self, exporter *output, osp_progress *progress,
+                        osp_error *error) {
+    const buffer *vision = &self->loaded->adapter.vision;
+    bool done = true;
+    for (int64_t i = 0; done && i < BUFFER_COUNT(vision, vision_tensor); i++) {
+        const vision_tensor *each = &BUFFER_ITEMS(vision, vision_tensor)[i];
+        int64_t rest = tensor_bytes(&each->stored.form), bytes = 0;
+        io_reader *reader = io_reader_over(self->runtime->io, each->file, each->stored.offset, rest,
+                                           64 * KIB, error);
+        const void *data;
+        for (done = reader; done && rest; rest -= bytes)
+            done = io_reader_borrow(reader, rest, &data, &bytes, error) &&
+                   export_append(output, data, bytes, error);
+        io_reader_close(reader);
+        progress->done += tensor_bytes(&each->stored.form);
+        notify_progress(&self->runtime->observer, *progress);
+    }
+    return done;
+}
+
 static bool export_tensors(export_job *self, float *merging_room, osp_error *error) {
     const export_request *request = &self->request;
     exporter *output = NULL;
@@ -183,7 +212,7 @@ static bool export_tensors(export_job *self, float *merging_room, osp_error *err
     // A merge can be done again, but what was trained would be lost.
     const osp_observer *stopper = self->trained ? NULL : &self->runtime->observer;
     bool done = true;
-    for (int i = 0; done && i < request->tensor_count; i++) {
+    for (int64_t i = 0; done && i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
         parameter *each = BUFFER_ITEMS(&self->tensors, exported_tensor)[i].source;
         row_transfer all = {each,        PART_VALUE, request->type, 0, each->shape.rows,
                             append_rows, output};
@@ -195,6 +224,8 @@ static bool export_tensors(export_job *self, float *merging_room, osp_error *err
         progress.done += tensor_bytes(&request->tensors[i]);
         notify_progress(&self->runtime->observer, progress);
     }
+    done = done &&
+           (!output || !request->adapter_config || copy_vision(self, output, &progress, error));
     done = done && (!output || export_commit(output, error));
     export_close(output);
     return done;

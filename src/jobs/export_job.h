@@ -19,7 +19,8 @@ typedef struct {
     bool trained; // training has begun, so the weights may be in no other file
     export_kind kind;
     export_request request;
-    buffer tensors, forms; // of exported_tensor and tensor_form, side by side
+    buffer tensors; // of exported_tensor
+    buffer forms;   // a tensor_form for each of those, and then for an adapter's vision tensors
     int64_t bytes;
 
     const char *rows[2]; // files that the job reads besides the model's; or NULL

@@ -109,7 +109,7 @@ static bool bind_export(fit *self, osp_error *error) {
             : weights_open_folder(self->folder, error);
     weight_files from;
     bool done = index && source_open_files(&self->loaded->source, index, &from, error);
-    for (int i = 0; done && i < job->request.tensor_count; i++) {
+    for (int64_t i = 0; done && i < BUFFER_COUNT(&job->tensors, exported_tensor); i++) {
         parameter *each = BUFFER_ITEMS(&job->tensors, exported_tensor)[i].source;
         if (!each->trainable)
             continue;

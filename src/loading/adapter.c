@@ -121,6 +121,9 @@ static bool spell_out_modules(loaded_model *self, osp_error *error) {
         if (loaded_holding(self, i) == HELD_TRAINED && path_has_suffix(each->shape.name, ".weight"))
             adapter_list_module(&saved, naming, each->shape.name);
     }
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->adapter.vision, vision_tensor); i++)
+        adapter_list_vision_module(&self->adapter.config, &targets, &saved,
+                                   BUFFER_ITEMS(&self->adapter.vision, vision_tensor)[i].name.text);
     return adapter_replace_modules(&self->adapter.config, naming, targets, saved, error) ||
            loaded_give_up(self, error);
 }
@@ -259,7 +262,7 @@ static bool refuse_leftovers(loaded_model *self, weights *index, osp_error *erro
     const char *path = weights_file_path(index, 0);
     if (weights_mark_vision(index) && !self->asked.is_draft)
         notify(&self->runtime->observer,
-               "%s also adapts the vision tower, which text does not pass through; an export "
+               "%s also adapts the vision tower, which text does not pass through; a merge "
                "leaves that part out",
                path);
     buffer names = {0};
@@ -291,7 +294,8 @@ static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {
                               : bind_whole(self, from, i, error)))
             return false;
     }
-    return refuse_leftovers(self, index, error) && spell_out_modules(self, error);
+    return refuse_leftovers(self, index, error) && loaded_keep_vision(self, from, error) &&
+           spell_out_modules(self, error);
 }
 
 bool loaded_bind_adapter(loaded_model *self, osp_error *error) {

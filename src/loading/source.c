@@ -52,7 +52,7 @@ bool source_check_unchanged(const model_source *self, osp_error *error) {
     return true;
 }
 
-static io_file *file_of(const model_source *self, weight_files from, const stored_tensor *stored) {
+io_file *source_file_of(const model_source *self, weight_files from, const stored_tensor *stored) {
     return BUFFER_ITEMS(&self->files, io_file *)[from.first_file + stored->file];
 }
 
@@ -69,8 +69,9 @@ bool source_bind(const model_source *self, weight_files from, const char *name, 
                  osp_error *error) {
     const stored_tensor *found = take(from.index, name, &target->shape, error);
     if (found)
-        target->source = tensor_in_file(file_of(self, from, found), found->offset, found->form.type,
-                                        target->shape.rows, target->shape.columns);
+        target->source =
+            tensor_in_file(source_file_of(self, from, found), found->offset, found->form.type,
+                           target->shape.rows, target->shape.columns);
     return found;
 }
 
@@ -79,7 +80,7 @@ bool source_compare(const model_source *self, weight_files from, const char *con
                     const osp_observer *observer, bool *equal, osp_error *error) {
     const stored_tensor *one = take(from.index, names[0], shape, error);
     const stored_tensor *other = one ? take(from.index, names[1], shape, error) : NULL;
-    return other && tensors_compare(self->io, (open_tensor){file_of(self, from, one), one},
-                                    (open_tensor){file_of(self, from, other), other}, memory_bytes,
-                                    observer, equal, error);
+    return other && tensors_compare(self->io, (open_tensor){source_file_of(self, from, one), one},
+                                    (open_tensor){source_file_of(self, from, other), other},
+                                    memory_bytes, observer, equal, error);
 }

@@ -34,6 +34,7 @@ bool source_is_multimodal(const model_source *self);
 
 // The files stay open until the source is closed. The caller keeps the index.
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error);
+io_file *source_file_of(const model_source *self, weight_files from, const stored_tensor *stored);
 // For the end of a job: weights that stayed in memory had no later read to notice a change.
 bool source_check_unchanged(const model_source *self, osp_error *error);
 // Makes the tensor of this name the parameter's source, and marks it as used.

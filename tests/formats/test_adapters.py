@@ -208,6 +208,34 @@ def test_every_naming_of_a_multimodal_adapter_opens(overspill, tmp_path, stem):
     assert parity.mean_loss(load_adapter(folder, tmp_path / "out"), ROWS)[0].item() == expected
 
 
+def test_further_training_keeps_what_the_adapter_has_for_images(overspill, tmp_path):
+    folder, saved = models.multimodal_folder(), ["multi_modal_projector", "layer_norm1"]
+    adapter = save_adapter(
+        folder, tmp_path / "adapter", target_modules=["q_proj", "fc1"], modules_to_save=saved
+    )
+    parity.train(overspill, folder, ROWS, tmp_path / "out", adapter=adapter, learning_rate=0.01)
+    image = torch.randn(1, 3, 28, 28)
+    base, before, after = (
+        model.get_image_features(image).pooler_output
+        for model in (
+            load_base(folder),
+            *(load_adapter(folder, each) for each in (adapter, tmp_path / "out")),
+        )
+    )
+    assert torch.equal(after, before)
+    assert not torch.allclose(after, base)
+
+    whole = save_adapter(
+        folder, tmp_path / "whole", modules_to_save=["patch_embedding"], target_modules=["q_proj"]
+    )
+    data = models.write_rows(tmp_path / "rows.jsonl", ROWS)
+    result = overspill(
+        "train", folder, data=data, adapter=whole, output_dir=tmp_path / "no", status=1
+    )
+    assert "patch_embedding.weight, which an export cannot keep" in result.stderr
+    assert not (tmp_path / "no/log.jsonl").exists()
+
+
 def forget_config(checkpoint):
     """The first checkpoints did not record the model's config."""
     state, sums = checkpoint / "state.json", checkpoint / "checksums.xxh128"
