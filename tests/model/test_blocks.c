@@ -126,9 +126,19 @@ static void read_gradient(void *context, int64_t stage) {
     store_release(job->store, job->gradient, stage);
 }
 
-// The loss after a step of that length along the parameter's own gradient.
-static double loss_after(bare_model *self, parameter *each, const float *value,
-                         const float *direction, float length) {
+// Two rows, and short ones, since each parameter takes two passes.
+static double short_loss(bare_model *self) {
+    sequence rows[] = {some_rows()[0], some_rows()[1]};
+    rows[0].count = 66;
+    rows[1].count = 4;
+    gradient_totals totals;
+    OK(model_differentiate(&self->model, rows, COUNT_OF(rows), 1, &totals, &error));
+    return totals.loss;
+}
+
+// Sets the parameter to value + length * direction.
+static void move(bare_model *self, parameter *each, const float *value, const float *direction,
+                 float length) {
     int64_t count = each->shape.rows * each->shape.columns;
     float *moved = malloc((size_t)count * sizeof *moved);
     for (int64_t i = 0; i < count; i++)
@@ -137,34 +147,47 @@ static double loss_after(bare_model *self, parameter *each, const float *value,
         &self->model,
         &(row_transfer){each, PART_VALUE, DTYPE_F32, 0, each->shape.rows, copy_in, moved}, &error));
     free(moved);
-    return differentiate(self).loss;
+}
+
+static void assert_is_slope(bare_model *self, parameter *each, const float *gradient) {
+    int64_t count = each->shape.rows * each->shape.columns;
+    float *value = calloc((size_t)count, sizeof *value);
+    OK(model_read(
+        &self->model,
+        &(row_transfer){each, PART_VALUE, DTYPE_F32, 0, each->shape.rows, copy_out, value},
+        &error));
+    double squares = 0;
+    for (int64_t i = 0; i < count; i++)
+        squares += (double)gradient[i] * gradient[i];
+    // A gentle slope takes a longer step, so that the rise stands clear of rounding.
+    float length = (float)((squares < 1 ? 0.1 : 0.01) / sqrt(squares));
+    move(self, each, value, gradient, length);
+    double rise = short_loss(self);
+    move(self, each, value, gradient, -length);
+    rise -= short_loss(self);
+    assert_true(fabs(rise / (2 * length * squares) - 1) < 0.01);
+    move(self, each, value, gradient, 0);
+    free(value);
 }
 
 static void each_gradient_is_the_slope_of_the_loss(void **state) {
     bare_model self;
     bare_open(&self, *state, add_odd_blocks, DTYPE_F32);
     place_for_training(&self, AMPLE);
-    for (int i = 0; i < self.model.parameter_count; i++) {
+    const int count = self.model.parameter_count;
+    float **gradients = calloc((size_t)count, sizeof *gradients);
+    short_loss(&self);
+    for (int i = 0; i < count; i++) {
         parameter *each = &self.model.parameters[i];
-        int64_t count = each->shape.rows * each->shape.columns;
-        float *value = calloc(2 * (size_t)count, sizeof *value), *gradient = value + count;
-        OK(model_read(
-            &self.model,
-            &(row_transfer){each, PART_VALUE, DTYPE_F32, 0, each->shape.rows, copy_out, value},
-            &error));
-        loss_after(&self, each, value, gradient, 0);
-        gradient_reading job = {self.store, &each->gradient, gradient};
+        gradients[i] = calloc((size_t)(each->shape.rows * each->shape.columns), sizeof(float));
+        gradient_reading job = {self.store, &each->gradient, gradients[i]};
         OK(store_run(self.store, tensor_tiles(&each->gradient), read_gradient, &job, NULL, &error));
-        double squares = 0;
-        for (int64_t j = 0; j < count; j++)
-            squares += (double)gradient[j] * gradient[j];
-        float length = (float)(0.01 / sqrt(squares));
-        double rise = loss_after(&self, each, value, gradient, length) -
-                      loss_after(&self, each, value, gradient, -length);
-        assert_true(fabs(rise / (2 * length * squares) - 1) < 0.01);
-        loss_after(&self, each, value, gradient, 0);
-        free(value);
     }
+    for (int i = 0; i < count; i++) {
+        assert_is_slope(&self, &self.model.parameters[i], gradients[i]);
+        free(gradients[i]);
+    }
+    free(gradients);
     bare_close(&self);
 }
 
