@@ -260,7 +260,8 @@ static path_text without_final_slashes(const char *folder) {
 bool training_save_checkpoint(training_session *self, const char *folder, osp_error *error) {
     bool done = begin_stepping(self, error) && placed_ensure_access(self->placed, 0, error);
     run_state run = training_run_state(self, 0);
-    return done && checkpoint_save(&run, without_final_slashes(folder).text, error);
+    return done && checkpoint_check_replaceable(&run, folder, error) &&
+           checkpoint_save(&run, without_final_slashes(folder).text, error);
 }
 
 // A checkpoint can give a frozen weight a value, or take one back, so no placement outlasts it.

@@ -210,6 +210,19 @@ static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error 
                  "%s is no part of an Overspill checkpoint; choose another folder", stranger.text));
 }
 
+bool checkpoint_check_replaceable(const run_state *run, const char *folder, osp_error *error) {
+    if (!has_files(run) || path_exists(path_join(folder, CHECKSUM_FILE).text))
+        return true;
+    for (int file = 0; file < FILE_COUNT; file++) {
+        path_text path = path_join(folder, file_names[file]);
+        if (path_exists(path.text))
+            return FAIL(error, OSP_ERROR_USAGE,
+                        "%s is no part of a whole Overspill checkpoint; choose another folder",
+                        path.text);
+    }
+    return true;
+}
+
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error) {
     path_text partial = path_with_suffix(folder, CHECKPOINT_PARTIAL);
     if (!has_files(run))

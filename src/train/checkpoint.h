@@ -22,6 +22,8 @@ typedef struct {
 int64_t checkpoint_bytes(const model *trained);
 // Fails if `ulimit -f` would not let it be saved.
 bool checkpoint_check_size(const model *trained, const char *folder, osp_error *error);
+// For a folder that the user named: without checksums, a state.json there may be the user's own.
+bool checkpoint_check_replaceable(const run_state *run, const char *folder, osp_error *error);
 // Replaces a checkpoint that is already there, but no other folder that holds something.
 bool checkpoint_save(const run_state *run, const char *folder, osp_error *error);
 // Fails with OSP_ERROR_INPUT, naming the file, if any byte differs from what was saved; and with

@@ -232,6 +232,14 @@ def test_a_checkpoint_of_a_run_by_epochs_loads(open_engine, llama, tmp_path, sch
     assert {name: value.tobytes() for name, value in master.items()} == values(whole)
 
 
+@pytest.mark.parametrize("name", ["state.json", "optimizer.safetensors"])
+def test_a_checkpoint_spares_a_file_that_only_has_its_name(open_engine, llama, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(osp.UsageError, match=name):
+        open_engine(llama).save_checkpoint(tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_a_callback_that_raises_or_stops_leaves_a_checkpoint(open_engine, llama, tmp_path):
     flags = {"max_steps": 6, "per_device_train_batch_size": 2, "resume": True}
     open_engine(llama, **flags).fit(ROWS, tmp_path / "whole")
