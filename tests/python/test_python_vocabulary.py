@@ -100,6 +100,8 @@ def test_a_grown_model_writes_the_new_tokens(open_engine, flags, used):
     louder = 2 * engine.get_parameter("lm_head.weight", slice(first, first + 1))
     engine.set_parameter("lm_head.weight", louder, slice(-1, None))
     assert engine.generate(NEW_ROWS[-1], max_new_tokens=4)[0]["token_ids"][0] == GROWN - 1
+    # The first draft token is tried whenever a pass takes more than its bare arithmetic.
+    assert "draft" not in flags or engine.report()["guesses"] > 0
 
 
 def test_a_refusal_leaves_the_vocabulary_as_it_was(open_engine):
