@@ -22,6 +22,8 @@ enum {
     MATMUL_TRANSPOSE_A = 1,
     MATMUL_TRANSPOSE_B = 2,
     MATMUL_ACCUMULATE = 4, // the sums start from c, which is then f32
+    MATMUL_UNPAIRED = 8,   // for a' b in one type: the summed index may be split at odd places too
+    GROUP_LIMIT = 32,      // products in one call of matmul_group
 };
 
 // Where a token stands in its row.
@@ -37,7 +39,13 @@ typedef struct {
     float epsilon, weight_offset;
 } norm_form;
 
-typedef enum { ACTIVATION_SILU, ACTIVATION_GELU, ACTIVATION_GELU_TANH, ACTIVATION_RELU } activation;
+typedef enum {
+    ACTIVATION_SILU,
+    ACTIVATION_GELU,
+    ACTIVATION_GELU_TANH,
+    ACTIVATION_RELU,
+    ACTIVATION_SIGMOID,
+} activation;
 
 // Whether an element is dropped is a hash of its token's key, the site and its column (in
 // attention, its head and key position). The others are scaled by 1 / (1 - probability).
@@ -87,6 +95,13 @@ typedef struct {
     matrix weight, low_half;
 } master;
 
+// The operands of matmul_weight.
+typedef struct {
+    matrix c, a;
+    weight_view b;
+    unsigned flags;
+} weight_product;
+
 typedef struct backend backend;
 
 typedef struct {
@@ -101,6 +116,11 @@ typedef struct {
     void (*scale)(backend *, matrix to, matrix from, float scale);
     // to = a + b. `to` may be a; a b of one row is added to every row.
     void (*add)(backend *, matrix to, matrix a, matrix b);
+    // to = from * factors, which have a column for each of as many equal runs of from's columns.
+    // Factors of one row serve every row. `to` may be `from`.
+    void (*scale_runs)(backend *, matrix to, matrix from, matrix factors);
+    // to = the sum of a * b over each of to.columns equal runs of their columns. `to` is f32.
+    void (*dot_runs)(backend *, matrix to, matrix a, matrix b);
     // to[i] = from[index[i]], where the index is not negative.
     void (*gather_rows)(backend *, matrix to, matrix from, const int32_t *index);
     // to[index[i]] += from[i] for rising i, where the index is not negative. `to` is f32.
@@ -116,6 +136,8 @@ typedef struct {
     // c = a b or a b', for a weight of any stored type. With a quantized one c is f32, but for a b'
     // in int8 or int4; on the CPU, that rounds each block of a's rows to twice b's bits.
     void (*matmul_weight)(backend *, matrix c, matrix a, weight_view b, unsigned flags);
+    // Several of those, whose results do not overlap. The threads share them all at once.
+    void (*matmul_group)(backend *, const weight_product *host_products, int count);
     // host_to = host_from or its transpose, as nearly as base/quantized.h allows. False if a value
     // is not finite, or too large.
     bool (*quantize)(backend *, matrix host_to, matrix host_from, bool transposed);

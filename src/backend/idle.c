@@ -9,12 +9,15 @@ static void skip_zero(backend *self, matrix to) {}
 static void skip_convert(backend *self, matrix to, matrix from) {}
 static void skip_scale(backend *self, matrix to, matrix from, float scale) {}
 static void skip_add(backend *self, matrix to, matrix a, matrix b) {}
+static void skip_scale_runs(backend *self, matrix to, matrix from, matrix factors) {}
+static void skip_dot_runs(backend *self, matrix to, matrix a, matrix b) {}
 static void skip_gather_rows(backend *self, matrix to, matrix from, const int32_t *index) {}
 static void skip_scatter_add_rows(backend *self, matrix to, matrix from, const int32_t *index) {}
 static void skip_sum_rows(backend *self, matrix to, matrix from) {}
 static void skip_sum_squares(backend *self, double *total, matrix from, double sign) {}
 static void skip_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {}
 static void skip_matmul_weight(backend *self, matrix c, matrix a, weight_view b, unsigned flags) {}
+static void skip_matmul_group(backend *self, const weight_product *host_products, int count) {}
 static void skip_norm(backend *self, norm_form form, matrix y, matrix x, matrix weight,
                       matrix bias) {}
 static void skip_norm_backward(backend *self, norm_form form, matrix gradient, matrix x,
@@ -56,12 +59,15 @@ const backend idle_backend = {
             .convert = skip_convert,
             .scale = skip_scale,
             .add = skip_add,
+            .scale_runs = skip_scale_runs,
+            .dot_runs = skip_dot_runs,
             .gather_rows = skip_gather_rows,
             .scatter_add_rows = skip_scatter_add_rows,
             .sum_rows = skip_sum_rows,
             .sum_squares = skip_sum_squares,
             .matmul = skip_matmul,
             .matmul_weight = skip_matmul_weight,
+            .matmul_group = skip_matmul_group,
             .norm = skip_norm,
             .norm_backward = skip_norm_backward,
             .activate = skip_activate,

@@ -98,7 +98,7 @@ static void move_rows(pass *p, access_run *run, int64_t tile, master held, int64
                 p, run, owner,
                 owner == comm_rank(ranks) ? master_rows(held, row - owned.first, count) : held,
                 matrix_dense(p->space->host_scratch.base, run->request->type, count, columns),
-                tile * run->layout->tile_rows + row);
+                tensor_first_row(run->layout, tile) + row);
         }
     }
 }
@@ -108,7 +108,7 @@ static void access_tile(void *context, int64_t stage) {
     const row_transfer *request = run->request;
     parameter *target = request->target;
     pass p = pass_begin(run->model);
-    int64_t tile = run->first_tile + stage, start = tile * run->layout->tile_rows;
+    int64_t tile = run->first_tile + stage, start = tensor_first_row(run->layout, tile);
     int64_t rows = tensor_tile_rows(run->layout, tile);
     int64_t from = max64(request->first_row - start, 0);
     int64_t to = min64(request->first_row + request->rows - start, rows);
@@ -153,9 +153,9 @@ static bool transfer(model *self, const row_transfer *request, bool write, bool 
     run.travels = self->comm && (run.shared || write);
     if (!run.travels && !to_all && comm_rank(self->comm))
         return true;
-    run.first_tile = run.fresh ? 0 : request->first_row / run.layout->tile_rows;
-    int64_t end = divide_up(run.fresh ? target->shape.rows : request->first_row + request->rows,
-                            run.layout->tile_rows);
+    int64_t end_row = run.fresh ? target->shape.rows : request->first_row + request->rows;
+    int64_t end = end_row ? tensor_tile_at(run.layout, end_row - 1) + 1 : 0;
+    run.first_tile = run.fresh ? 0 : min64(tensor_tile_at(run.layout, request->first_row), end);
     osp_error failure;
     if (store_run(self->store, end - run.first_tile, access_tile, &run,
                   &(osp_observer){.context = &run, .should_stop = has_failed}, &failure))

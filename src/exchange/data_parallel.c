@@ -32,6 +32,17 @@ static void sums_release(pass *p, parameter *self, int64_t index, matrix sums) {
         store_release(p->store, summed_in, index);
 }
 
+// They are whole numbers, so their order does not matter.
+static void add_up_counts(pass *p, double *host_total, const double *host_own, double *host_room,
+                          int64_t count) {
+    const int64_t bytes = count * (int64_t)sizeof *host_own;
+    for (int shift = 1; shift < ranks_of(p); shift++) {
+        comm_shift(p->model->comm, shift, host_own, bytes, host_room, bytes);
+        for (int64_t i = 0; i < count; i++)
+            host_total[i] += host_room[i];
+    }
+}
+
 const parallelism data_parallel = {.prepare = lockstep_prepare,
                                    .run = lockstep_run,
                                    .multiply = multiply_by_tiles,
@@ -40,4 +51,6 @@ const parallelism data_parallel = {.prepare = lockstep_prepare,
                                    .gradient_acquire = sums_acquire,
                                    .gradient_release = sums_release,
                                    .look_up = look_up_fetched,
-                                   .complete_rows = reduce_rows};
+                                   .complete_rows = reduce_rows,
+                                   .add_up_counts = add_up_counts,
+                                   .lends_one_tile = true};

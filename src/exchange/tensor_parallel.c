@@ -20,8 +20,8 @@ static int64_t most_rows_a_rank(const tensor *value, int ranks) {
 
 int64_t shares_bytes_per_token(const model *self, const parameter *weight) {
     int ranks = comm_ranks(self->comm);
-    int64_t each = rows_are_inputs(weight)
-                       ? divide_up(weight->shape.columns, ranks)
+    int64_t each = rows_are_inputs(weight) || weight->shape.experts
+                       ? divide_up(parameter_outputs(weight), ranks)
                        : most_rows_a_rank(multiplied_tensor(self, weight), ranks);
     return ranks * each * (int64_t)sizeof(float);
 }
@@ -85,6 +85,13 @@ static weight_view own_rows_acquire(pass *p, parameter *weight, int64_t index, i
     return own;
 }
 
+static void add_up(pass *p, matrix y) {
+    int64_t row_bytes = round_up(y.columns, ranks_of(p)) * (int64_t)sizeof(float);
+    int64_t fit = p->space->exchange->buffer_bytes / row_bytes;
+    for (int64_t row = 0; row < y.rows && is_running(p); row += fit)
+        add_up_outputs(p, matrix_rows(y, row, min64(fit, y.rows - row)));
+}
+
 // y = x W' from this rank's rows of W and the others' results.
 static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
     tensor *value = multiplied_tensor(p->model, weight);
@@ -92,8 +99,7 @@ static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumu
     if (inputs) // only an adapter's factors are added to a result, and they are never transposed
         OP(p, zero, y);
     for (int64_t index = 0; index < tensor_tiles(value); index++) {
-        portion own = columns_of(value, index, value->shard.rank, value->shard.ranks,
-                                 inputs ? x.columns : y.columns);
+        portion own = weight_held_span(p->model, weight, index);
         if (!own.count)
             continue;
         weight_view w = own_rows_acquire(p, weight, index, own.count);
@@ -104,14 +110,13 @@ static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumu
                MATMUL_TRANSPOSE_B | (accumulate ? MATMUL_ACCUMULATE : 0));
         weight_release(p, weight, index);
     }
-    int64_t fit = p->space->exchange->buffer_bytes / shares_bytes_per_token(p->model, weight);
-    for (int64_t token = 0; token < y.rows && is_running(p); token += fit) {
-        matrix some = matrix_rows(y, token, min64(fit, y.rows - token));
-        if (inputs)
-            add_up_outputs(p, some);
-        else
-            gather_outputs(p, value, some);
+    if (inputs) {
+        add_up(p, y);
+        return;
     }
+    int64_t fit = p->space->exchange->buffer_bytes / shares_bytes_per_token(p->model, weight);
+    for (int64_t token = 0; token < y.rows && is_running(p); token += fit)
+        gather_outputs(p, value, matrix_rows(y, token, min64(fit, y.rows - token)));
 }
 
 static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
@@ -122,6 +127,7 @@ static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matr
 const parallelism tensor_parallel = {.prepare = lockstep_prepare,
                                      .run = lockstep_run,
                                      .multiply = multiply,
+                                     .add_up = add_up,
                                      .value_acquire = own_value_acquire,
                                      .value_release = own_value_release,
                                      .look_up = look_up_fetched};

@@ -26,13 +26,17 @@ static int64_t format_header(const tensor_form *tensors, int tensor_count, buffe
     int64_t offset = 0;
     for (int i = 0; i < tensor_count; i++) {
         const tensor_form *form = &tensors[i];
-        assert(form->dimensions == 2 || (form->dimensions == 1 && form->rows == 1));
+        assert(form->dimensions == (form->leading ? 3 : 2) ||
+               (form->dimensions == 1 && form->rows == 1));
         buffer_append_text(header, "},");
         append_quoted(header, form->name);
         buffer_format(header, ":{\"dtype\":\"%s\",\"shape\":[",
                       dtypes[form->type].in_files[NAMED_IN_SAFETENSORS]);
-        if (form->dimensions == 2)
-            buffer_format(header, "%" PRId64 ",", form->rows);
+        if (form->leading)
+            buffer_format(header, "%" PRId64 ",", form->leading);
+        if (form->dimensions > 1)
+            buffer_format(header, "%" PRId64 ",",
+                          form->leading ? form->rows / form->leading : form->rows);
         buffer_format(header, "%" PRId64 "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]",
                       form->columns, offset, offset + tensor_bytes(form));
         offset += tensor_bytes(form);

@@ -8,6 +8,7 @@ typedef struct {
     dtype type;
     int dimensions;
     int64_t rows, columns; // columns is the last dimension, and rows the product of the others
+    int64_t leading;       // the first of three dimensions; otherwise 0
 } tensor_form;
 
 // Grows a form that began as SCALAR_FORM. False if the size is negative or absurd.

@@ -213,6 +213,9 @@ static shape_text shape_format(const tensor_form *form) {
     else if (form->dimensions == 2)
         snprintf(shape.text, sizeof shape.text, "[%" PRId64 ", %" PRId64 "]", form->rows,
                  form->columns);
+    else if (form->leading)
+        snprintf(shape.text, sizeof shape.text, "[%" PRId64 ", %" PRId64 ", %" PRId64 "]",
+                 form->leading, form->rows / form->leading, form->columns);
     else
         snprintf(shape.text, sizeof shape.text, "one of %d dimensions", form->dimensions);
     return shape;
@@ -228,7 +231,7 @@ static bool check_form(const stored_tensor *tensor, const tensor_form *wanted, o
                     wanted->type == DTYPE_UNKNOWN ? "F32, BF16 or F16"
                                                   : dtype_stored_name(wanted->type));
     if (form->dimensions != wanted->dimensions || form->rows != wanted->rows ||
-        form->columns != wanted->columns)
+        form->columns != wanted->columns || form->leading != wanted->leading)
         return FAIL(error, OSP_ERROR_INPUT, "the shape of %s is %s, but the model needs %s",
                     form->name, shape_format(form).text, shape_format(wanted).text);
     return !tensor->strided ||
@@ -255,12 +258,6 @@ const stored_tensor *weights_find_form(const weights *index, const tensor_form *
     else
         return found[0];
     return NULL;
-}
-
-const stored_tensor *weights_find(const weights *index, const char *name, int64_t rows,
-                                  int64_t columns, bool vector, osp_error *error) {
-    tensor_form form = {name, DTYPE_UNKNOWN, vector ? 1 : 2, rows, columns};
-    return weights_find_form(index, &form, error);
 }
 
 void weights_mark_used(weights *index, const stored_tensor *tensor) {

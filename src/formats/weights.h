@@ -32,10 +32,7 @@ const stored_tensor *weights_at(const weights *index, int64_t position);
 // two.
 bool weights_has(const weights *index, const char *name);
 const stored_tensor *weights_first(const weights *index, const char *name); // unchecked; or NULL
-// A parameter: contiguous, of this shape, and of a compute type. A vector has one row.
-const stored_tensor *weights_find(const weights *index, const char *name, int64_t rows,
-                                  int64_t columns, bool vector, osp_error *error);
-// A contiguous tensor of exactly this form, of any type.
+// A contiguous tensor of exactly this form. A type of DTYPE_UNKNOWN stands for any compute type.
 const stored_tensor *weights_find_form(const weights *index, const tensor_form *form,
                                        osp_error *error);
 

@@ -24,25 +24,43 @@ static bool list_tensors(export_job *self, bool adapter, osp_error *error) {
         for (int j = 0; j < count; j++)
             BUFFER_PUSH(&self->tensors, exported_tensor, {each, names[j]});
     }
+    return buffer_check(&self->tensors, error);
+}
+
+static void add_form(export_job *self, tensor_form form) {
+    form.type = form.type == DTYPE_UNKNOWN ? self->request.type : form.type;
+    buffer_append(&self->forms, &form, sizeof form);
+    buffer_append(&self->names, form.name, strlen(form.name) + 1);
+    self->bytes += tensor_bytes(&form);
+}
+
+// A model is written as its source has it, so that whatever read the one reads the other.
+static bool list_forms(export_job *self, bool adapter, osp_error *error) {
+    const model_source *source = &self->loaded->source;
     for (int64_t i = 0; i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
         const exported_tensor *each = &BUFFER_ITEMS(&self->tensors, exported_tensor)[i];
         const parameter_shape *shape = &each->source->shape;
-        tensor_form form = {adapter ? each->name.text : shape->name, self->request.type,
-                            shape->vector ? 1 : 2, shape->rows, shape->columns};
-        buffer_append(&self->forms, &form, sizeof form);
-        self->bytes += tensor_bytes(&form);
+        if (adapter)
+            add_form(self, parameter_form(shape, each->name.text));
+        for (int64_t j = 0; !adapter && j < source_tensor_count(source, shape); j++)
+            add_form(self, source_tensor_form(source, shape, j, &(stored_name){0}));
     }
     const buffer *vision = &self->loaded->adapter.vision;
     for (int64_t i = 0; adapter && i < BUFFER_COUNT(vision, vision_tensor); i++) {
         tensor_form form;
         if (!vision_tensor_form(&BUFFER_ITEMS(vision, vision_tensor)[i], &form, error))
             return false;
-        buffer_append(&self->forms, &form, sizeof form);
-        self->bytes += tensor_bytes(&form);
+        add_form(self, form);
     }
-    self->request.tensors = BUFFER_ITEMS(&self->forms, tensor_form);
+    if (!buffer_check(&self->forms, error) || !buffer_check(&self->names, error))
+        return false;
+    tensor_form *forms = BUFFER_ITEMS(&self->forms, tensor_form);
+    self->request.tensors = forms;
     self->request.tensor_count = (int)BUFFER_COUNT(&self->forms, tensor_form);
-    return buffer_check(&self->tensors, error) && buffer_check(&self->forms, error);
+    const char *name = self->names.data;
+    for (int i = 0; i < self->request.tensor_count; i++, name += strlen(name) + 1)
+        forms[i].name = name;
+    return true;
 }
 
 bool export_job_open(export_job *self, placed_model *placed, const char *folder, export_kind kind,
@@ -69,7 +87,7 @@ bool export_job_open(export_job *self, placed_model *placed, const char *folder,
         .keeps_job = kind == EXPORT_ON_REQUEST,
         .replaceable = &self->replaceable,
         .overwrite = options->overwrite_output_dir};
-    return list_tensors(self, adapter, error) &&
+    return list_tensors(self, adapter, error) && list_forms(self, adapter, error) &&
            (!adapter || describe_adapter(self->loaded, &self->request.adapter_config, error)) &&
            export_job_begin_record(self, error);
 }
@@ -80,6 +98,7 @@ void export_job_close(export_job *self) {
     json_object_put(self->found);
     buffer_free(&self->tensors);
     buffer_free(&self->forms);
+    buffer_free(&self->names);
     buffer_free(&self->replaceable);
     buffer_free(&self->in_the_way);
     *self = (export_job){0};
@@ -221,7 +240,7 @@ static bool export_tensors(export_job *self, float *merging_room, osp_error *err
                                                  ? export_merged(&self->loaded->model, output, each,
                                                                  request->type, merging_room, error)
                                                  : model_read(&self->loaded->model, &all, error));
-        progress.done += tensor_bytes(&request->tensors[i]);
+        progress.done += each->shape.rows * each->shape.columns * dtype_bytes(request->type);
         notify_progress(&self->runtime->observer, progress);
     }
     done = done &&

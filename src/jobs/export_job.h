@@ -20,7 +20,8 @@ typedef struct {
     export_kind kind;
     export_request request;
     buffer tensors; // of exported_tensor
-    buffer forms;   // a tensor_form for each of those, and then for an adapter's vision tensors
+    // Of the files' tensors: those, where a bank may be many, and then an adapter's vision tensors.
+    buffer forms, names;
     int64_t bytes;
 
     const char *rows[2]; // files that the job reads besides the model's; or NULL

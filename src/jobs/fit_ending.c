@@ -110,10 +110,13 @@ static bool bind_export(fit *self, osp_error *error) {
     weight_files from;
     bool done = index && source_open_files(&self->loaded->source, index, &from, error);
     for (int64_t i = 0; done && i < BUFFER_COUNT(&job->tensors, exported_tensor); i++) {
-        parameter *each = BUFFER_ITEMS(&job->tensors, exported_tensor)[i].source;
+        const exported_tensor *written = &BUFFER_ITEMS(&job->tensors, exported_tensor)[i];
+        parameter *each = written->source;
         if (!each->trainable)
             continue;
-        done = source_bind(&self->loaded->source, from, job->request.tensors[i].name, each, error);
+        done = job->request.adapter_config
+                   ? source_bind(&self->loaded->source, from, written->name.text, each, error)
+                   : source_bind_stored(&self->loaded->source, from, each, error);
         each->has_value = false;
     }
     weights_close(index);

@@ -98,6 +98,12 @@ static void report_run(const placed_model *placed, const training_session *train
     add_integer(text, "disk_written_bytes", io_bytes_written(placed->runtime->io));
     add_real(text, "seconds", monotonic_seconds() - placed->runtime->opened_at);
     add_real(text, "disk_wait_seconds", store_waited_seconds(placed->loaded->store));
+    const cache_usage experts = store_cache_usage(placed->loaded->store, STATE_EXPERT_CACHE);
+    if (experts.uses) {
+        add_integer(text, "expert_tile_uses", experts.uses);
+        add_integer(text, "expert_tile_reads", experts.reads);
+        add_real(text, "expert_cache_hit_rate", 1 - (double)experts.reads / (double)experts.uses);
+    }
     if (trained->trainer.steps)
         add_integer(text, "last_step_state_bytes", trained->trainer.step_state_bytes);
     if (placed->runtime->comm)

@@ -81,7 +81,8 @@ static bool mark_trained(training_session *self, const recipe *how, osp_error *e
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
         each->trainable =
-            !loaded_has_adapter(self->loaded) || loaded_holding(self->loaded, i) == HELD_TRAINED;
+            !each->shape.constant &&
+            (!loaded_has_adapter(self->loaded) || loaded_holding(self->loaded, i) == HELD_TRAINED);
         if ((model_splits_master(whole, each) || model_shards(whole, each)) &&
             !split_earlier_value(self, each, error))
             return false;

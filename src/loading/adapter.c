@@ -156,7 +156,7 @@ bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error
 
 // ---- Whole tensors
 
-static adapter_name stored_name(const loaded_model *self, const char *name, const char *part) {
+static adapter_name name_in_adapter(const loaded_model *self, const char *name, const char *part) {
     return adapter_tensor_name(own_naming(self), name, part);
 }
 
@@ -164,7 +164,7 @@ static adapter_name stored_name(const loaded_model *self, const char *name, cons
 static adapter_name whole_name(const loaded_model *self, int index) {
     const parameter *each = &self->model.parameters[index];
     const parameter *weight = path_has_suffix(each->shape.name, ".bias") ? each - 1 : each;
-    return stored_name(self, each->shape.name, weight->down ? ".base_layer" : "");
+    return name_in_adapter(self, each->shape.name, weight->down ? ".base_layer" : "");
 }
 
 static const char *embedding_name(const loaded_model *self) {
@@ -173,8 +173,8 @@ static const char *embedding_name(const loaded_model *self) {
 
 // The adapter was trained after resize_token_embeddings, which can also shrink a padded table.
 static bool take_vocabulary(loaded_model *self, const weights *index, osp_error *error) {
-    adapter_name embedding = stored_name(self, embedding_name(self), ""),
-                 head = stored_name(self, HEAD_NAME, "");
+    adapter_name embedding = name_in_adapter(self, embedding_name(self), ""),
+                 head = name_in_adapter(self, HEAD_NAME, "");
     const stored_tensor *tables[] = {weights_first(index, embedding.text),
                                      weights_first(index, head.text)};
     const stored_tensor *found = tables[0] ? tables[0] : tables[1];
@@ -212,7 +212,7 @@ static bool bind_whole(loaded_model *self, weight_files from, int index, osp_err
     bool tied = loaded_is_tied(self) && index == self->model.shape.head.weight;
     bool trained = adapter_saves(&self->adapter.config, target->shape.name) ||
                    (tied && self->adapter.config.keeps_tying);
-    adapter_name name = whole_name(self, index), head = stored_name(self, HEAD_NAME, "");
+    adapter_name name = whole_name(self, index), head = name_in_adapter(self, HEAD_NAME, "");
     bool by_name = trained || weights_has(from.index, name.text);
     bool by_head = tied && weights_has(from.index, head.text);
     self->adapter.holdings[index] = trained              ? HELD_TRAINED
@@ -223,7 +223,7 @@ static bool bind_whole(loaded_model *self, weight_files from, int index, osp_err
     for (int i = 0; trained && i < 2 * COUNT_OF(halves); i++) {
         const char *owner = tied && i % 2 ? HEAD_NAME : target->shape.name;
         const stored_tensor *half =
-            weights_first(from.index, stored_name(self, owner, halves[i / 2]).text);
+            weights_first(from.index, name_in_adapter(self, owner, halves[i / 2]).text);
         if (half)
             weights_mark_used(from.index, half);
     }
@@ -245,7 +245,7 @@ int loaded_adapter_names(const loaded_model *self, int index, adapter_name names
         snprintf(names[0].text, sizeof names[0].text, "%s", each->shape.name);
     else
         names[0] = whole_name(self, index);
-    names[1] = stored_name(self, HEAD_NAME, "");
+    names[1] = name_in_adapter(self, HEAD_NAME, "");
     return loaded_is_tied(self) && index == self->model.shape.head.weight ? 2 : 1;
 }
 

@@ -42,17 +42,26 @@ static bool name_unused(loaded_model *self, weights *index, osp_error *error) {
     return done;
 }
 
+static const stored_naming *find_naming(const architecture *shape, const weights *index) {
+    for (int i = 0; i < shape->parameter_count; i++)
+        if (shape->parameters[i].experts)
+            return stored_naming_find(index, shape->parameters[i].name);
+    return NULL;
+}
+
 static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
     weight_files from;
     if (!source_open_files(&self->source, index, &from, error) ||
         !untie_own_head(self, from, error))
         return false;
+    self->source.naming = find_naming(&self->model.shape, index);
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         parameter *each = &self->model.parameters[i];
         // Of two tied tensors, some writers keep only the head.
         bool as_head = i == self->model.shape.head.weight &&
                        !weights_has(index, each->shape.name) && weights_has(index, HEAD_NAME);
-        if (!source_bind(&self->source, from, as_head ? HEAD_NAME : each->shape.name, each, error))
+        if (!(as_head ? source_bind(&self->source, from, HEAD_NAME, each, error)
+                      : source_bind_stored(&self->source, from, each, error)))
             return false;
     }
     return name_unused(self, index, error);
@@ -69,11 +78,8 @@ static bool bind_absent(loaded_model *self, const char *named, osp_error *error)
                     "%s holds no weights: no model.safetensors, no pytorch_model.bin, and no "
                     "shards of either",
                     self->source.folder.text);
-    for (int i = 0; i < self->model.parameter_count; i++) {
-        parameter *each = &self->model.parameters[i];
-        each->source = tensor_in_file(NULL, 0, self->model.shape.config_type, each->shape.rows,
-                                      each->shape.columns);
-    }
+    for (int i = 0; i < self->model.parameter_count; i++)
+        parameter_set_source(&self->model.parameters[i], NULL, 0, self->model.shape.config_type);
     return true;
 }
 

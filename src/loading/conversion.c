@@ -18,6 +18,7 @@ typedef struct {
     char *source, *band;
     osp_progress progress;
     XXH3_state_t *hash;
+    int64_t section; // of the weight in hand
 } conversion;
 
 static int64_t tensor_disk_bytes(const tensor *whole) {
@@ -53,8 +54,10 @@ int64_t quantize_memory_bytes(const model *whole, const quantize_request *reques
 }
 
 static io_reader *open_source(const conversion *self, const tensor *source, osp_error *error) {
-    return io_reader_over(self->request->io, source->file, source->offset,
-                          source->rows * source->stride_bytes, self->share_bytes, error);
+    const file_place home = tensor_section_home(source, self->section);
+    return io_reader_over(self->request->io, home.file, home.offset,
+                          tensor_section_rows(source) * source->stride_bytes, self->share_bytes,
+                          error);
 }
 
 // Reads as many of the next rows as fit, and at most `left`.
@@ -108,9 +111,9 @@ static bool append(conversion *self, int64_t bytes, osp_error *error) {
     return io_writer_append(self->writer, self->band, bytes, error);
 }
 
-static bool convert_weight(conversion *self, const parameter *weight, osp_error *error) {
+static bool convert_section(conversion *self, const parameter *weight, osp_error *error) {
     const tensor *to = &weight->quantized;
-    const int64_t outputs = parameter_outputs(weight);
+    const int64_t outputs = parameter_section_outputs(weight);
     const int64_t room = round_down(self->share_bytes / to->stride_bytes, QUANTIZED_PANEL);
     io_reader *reader = weight->shape.transposed ? NULL : open_source(self, &weight->source, error);
     bool done = reader || weight->shape.transposed;
@@ -123,6 +126,14 @@ static bool convert_weight(conversion *self, const parameter *weight, osp_error 
     }
     if (reader)
         io_reader_close(reader);
+    return done;
+}
+
+static bool convert_weight(conversion *self, const parameter *weight, osp_error *error) {
+    const tensor *to = &weight->quantized;
+    bool done = true;
+    for (self->section = 0; done && self->section < tensor_sections(to); self->section++)
+        done = convert_section(self, weight, error);
     memset(self->band, 0, IO_ALIGNMENT);
     return done && append(self, tensor_disk_bytes(to) - to->rows * to->stride_bytes, error);
 }

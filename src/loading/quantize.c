@@ -67,26 +67,35 @@ static uint64_t hash_text(const char *text, uint64_t seed) {
     return XXH64(text, strlen(text), seed);
 }
 
+static bool list_file(io_file *source, buffer *sources, char path[PATH_MAX], osp_error *error) {
+    struct stat file;
+    if (!realpath(io_file_path(source), path) || !io_file_status(source, &file))
+        return FAIL_SYSTEM(error, "cannot examine %s", io_file_path(source));
+    if (!bytes_find(buffer_text(sources), sources->size, path, strlen(path) + 1)) {
+        append_string(sources, stamp_of(&file).text);
+        append_string(sources, path);
+    }
+    return true;
+}
+
 // Gives each file's stamp and path once, and adds all that places a weight to the hashes.
 static bool list_sources(const model *whole, buffer *sources, uint64_t *name, uint64_t *layout,
                          osp_error *error) {
+    char path[PATH_MAX] = "";
+    const io_file *listed = NULL;
     for (const parameter *each = whole->parameters;
          each < whole->parameters + whole->parameter_count; each++) {
-        if (!each->quantized.rows)
-            continue;
         const tensor *from = &each->source;
-        char path[PATH_MAX];
-        struct stat file;
-        if (!realpath(io_file_path(from->file), path) || !io_file_status(from->file, &file))
-            return FAIL_SYSTEM(error, "cannot examine %s", io_file_path(from->file));
-        if (!bytes_find(buffer_text(sources), sources->size, path, strlen(path) + 1)) {
-            append_string(sources, stamp_of(&file).text);
-            append_string(sources, path);
+        for (int64_t i = 0; each->quantized.rows && i < tensor_sections(from); i++) {
+            const file_place home = tensor_section_home(from, i);
+            if (home.file != listed && !list_file(home.file, sources, path, error))
+                return false;
+            listed = home.file;
+            *name = random_derive(hash_text(path, *name), each->quantized.type);
+            int64_t place[] = {home.offset, from->type, from->rows, from->columns,
+                               each->shape.transposed};
+            *layout = XXH64(place, sizeof place, random_derive(*layout, *name));
         }
-        *name = random_derive(hash_text(path, *name), each->quantized.type);
-        int64_t place[] = {from->offset, from->type, from->rows, from->columns,
-                           each->shape.transposed};
-        *layout = XXH64(place, sizeof place, random_derive(*layout, *name));
     }
     return buffer_check(sources, error);
 }

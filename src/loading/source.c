@@ -2,11 +2,15 @@
 
 #include "formats/tensor_comparison.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 void source_close(model_source *self) {
     for (int64_t i = 0; i < BUFFER_COUNT(&self->files, io_file *); i++)
         io_file_close(BUFFER_ITEMS(&self->files, io_file *)[i]);
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->section_tables, file_place *); i++)
+        free(BUFFER_ITEMS(&self->section_tables, file_place *)[i]);
+    buffer_free(&self->section_tables);
     buffer_free(&self->files);
     buffer_free(&self->name);
     json_object_put(self->config);
@@ -56,10 +60,18 @@ io_file *source_file_of(const model_source *self, weight_files from, const store
     return BUFFER_ITEMS(&self->files, io_file *)[from.first_file + stored->file];
 }
 
-static const stored_tensor *take(weights *index, const char *name, const parameter_shape *shape,
-                                 osp_error *error) {
-    const stored_tensor *found =
-        weights_find(index, name, shape->rows, shape->columns, shape->vector, error);
+tensor_form parameter_form(const parameter_shape *shape, const char *name) {
+    return (tensor_form){name,        DTYPE_UNKNOWN,  shape->vector ? 1 : shape->leading ? 3 : 2,
+                         shape->rows, shape->columns, shape->leading};
+}
+
+void parameter_set_source(parameter *self, io_file *file, int64_t offset, dtype type) {
+    self->source = tensor_in_file(file, offset, type, self->shape.rows, self->shape.columns);
+    self->source.section_rows = shape_section_rows(&self->shape);
+}
+
+static const stored_tensor *take(weights *index, tensor_form form, osp_error *error) {
+    const stored_tensor *found = weights_find_form(index, &form, error);
     if (found)
         weights_mark_used(index, found);
     return found;
@@ -67,19 +79,69 @@ static const stored_tensor *take(weights *index, const char *name, const paramet
 
 bool source_bind(const model_source *self, weight_files from, const char *name, parameter *target,
                  osp_error *error) {
-    const stored_tensor *found = take(from.index, name, &target->shape, error);
+    const stored_tensor *found = take(from.index, parameter_form(&target->shape, name), error);
     if (found)
-        target->source =
-            tensor_in_file(source_file_of(self, from, found), found->offset, found->form.type,
-                           target->shape.rows, target->shape.columns);
+        parameter_set_source(target, source_file_of(self, from, found), found->offset,
+                             found->form.type);
     return found;
+}
+
+static bool is_split(const model_source *self, const parameter_shape *shape) {
+    return shape->experts && stored_naming_splits(self->naming);
+}
+
+int64_t source_tensor_count(const model_source *self, const parameter_shape *shape) {
+    return is_split(self, shape) ? (int64_t)shape->experts * shape->expert_sections : 1;
+}
+
+tensor_form source_tensor_form(const model_source *self, const parameter_shape *shape,
+                               int64_t index, stored_name *name) {
+    if (!is_split(self, shape)) {
+        *name = stored_name_of(self->naming, shape->name);
+        return parameter_form(shape, name->text);
+    }
+    *name = stored_section_name(self->naming, shape->name, index);
+    return (tensor_form){name->text, DTYPE_UNKNOWN, 2, shape_section_rows(shape),
+                         .columns = shape->columns};
+}
+
+bool source_bind_stored(model_source *self, weight_files from, parameter *target,
+                        osp_error *error) {
+    const parameter_shape *shape = &target->shape;
+    if (!is_split(self, shape))
+        return source_bind(self, from, stored_name_of(self->naming, shape->name).text, target,
+                           error);
+    const int64_t count = source_tensor_count(self, shape);
+    file_place *sections = calloc((size_t)count, sizeof *sections);
+    BUFFER_PUSH(&self->section_tables, file_place *, sections);
+    if (!sections || self->section_tables.failed) {
+        free(sections);
+        return FAIL_MEMORY(error);
+    }
+    self->index_bytes += count * (int64_t)sizeof *sections;
+    self->split_tensors += count;
+    dtype type = DTYPE_UNKNOWN; // and then that of the first
+    for (int64_t i = 0; i < count; i++) {
+        stored_name name;
+        tensor_form form = source_tensor_form(self, shape, i, &name);
+        form.type = type;
+        const stored_tensor *found = take(from.index, form, error);
+        if (!found)
+            return false;
+        sections[i] = (file_place){source_file_of(self, from, found), found->offset};
+        type = found->form.type;
+    }
+    parameter_set_source(target, sections->file, sections->offset, type);
+    target->source.sections = sections;
+    return true;
 }
 
 bool source_compare(const model_source *self, weight_files from, const char *const names[2],
                     const parameter_shape *shape, int64_t memory_bytes,
                     const osp_observer *observer, bool *equal, osp_error *error) {
-    const stored_tensor *one = take(from.index, names[0], shape, error);
-    const stored_tensor *other = one ? take(from.index, names[1], shape, error) : NULL;
+    const stored_tensor *one = take(from.index, parameter_form(shape, names[0]), error);
+    const stored_tensor *other =
+        one ? take(from.index, parameter_form(shape, names[1]), error) : NULL;
     return other && tensors_compare(self->io, (open_tensor){source_file_of(self, from, one), one},
                                     (open_tensor){source_file_of(self, from, other), other},
                                     memory_bytes, observer, equal, error);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "formats/weights.h"
+#include "formats/stored_names.h"
 #include "io/files.h"
 #include "model/model.h"
 
@@ -16,8 +16,11 @@ typedef struct {
     int64_t index_bytes; // of memory that reading their headers took
     path_text largest_file;
     int64_t largest_file_bytes;
-    bool has_weights;  // only a dry run does without
-    dtype stored_type; // of most of the weights
+    const stored_naming *naming;
+    buffer section_tables; // of pointers to those of banks whose matrices are tensors of their own
+    int64_t split_tensors; // how many such there are
+    bool has_weights;      // only a dry run does without
+    dtype stored_type;     // of most of the weights
 } model_source;
 
 // An index of tensors whose files are open.
@@ -40,7 +43,18 @@ bool source_check_unchanged(const model_source *self, osp_error *error);
 // Makes the tensor of this name the parameter's source, and marks it as used.
 bool source_bind(const model_source *self, weight_files from, const char *name, parameter *target,
                  osp_error *error);
+// The same for a parameter of the model itself, under the names that its files have.
+bool source_bind_stored(model_source *self, weight_files from, parameter *target, osp_error *error);
+// In how many tensors those files hold a parameter, and the form of each, without its type.
+int64_t source_tensor_count(const model_source *self, const parameter_shape *shape);
+tensor_form source_tensor_form(const model_source *self, const parameter_shape *shape,
+                               int64_t index, stored_name *name);
 // Reads two tensors that must both have this shape, and marks them as used.
 bool source_compare(const model_source *self, weight_files from, const char *const names[2],
                     const parameter_shape *shape, int64_t memory_bytes,
                     const osp_observer *observer, bool *equal, osp_error *error);
+
+// The parameter as one tensor of that name, without its type.
+tensor_form parameter_form(const parameter_shape *shape, const char *name);
+// Makes a whole tensor in a file its source. Only a dry run has no file.
+void parameter_set_source(parameter *self, io_file *file, int64_t offset, dtype type);

@@ -22,6 +22,7 @@ static void add_embedding(builder *parts, const blueprint *design) {
 
 static void add_head(builder *parts, const blueprint *design) {
     architecture *shape = parts->shape;
+    shape->head.scale = design->logit_scale > 0 ? design->logit_scale : 1;
     shape->head.norm = add_norm(parts, design->names.head_norm, design->width);
     shape->head.project_out =
         add_projection(parts, design->names.project_out, design->width, design->token_width, false);
@@ -90,8 +91,10 @@ static void refuse_foreign_features(const fields *config) {
 
 static const family *find_family(const fields *config, const char *model_type) {
     static const family *const families[] = {
-        &bloom_family, &gemma3_family, &gpt2_family,  &llama_family, &mistral_family,
-        &opt_family,   &phi3_family,   &qwen2_family, &qwen3_family,
+        &bloom_family,      &gemma3_family, &glm4_moe_family,  &gpt2_family,    &granite_family,
+        &granitemoe_family, &llama_family,  &ministral_family, &mistral_family, &mixtral_family,
+        &olmo2_family,      &olmo3_family,  &olmoe_family,     &opt_family,     &phi3_family,
+        &qwen2_family,      &qwen3_family,  &qwen3_moe_family, &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;
@@ -102,7 +105,8 @@ static const family *find_family(const fields *config, const char *model_type) {
     }
     if (!found)
         fields_reject(config, "model_type", *model_type ? OSP_ERROR_UNSUPPORTED : OSP_ERROR_INPUT,
-                      "Overspill runs the families %s; choose a model of one of these",
+                      "run this one through overspill.torch, which takes any PyTorch model; the "
+                      "engine has the families %s",
                       buffer_text(&known));
     buffer_free(&known);
     return found;
@@ -135,7 +139,8 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     self->width = design.width;
     self->vocabulary = design.vocabulary;
     self->norm = design.norm;
-    builder parts = {self, .transposed = design.transposed};
+    self->balance_coefficient = design.balance_coefficient;
+    builder parts = {self, .transposed = design.transposed, .branch_scale = design.branch_scale};
     add_rotaries(&parts, &design, &text);
     if (fields_ok(&whole))
         add_parts(&parts, kind, &design);

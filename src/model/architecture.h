@@ -12,10 +12,23 @@ enum { NO_PARAMETER = -1, PARAMETER_NAME_BYTES = 128 };
 typedef struct {
     char name[PARAMETER_NAME_BYTES]; // as transformers' causal language model names it
     int64_t rows, columns;
-    bool vector;     // one row, stored with one dimension
-    bool decayed;    // Trainer applies weight decay to it
+    int64_t
+        leading;  // if it is stored with three dimensions, the first; the rows count the first two
+    bool vector;  // one row, stored with one dimension
+    bool decayed; // Trainer applies weight decay to it
     bool transposed; // a weight that is stored as [inputs, outputs], as in GPT-2
+    bool bare;     // a matrix that is no Linear's weight, such as a router's: LoRA's modules never
+                   // name it, and it is not quantized
+    bool constant; // a buffer, or a parameter that gets no gradient: it is never trained
+    // A bank stacks the same weight of so many experts, each of which is so many matrices, such as
+    // gate and up. Both are 0 for any other parameter.
+    int experts, expert_sections;
 } parameter_shape;
+
+// The rows of one matrix of a bank; 0 for any other parameter.
+static inline int64_t shape_section_rows(const parameter_shape *self) {
+    return self->experts ? self->rows / self->experts / self->expert_sections : 0;
+}
 
 // y = x weight' + bias. Either index may be NO_PARAMETER.
 typedef struct {
@@ -28,7 +41,7 @@ typedef struct {
 
 // A residual block. Only `f` depends on its kind:
 //
-//   stream += dropout(branch_norm(f(input_norm(stream))))
+//   stream += dropout(branch_scale * branch_norm(f(input_norm(stream))))
 //   stream = sum_norm(stream)
 //
 // Each kind has a struct of its own, which starts with this one.
@@ -36,7 +49,7 @@ typedef struct {
     const struct block_kind *kind;
     int first_parameter, end_parameter; // all of the block's lie between these
     normalizer input_norm, branch_norm, sum_norm;
-    float dropout;
+    float branch_scale, dropout;
     int last_weight; // its index keeps the block's dropout apart from that of others
 } block;
 
@@ -59,12 +72,18 @@ typedef struct architecture {
         normalizer norm;
     } embedding;
 
-    // logits = project_out(norm(stream)) weight'. A tied head has the weight embedding.tokens.
+    // logits = scale * project_out(norm(stream)) weight'. A tied head has the weight
+    // embedding.tokens.
     struct {
         normalizer norm;
         projection project_out;
         int weight;
+        float scale;
     } head;
+
+    // Of a mixture: the most experts in a block, and the weight of the routers' balancing loss.
+    int experts;
+    float balance_coefficient;
 
     block **blocks;
     int block_count;

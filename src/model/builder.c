@@ -8,24 +8,30 @@ static int parameter_count(const builder *self) {
     return (int)BUFFER_COUNT(&self->parameters, parameter_shape);
 }
 
-static int add_parameter(builder *self, const char *module, const char *part,
-                         parameter_shape shape) {
-    if (!module)
+int add_parameter(builder *self, const char *name, parameter_shape shape) {
+    if (!name)
         return NO_PARAMETER;
-    // Trainer exempts biases and norms from decay, and these are all the vectors there are.
-    shape.decayed = !shape.vector;
-    snprintf(shape.name, sizeof shape.name, "%s%s.%s", self->prefix, module, part);
+    snprintf(shape.name, sizeof shape.name, "%s%s", self->prefix, name);
     buffer_append(&self->parameters, &shape, sizeof shape);
     return parameter_count(self) - 1;
 }
 
+// Trainer exempts biases and norms from decay, and those are all the vectors that modules have.
+static int add_to_module(builder *self, const char *module, const char *part,
+                         parameter_shape shape) {
+    char name[PARAMETER_NAME_BYTES - sizeof self->prefix];
+    snprintf(name, sizeof name, "%s.%s", module ? module : "", part);
+    shape.decayed = !shape.vector;
+    return add_parameter(self, module ? name : NULL, shape);
+}
+
 static int add_vector(builder *self, const char *module, const char *part, int64_t columns) {
-    return add_parameter(self, module, part,
+    return add_to_module(self, module, part,
                          (parameter_shape){.rows = 1, .columns = columns, .vector = true});
 }
 
 int add_matrix(builder *self, const char *module, int64_t rows, int64_t columns) {
-    return add_parameter(self, module, "weight",
+    return add_to_module(self, module, "weight",
                          (parameter_shape){.rows = rows, .columns = columns});
 }
 
@@ -34,7 +40,7 @@ projection add_projection(builder *self, const char *module, int64_t inputs, int
     const parameter_shape shape = {.rows = self->transposed ? inputs : outputs,
                                    .columns = self->transposed ? outputs : inputs,
                                    .transposed = self->transposed};
-    const int weight = add_parameter(self, module, "weight", shape);
+    const int weight = add_to_module(self, module, "weight", shape);
     return (projection){weight, add_vector(self, biased ? module : NULL, "bias", outputs)};
 }
 
@@ -65,6 +71,7 @@ void add_block(builder *self, const block_kind *kind, const void *design, residu
     const int64_t width = self->shape->width;
     added->kind = kind;
     added->dropout = dropout;
+    added->branch_scale = self->branch_scale != 0 ? self->branch_scale : 1;
     added->first_parameter = parameter_count(self);
     added->input_norm = add_norm(self, around.input_norm, width);
     kind->declare(added, self, design);

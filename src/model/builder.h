@@ -7,12 +7,15 @@
 
 typedef struct {
     architecture *shape;
-    char prefix[64]; // of the modules being added, such as "model.layers.3."
-    bool transposed; // projections are stored as [inputs, outputs]
+    char prefix[64];    // of the modules being added, such as "model.layers.3."
+    bool transposed;    // projections are stored as [inputs, outputs]
+    float branch_scale; // of the blocks being added; 0 for none
     buffer parameters, blocks, constants;
 } builder;
 
-// A NULL `module` is one that this model lacks, and adds nothing.
+// A NULL name is that of a part which this model lacks, and adds nothing. The first takes all of
+// the shape as it is, and the others name a module.
+int add_parameter(builder *self, const char *name, parameter_shape shape);
 int add_matrix(builder *self, const char *module, int64_t rows, int64_t columns);
 projection add_projection(builder *self, const char *module, int64_t inputs, int64_t outputs,
                           bool biased);

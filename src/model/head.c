@@ -115,14 +115,20 @@ static matrix hidden_rows(const pass *p, int64_t count) {
     return matrix_dense(p->space->head.hidden, p->compute, count, head_weight(p)->shape.columns);
 }
 
+static void finish_logits(pass *p, matrix logits) {
+    if (p->model->shape.head.scale != 1)
+        OP(p, scale, logits, logits, p->model->shape.head.scale);
+}
+
 void head_logits(pass *p) {
     if (!p->chunk.scored)
         return;
     matrix hidden = hidden_rows(p, p->chunk.scored);
     gather_hidden(p, hidden);
-    project(p, (projection){p->model->shape.head.weight, NO_PARAMETER},
-            matrix_dense(p->space->head.logits, DTYPE_F32, hidden.rows, p->model->shape.vocabulary),
-            hidden);
+    matrix logits =
+        matrix_dense(p->space->head.logits, DTYPE_F32, hidden.rows, p->model->shape.vocabulary);
+    project(p, (projection){p->model->shape.head.weight, NO_PARAMETER}, logits, hidden);
+    finish_logits(p, logits);
 }
 
 // A walk over the vocabulary, in pieces that lie within one tile of the weight and one run of
@@ -157,8 +163,10 @@ static void piece_begin(pass *p, sweep *self, weight_view tile, int64_t row, boo
         self->run = run_acquire(p, self->id / LOGIT_COLUMNS, self->hidden.rows, again);
     self->weights = weight_rows(tile, row, min64(LOGIT_COLUMNS - column, tile.codes.rows - row));
     self->logits = matrix_columns(self->run, column, self->weights.codes.rows);
-    if (!again || !keeps_logits(p->model))
-        OP(p, matmul_weight, self->logits, self->hidden, self->weights, MATMUL_TRANSPOSE_B);
+    if (again && keeps_logits(p->model))
+        return;
+    OP(p, matmul_weight, self->logits, self->hidden, self->weights, MATMUL_TRANSPOSE_B);
+    finish_logits(p, self->logits);
 }
 
 static void piece_end(pass *p, sweep *self) {
@@ -250,7 +258,7 @@ void head_loss(pass *p, int64_t first, int64_t end, float scale, double *loss) {
     matrix d_hidden = matrix_dense(p->space->head.d_hidden, DTYPE_F32, hidden.rows, hidden.columns);
     p->first = first == 0;
     p->last = end == chunks;
-    vocabulary_backward(p, d_hidden, hidden, scale);
+    vocabulary_backward(p, d_hidden, hidden, scale * p->model->shape.head.scale);
     for (int64_t i = first, row = 0; i < end; i++) {
         pass_enter_chunk(p, i);
         p->first = i == 0;

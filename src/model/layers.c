@@ -31,28 +31,39 @@ static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matr
     p->space->parallelism->multiply(p, weight, y, accumulate, x);
 }
 
-static void multiply_backward(pass *p, parameter *weight, matrix dx, bool accumulate, matrix dy,
-                              matrix x) {
+void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,
+                              matrix dy, matrix x) {
     // The gradient's rows go with the columns of one operand, and its columns with the other.
     matrix by_row = rows_are_inputs(weight) ? x : dy, by_column = rows_are_inputs(weight) ? dy : x;
-    for (int64_t tile = 0, row = 0; tile < parameter_tiles(weight); tile++) {
+    // A sequence gives an expert any number of tokens, and not only an even one.
+    const unsigned summing = MATMUL_TRANSPOSE_A | (weight->shape.experts ? MATMUL_UNPAIRED : 0);
+    const int64_t tiles = expert_tiles(weight);
+    for (int64_t tile = expert * tiles, row = 0; tile < (expert + 1) * tiles; tile++) {
         weight_view w = weight_acquire(p, weight, tile);
         int64_t rows = w.codes.rows;
-        if (rows_are_inputs(weight))
+        if (dy.rows && rows_are_inputs(weight))
             OP(p, matmul_weight, matrix_columns(dx, row, rows), dy, w,
                MATMUL_TRANSPOSE_B | accumulating(accumulate));
-        else
+        else if (dy.rows)
             OP(p, matmul_weight, dx, matrix_columns(dy, row, rows), w,
                accumulating(accumulate || row));
         weight_release(p, weight, tile);
         if (weight->trainable) {
             matrix sums = gradient_acquire(p, weight, tile);
-            OP(p, matmul, sums, matrix_columns(by_row, row, rows), by_column,
-               MATMUL_TRANSPOSE_A | accumulating(!p->first));
+            if (dy.rows)
+                OP(p, matmul, sums, matrix_columns(by_row, row, rows), by_column,
+                   summing | accumulating(!p->first));
+            else if (p->first)
+                OP(p, zero, sums);
             gradient_release(p, weight, tile, sums);
         }
         row += rows;
     }
+}
+
+static void multiply_backward(pass *p, parameter *weight, matrix dx, bool accumulate, matrix dy,
+                              matrix x) {
+    multiply_expert_backward(p, weight, 0, dx, accumulate, dy, x);
 }
 
 // ---- LoRA

@@ -31,6 +31,10 @@ void normalize_backward(pass *p, normalizer which, matrix gradient, matrix x);
 // For a norm of each run of columns, such as a head. `sums` has room for two floats a run.
 void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix x, float *sums);
 
+// project_backward for one expert of a bank, which may have no rows. Any other weight is expert 0.
+void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,
+                              matrix dy, matrix x);
+
 // The `multiply` of a process on its own.
 void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
 adapter_buffers adapter_carve(const model *owner, arena *memory);

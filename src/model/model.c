@@ -27,6 +27,7 @@ void model_close(model *self) {
 
 bool model_is_projection(const model *self, int index) {
     return index < self->shape.parameter_count && !self->parameters[index].shape.vector &&
+           !self->parameters[index].shape.bare && !self->parameters[index].shape.experts &&
            index != self->shape.head.weight && index != self->shape.embedding.tokens &&
            index != self->shape.embedding.positions;
 }
@@ -35,7 +36,7 @@ static bool is_block_weight(const model *self, int index) {
     const architecture *shape = &self->shape;
     return index >= shape->blocks[0]->first_parameter &&
            index < shape->blocks[shape->block_count - 1]->end_parameter &&
-           !shape->parameters[index].vector;
+           !shape->parameters[index].vector && !shape->parameters[index].bare;
 }
 
 const parameter *model_main_weight(const model *self) {
@@ -72,9 +73,11 @@ bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error) {
             return FAIL(error, OSP_ERROR_UNSUPPORTED,
                         "%s has %lld inputs, and a quantized weight can have %d", each->shape.name,
                         (long long)inputs, QUANTIZED_MOST_COLUMNS);
-        each->quantized =
-            tensor_in_file(NULL, 0, is_block_weight(self, i) ? blocks : head,
-                           round_up(parameter_outputs(each), QUANTIZED_PANEL), inputs);
+        int64_t section_rows = round_up(parameter_section_outputs(each), QUANTIZED_PANEL);
+        int64_t sections = max64((int64_t)each->shape.experts * each->shape.expert_sections, 1);
+        each->quantized = tensor_in_file(NULL, 0, is_block_weight(self, i) ? blocks : head,
+                                         sections * section_rows, inputs);
+        each->quantized.section_rows = each->shape.experts ? section_rows : 0;
     }
     return true;
 }

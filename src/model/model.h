@@ -24,6 +24,7 @@ typedef struct parameter {
 
     // Of the current placement.
     bool is_quantized; // products use `quantized`; looking rows up still uses the source
+    bool is_chosen;    // a bank whose tiles are read as tokens need them, and not on a schedule
     tensor gradient;
     // The f32 sums of a gradient while there are more chunks to come. Blocks of one shape share
     // them. NULL if there is only one chunk, or the gradient can hold them itself.
@@ -31,12 +32,22 @@ typedef struct parameter {
     int64_t updated_tiles[TURNS]; // by the pending update
 } parameter;
 
+// Of a bank, these three are one expert's.
+static inline int64_t parameter_rows(const parameter *self) {
+    return self->shape.rows / max64(self->shape.experts, 1);
+}
+
 static inline int64_t parameter_outputs(const parameter *self) {
-    return self->shape.transposed ? self->shape.columns : self->shape.rows;
+    return self->shape.transposed ? self->shape.columns : parameter_rows(self);
 }
 
 static inline int64_t parameter_inputs(const parameter *self) {
-    return self->shape.transposed ? self->shape.rows : self->shape.columns;
+    return self->shape.transposed ? parameter_rows(self) : self->shape.columns;
+}
+
+// Those of one section, which its quantized copy pads to whole panels.
+static inline int64_t parameter_section_outputs(const parameter *self) {
+    return parameter_outputs(self) / max64(self->shape.expert_sections, 1);
 }
 
 typedef struct {
@@ -83,7 +94,8 @@ typedef struct {
     const int32_t *ids;
     int32_t count;
     int32_t position; // of the first
-    int32_t length;   // of the whole row so far, on which some rotary frequencies depend
+    int32_t length;   // of the whole row so far, on which some rotary frequencies depend. Any token
+                      // past it is padding
     // For a loss: the id that should follow each token, or a negative number. The count is even,
     // so that pairs of tokens are summed alike in any chunk, and there is at least one target.
     const int32_t *targets;
@@ -113,11 +125,13 @@ bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
 typedef struct {
     double loss;    // over the targets
     double squares; // of the gradients; rounding can leave a sum near zero just below it
+    double balance; // the routers' balancing loss, with its coefficient
 } gradient_totals;
 
-// Applies the pending update on its way, and leaves the gradient of loss_scale * totals.loss.
-bool model_differentiate(model *self, const sequence *rows, int64_t count, float loss_scale,
-                         gradient_totals *totals, osp_error *error);
+// Applies the pending update on its way. With the totals of all processes, it leaves the gradient
+// of scale * (loss / targets + balance).
+bool model_differentiate(model *self, const sequence *rows, int64_t count, double scale,
+                         double targets, gradient_totals *totals, osp_error *error);
 // Sets an update by the latest gradients pending.
 void model_update(model *self, adam_step plain, adam_step decayed);
 // Applies it now.

@@ -15,6 +15,8 @@ typedef struct parallelism {
 
     // y = x W', which is added to y if `accumulate`.
     void (*multiply)(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
+    // Adds up the f32 y of all processes. NULL unless each multiplies by a part of the weights.
+    void (*add_up)(pass *p, matrix y);
     // A whole tile of a parameter's current value.
     matrix (*value_acquire)(pass *p, parameter *self, int64_t index);
     void (*value_release)(pass *p, parameter *self, int64_t index);
@@ -27,6 +29,10 @@ typedef struct parallelism {
     // Completes the gradients of such rows, and leaves those that this process keeps. NULL where
     // its own are all there are.
     matrix (*complete_rows)(pass *p, parameter *table, const int32_t **rows, matrix sums);
+    // Gives every process the sum of their counts. NULL where its own are all there are.
+    void (*add_up_counts)(pass *p, double *host_total, const double *host_own, double *host_room,
+                          int64_t count);
+    bool lends_one_tile; // value_acquire reuses one buffer
 } parallelism;
 
 // Every tile is in the process's own store.

@@ -2,6 +2,7 @@
 // chunk by chunk, so that a block's tiles serve every token of the step before they go.
 #include "model/blocks/block.h"
 #include "model/embedding.h"
+#include "model/experts/balance.h"
 #include "model/head.h"
 #include "model/parallelism.h"
 #include "model/update.h"
@@ -20,8 +21,8 @@ struct program {
     bool training;
     const phase *phases;
     int64_t head_groups;
-    float loss_scale;
-    double loss;
+    double scale, targets;
+    double loss, balance;
 };
 
 static void run_stage(void *context, int64_t stage) {
@@ -76,7 +77,14 @@ static void predict(pass *p, program *whole, int64_t stage) {
 
 static void score(pass *p, program *whole, int64_t stage) {
     const int64_t *groups = p->space->head_groups;
-    head_loss(p, groups[stage], groups[stage + 1], whole->loss_scale, &whole->loss);
+    head_loss(p, groups[stage], groups[stage + 1], (float)(whole->scale / whole->targets),
+              &whole->loss);
+}
+
+static void balance(pass *p, program *whole, int64_t stage) {
+    (void)stage;
+    if (is_running(p))
+        whole->balance = balance_settle(p, whole->scale);
 }
 
 // The disk has little to do in the backward pass, so the tables are updated alongside it.
@@ -194,7 +202,7 @@ void model_logits(model *self, int64_t index, float *host_logits) {
 
 bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
                  const osp_observer *observer, osp_error *error) {
-    program whole = {.model = self, .loss = *loss};
+    program whole = {.model = self, .targets = 1, .loss = *loss};
     const phase phases[] = {{embed, 1}, {forward, self->shape.block_count}, {score, 1}};
     if (!model_flush(self, error) || !divide(&whole, rows, count, observer, error) ||
         (self->workspace->chunk_count && !run(&whole, phases, COUNT_OF(phases), observer, error)))
@@ -219,18 +227,20 @@ static double total_squares(model *self) {
     return total;
 }
 
-bool model_differentiate(model *self, const sequence *rows, int64_t count, float loss_scale,
-                         gradient_totals *totals, osp_error *error) {
-    program whole = {.model = self, .training = true, .loss_scale = loss_scale};
+bool model_differentiate(model *self, const sequence *rows, int64_t count, double scale,
+                         double targets, gradient_totals *totals, osp_error *error) {
+    program whole = {.model = self, .training = true, .scale = scale, .targets = targets};
     if (!divide(&whole, rows, count, NULL, error))
         return false;
     clear_squares(self);
+    balance_begin(self);
 
     int64_t chunks = self->workspace->chunk_count, blocks = self->shape.block_count;
     const phase phases[] = {
         {embed, chunks},
         {forward, blocks * chunks},
         {score, whole.head_groups},
+        {balance, self->workspace->balance.experts > 0},
         {backward, blocks * chunks},
         {back_to_positions, chunks},
         {into_positions, trained_parts(self, TABLE_POSITIONS)},
@@ -240,6 +250,6 @@ bool model_differentiate(model *self, const sequence *rows, int64_t count, float
     if (!run(&whole, phases, COUNT_OF(phases), NULL, error))
         return false;
     finish_update(self);
-    *totals = (gradient_totals){whole.loss, total_squares(self)};
+    *totals = (gradient_totals){whole.loss, total_squares(self), whole.balance};
     return true;
 }

@@ -165,8 +165,10 @@ static int turning_columns(const rotary_form *form, const fields *values, const 
     const fields *holder = fields_value(values, key)              ? values
                            : fields_value(&form->parameters, key) ? &form->parameters
                                                                   : config;
-    const int columns = (int)(head_size * fields_number(holder, key, 1, 0, 1));
-    if (columns < head_size && !form->may_be_partial)
+    const int columns =
+        (int)(head_size *
+              fields_number(holder, key, form->turned_share > 0 ? form->turned_share : 1, 0, 1));
+    if (columns < head_size && form->turned_share == 0)
         fields_reject(holder, key, OSP_ERROR_UNSUPPORTED,
                       "in this family transformers turns whole heads; remove the key");
     if (columns == 0 || columns + columns % 2 > head_size)

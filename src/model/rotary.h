@@ -19,7 +19,8 @@ typedef struct {
     fields scaling;       // rope_scaling, of transformers 4; it wins where there are both
     double theta;         // unless either has its own
     int original_context; // unless the config has one; 0: the context
-    bool may_be_partial, yarn_is_longrope;
+    double turned_share;  // of a head, unless the config has one; 0 where it is always all
+    bool yarn_is_longrope;
     bool context_is_scaled; // max_position_embeddings already counts the factor
 } rotary_form;
 

@@ -29,13 +29,28 @@ static bool has_scales(const pass *p, const parameter *self) {
     return dtypes[multiplied_tensor(p->model, self)->type].scales.rows;
 }
 
+portion weight_tile_span(const model *owner, const parameter *self, int64_t index) {
+    const tensor *value = multiplied_tensor(owner, self);
+    const int64_t section = index / tensor_section_tiles(value);
+    const int64_t first = tensor_row_in_section(value, index);
+    const int64_t rows =
+        self->is_quantized ? parameter_section_outputs(self) : tensor_section_rows(value);
+    return (portion){section % max64(self->shape.expert_sections, 1) * rows + first,
+                     min64(value->tile_rows, rows - first)};
+}
+
+portion weight_held_span(const model *owner, const parameter *self, int64_t index) {
+    const portion whole = weight_tile_span(owner, self, index);
+    const portion held = tensor_held(multiplied_tensor(owner, self), index);
+    const int64_t first = min64(held.first, whole.count);
+    return (portion){whole.first + first, min64(held.count, whole.count - first)};
+}
+
 weight_view weight_acquire(pass *p, parameter *self, int64_t index) {
     weight_view w = {.codes = p->space->parallelism->value_acquire(p, self, index)};
     if (has_scales(p, self))
         w.scales = store_acquire(p->store, &self->scales, index, ACCESS_READ);
-    if (self->is_quantized) // its last panel is padded
-        w.codes.rows =
-            min64(w.codes.rows, parameter_outputs(self) - index * self->quantized.tile_rows);
+    w.codes.rows = weight_tile_span(p->model, self, index).count;
     return w;
 }
 

@@ -9,6 +9,11 @@ static inline int64_t parameter_tiles(const parameter *self) {
     return tensor_tiles(self->source.rows ? &self->source : &self->weight);
 }
 
+// Of a bank, those of each expert.
+static inline int64_t expert_tiles(const parameter *self) {
+    return parameter_tiles(self) / max64(self->shape.experts, 1);
+}
+
 // Whether a tile of the weight is a run of its inputs, and not of its outputs.
 static inline bool rows_are_inputs(const parameter *weight) {
     return weight->shape.transposed && !weight->is_quantized;
@@ -18,6 +23,11 @@ static inline bool rows_are_inputs(const parameter *weight) {
 tensor *current_value(const model *owner, const parameter *self);
 // The same, or its quantized copy if products use that.
 tensor *multiplied_tensor(const model *owner, const parameter *self);
+
+// The outputs that a tile's rows give, or the inputs that they take; in a bank, of their expert. A
+// quantized copy's padding is left out. The second is of the rows that this process holds.
+portion weight_tile_span(const model *owner, const parameter *self, int64_t index);
+portion weight_held_span(const model *owner, const parameter *self, int64_t index);
 
 // A tile's current value. Within a pass, a parameter's tiles are first asked for in order.
 weight_view weight_acquire(pass *p, parameter *self, int64_t index);

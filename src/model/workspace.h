@@ -53,6 +53,13 @@ typedef struct {
     double counted, taken_back, counted_again;
 } square_sums;
 
+// Of experts/balance.c. Each array is in host memory, with an item for each expert and one more.
+typedef struct {
+    int64_t experts;                 // 0 without that loss
+    double *choices, *probabilities; // summed over this process's tokens, whose number comes last
+    double *d_probabilities, *spare;
+} router_balance;
+
 typedef struct workspace {
     const struct parallelism *parallelism;
     struct exchange *exchange; // its state, if it has any
@@ -82,6 +89,7 @@ typedef struct workspace {
     float *constants;     // the architecture's
     square_sums *squares; // for each parameter
     adapter_buffers adapter;
+    router_balance balance;
 
     // A stage uses this as a block, as the head or for tables, so all three lie in it.
     arena scratch, host_scratch;

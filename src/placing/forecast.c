@@ -179,17 +179,20 @@ static bool advise_on_quantizing(placed_model *self, osp_error *error) {
         const char *change;
         double bytes;
     } forms[] = {{"--quantize int8 (lossy)", 8.5 / 8}, {"--quantize int4 (lossy)", 4.6 / 8}};
-    const state_demand *frozen = &self->plan.demand.states[STATE_FROZEN];
-    double busy = (double)(frozen->bytes - frozen->idle_bytes);
-    double resident = (double)self->plan.states[STATE_FROZEN].resident_bytes;
-    for (int i = 0; i < COUNT_OF(forms) && busy > resident &&
-                    !dtype_is_quantized(self->runtime->options.quantize);
+    const state_kind kinds[] = {STATE_FROZEN, STATE_EXPERT_CACHE};
+    for (int i = 0; i < COUNT_OF(forms) && !dtype_is_quantized(self->runtime->options.quantize);
          i++) {
         plan smaller = self->plan;
-        double left = busy * forms[i].bytes / (double)dtype_bytes(self->loaded->source.stored_type),
-               rate;
-        smaller.read_bytes =
-            fmax(smaller.read_bytes - (busy - fmax(left, resident)) * frozen->moved.reads, 0);
+        double share = forms[i].bytes / (double)dtype_bytes(self->loaded->source.stored_type), rate;
+        for (int j = 0; j < COUNT_OF(kinds); j++) {
+            const state_demand *state = &self->plan.demand.states[kinds[j]];
+            double busy = (double)(state->bytes - state->idle_bytes);
+            double resident = (double)self->plan.states[kinds[j]].resident_bytes;
+            double spared = fmax(busy - fmax(busy * share, resident), 0) * state->moved.reads;
+            smaller.read_bytes = fmax(smaller.read_bytes - spared, 0);
+        }
+        if (!(smaller.read_bytes < self->plan.read_bytes))
+            break;
         if (!rate_of(self, &self->planned, &smaller, &rate, error))
             return false;
         advise(self, forms[i].change, rate);

@@ -56,13 +56,20 @@ int64_t placed_buffer_bytes(const placed_model *self) {
     return LEAST_BUFFER_BYTES + self->spare_bytes;
 }
 
+enum { BYTES_PER_EXPORTED_TENSOR = 250 }; // for its name, beyond what its entry in the index took
+
+// The routers' balancing loss counts every token, and not only those that lead to a target.
+static bool takes_whole_rows(const placed_model *self, const workload *job) {
+    return job->kind == JOB_TRAIN && self->loaded->model.shape.balance_coefficient != 0;
+}
+
 // Training holds a step's rows, and evaluation one chunk's, each of at least two tokens.
 batch_limits placed_batch_limits(const placed_model *self, const workload *job) {
     bool trains = job->kind == JOB_TRAIN;
     int64_t tokens = trains ? job->tokens : min64(job->tokens, max64(LARGEST_CHUNK, job->longest));
     int64_t scored_rows = !trains || job->evaluates ? tokens / 2 : 0;
     return (batch_limits){max64(trains ? job->rows : 0, scored_rows), tokens, job->longest,
-                          comm_ranks(self->runtime->comm)};
+                          comm_ranks(self->runtime->comm), takes_whole_rows(self, job)};
 }
 
 workload placed_workload(const placed_model *self, workload job) {
@@ -78,6 +85,12 @@ workload placed_workload(const placed_model *self, workload job) {
     if (job.kind != JOB_ACCESS)
         job.zero_stage =
             job.picks_zero_stage ? 3 : (int)max64(job.zero_stage, self->settings->zero_stage);
+    if (takes_whole_rows(self, &job)) { // each may gain a token of padding
+        job.tokens += job.rows;
+        job.longest++;
+    }
+    if (job.kind == JOB_TRAIN || job.kind == JOB_ACCESS)
+        job.other_bytes += self->loaded->source.split_tensors * BYTES_PER_EXPORTED_TENSOR;
     job.other_bytes += loaded_standing_bytes(self->loaded) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
         job.other_bytes += (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +

@@ -94,7 +94,7 @@ static void estimate(gpu_plan *self, const demand *offer) {
     for (int kind = 0; kind < STATE_KINDS; kind++) {
         const state_demand *state = &offer->states[kind];
         const placement place = self->states[kind];
-        if (!state->bytes || state_kinds[kind].role == ROLE_CACHE)
+        if (!state->bytes)
             continue;
         double used = (double)(state->bytes - state->idle_bytes);
         double below = fmax(used - (double)place.resident_bytes, 0);
@@ -125,7 +125,7 @@ static void estimate(gpu_plan *self, const demand *offer) {
 static void spend(gpu_plan *self, const demand *offer, bool hold) {
     static const state_kind order[] = {STATE_STREAM,      STATE_ACCUMULATORS, STATE_KV,
                                        STATE_GATHERED,    STATE_WEIGHTS,      STATE_FROZEN,
-                                       STATE_ACTIVATIONS, STATE_LOGITS};
+                                       STATE_ACTIVATIONS, STATE_LOGITS,       STATE_EXPERT_CACHE};
     const state_demand *states = offer->states;
     for (int ahead = 1; ahead <= SLOTS_AHEAD; ahead++)
         for (int kind = 0; kind < STATE_KINDS; kind++)
@@ -167,7 +167,7 @@ bool gpu_plan_consider(gpu_plan *self, demand *offer) {
         const state_demand *state = &offer->states[kind];
         state_role role = state_kinds[kind].role;
         bool small = role == ROLE_WORKING && state->bytes <= state->least_slots * state->tile_bytes;
-        if (role != ROLE_CACHE && (!small || !try_whole(&least, offer, kind)))
+        if ((role != ROLE_CACHE || state->bytes) && (!small || !try_whole(&least, offer, kind)))
             try_to_place(&least, offer, kind, (placement){0, state->least_slots});
     }
     if (!self->minimum_bytes || least.memory_bytes < self->minimum_bytes)

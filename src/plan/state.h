@@ -16,7 +16,8 @@ typedef enum {
     STATE_ACTIVATIONS,  // kept for the backward pass
     STATE_LOGITS,       // kept from the loss for its gradient
     STATE_KV,
-    STATE_ROW_CACHE, // the rows of embedding tables that tokens have looked up
+    STATE_ROW_CACHE,    // the rows of embedding tables that tokens have looked up
+    STATE_EXPERT_CACHE, // in generation: the experts that routers have picked
     STATE_KINDS
 } state_kind;
 

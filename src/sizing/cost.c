@@ -12,9 +12,11 @@
 #define HALF_SPEED_ROWS 12.0
 #define GPU_APPETITE 24.0 // a GPU needs so many times more of both
 
-// Parameters that every token is multiplied by.
+// In numbers of weights.
 typedef struct {
-    double blocks, head;
+    double blocks, head; // that a token is multiplied by
+    double stored;       // in the blocks, with all their experts
+    double routed;       // the share of the experts that a token uses
     double outputs;      // of the blocks' weights
     double trained;      // share of them
     int64_t block_tiles; // of the largest block
@@ -24,17 +26,24 @@ static work_sizes measure_work(const model *self) {
     const parameter *head = &self->parameters[self->shape.head.weight];
     work_sizes sizes = {.head = (double)(head->shape.rows * head->shape.columns),
                         .trained = head->trainable};
+    double in_banks = 0;
     for (int i = 0; i < self->shape.block_count; i++) {
         const block *each = self->shape.blocks[i];
         int64_t tiles = 12; // its vectors and factors, at most
         sizes.blocks += each->kind->token_weights(each, self);
         for (int index = each->first_parameter; index < each->end_parameter; index++) {
             const parameter *weight = &self->parameters[index];
-            sizes.outputs += weight->shape.vector ? 0 : (double)parameter_outputs(weight);
-            tiles += weight->shape.vector ? 0 : parameter_tiles(weight);
+            const double count = (double)(weight->shape.rows * weight->shape.columns);
+            if (weight->shape.vector)
+                continue;
+            sizes.stored += count;
+            in_banks += weight->shape.experts ? count : 0;
+            sizes.outputs += (double)parameter_outputs(weight);
+            tiles += parameter_tiles(weight);
         }
         sizes.block_tiles = max64(sizes.block_tiles, tiles);
     }
+    sizes.routed = in_banks > 0 ? 1 - (sizes.stored - sizes.blocks) / in_banks : 0;
     return sizes;
 }
 
@@ -73,7 +82,7 @@ static void weigh_sharing(const model *self, demand *offer, double groups) {
     work_sizes sizes = measure_work(self);
     state_demand *states = offer->states, *copies = &states[STATE_GATHERED];
     int stage = offer->geometry.zero_stage;
-    double all = sizes.blocks + sizes.head, trained = 0;
+    double all = sizes.stored + sizes.head, trained = 0;
     for (int i = 0; i < self->parameter_count; i++) {
         const parameter *each = &self->parameters[i];
         trained += each->trainable ? (double)(each->shape.rows * each->shape.columns) : 0;
@@ -92,7 +101,7 @@ static void weigh_sharing(const model *self, demand *offer, double groups) {
     states[STATE_FROZEN].holding_slots = 0;
     double scale = (double)dtype_bytes(self->job.compute) / (double)max64(copies->bytes, 1);
     copies->moved = (traffic){scale * fmax(copies->moved.reads - 2, 0) * all,
-                              scale * (2 * sizes.blocks + (groups > 1 ? sizes.head : 0))};
+                              scale * (2 * sizes.stored + (groups > 1 ? sizes.head : 0))};
     copies->holding_slots = 0;
 }
 
@@ -105,15 +114,15 @@ static void weigh_training(const model *self, demand *offer) {
         limit > 1 ? fmin(limit, ceil(1.1 * tokens / (double)offer->geometry.chunk_tokens)) : 1;
     double groups = ceil(tokens / (double)self->workspace->head_tokens);
     double sweeps = offer->geometry.keeps == KEEP_BLOCK_INPUTS ? 3 : 2,
-           all = sizes.blocks + sizes.head;
+           all = sizes.stored + sizes.head;
     double head_sweeps = offer->geometry.keeps == KEEP_LOGITS_TOO ? 2 : 3;
     offer->passes = (double)max64(job->steps, 1);
     offer->multiplications = tokens * ((sweeps + sizes.trained) * sizes.blocks +
                                        (head_sweeps + sizes.trained) * sizes.head);
     offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / chunks);
 
-    double reads = (sweeps * chunks * sizes.blocks + 2 * groups * sizes.head) / all;
-    double held_reads = (2 * sizes.blocks + 2 * groups * sizes.head) / all;
+    double reads = (sweeps * chunks * sizes.stored + 2 * groups * sizes.head) / all;
+    double held_reads = (2 * sizes.stored + 2 * groups * sizes.head) / all;
     for (state_kind kind = 0; kind < STATE_KINDS; kind++) {
         if (state_kinds[kind].role != ROLE_WEIGHTS)
             continue;
@@ -129,7 +138,7 @@ static void weigh_training(const model *self, demand *offer) {
         &states[states[STATE_ACCUMULATORS].bytes ? STATE_ACCUMULATORS : STATE_GRADIENTS];
     double scale = sizes.trained * sizeof(float) / (double)max64(carrier->bytes, 1);
     double in_head = scale * (groups - 1) * sizes.head,
-           in_blocks = scale * (chunks - 1) * sizes.blocks;
+           in_blocks = scale * (chunks - 1) * sizes.stored;
     states[STATE_GRADIENTS].moved = (traffic){1, 1};
     double own = carrier->moved.reads;
     carrier->moved = (traffic){own + in_head + in_blocks, own + in_head + in_blocks};
@@ -147,6 +156,17 @@ static void weigh_training(const model *self, demand *offer) {
         weigh_sharing(self, offer, groups);
 }
 
+// As if tokens chose their experts at random, which is the worst case. No read can start early.
+static void weigh_experts(demand *offer, double routed, double prompt_tokens) {
+    const double chunk_tokens = fmin(prompt_tokens, (double)offer->geometry.chunk_tokens);
+    const double with_prompts =
+        fmin(ceil(prompt_tokens / fmax(chunk_tokens, 1)) / offer->passes, 1);
+    state_demand *cache = &offer->states[STATE_EXPERT_CACHE];
+    cache->moved.reads = 1 - with_prompts * pow(1 - routed, chunk_tokens) -
+                         (1 - with_prompts) * pow(1 - routed, (double)offer->geometry.batch);
+    cache->urgent = true;
+}
+
 static void weigh_inference(const model *self, demand *offer) {
     const workload *job = &self->job;
     work_sizes sizes = measure_work(self);
@@ -161,6 +181,7 @@ static void weigh_inference(const model *self, demand *offer) {
         double prompted = job->usual_tokens ? (double)job->usual_tokens : tokens;
         double usual_length = (prompted + scored / 2) / (double)job->rows;
         double room = (double)(self->workspace->kv_pages * PAGE_TOKENS);
+        weigh_experts(offer, sizes.routed, prompted);
         tokens += scored;
         state_demand *kv = &offer->states[STATE_KV];
         double busy = fmin(
@@ -173,7 +194,7 @@ static void weigh_inference(const model *self, demand *offer) {
     offer->multiplications = (tokens * sizes.blocks + scored * sizes.head) / offer->passes;
     offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / offer->passes);
     if (self->workspace->parallelism == &data_parallel)
-        offer->sent_bytes = sent_bytes(self, sizes.blocks + sizes.head);
+        offer->sent_bytes = sent_bytes(self, sizes.stored + sizes.head);
     if (self->workspace->parallelism == &tensor_parallel) {
         offer->compute_seconds /= comm_ranks(self->comm);
         offer->sent_bytes = sent_bytes(
@@ -184,9 +205,10 @@ static void weigh_inference(const model *self, demand *offer) {
 }
 
 // Below stage 3 the gathered copies last, so it is they that DeepSpeed's settings mean.
+// The experts' cache is the only place in memory that those weights have.
 static state_role role_of(const model *self, state_kind kind) {
-    return kind == STATE_GATHERED && self->geometry.zero_stage < 3 ? ROLE_WEIGHTS
-                                                                   : state_kinds[kind].role;
+    bool lasting_copies = kind == STATE_GATHERED && self->geometry.zero_stage < 3;
+    return lasting_copies || kind == STATE_EXPERT_CACHE ? ROLE_WEIGHTS : state_kinds[kind].role;
 }
 
 static void apply_wishes(const model *self, state_kind kind, state_demand *state) {

@@ -15,14 +15,17 @@ static void use(model *self, tensor *whole, int64_t tile_rows, residence order) 
         return;
     whole->tile_rows = tile_rows;
     whole->residence = order;
+    whole->chosen.rows = 0;
     BUFFER_PUSH(&self->workspace->placed, tensor *, whole);
 }
 
 // ---- Parameters
 
-static int64_t tile_rows_of(const model *self, const parameter *which) {
-    int64_t rows = round_down(self->geometry.tile_elements / which->shape.columns, TILE_ROW_UNIT);
-    return max64(rows, TILE_ROW_UNIT);
+// At most so many. A bank's are all of about one size, since each takes a whole slot of the cache.
+static int64_t fit_tile_rows(const tensor *whole, int64_t most) {
+    most = max64(round_down(most, TILE_ROW_UNIT), TILE_ROW_UNIT);
+    const int64_t rows = whole->section_rows;
+    return rows ? round_up(divide_up(rows, divide_up(rows, most)), TILE_ROW_UNIT) : most;
 }
 
 static void use_training_state(model *self, parameter *each, int64_t tile_rows, residence order) {
@@ -44,8 +47,9 @@ static void use_as_if_16_bit(model *self, tensor *whole, residence order) {
     int64_t rows = 2 * self->geometry.tile_elements / whole->stride_bytes;
     whole->shard = shard_if(self, self->geometry.zero_stage == 3 && order != RESIDE_NEVER);
     use(self, whole,
-        whole->shard.ranks ? shared_tile_rows(self, whole->rows, whole->stride_bytes / 2)
-                           : max64(round_down(rows, TILE_ROW_UNIT), TILE_ROW_UNIT),
+        whole->shard.ranks
+            ? shared_tile_rows(self, tensor_section_rows(whole), whole->stride_bytes / 2)
+            : fit_tile_rows(whole, rows),
         whole->rows * whole->columns <= SMALL_ELEMENTS ? RESIDE_FIRST : order);
 }
 
@@ -59,6 +63,7 @@ static void use_quantized(model *self, parameter *each) {
 
 static void use_parameter(model *self, parameter *each) {
     each->accumulator = NULL;
+    each->is_chosen = each->shape.experts && self->job.kind == JOB_GENERATE;
     each->is_quantized = each->quantized.rows && !each->has_value && self->job.kind != JOB_ACCESS;
     if (each->is_quantized) {
         use_quantized(self, each);
@@ -74,9 +79,12 @@ static void use_parameter(model *self, parameter *each) {
     bool uses_own = each->has_value || opened || !each->source.rows;
     bool shared = uses_own ? each->weight.shard.ranks > 0
                            : self->geometry.zero_stage == 3 && !each->shape.vector;
+    const tensor form = {.rows = each->shape.rows,
+                         .columns = each->shape.columns,
+                         .section_rows = shape_section_rows(&each->shape)};
     int64_t tile_rows = shared || (trained && self->comm)
-                            ? shared_tile_rows(self, each->shape.rows, each->shape.columns)
-                            : tile_rows_of(self, each);
+                            ? shared_tile_rows(self, tensor_section_rows(&form), form.columns)
+                            : fit_tile_rows(&form, self->geometry.tile_elements / form.columns);
     tile_rows = round_up(tile_rows, dtype_row_unit(each->source.type));
     each->source.shard = shard_if(self, shared);
     // The source of a weight in training serves only until the first update, through the same
@@ -114,6 +122,25 @@ static void choose_table_rows(parameter *table) {
     choose_by_rows(&table->gradient, true);
 }
 
+// Each block's banks are one group of the cache.
+static void choose_experts(model *self) {
+    for (int i = 0, group = 0; i < self->shape.block_count; i++) {
+        const block *each = self->shape.blocks[i];
+        bool any = false;
+        for (int index = each->first_parameter; index < each->end_parameter; index++) {
+            if (!self->parameters[index].is_chosen)
+                continue;
+            tensor *bank = multiplied_tensor(self, &self->parameters[index]);
+            bank->residence = RESIDE_CACHED;
+            bank->chosen.rows = max64(tensor_held(bank, 0).count, 1);
+            bank->chosen.cache = STATE_EXPERT_CACHE;
+            bank->chosen.group = group;
+            any = true;
+        }
+        group += any;
+    }
+}
+
 // ---- What a training step keeps for a weight from one chunk to the next
 
 // The weight in the same place of an earlier block of the same kind, if one has its shape.
@@ -124,7 +151,8 @@ static const parameter *find_peer(const model *self, int block_index, int offset
         int index = blocks[i]->first_parameter + offset;
         if (blocks[i]->kind == own->kind && index < blocks[i]->end_parameter &&
             self->parameters[index].shape.rows == shape->rows &&
-            self->parameters[index].shape.columns == shape->columns)
+            self->parameters[index].shape.columns == shape->columns &&
+            self->parameters[index].shape.experts == shape->experts)
             return &self->parameters[index];
     }
     return NULL;
@@ -160,8 +188,9 @@ static void use_accumulator(model *self, parameter *each, const parameter *peer)
         return;
     }
     each->accumulator = &each->own_accumulator;
-    each->own_accumulator = store_new_tensor(self->store, STATE_ACCUMULATORS, DTYPE_F32,
-                                             each->shape.rows, each->shape.columns);
+    each->own_accumulator = store_new_like(
+        self->store, (tensor){STATE_ACCUMULATORS, DTYPE_F32, each->shape.rows, each->shape.columns,
+                              .section_rows = each->gradient.section_rows});
     use(self, each->accumulator, each->gradient.tile_rows,
         each == &self->parameters[self->shape.head.weight] ? RESIDE_SPREAD : RESIDE_FIRST);
 }
@@ -183,8 +212,9 @@ static void use_copy(model *self, parameter *each, const parameter *peer) {
     }
     // Its tiles are only room to the store, which pads rows and knows no quantized ones.
     int64_t row_bytes = packed_like(value, self->job.compute, NULL, 0).stride_bytes;
-    own->tiles = store_new_tensor(self->store, STATE_GATHERED, DTYPE_BF16, value->rows,
-                                  divide_up(row_bytes, 2));
+    own->tiles = store_new_like(self->store, (tensor){STATE_GATHERED, DTYPE_BF16, value->rows,
+                                                      divide_up(row_bytes, 2),
+                                                      .section_rows = value->section_rows});
     own->used = own;
     use(self, &own->tiles, value->tile_rows, RESIDE_SPREAD);
 }
@@ -213,8 +243,8 @@ static void use_fetched_rows(model *self, table_kind kind) {
     int64_t parts = divide_up(most_rows_looked_up(self, kind), self->geometry.chunk_tokens);
     *fetched = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
                                 parts * space->stream.tile_rows, table->shape.columns);
-    choose_by_rows(fetched, false);
     use(self, fetched, space->stream.tile_rows, RESIDE_SPREAD);
+    choose_by_rows(fetched, false);
 }
 
 // To the store, what a block saves is plain bytes, in rows of one page.
@@ -291,12 +321,37 @@ static const parallelism *choose_parallelism(const model *self, tensor_set set) 
     return self->job.kind == JOB_GENERATE ? &tensor_parallel : &data_parallel;
 }
 
-// The head visits its small parameters for every chunk, and rows may share their KV pages.
-static int64_t extra_visits(const model *self) {
+// Declares each parameter's tensors. Returns how many scheduled tiles the blocks have, less those
+// of the largest block.
+static int64_t use_parameters(model *self) {
+    const buffer *placed = &self->workspace->placed;
+    int64_t all = 0, most = 0, in_block = 0;
+    for (int i = 0, next_block = 0; i < self->parameter_count; i++) {
+        int64_t at = BUFFER_COUNT(placed, tensor *);
+        use_parameter(self, &self->parameters[i]);
+        if (next_block == self->shape.block_count ||
+            i < self->shape.blocks[next_block]->first_parameter)
+            continue;
+        for (; at < BUFFER_COUNT(placed, tensor *) && !self->parameters[i].is_chosen; at++)
+            in_block += tensor_tiles(BUFFER_ITEMS(placed, tensor *)[at]);
+        if (i + 1 == self->shape.blocks[next_block]->end_parameter) {
+            all += in_block, most = max64(most, in_block), in_block = 0;
+            next_block++;
+        }
+    }
+    return all - most;
+}
+
+// A stage works on one block at most, and asks for a tile up to three times. Besides, the head
+// visits its small parameters for every chunk, and rows may share their KV pages.
+static int64_t most_stage_visits(const model *self, tensor_set set, int64_t other_blocks_tiles) {
     int project_out = self->shape.head.project_out.weight;
-    int64_t tiles =
+    int64_t small =
         project_out == NO_PARAMETER ? 0 : parameter_tiles(&self->parameters[project_out]);
-    return self->workspace->chunk_limit * (32 + 8 * tiles) +
+    int64_t tiles = -other_blocks_tiles;
+    for (int64_t i = 0; i < set.count; i++)
+        tiles += set.tensors[i]->residence == RESIDE_CACHED ? 0 : tensor_tiles(set.tensors[i]);
+    return 3 * tiles + self->workspace->chunk_limit * (32 + 8 * small) +
            self->geometry.batch * divide_up(self->job.longest, PAGE_TOKENS);
 }
 
@@ -310,8 +365,8 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
     if (self->comm)
         memset(space->exchange->copies, 0, (size_t)self->parameter_count * sizeof(gathered_copy));
 
-    for (int i = 0; i < self->parameter_count; i++)
-        use_parameter(self, &self->parameters[i]);
+    const int64_t other_blocks_tiles = use_parameters(self);
+    choose_experts(self);
     int64_t stream_rows = round_up(cut.chunk_tokens, TILE_ROW_UNIT);
     int64_t columns = max64(self->shape.width, table_of(self, TABLE_TOKENS)->shape.columns);
     space->stream = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
@@ -333,7 +388,8 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
         use_kv(self);
 
     *set = (tensor_set){BUFFER_ITEMS(&space->placed, tensor *),
-                        BUFFER_COUNT(&space->placed, tensor *), extra_visits(self)};
+                        BUFFER_COUNT(&space->placed, tensor *), 0};
+    set->stage_visits = most_stage_visits(self, *set, other_blocks_tiles);
     space->parallelism = choose_parallelism(self, *set);
     workspace_carve(self);
     return buffer_check(&space->placed, error);

@@ -15,11 +15,12 @@ bool model_shards(const model *self, const parameter *which) {
 tensor new_state(model *self, const parameter *owner, state_kind kind, dtype type,
                  int64_t columns) {
     const parameter_shape *shape = &owner->shape;
-    if (!model_shards(self, owner))
-        return store_new_tensor(self->store, kind, type, shape->rows, columns);
-    return store_new_shard(self->store, kind, type, shape->rows, columns,
-                           shared_tile_rows(self, shape->rows, shape->columns),
-                           comm_rank(self->comm), comm_ranks(self->comm));
+    tensor form = {kind, type, shape->rows, columns, .section_rows = shape_section_rows(shape)};
+    if (model_shards(self, owner)) {
+        form.tile_rows = shared_tile_rows(self, tensor_section_rows(&form), shape->columns);
+        form.shard = (shard){.rank = comm_rank(self->comm), .ranks = comm_ranks(self->comm)};
+    }
+    return store_new_like(self->store, form);
 }
 
 int model_moment_tensors(const model *self, const parameter *which) {

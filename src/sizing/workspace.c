@@ -4,6 +4,7 @@
 #include "exchange/exchange.h"
 #include "model/blocks/block.h"
 #include "model/embedding.h"
+#include "model/experts/balance.h"
 #include "model/head.h"
 #include "sizing/layout.h"
 
@@ -77,6 +78,7 @@ static void carve_host(workspace *self, arena *memory, const model *owner) {
         self->looked_up[kind].host_rows = ARENA_ARRAY(
             memory, int32_t,
             model_is_in_lockstep(owner) ? most_rows_looked_up(owner, kind) : step_tokens);
+    self->balance = balance_carve(owner, memory);
     self->chunks = ARENA_ARRAY(memory, chunk, self->chunk_limit);
     self->head_groups = ARENA_ARRAY(memory, int64_t, self->chunk_limit + 1);
 }

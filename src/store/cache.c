@@ -8,12 +8,13 @@
 // 3. It has the fewest uses. A use counts half as much after HALF_LIFE_RUNS runs.
 // 4. It was asked for longest ago.
 #include "base/random.h"
-#include "store/internal.h"
+#include "store/gpu_tier.h"
 
 #include <assert.h>
 #include <math.h>
 
 #define HALF_LIFE_RUNS 8.0f
+enum { CHOSEN_READS = TRANSFERS - 8 };
 
 typedef struct cache_entry {
     tile tile;                // of no tensor while the slot is empty
@@ -47,6 +48,11 @@ void cache_measure(tensor_set set, demand *sizes) {
         cache->tile_bytes = max64(cache->tile_bytes, bytes + SLOT_OVERHEAD_BYTES);
         cache->passing = true;
     }
+    for (int64_t i = 0; i < set.count; i++) {
+        state_demand *cache = &sizes->states[placed_kind(set.tensors[i])];
+        if (set.tensors[i]->residence == RESIDE_CACHED)
+            cache->bytes += tensor_tiles(set.tensors[i]) * cache->tile_bytes;
+    }
 }
 
 void cache_carve(tile_cache *self, state_kind kind, arena *memory, tensor_set set,
@@ -77,7 +83,7 @@ static tile_cache *cache_of(store *self, const tensor *whole) {
 }
 
 static tile *scheduled_tile(tile_choice choice) {
-    return &choice.whole->tiles[choice.row / choice.whole->tile_rows];
+    return &choice.whole->tiles[tensor_tile_at(choice.whole, choice.row)];
 }
 
 static int32_t first_row_of(tile_choice choice) {
@@ -87,7 +93,7 @@ static int32_t first_row_of(tile_choice choice) {
 
 static int32_t rows_of(tile_choice choice) {
     const tensor *whole = choice.whole;
-    int64_t left = tensor_held(whole, choice.row / whole->tile_rows).count -
+    int64_t left = tensor_held(whole, tensor_tile_at(whole, choice.row)).count -
                    row_in_tile(whole, first_row_of(choice));
     return (int32_t)min64(whole->chosen.rows, left);
 }
@@ -176,7 +182,7 @@ void cache_forget(store *self, const tile *changed) {
     tile_cache *cache = cache_of(self, whole);
     for (cache_entry *each = cache->entries; each < cache->entries + cache->slots; each++)
         if (each->tile.whole == whole &&
-            each->tile.first_row / whole->tile_rows == changed - whole->tiles)
+            tensor_tile_at(whole, each->tile.first_row) == changed - whole->tiles)
             evict(self, each);
 }
 
@@ -196,12 +202,21 @@ static void load(store *self, tile *piece, tile *scheduled) {
         memcpy(tile_data(piece), row_data(scheduled, piece->first_row),
                (size_t)(piece->filled_rows * piece->whole->stride_bytes));
     } else if (scheduled->filled_rows) {
+        self->cache_usage[piece->whole->chosen.cache].reads++;
         start_read(self, piece);
     }
     piece->loaded = true;
 }
 
-static bool claim(store *self, tile_choice choice, int64_t now) {
+static bool is_on_gpu(const store *self, tile_choice choice) {
+    return self->above && choice.whole->residence == RESIDE_CACHED &&
+           gpu_tier_has_chosen(self, scheduled_tile(choice));
+}
+
+// `sparing` leaves the disk's queue some room, so that the caller is not held up.
+static bool claim(store *self, tile_choice choice, int64_t now, bool sparing) {
+    if (is_on_gpu(self, choice))
+        return true;
     tile *scheduled = scheduled_tile(choice);
     if (is_resident(scheduled)) {
         if (!scheduled->loaded)
@@ -209,6 +224,8 @@ static bool claim(store *self, tile_choice choice, int64_t now) {
         return true;
     }
     cache_entry *entry = find(self, choice);
+    if (!entry && sparing && self->reads_in_flight >= CHOSEN_READS)
+        return false;
     if (!entry && !(entry = admit(self, choice, now)))
         return false;
     if (!entry->tile.loaded && choice.access != ACCESS_REPLACE)
@@ -220,18 +237,30 @@ static bool claim(store *self, tile_choice choice, int64_t now) {
 int64_t store_choose(store *self, const tile_choice *choices, int64_t count) {
     assert(self->turn == TURN_RUN);
     int64_t now = ++self->clock, granted = 0;
+    collect_finished(self);
     for (int64_t i = 0; i < count; i++) {
         cache_entry *hit = find(self, choices[i]);
         if (hit)
             hit->asked_at = now;
     }
-    while (granted < count && claim(self, choices[granted], now))
+    while (granted < count && claim(self, choices[granted], now, granted))
         granted++;
     return granted;
 }
 
-matrix store_acquire_chosen(store *self, tile_choice choice) {
-    assert(choice.access != ACCESS_CONSUME);
+bool store_has_chosen(store *self, tile_choice choice) {
+    const tile *holder = scheduled_tile(choice);
+    if (is_on_gpu(self, choice))
+        return true;
+    if (!is_resident(holder)) {
+        const cache_entry *entry = find(self, choice);
+        holder = entry ? &entry->tile : NULL;
+    }
+    return holder && holder->loaded &&
+           (!holder->transfer || io_is_done(&holder->transfer->request));
+}
+
+static matrix acquire_chosen_in_ram(store *self, tile_choice choice) {
     tensor *whole = choice.whole;
     tile *holder = scheduled_tile(choice);
     int32_t first_row = first_row_of(choice);
@@ -252,8 +281,23 @@ matrix store_acquire_chosen(store *self, tile_choice choice) {
                     first_row + rows_of(choice) - choice.row, whole->columns, whole->stride_bytes};
 }
 
+matrix store_acquire_chosen(store *self, tile_choice choice) {
+    assert(choice.access != ACCESS_CONSUME);
+    self->cache_usage[choice.whole->chosen.cache].uses++;
+    if (!self->above || choice.whole->residence != RESIDE_CACHED)
+        return acquire_chosen_in_ram(self, choice);
+    matrix below = is_on_gpu(self, choice) ? NO_MATRIX : acquire_chosen_in_ram(self, choice);
+    return gpu_tier_acquire_chosen(self, scheduled_tile(choice), below);
+}
+
 void store_release_chosen(store *self, tile_choice choice) {
     tile *scheduled = scheduled_tile(choice);
+    if (is_on_gpu(self, choice)) { // it has a claim below only if it has just come from there
+        cache_entry *entry = find(self, choice);
+        if (entry && entry->tile.claims && !--entry->tile.claims)
+            evict(self, entry);
+        return;
+    }
     tile *piece = is_resident(scheduled) ? scheduled : &find(self, choice)->tile;
     bool changed = choice.access != ACCESS_READ && piece->changed_row != UNCHANGED;
     if (changed)

@@ -35,12 +35,13 @@ static void place_kind(store *self, tensor_set set, const plan *chosen, state_ki
     gpu_tier *above = self->above;
     above->pools[kind] =
         slot_pool_carve(&above->memory, slots, set, kind, chosen->gpu.states[kind].slots,
-                        chosen->demand.states[kind].tile_bytes);
+                        round_down(chosen->demand.states[kind].tile_bytes, IO_ALIGNMENT));
     // The optimizer's three kinds fill from the front, so that they keep the same tiles.
     bool spread = state_kinds[kind].role != ROLE_OPTIMIZER;
     int64_t room_bytes = chosen->gpu.states[kind].resident_bytes;
     for (int order = 0; order < RESIDE_LAST; order++)
         room_bytes = choose_resident(self, set, kind, order, spread, room_bytes, keep_on_card);
+    choose_resident(self, set, kind, RESIDE_CACHED, false, room_bytes, keep_on_card);
 }
 
 bool gpu_tier_place(store *self, tensor_set set, const plan *chosen, osp_error *error) {

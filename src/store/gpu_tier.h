@@ -33,6 +33,9 @@ bool gpu_tier_save(store *self, osp_error *error);
 matrix gpu_tier_acquire(store *self, tensor *whole, int64_t index, tile_access access, int64_t kept,
                         int64_t filled);
 void gpu_tier_release(store *self, tensor *whole, int64_t index);
+// For a tile of a RESIDE_CACHED tensor. `below` is its value in RAM, unless the card has it.
+bool gpu_tier_has_chosen(const store *self, const tile *piece);
+matrix gpu_tier_acquire_chosen(store *self, tile *piece, matrix below);
 int64_t gpu_tier_hold_limit(const store *self, state_kind kind);
 // Waits for the oldest copy that uses one of a kind's slots in RAM. False if there is none.
 bool gpu_tier_give_back(store *self, state_kind kind);
@@ -74,6 +77,7 @@ typedef struct gpu_tier {
     gpu_tile *tiles;   // beside the store's
     loan loans[LOANS]; // oldest first
     int loan_count;
+    int64_t chosen_uploads; // which take their cache's slots in turn
 } gpu_tier;
 
 void gpu_tier_unpin(store *self);

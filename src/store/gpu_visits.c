@@ -199,6 +199,28 @@ int64_t gpu_tier_hold_limit(const store *self, state_kind kind) {
     return slots ? max64(slots / 2, 1) : INT64_MAX;
 }
 
+// ---- Whole tiles that data chooses. No copy can start early, so they go in turn with the ops.
+
+bool gpu_tier_has_chosen(const store *self, const tile *piece) {
+    return copy_of(self, piece)->resident && copy_of(self, piece)->current[TURN_RUN];
+}
+
+matrix gpu_tier_acquire_chosen(store *self, tile *piece, matrix below) {
+    const tensor *whole = piece->whole;
+    const slot_pool *pool = &self->above->pools[placed_kind(whole)];
+    gpu_tile *copy = copy_of(self, piece);
+    matrix view = {copy->memory, whole->type, piece->filled_rows, whole->columns,
+                   whole->stride_bytes};
+    if (!below.columns)
+        return view;
+    if (!copy->resident)
+        view.data = pool->memory + self->above->chosen_uploads++ % pool->count * pool->slot_bytes;
+    self->device->ops.upload(self->device, view.data, below.data, view.rows * view.stride_bytes);
+    self->gpu_usage.uploaded_bytes += view.rows * view.stride_bytes;
+    copy->current[TURN_RUN] = copy->resident;
+    return view;
+}
+
 // ---- Rows on demand. A step asks for thousands, and a call to the card for each would show.
 
 static void move_rows_on_card(store *self, tile *piece, const int32_t *rows, matrix other,
@@ -234,8 +256,8 @@ void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix 
     gpu *card = self->above->card;
     int64_t first_below = 0;
     for (int64_t first = 0, end = 0; first < other.rows; first = end) {
-        int64_t index = rows[first] / whole->tile_rows;
-        while (end < other.rows && rows[end] / whole->tile_rows == index)
+        int64_t index = tensor_tile_at(whole, rows[first]);
+        while (end < other.rows && tensor_tile_at(whole, rows[end]) == index)
             end++;
         gpu_tile *copy = copy_of(self, &whole->tiles[index]);
         if (!copy->resident || !copy->current[TURN_RUN]) {

@@ -86,6 +86,7 @@ struct store {
     osp_error failure;
     double waited_seconds;
     int64_t moved_bytes[STATE_KINDS];
+    cache_usage cache_usage[STATE_KINDS];
 
     arena memory;
     tile *tiles;
@@ -115,7 +116,18 @@ static inline bool has_failed(const store *self) {
 
 // Of a row among those that its tile holds.
 static inline int64_t row_in_tile(const tensor *whole, int64_t row) {
-    return row % whole->tile_rows - tensor_held(whole, row / whole->tile_rows).first;
+    int64_t index = tensor_tile_at(whole, row);
+    return row - tensor_first_row(whole, index) - tensor_held(whole, index).first;
+}
+
+// The kind whose memory holds the tensor's tiles.
+static inline state_kind placed_kind(const tensor *whole) {
+    return whole->residence == RESIDE_CACHED ? whole->chosen.cache : whole->kind;
+}
+
+// From one section of a spilled tensor to the next.
+static inline int64_t spilled_section_bytes(const tensor *whole) {
+    return round_up(tensor_section_rows(whole) * whole->stride_bytes, IO_ALIGNMENT);
 }
 
 // From one tile of a packed shard to the next.

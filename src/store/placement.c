@@ -11,20 +11,28 @@ static int64_t tile_bytes(const tensor *whole, int64_t index) {
 }
 
 static int64_t all_tile_bytes(const tensor *whole) {
-    int64_t last = tensor_tiles(whole) - 1;
-    return last * tile_bytes(whole, 0) + tile_bytes(whole, last);
+    int64_t last = tensor_section_tiles(whole) - 1;
+    return tensor_tiles(whole) / (last + 1) *
+           (last * tile_bytes(whole, 0) + tile_bytes(whole, last));
+}
+
+// Of all kinds together. No plan has use for more.
+static int64_t most_slots(const store *self) {
+    return min64(self->tile_count, self->visit_capacity);
 }
 
 // Without a plan, it counts the fixed bytes.
 static void carve_tables(store *self, arena *memory, tensor_set set, const plan *chosen) {
-    self->tile_count = 0;
-    for (int64_t i = 0; i < set.count; i++)
+    int64_t scheduled = self->tile_count = 0;
+    for (int64_t i = 0; i < set.count; i++) {
         self->tile_count += tensor_tiles(set.tensors[i]);
-    int64_t stage_visits = 3 * self->tile_count + set.extra_visits;
+        scheduled += set.tensors[i]->residence == RESIDE_CACHED ? 0 : tensor_tiles(set.tensors[i]);
+    }
+    int64_t stage_visits = set.stage_visits ? set.stage_visits : 3 * scheduled;
     self->visit_capacity = 2 * stage_visits + VISITS_AHEAD;
     self->tiles = ARENA_ARRAY(memory, tile, self->tile_count);
     self->visits = ARENA_ARRAY(memory, visit, self->visit_capacity);
-    self->slots = ARENA_ARRAY(memory, slot, self->tile_count); // no kind has use for more
+    self->slots = ARENA_ARRAY(memory, slot, most_slots(self));
     if (self->device->gpu)
         gpu_tier_carve(self, memory, set);
     for (int kind = 0; kind < STATE_KINDS; kind++)
@@ -37,6 +45,8 @@ void store_measure(const store *self, tensor_set set, demand *sizes) {
     for (int64_t i = 0; i < set.count; i++) {
         const tensor *whole = set.tensors[i];
         state_demand *state = &sizes->states[whole->kind];
+        if (whole->residence == RESIDE_CACHED)
+            continue;
         state->tile_bytes = max64(state->tile_bytes, tile_bytes(whole, 0));
         state->spill_bytes = self->spills[whole->kind].bytes;
         state->passing |= whole->residence == RESIDE_NEVER;
@@ -84,14 +94,16 @@ int64_t choose_resident(store *self, tensor_set set, state_kind kind, residence 
     for (int64_t i = 0; i < set.count; i++) {
         const tensor *whole = set.tensors[i];
         for (int64_t j = 0;
-             whole->kind == kind && whole->residence == order && j < tensor_tiles(whole); j++)
+             placed_kind(whole) == kind && whole->residence == order && j < tensor_tiles(whole);
+             j++)
             total += wanted_bytes(self, whole, j);
     }
     bool spread = may_spread && order == RESIDE_SPREAD && room_bytes < total;
     for (int64_t i = 0; i < set.count; i++) {
         tensor *whole = set.tensors[i];
         for (int64_t j = 0;
-             whole->kind == kind && whole->residence == order && j < tensor_tiles(whole); j++) {
+             placed_kind(whole) == kind && whole->residence == order && j < tensor_tiles(whole);
+             j++) {
             int64_t bytes = wanted_bytes(self, whole, j);
             seen += bytes;
             double due = spread ? (double)seen / (double)total : 1;
@@ -117,7 +129,7 @@ static void list_tiles(store *self, tensor_set set) {
             portion held = tensor_held(whole, index);
             *next++ = (tile){.whole = whole,
                              .slot = -1,
-                             .first_row = (int32_t)(index * whole->tile_rows + held.first),
+                             .first_row = (int32_t)(tensor_first_row(whole, index) + held.first),
                              .filled_rows = whole->written ? (int32_t)held.count : 0,
                              .changed_row = UNCHANGED};
         }
@@ -128,7 +140,7 @@ slot_pool slot_pool_carve(arena *memory, slot *slots, tensor_set set, state_kind
                           int64_t count, int64_t slot_bytes) {
     int64_t tiles = 0;
     for (int64_t i = 0; i < set.count; i++)
-        tiles += set.tensors[i]->kind == kind ? tensor_tiles(set.tensors[i]) : 0;
+        tiles += placed_kind(set.tensors[i]) == kind ? tensor_tiles(set.tensors[i]) : 0;
     count = min64(count, tiles);
     return (slot_pool){slots, arena_take(memory, count * slot_bytes, IO_ALIGNMENT), count,
                        slot_bytes};
@@ -152,6 +164,8 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         return false;
     slot *slots = self->slots;
     for (int kind = 0; kind < STATE_KINDS; slots += self->pools[kind++].count) {
+        if (state_kinds[kind].role == ROLE_CACHE)
+            continue;
         self->pools[kind] =
             slot_pool_carve(&self->memory, slots, set, kind, chosen->states[kind].slots,
                             chosen->demand.states[kind].tile_bytes);
@@ -159,6 +173,7 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         for (int order = 0; order < RESIDE_NEVER; order++)
             room_bytes = choose_resident(self, set, kind, order, true, room_bytes, keep_in_ram);
     }
+    assert(slots <= self->slots + most_slots(self));
     if (self->above)
         gpu_tier_pin(self);
     return true;

@@ -39,38 +39,34 @@ double store_waited_seconds(const store *self) {
     return self->waited_seconds;
 }
 
+cache_usage store_cache_usage(const store *self, state_kind cache) {
+    return self->cache_usage[cache];
+}
+
 int64_t store_moved_bytes(const store *self, state_kind kind) {
     return self->moved_bytes[kind];
 }
 
-static tensor at_end_of_spill(const store *self, state_kind kind, dtype type, int64_t rows,
-                              int64_t columns) {
-    return (tensor){.kind = kind,
-                    .type = type,
-                    .rows = rows,
-                    .columns = columns,
-                    .stride_bytes =
-                        round_up(columns * dtype_bytes(type), IO_ALIGNMENT / TILE_ROW_UNIT),
-                    .spilled = true,
-                    .offset = self->spills[kind].bytes};
+tensor store_new_like(store *self, tensor form) {
+    form.stride_bytes =
+        round_up(form.columns * dtype_bytes(form.type), IO_ALIGNMENT / TILE_ROW_UNIT);
+    form.spilled = true;
+    form.shard.packed = form.shard.ranks;
+    int64_t *end = &self->spills[form.kind].bytes;
+    form.offset = *end;
+    if (form.shard.packed) {
+        int64_t last = tensor_tiles(&form) - 1;
+        *end += last * packed_tile_bytes(&form) +
+                round_up(tensor_held(&form, last).count * form.stride_bytes, IO_ALIGNMENT);
+    } else {
+        *end += tensor_sections(&form) * spilled_section_bytes(&form);
+    }
+    return form;
 }
 
 tensor store_new_tensor(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns) {
-    tensor result = at_end_of_spill(self, kind, type, rows, columns);
-    self->spills[kind].bytes += round_up(rows * result.stride_bytes, IO_ALIGNMENT);
-    return result;
-}
-
-tensor store_new_shard(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns,
-                       int64_t tile_rows, int rank, int ranks) {
-    tensor result = at_end_of_spill(self, kind, type, rows, columns);
-    result.tile_rows = tile_rows;
-    result.shard = (shard){rank, ranks, .packed = true};
-    int64_t last = tensor_tiles(&result) - 1;
-    self->spills[kind].bytes +=
-        last * packed_tile_bytes(&result) +
-        round_up(tensor_held(&result, last).count * result.stride_bytes, IO_ALIGNMENT);
-    return result;
+    return store_new_like(self,
+                          (tensor){.kind = kind, .type = type, .rows = rows, .columns = columns});
 }
 
 void store_forget(store *self, state_kind kind) {

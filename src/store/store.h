@@ -28,6 +28,7 @@ typedef enum {
     RESIDE_FRONT,  // the first tiles of each, which its owner fills first
     RESIDE_LAST,   // read a few rows at a time
     RESIDE_NEVER,  // soon replaced by another tensor
+    RESIDE_CACHED, // only ever chosen, so it counts to its cache and not to its kind
 } residence;
 
 // Of a tensor that ranks share, each has a run of the rows of every tile, which may be empty.
@@ -35,6 +36,11 @@ typedef struct {
     int rank, ranks; // no ranks: it is not shared
     bool packed;     // its home holds only these rows, so its tiles can never change size
 } shard;
+
+typedef struct {
+    io_file *file; // borrowed
+    int64_t offset;
+} file_place;
 
 typedef struct {
     state_kind kind;
@@ -45,6 +51,10 @@ typedef struct {
     io_file *file; // borrowed
     int64_t offset;
     bool written; // its home holds its value
+    // A stack of matrices, such as a layer's experts, is cut into tiles one section at a time.
+    int64_t section_rows; // 0: it is one section
+    const file_place
+        *sections; // borrowed: where each lies, unless they follow each other in `file`
 
     // Set before each placement.
     int64_t tile_rows;
@@ -58,13 +68,41 @@ typedef struct {
     struct tile *tiles; // the store's own
 } tensor;
 
+static inline int64_t tensor_section_rows(const tensor *self) {
+    return self->section_rows ? self->section_rows : self->rows;
+}
+
+static inline int64_t tensor_sections(const tensor *self) {
+    return self->section_rows ? self->rows / self->section_rows : 1;
+}
+
+static inline int64_t tensor_section_tiles(const tensor *self) {
+    return divide_up(tensor_section_rows(self), self->tile_rows);
+}
+
 static inline int64_t tensor_tiles(const tensor *self) {
-    return (self->rows + self->tile_rows - 1) / self->tile_rows;
+    return tensor_sections(self) * tensor_section_tiles(self);
+}
+
+// Where a tile starts in its section, and in the tensor.
+static inline int64_t tensor_row_in_section(const tensor *self, int64_t index) {
+    return index % tensor_section_tiles(self) * self->tile_rows;
+}
+
+static inline int64_t tensor_first_row(const tensor *self, int64_t index) {
+    return index / tensor_section_tiles(self) * self->section_rows +
+           tensor_row_in_section(self, index);
+}
+
+// The tile that has a row.
+static inline int64_t tensor_tile_at(const tensor *self, int64_t row) {
+    int64_t rows = tensor_section_rows(self);
+    return row / rows * tensor_section_tiles(self) + row % rows / self->tile_rows;
 }
 
 // Over all ranks.
 static inline int64_t tensor_tile_rows(const tensor *self, int64_t index) {
-    return min64(self->tile_rows, self->rows - index * self->tile_rows);
+    return min64(self->tile_rows, tensor_section_rows(self) - tensor_row_in_section(self, index));
 }
 
 // The rows of a tile that are one rank's, or would be if the tensor were shared.
@@ -90,6 +128,12 @@ static inline int64_t tensor_block_rows(const tensor *self) {
     return rows;
 }
 
+// Where a section of a tensor in the user's files starts.
+static inline file_place tensor_section_home(const tensor *self, int64_t section) {
+    int64_t offset = self->offset + section * tensor_section_rows(self) * self->stride_bytes;
+    return self->sections ? self->sections[section] : (file_place){self->file, offset};
+}
+
 tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, int64_t columns);
 
 typedef struct store store;
@@ -100,9 +144,9 @@ void store_close(store *self);
 
 // A tensor with no value yet, whose home is the next free place in its kind's spill file.
 tensor store_new_tensor(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns);
-// The same, with room only for one rank's rows.
-tensor store_new_shard(store *self, state_kind kind, dtype type, int64_t rows, int64_t columns,
-                       int64_t tile_rows, int rank, int ranks);
+// The same in full: with the kind, type, rows, columns and sections of `form`. If that has a shard
+// and its tile_rows, there is room only for the shard's rows.
+tensor store_new_like(store *self, tensor form);
 // Ends all of a kind's spilled tensors and frees their disk. None may be placed.
 void store_forget(store *self, state_kind kind);
 // The same for every kind that does not outlive a placement.
@@ -118,7 +162,7 @@ int64_t store_disk_bytes(const store *self);
 typedef struct {
     tensor **tensors;
     int64_t count;
-    int64_t extra_visits; // a stage may ask for each tile three times, and for this many more
+    int64_t stage_visits; // the most that a stage makes; 0 for three to every tile
 } tensor_set;
 
 // Fills in the sizes of each kind, and adds the store's own tables to the fixed bytes.
@@ -182,8 +226,9 @@ void store_leave_host(store *self);
 
 // ---- Tiles that data chooses ----
 //
-// They are not rehearsed, and need no run. They are in RAM, also under a GPU, which must not have
-// changed them. No row is held as part of a chosen tile and of a scheduled one at once.
+// They are not rehearsed, and need no run. Those of a RESIDE_CACHED tensor are whole tiles, are
+// only read, and come in the back end's memory. Others are in RAM, also under a GPU, which must not
+// have changed them. No row is held as part of a chosen tile and of a scheduled one at once.
 
 typedef struct {
     tensor *whole;
@@ -192,8 +237,11 @@ typedef struct {
 } tile_choice;
 
 // Claims the first few of the choices, and starts to read those that are not in memory, together.
-// Returns how many: as many as the cache has slots for, so at least one if none is claimed.
+// Returns how many: as many as there are slots and requests to the disk for, and at least one if
+// none is claimed. The others are spared from being replaced, as far as possible.
 int64_t store_choose(store *self, const tile_choice *choices, int64_t count);
+// Whether the tile is in memory, so that acquiring it would not wait for the disk.
+bool store_has_chosen(store *self, tile_choice choice);
 // Waits for a claimed tile, and returns its rows from the chosen one on.
 matrix store_acquire_chosen(store *self, tile_choice choice);
 // Ends a claim. One that was never acquired has only read ahead.
@@ -210,6 +258,12 @@ void store_write_rows(store *self, tensor *whole, const int32_t *rows, matrix fr
 double store_waited_seconds(const store *self);
 // Read from the disk and written to it, so far.
 int64_t store_moved_bytes(const store *self, state_kind kind);
+
+typedef struct {
+    int64_t uses, reads; // of tiles; one that was read ahead in vain counts as a read
+} cache_usage;
+
+cache_usage store_cache_usage(const store *self, state_kind cache);
 
 typedef struct {
     int64_t peak_bytes, pinned_bytes;

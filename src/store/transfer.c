@@ -4,13 +4,26 @@
 
 #include <assert.h>
 
-// Of a tile's first row, in its home.
-static int64_t offset_of(const tile *piece) {
+// Of a tile's first row. A spilled tensor's file is not the tensor's to know.
+static file_place home_of(const tile *piece) {
     const tensor *whole = piece->whole;
-    if (!whole->shard.packed)
-        return whole->offset + piece->first_row * whole->stride_bytes;
-    return whole->offset + piece->first_row / whole->tile_rows * packed_tile_bytes(whole) +
-           row_in_tile(whole, piece->first_row) * whole->stride_bytes;
+    const int64_t row = piece->first_row, rows = tensor_section_rows(whole);
+    file_place home = {whole->file, whole->offset};
+    if (whole->shard.packed) {
+        home.offset += tensor_tile_at(whole, row) * packed_tile_bytes(whole) +
+                       row_in_tile(whole, row) * whole->stride_bytes;
+        return home;
+    }
+    if (whole->spilled)
+        home.offset += row / rows * spilled_section_bytes(whole);
+    else
+        home = tensor_section_home(whole, row / rows);
+    home.offset += row % rows * whole->stride_bytes;
+    return home;
+}
+
+static int64_t offset_of(const tile *piece) {
+    return home_of(piece).offset;
 }
 
 char *tile_data(const tile *piece) {
@@ -93,13 +106,14 @@ static void start(store *self, tile *piece, int64_t first_row, bool write) {
     int64_t offset = offset_of(piece);
     int64_t from = round_down(offset + first_row * whole->stride_bytes, IO_ALIGNMENT);
     int64_t to = offset + piece->filled_rows * whole->stride_bytes;
-    io_request request = {.file = whole->spilled ? self->spills[whole->kind].file : whole->file,
+    io_request request = {.file =
+                              whole->spilled ? self->spills[whole->kind].file : home_of(piece).file,
                           .data = piece->memory + from - round_down(offset, IO_ALIGNMENT),
                           .offset = from,
                           .bytes = round_up(to, IO_ALIGNMENT) - from,
                           .needed_bytes = to - from,
                           .write = write};
-    if (whole->chosen.rows)
+    if (whole->chosen.rows && whole->spilled)
         wait_for_overlaps(self, whole, &request);
     if (self->transfers_in_flight == TRANSFERS)
         wait_for_oldest(self);

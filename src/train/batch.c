@@ -38,7 +38,7 @@ int64_t batch_bytes(batch_limits most) {
 }
 
 bool batch_open(batch *self, batch_limits most, osp_error *error) {
-    *self = (batch){0};
+    *self = (batch){.whole_rows = most.whole_rows};
     if (!arena_map(&self->memory, batch_bytes(most), error))
         return false;
     carve(self, most);
@@ -64,6 +64,11 @@ bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error) {
             needed = i + 1;
             self->target_count++;
         }
+    }
+    if (self->whole_rows) {
+        needed = length;
+        ids[length] = 0;
+        targets[length] = NO_TARGET;
     }
     // Tokens after the last target change nothing, and are trimmed. The last token never has a
     // target, so there is always one to spare for making the count even.
@@ -186,7 +191,7 @@ static bool fill_chunk(batch *room, samples *all, int64_t *next, int64_t apart, 
     for (int64_t length; *next < all->facts.rows; *next += apart) {
         if (!dataset_row_length(all->data, *next, &length, error))
             return false;
-        if (room->tokens + length > tokens)
+        if (room->tokens + length + room->whole_rows > tokens)
             break;
         if (!batch_add(room, all->data, *next, error))
             return false;

@@ -14,12 +14,14 @@ typedef struct {
     int64_t count, tokens, target_count;
     int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
     struct assignment *assignments; // one of each per rank, for balancing the samples
+    bool whole_rows;
     struct load *loads;
 } batch;
 
 typedef struct {
     int64_t rows, tokens, longest;
     int ranks;
+    bool whole_rows; // rows keep what follows their last target, and are padded to an even length
 } batch_limits;
 
 int64_t batch_bytes(batch_limits most);

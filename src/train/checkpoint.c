@@ -37,8 +37,9 @@ static entry *describe(entry *self, const model *owner, parameter *target, param
     bool packed = part != PART_VALUE && last_part(owner, target) == PART_FIRST_MOMENT;
     snprintf(self->name, sizeof self->name, "%s%s", shape->name,
              packed ? ".moments_8bit" : suffixes[part]);
-    self->form = (tensor_form){self->name, packed ? DTYPE_U16 : DTYPE_F32, shape->vector ? 1 : 2,
-                               shape->rows, round_up(shape->columns, packed ? PACKED_BLOCK : 1)};
+    self->form =
+        (tensor_form){self->name, packed ? DTYPE_U16 : DTYPE_F32, shape->vector ? 1 : 2,
+                      shape->rows, .columns = round_up(shape->columns, packed ? PACKED_BLOCK : 1)};
     self->rows = (row_transfer){.target = target,
                                 .part = part,
                                 .type = packed ? DTYPE_BF16 : DTYPE_F32,

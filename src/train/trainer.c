@@ -89,18 +89,17 @@ bool trainer_step(trainer *self, model *trained, batch *rows, osp_step *step, os
     double targets = counts[0], scale = self->scale.scale;
     int64_t moved_before = state_bytes_moved(trained), sent_before = comm_sent_bytes(trained->comm);
     gradient_totals totals;
-    if (!model_differentiate(trained, rows->rows, rows->count, (float)(scale / targets), &totals,
-                             error))
+    if (!model_differentiate(trained, rows->rows, rows->count, scale, targets, &totals, error))
         return false;
-    double sums[] = {totals.loss, totals.squares};
+    double sums[] = {totals.loss, totals.squares, totals.balance};
     if (!comm_sum(trained->comm, "adding up a step", sums, COUNT_OF(sums), error))
         return false;
-    totals = (gradient_totals){sums[0], sums[1] < 0 ? 0 : sums[1]}; // a NaN stays one
+    totals = (gradient_totals){sums[0], sums[1] < 0 ? 0 : sums[1], sums[2]}; // a NaN stays one
     self->step_state_bytes = state_bytes_moved(trained) - moved_before;
     self->step_sent_bytes = comm_sent_bytes(trained->comm) - sent_before;
     double norm = sqrt(totals.squares) / scale;
     *step = (osp_step){.step = ++self->steps,
-                       .loss = totals.loss / targets,
+                       .loss = totals.loss / targets + totals.balance,
                        .grad_norm = norm,
                        .learning_rate = schedule_rate(&how->schedule, self->updates + 1),
                        .tokens = (int64_t)targets,

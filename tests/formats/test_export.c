@@ -12,9 +12,9 @@
 
 enum { DATA_BYTES = 20000 + 14 + 30000 };
 static const tensor_form tensors[] = {
-    {"first", DTYPE_F32, 2, 50, 100},
-    {"a \"quoted\" name", DTYPE_I16, 1, 1, 7},
-    {"last", DTYPE_BF16, 2, 150, 100},
+    {"first", DTYPE_F32, 2, 50, .columns = 100},
+    {"a \"quoted\" name", DTYPE_I16, 1, 1, .columns = 7},
+    {"last", DTYPE_BF16, 2, 150, .columns = 100},
 };
 static char data[DATA_BYTES];
 
@@ -116,7 +116,8 @@ static void reads_back_any_type_past_the_metadata(void **state) {
     weights *index = weights_open_file(path.text, &error);
     assert_int_equal(weights_count(index), COUNT_OF(tensors));
     assert_int_equal(weights_find_form(index, &tensors[1], &error)->offset, IO_ALIGNMENT + 20000);
-    assert_null(weights_find(index, tensors[1].name, 1, 7, true, &error));
+    assert_null(weights_find_form(
+        index, &(tensor_form){tensors[1].name, DTYPE_UNKNOWN, 1, 1, .columns = 7}, &error));
     assert_true(weights_has(index, "model.last") && !weights_has(index, "las"));
     assert_in_range(weights_memory_bytes(index), 3 * sizeof(stored_tensor), 8 * KIB);
     weights_close(index);

@@ -23,7 +23,11 @@ def config(model_type, **values):
     return {"model_type": model_type, "num_hidden_layers": 7, **values}
 
 
-CONFIGS = {f"{name} defaults": {"model_type": name} for name in models.FAMILIES} | {
+CONFIGS = {f"{name} defaults": {"model_type": name} for name in models.ALL_FAMILIES} | {
+    "ministral defaults": config("ministral", head_dim=128),  # which transformers cannot derive
+    "qwen experts in some layers": config("qwen3_moe", decoder_sparse_step=2, mlp_only_layers=[3]),
+    "olmo3 of version 4": config("olmo3", rope_theta=2e6, rope_scaling=YARN),
+    "smollm3 with its list": config("smollm3", no_rope_layers=[0, 1, 1, 0, 0, 1, 1]),
     "first llama": config(
         "llama", architectures=["LLaMAForCausalLM"], pad_token_id=-1, max_sequence_length=2048
     ),
@@ -116,8 +120,13 @@ def assert_last_bits(ours, theirs):
     torch.testing.assert_close(torch.tensor(ours), theirs, rtol=4e-7, atol=0)
 
 
+def stored_buffers(model):
+    stored = model.state_dict()
+    return [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+
+
 def check_rotary(layer, config, rotary, layer_type):
-    prefix = f"{layer_type}_" if config.model_type == "gemma3_text" else ""
+    prefix = f"{layer_type}_" if isinstance(rotary.rope_type, dict) else ""
     frequencies = getattr(rotary, prefix + "inv_freq")
     assert_last_bits(layer["short"], frequencies)
     if rotary.rope_type == "longrope":
@@ -136,7 +145,7 @@ def test_config_means_what_it_means_to_transformers(read, tmp_path, name):
     decayed = transformers.Trainer.get_decay_parameter_names(None, model)
     assert ours["parameters"] == {
         name: {"shape": list(parameter.shape), "decayed": name in decayed}
-        for name, parameter in model.named_parameters()
+        for name, parameter in [*model.named_parameters(), *stored_buffers(model)]
     }
     padding_id = model.get_input_embeddings().padding_idx
     assert ours["padding_id"] == (-1 if padding_id is None else padding_id)
@@ -151,7 +160,8 @@ def test_config_means_what_it_means_to_transformers(read, tmp_path, name):
         assert layer["window"] == (window or 0)
         scale = getattr(attention, "scaling", None) or attention.inv_norm_factor
         assert layer["scale"] == pytest.approx(scale)
-        if rotary:
+        assert ("short" in layer) == bool(rotary and getattr(attention, "use_rope", True))
+        if "short" in layer:
             check_rotary(layer, config, type(rotary)(config), layer_type)
         if config.model_type == "bloom":
             slopes = build_alibi_tensor(torch.ones(1, 2), config.n_head, torch.float32)[:, 0, 1]
@@ -193,7 +203,15 @@ def test_default_never_replaces_a_value_spelled_another_way(read):
     ("values", "words"),
     [
         ({}, "model_type is not set"),
-        (config("mixtral"), 'model_type is "mixtral": Overspill runs the families bloom, '),
+        (config("mamba"), 'model_type is "mamba": run this one through overspill.torch'),
+        (config("mixtral", num_experts_per_tok=9), "num_experts_per_tok is 9: there are only 8"),
+        (
+            config("mixtral", router_jitter_noise=0.1),
+            "router_jitter_noise is 0.1: Overspill has no",
+        ),
+        (config("olmoe", clip_qkv=8), "clip_qkv is 8: Overspill has no clipping"),
+        (config("glm4_moe", n_group=3), "n_group is 3: 128 experts do not make 3 equal groups"),
+        (config("glm4_moe", n_group=64, topk_group=3), "topk_group is 3: a token cannot have"),
         (config("llama", hidden_size="4096"), 'hidden_size is "4096": it must be a whole number'),
         (config("llama", hidden_size=10**12), "hidden_size is 1000000000000"),
         (config("llama", num_hidden_layers=10**6), "from 1 to 1024"),

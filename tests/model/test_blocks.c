@@ -87,7 +87,7 @@ static const sequence *some_rows(void) {
 
 static gradient_totals differentiate(bare_model *self) {
     gradient_totals totals;
-    OK(model_differentiate(&self->model, some_rows(), ROWS, 1, &totals, &error));
+    OK(model_differentiate(&self->model, some_rows(), ROWS, 1, 1, &totals, &error));
     return totals;
 }
 
@@ -132,7 +132,7 @@ static double short_loss(bare_model *self) {
     rows[0].count = 66;
     rows[1].count = 4;
     gradient_totals totals;
-    OK(model_differentiate(&self->model, rows, COUNT_OF(rows), 1, &totals, &error));
+    OK(model_differentiate(&self->model, rows, COUNT_OF(rows), 1, 1, &totals, &error));
     return totals.loss;
 }
 

@@ -12,7 +12,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 ROWS = parity.mask_prompts(models.rows([70, 5, 33]))
 CASES = [
-    *((name, {"target_modules": "all-linear"}) for name in [*models.FAMILIES, "opt-350m"]),
+    *(
+        (name, {"target_modules": "all-linear"})
+        for name in [*models.FAMILIES, "opt-350m"]
+        if name != "glm4_moe"
+    ),
+    ("glm4_moe", {"target_modules": ["q_proj", "o_proj"]}),
     ("llama", {}),
     ("llama", {"target_modules": r".*\.1\.(mlp\.up|self_attn\.k)_proj", "use_rslora": True}),
     ("gpt2", {"target_modules": ["c_proj"], "exclude_modules": ["h.0.mlp.c_proj"]}),

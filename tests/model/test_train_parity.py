@@ -44,7 +44,7 @@ def assert_same_run(overspill, folder, rows, scratch, **recipe):
     return ours
 
 
-@pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m"])
+@pytest.mark.parametrize("name", [*models.ALL_FAMILIES, "opt-350m"])
 def test_five_steps_match_trainer(overspill, tmp_path, name):
     # Steps of 6, 6 and 3 rows, and into a second epoch.
     rows = parity.mask_prompts(models.rows([3 + 7 * i % 41 for i in range(15)]))

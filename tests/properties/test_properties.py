@@ -14,7 +14,7 @@ import pytest
 
 MIB = 1 << 20
 SEEDS = range(int(os.environ.get("OVERSPILL_DRAWS", "12")))
-NAMES = sorted([*models.FAMILIES, "opt-350m", "llama-biased", "llama-yarn"])
+NAMES = sorted([*models.ALL_FAMILIES, "opt-350m", "llama-biased", "llama-yarn"])
 
 
 def spread(draw, least, most):

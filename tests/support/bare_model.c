@@ -32,7 +32,7 @@ static architecture build(block_adder *add_blocks) {
                                         .scale = 1,
                                         .project_in = none,
                                         .norm = {NO_PARAMETER, NO_PARAMETER}},
-                          .head.project_out = none};
+                          .head = {.project_out = none, .scale = 1}};
     builder parts = {.shape = &shape};
     shape.embedding.tokens = add_matrix(&parts, "tokens", BARE_VOCABULARY, BARE_WIDTH);
     add_blocks(&parts);

@@ -45,6 +45,23 @@ OPT = {
     "pad_token_id": 3,
     "dropout": 0.0,
 }
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "n_shared_experts": 2,
+    "routed_scaling_factor": 1.7,
+    "moe_intermediate_size": 21,
+    "first_k_dense_replace": 1,
+}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -80,8 +97,36 @@ FAMILIES = {
     ),
     "opt": ("opt", OPT),
     "bloom": ("bloom", {"hidden_size": 66, "n_head": 6, "n_layer": 2}),
+    "granitemoe": ("granitemoe", GATED | GRANITE | EXPERTS | {"tie_word_embeddings": True}),
+    "glm4_moe": (
+        "glm4_moe",
+        GATED | GROUPED_EXPERTS | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    ),
 }
-MODELS = FAMILIES | {
+# These only combine what those have, so the tests of budgets, ranks and back ends leave them out.
+RELATIVES = {
+    "qwen3_moe": (
+        "qwen3_moe",
+        GATED
+        | {"num_experts": 40, "num_experts_per_tok": 5, "moe_intermediate_size": 19}
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    ),
+    "mixtral": ("mixtral", GATED | EXPERTS | {"sliding_window": 19}),
+    "olmoe": ("olmoe", GATED | {"num_experts": 7, "num_experts_per_tok": 3, "pad_token_id": 3}),
+    "granite": ("granite", GATED | GRANITE | {"mlp_bias": True}),
+    "smollm3": (
+        "smollm3",
+        GATED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 19},
+    ),
+    "olmo2": ("olmo2", GATED | {"pad_token_id": 3}),
+    "olmo3": ("olmo3", GATED | {"sliding_window": 19, "layer_types": [SLIDING, FULL]}),
+    "ministral": (
+        "ministral",
+        GATED | {"head_dim": 14, "sliding_window": 19, "layer_types": [FULL, SLIDING]},
+    ),
+}
+ALL_FAMILIES = FAMILIES | RELATIVES
+MODELS = ALL_FAMILIES | {
     "opt-350m": ("opt", OPT | {"word_embed_proj_dim": 37, "do_layer_norm_before": False}),
     "llama-biased": (
         "llama",
@@ -135,11 +180,14 @@ def randomize(model):
     norms_start_at = 0 if model.config.model_type.startswith("gemma") else 1
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() == 2:
-            values *= 1.2 * parameter.shape[0 if ".c_" in name else 1] ** -0.5
+        if parameter.dim() > 1:
+            values *= 1.2 * parameter.shape[0 if ".c_" in name else -1] ** -0.5
         else:
             values = 0.25 * values + (norms_start_at if name.endswith("weight") else 0)
         parameter.data = values
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.1, generator=generator)
 
 
 def build(name, **changes):
@@ -213,7 +261,7 @@ def with_byte_tokens(target):
 def load(path):
     """The reference: transformers' plainest code, in f32."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        path, dtype=torch.float32, attn_implementation="eager"
+        path, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 

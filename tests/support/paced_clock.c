@@ -44,10 +44,10 @@ bool __wrap_model_extend(model *self, const sequence *rows, int64_t count,
     return __real_model_extend(self, rows, count, observer, error);
 }
 
-bool __wrap_model_differentiate(model *self, const sequence *rows, int64_t count, float loss_scale,
-                                gradient_totals *totals, osp_error *error) {
+bool __wrap_model_differentiate(model *self, const sequence *rows, int64_t count, double scale,
+                                double targets, gradient_totals *totals, osp_error *error) {
     begin_pass();
-    return __real_model_differentiate(self, rows, count, loss_scale, totals, error);
+    return __real_model_differentiate(self, rows, count, scale, targets, totals, error);
 }
 
 time_t __wrap_time(time_t *copy) {

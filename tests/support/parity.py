@@ -77,6 +77,9 @@ def our_gradients(overspill, folder, rows, output, start=None, **flags):
     flags = LINEAR_STEP | {"per_device_train_batch_size": len(rows)} | flags
     (step,) = train(overspill, folder, rows, output, **flags)
     before, after = read_weights(start or folder), read_weights(output)
+    if any(".experts." in name or "_moe." in name for name in after) and not start:
+        assert after.keys() == before.keys()  # and transformers renames or fuses those as it loads
+        before, after = (dict(models.load(f).named_parameters()) for f in (folder, output))
     if "wte.weight" in before:  # the published GPT-2 has no prefix, and exports do
         before = {f"transformer.{name}": tensor for name, tensor in before.items()}
     return step["loss"], {name: (before[name].float() - after[name]) / GAIN for name in after}

@@ -21,7 +21,8 @@ static void write_weights(osp_engine *engine, dtype type) {
     tensor_form forms[32];
     int count = 0;
     for (osp_parameter each; osp_parameter_at(engine, (size_t)count, &each); count++)
-        forms[count] = (tensor_form){each.name, type, each.dimensions, each.rows, each.columns};
+        forms[count] =
+            (tensor_form){each.name, type, each.dimensions, each.rows, .columns = each.columns};
     safetensors_writer *writer;
     OK(writer = safetensors_writer_open(engine->runtime.io, "model/model.safetensors", forms, count,
                                         MIB, &error));

@@ -132,6 +132,10 @@ static __device__ activated apply(activation function, float x) {
     if (silu || function == ACTIVATION_GELU_TANH)
         return sigmoid_gate(x, silu ? x : x * (linear + cubic * x * x),
                             silu ? 1 : linear + 3 * cubic * x * x);
+    if (function == ACTIVATION_SIGMOID) {
+        const float sigmoid = sigmoid_gate(1, x, 0).value;
+        return {sigmoid, sigmoid * (1 - sigmoid)};
+    }
     if (function == ACTIVATION_RELU)
         return x <= 0 ? activated{0, 0} : activated{x, 1};
     float below = 0.5f * erfcf(-0.70710678f * x);

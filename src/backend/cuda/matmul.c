@@ -108,6 +108,11 @@ static void matmul_weight(backend *base, matrix c, matrix a, weight_view b, unsi
                   dtype_name(b.codes.type));
 }
 
+static void matmul_group(backend *base, const weight_product *host_products, int count) {
+    for (const weight_product *each = host_products; each < host_products + count; each++)
+        matmul_weight(base, each->c, each->a, each->b, each->flags);
+}
+
 // Weights are converted once, in RAM.
 static bool quantize(backend *base, matrix host_to, matrix host_from, bool transposed) {
     backend *host = base->gpu->host;
@@ -118,6 +123,7 @@ static bool quantize(backend *base, matrix host_to, matrix host_from, bool trans
 bool cuda_blas_open(cuda_backend *self) {
     self->card.base.ops.matmul = matmul;
     self->card.base.ops.matmul_weight = matmul_weight;
+    self->card.base.ops.matmul_group = matmul_group;
     self->card.base.ops.quantize = quantize;
     return BLAS(self, cublasCreate, &self->blas) &&
            BLAS(self, cublasSetStream, self->blas, self->queues[QUEUE_OPS].stream) &&

@@ -58,6 +58,27 @@ static void add(backend *self, matrix to, matrix a, matrix b) {
     });
 }
 
+static void scale_runs(backend *self, matrix to, matrix from, matrix factors) {
+    const int64_t run = to.columns / factors.columns;
+    each_element(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
+        store(to, row, column,
+              load(from, row, column) * load(factors, factors.rows == 1 ? 0 : row, column / run));
+    });
+}
+
+static void dot_runs(backend *self, matrix to, matrix a, matrix b) {
+    const int64_t run = a.columns / to.columns;
+    each_warp(self, to.rows * to.columns, [=] __device__(int64_t index, int lane) {
+        const int64_t row = index / to.columns, first = index % to.columns * run;
+        float sum = 0;
+        for (int64_t column = first + lane; column < first + run; column += WARP)
+            sum += load(a, row, column) * load(b, row, column);
+        sum = lane_sum(sum);
+        if (!lane)
+            at<float>(to, row, index % to.columns) = sum;
+    });
+}
+
 // Several rows may go to one, so a thread owns a column of every so many rows of `to`.
 static void scatter_add_rows(backend *self, matrix to, matrix from, const int32_t *index) {
     const int32_t shares = from.rows < 512 ? 2 : 32;
@@ -105,6 +126,8 @@ void cuda_add_row_ops(backend_ops *ops) {
     ops->convert = convert;
     ops->scale = scale;
     ops->add = add;
+    ops->scale_runs = scale_runs;
+    ops->dot_runs = dot_runs;
     ops->gather_rows = gather_rows;
     ops->scatter_add_rows = scatter_add_rows;
     ops->sum_rows = sum_rows;

@@ -34,8 +34,10 @@ static void declare(block *base, builder *parts, const void *given) {
     self->design = *design;
     self->inputs = add_joined_projection(parts, design->names.inputs, width,
                                          (int64_t[]){queries, keys, keys}, 3, design->input_bias);
-    self->query_norm = add_norm(parts, design->names.query_norm, design->head_size);
-    self->key_norm = add_norm(parts, design->names.key_norm, design->head_size);
+    self->query_norm = add_norm(parts, design->names.query_norm,
+                                design->norms_span_heads ? queries : design->head_size);
+    self->key_norm = add_norm(parts, design->names.key_norm,
+                              design->norms_span_heads ? keys : design->head_size);
     self->output = add_projection(parts, design->names.output, queries, width, design->output_bias);
     if (design->alibi)
         self->slopes = add_slopes(parts, design->heads);

@@ -25,7 +25,8 @@ typedef struct {
     int window; // as in attention_form
     rotary_embedding rotary;
     bool alibi;
-    bool interleaved; // the input projection gives query, key and value for each head in turn
+    bool norms_span_heads; // they are of all queries, and of all keys
+    bool interleaved;      // the input projection gives query, key and value for each head in turn
     bool input_bias, output_bias;
 } attention_design;
 

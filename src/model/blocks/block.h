@@ -14,6 +14,7 @@ typedef struct {
     bool keeps; // what is saved lasts until the backward pass, which otherwise computes it again
     arena saved, scratch, host_scratch;
     matrix input;  // f32: the stream as the block found it
+    bool again;    // in the backward pass: the forward pass has seen these tokens before
     tensor *cache; // in generation: the block's pages, a tile for each
 } block_room;
 
@@ -44,7 +45,7 @@ typedef struct block_kind {
     void (*backward)(pass *p, const block *self, block_room room, matrix dx, matrix dy);
 } block_kind;
 
-// The cost of a dense block, in which every token meets every weight.
+// The cost of a dense block, in which every token meets every weight. It leaves banks out.
 double all_block_weights(const block *self, const model *owner);
 // The x of the forward pass, computed again.
 void block_input(pass *p, const block *self, const block_room *room, matrix x);

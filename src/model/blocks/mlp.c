@@ -1,32 +1,18 @@
 #include "model/blocks/mlp.h"
 
-typedef struct {
-    block base;
-    mlp_design design;
-    joined_projection inputs;
-    projection down;
-} mlp;
-
-static void declare(block *base, builder *parts, const void *given) {
-    mlp *self = (mlp *)base;
-    const mlp_design *design = given;
+mlp add_mlp(builder *parts, const mlp_design *design) {
     const int64_t width = parts->shape->width, inner = design->inner_width;
-    self->design = *design;
-    self->inputs =
+    mlp self = {.design = *design};
+    self.inputs =
         add_joined_projection(parts, design->names.inputs, width, (int64_t[]){inner, inner},
                               design->gated ? 2 : 1, design->biased);
-    self->down = add_projection(parts, design->names.down, inner, width, design->biased);
+    self.down = add_projection(parts, design->names.down, inner, width, design->biased);
+    return self;
 }
 
-typedef struct {
-    matrix projected; // saved: [gate | up]
-    matrix activated; // which is cheaper to compute again than to save
-    matrix sums;      // f32: of the input projections, and then the gradient of `activated`
-} buffers;
-
-static buffers take_buffers(const mlp *self, block_room *room) {
+mlp_buffers mlp_carve(const mlp *self, block_room *room) {
     const int64_t inner = self->design.inner_width;
-    buffers own;
+    mlp_buffers own;
     own.projected = room_saved(room, room->compute, self->inputs.outputs);
     own.activated = room_scratch(room, room->compute, inner);
     own.sums = room_scratch(
@@ -35,13 +21,7 @@ static buffers take_buffers(const mlp *self, block_room *room) {
     return own;
 }
 
-static void carve(const block *base, block_room *room) {
-    take_buffers((const mlp *)base, room);
-}
-
-static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
-    const mlp *self = (const mlp *)base;
-    buffers own = take_buffers(self, &room);
+void mlp_forward(pass *p, const mlp *self, mlp_buffers own, matrix y, matrix x) {
     project_joined(p, &self->inputs, own.projected, x, own.sums.data);
     if (!y.columns)
         return;
@@ -49,20 +29,50 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
     project(p, self->down, y, own.activated);
 }
 
-static void backward(pass *p, const block *base, block_room room, matrix dx, matrix dy) {
-    const mlp *self = (const mlp *)base;
-    buffers own = take_buffers(self, &room);
+// The gradient of `projected` takes its place.
+void mlp_backward_from(pass *p, const mlp *self, mlp_buffers own, matrix dy) {
     matrix d_activated = per_token(p, own.sums.data, DTYPE_F32, own.activated.columns);
     OP(p, activate, self->design.function, own.activated, own.projected);
     project_backward(p, self->down, d_activated, false, dy, own.activated);
-
-    matrix d_projected = own.projected, x = dy; // each takes the place of what is used up
-    OP(p, activate_backward, self->design.function, d_projected, d_activated, own.projected);
-    block_input(p, base, &room, x);
-    project_joined_backward(p, &self->inputs, dx, d_projected, x);
+    OP(p, activate_backward, self->design.function, own.projected, d_activated, own.projected);
 }
 
-const block_kind mlp_kind = {.bytes = sizeof(mlp),
+void mlp_backward_to(pass *p, const mlp *self, mlp_buffers own, matrix dx, matrix x) {
+    project_joined_backward(p, &self->inputs, dx, own.projected, x);
+}
+
+// ---- As a block of its own
+
+typedef struct {
+    block base;
+    mlp mlp;
+} mlp_block;
+
+static const mlp *mlp_of(const block *base) {
+    return &((const mlp_block *)base)->mlp;
+}
+
+static void declare(block *base, builder *parts, const void *design) {
+    ((mlp_block *)base)->mlp = add_mlp(parts, design);
+}
+
+static void carve(const block *base, block_room *room) {
+    mlp_carve(mlp_of(base), room);
+}
+
+static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
+    mlp_forward(p, mlp_of(base), mlp_carve(mlp_of(base), &room), y, x);
+}
+
+static void backward(pass *p, const block *base, block_room room, matrix dx, matrix dy) {
+    const mlp_buffers own = mlp_carve(mlp_of(base), &room);
+    const matrix x = dy; // which is used up first
+    mlp_backward_from(p, mlp_of(base), own, dy);
+    block_input(p, base, &room, x);
+    mlp_backward_to(p, mlp_of(base), own, dx, x);
+}
+
+const block_kind mlp_kind = {.bytes = sizeof(mlp_block),
                              .declare = declare,
                              .carve = carve,
                              .token_weights = all_block_weights,

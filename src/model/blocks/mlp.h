@@ -16,3 +16,25 @@ typedef struct {
 } mlp_design;
 
 extern const block_kind mlp_kind;
+
+// ---- The same as a part of another kind of block ----
+
+typedef struct {
+    mlp_design design;
+    joined_projection inputs;
+    projection down;
+} mlp;
+
+typedef struct {
+    matrix projected; // saved: [gate | up]
+    matrix activated; // which is cheaper to compute again than to save
+    matrix sums;      // f32: of the input projections, and then the gradient of `activated`
+} mlp_buffers;
+
+mlp add_mlp(builder *parts, const mlp_design *design);
+mlp_buffers mlp_carve(const mlp *self, block_room *room);
+// y is f32. Without one, it only fills in what it saves.
+void mlp_forward(pass *p, const mlp *self, mlp_buffers own, matrix y, matrix x);
+// The backward pass has two halves, so that x can take the place of dy in between.
+void mlp_backward_from(pass *p, const mlp *self, mlp_buffers own, matrix dy);
+void mlp_backward_to(pass *p, const mlp *self, mlp_buffers own, matrix dx, matrix x);

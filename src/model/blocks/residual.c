@@ -19,7 +19,7 @@ double all_block_weights(const block *self, const model *owner) {
     double weights = 0;
     for (int i = self->first_parameter; i < self->end_parameter; i++) {
         const parameter_shape *shape = &owner->parameters[i].shape;
-        weights += shape->vector ? 0 : (double)(shape->rows * shape->columns);
+        weights += shape->vector || shape->experts ? 0 : (double)(shape->rows * shape->columns);
     }
     return weights;
 }
@@ -105,6 +105,8 @@ static matrix compute_branch(pass *p, const block *self, const frame *own, bool 
         return NO_MATRIX;
     if (has(self->branch_norm))
         normalize(p, self->branch_norm, branch, own->branch);
+    if (self->branch_scale != 1)
+        OP(p, scale, branch, branch, self->branch_scale);
     drop(p, branch_dropout(p, self), branch);
     if (has(self->sum_norm))
         OP(p, add, own->sum, own->room.input, branch);
@@ -130,9 +132,10 @@ void block_forward(pass *p, int index) {
 
 // From the gradient of the sum to that of the kind's output, in the compute type.
 static matrix branch_backward(pass *p, const block *self, const frame *own, matrix gradient) {
-    if (has(self->branch_norm) || branch_dropout(p, self).probability > 0) {
+    if (has(self->branch_norm) || self->branch_scale != 1 ||
+        branch_dropout(p, self).probability > 0) {
         matrix copy = per_token(p, p->space->branch, DTYPE_F32, gradient.columns);
-        OP(p, convert, copy, gradient);
+        OP(p, scale, copy, gradient, self->branch_scale);
         drop(p, branch_dropout(p, self), copy);
         normalize_backward(p, self->branch_norm, copy, own->branch);
         gradient = copy;
@@ -146,6 +149,7 @@ void block_backward(pass *p, int index) {
     const block *self = p->model->shape.blocks[index];
     matrix gradient = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, p->model->shape.width);
     frame own = frame_acquire(p, index, true);
+    own.room.again = true;
     if (!own.room.keeps)
         compute_branch(p, self, &own, has(self->branch_norm) || has(self->sum_norm));
     normalize_backward(p, self->sum_norm, gradient, own.sum);

@@ -1,34 +1,51 @@
 #include "model/families/family.h"
 
 attention_design usual_attention(const blueprint *design, int layer) {
-    return (attention_design){.names = design->names.attention,
-                              .heads = design->heads,
-                              .key_heads = design->key_heads,
-                              .head_size = design->head_size,
-                              .scale = design->attention_scale,
-                              .dropout = design->attention_dropout,
-                              .window = design->sliding[layer] ? design->window : 0,
-                              .rotary = design->turns[0],
-                              .alibi = design->alibi,
-                              .interleaved = design->interleaved,
-                              .input_bias = design->query_key_value_bias,
-                              .output_bias = design->attention_output_bias};
+    return (attention_design){
+        .names = design->names.attention,
+        .heads = design->heads,
+        .key_heads = design->key_heads,
+        .head_size = design->head_size,
+        .scale = design->attention_scale,
+        .dropout = design->attention_dropout,
+        .window = design->sliding[layer] ? design->window : 0,
+        .rotary = design->unturned[layer]
+                      ? (rotary_embedding){0}
+                      : design->turns[design->rotary_count > 1 && design->sliding[layer]],
+        .norms_span_heads = design->norms_span_heads,
+        .alibi = design->alibi,
+        .interleaved = design->interleaved,
+        .input_bias = design->query_key_value_bias,
+        .output_bias = design->attention_output_bias};
 }
 
-void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first) {
-    const mlp_design second = {.names = design->names.mlp,
-                               .inner_width = design->inner_width,
-                               .function = design->function,
-                               .gated = design->gated,
-                               .biased = design->mlp_bias};
+void add_feed_forward(builder *parts, const blueprint *design, int layer) {
+    const mlp_design plain = {.names = design->names.mlp,
+                              .inner_width = design->inner_width,
+                              .function = design->function,
+                              .gated = design->gated,
+                              .biased = design->mlp_bias};
+    const mixture_design mixed = {.names = design->names.mixture,
+                                  .router = design->router,
+                                  .expert_width = design->expert_width,
+                                  .shared_width = design->shared_width,
+                                  .function = design->function};
+    if (design->router.experts && !design->dense[layer])
+        add_block(parts, &mixture_kind, &mixed, design->names.around_mlp, design->branch_dropout);
+    else
+        add_block(parts, &mlp_kind, &plain, design->names.around_mlp, design->branch_dropout);
+}
+
+void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first,
+                           int layer) {
     add_block(parts, &attention_kind, first, design->names.around_attention,
               design->branch_dropout);
-    add_block(parts, &mlp_kind, &second, design->names.around_mlp, design->branch_dropout);
+    add_feed_forward(parts, design, layer);
 }
 
 void add_usual_layer(builder *parts, const blueprint *design, int layer) {
     const attention_design first = usual_attention(design, layer);
-    add_attention_and_mlp(parts, design, &first);
+    add_attention_and_mlp(parts, design, &first, layer);
 }
 
 int read_optional_size(const fields *config, const char *key, int fallback, int most) {
@@ -118,6 +135,21 @@ void read_layer_types(blueprint *self, const fields *config) {
                           "sliding_attention; run this model with transformers",
                           layer, type ? type : "null");
     }
+}
+
+void read_two_rotaries(blueprint *self, const fields *config, double theta,
+                       const char *sliding_theta_key, double sliding_theta) {
+    const fields both = fields_child(config, "rope_parameters");
+    if (fields_value(&both, "rope_theta|rope_type|type"))
+        fields_reject(config, "rope_parameters", OSP_ERROR_INPUT,
+                      "this family keeps these under full_attention and sliding_attention");
+    self->rotary_count = 2;
+    self->rotaries[0].parameters = fields_child(&both, "full_attention");
+    self->rotaries[0].scaling = fields_child(config, "rope_scaling");
+    self->rotaries[0].theta = read_theta(config, "rope_theta", theta);
+    self->rotaries[1].parameters = fields_child(&both, "sliding_attention");
+    self->rotaries[1].theta =
+        sliding_theta_key ? read_theta(config, sliding_theta_key, sliding_theta) : sliding_theta;
 }
 
 void refuse_if_set(const fields *config, const char *key, const char *feature) {

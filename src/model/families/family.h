@@ -4,7 +4,7 @@
 #pragma once
 
 #include "model/blocks/attention.h"
-#include "model/blocks/mlp.h"
+#include "model/blocks/mixture.h"
 #include "model/rotary.h"
 
 enum {
@@ -20,6 +20,7 @@ typedef struct {
     residual_names around_attention, around_mlp;
     attention_names attention;
     mlp_names mlp;
+    mixture_names mixture;
 } module_names;
 
 typedef struct {
@@ -37,17 +38,25 @@ typedef struct {
 
     bool padded; // the embedding knows padding_id
     int padding_id, position_offset;
-    float embedding_scale; // 0: none
-    float attention_scale; // 0: 1 / sqrt(head_size)
-    bool scaled_by_depth;  // layer i divides its attention scale by i + 1
+    float embedding_scale;           // 0: none
+    float attention_scale;           // 0: 1 / sqrt(head_size)
+    float branch_scale, logit_scale; // 0: none
+    bool norms_span_heads;           // the norms of queries and keys are over all heads at once
+    bool scaled_by_depth;            // layer i divides its attention scale by i + 1
     float embedding_dropout, attention_dropout, branch_dropout;
 
     int window; // of the sliding layers; 0: none
     bool sliding[LAYER_LIMIT];
     bool alibi;
+    bool unturned[LAYER_LIMIT]; // layers without the rotary embedding
     rotary_form rotaries[2];
     int rotary_count;
     rotary_embedding turns[2]; // what those forms come to, once the layers are added
+
+    router_form router; // without experts in a dense model
+    int expert_width, shared_width;
+    bool dense[LAYER_LIMIT]; // the layers of a mixture that have a plain MLP
+    float balance_coefficient;
 } blueprint;
 
 typedef struct {
@@ -57,13 +66,18 @@ typedef struct {
     void (*add_layer)(builder *parts, const blueprint *design, int layer);
 } family;
 
-extern const family bloom_family, gemma3_family, gpt2_family, llama_family, mistral_family,
-    opt_family, phi3_family, qwen2_family, qwen3_family;
+extern const family bloom_family, gemma3_family, glm4_moe_family, gpt2_family, granite_family,
+    granitemoe_family, llama_family, ministral_family, mistral_family, mixtral_family, olmo2_family,
+    olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family, qwen3_family,
+    qwen3_moe_family, smollm3_family;
 
-// The usual layer is attention and then an MLP. A family may change that attention first.
+// The usual layer is attention, and then an MLP or a mixture of them. A family may change that
+// attention first. With two rotary embeddings, the second is that of the sliding layers.
 void add_usual_layer(builder *parts, const blueprint *design, int layer);
 attention_design usual_attention(const blueprint *design, int layer);
-void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first);
+void add_attention_and_mlp(builder *parts, const blueprint *design, const attention_design *first,
+                           int layer);
+void add_feed_forward(builder *parts, const blueprint *design, int layer);
 
 // What most families say in the same way. Each keeps the default where the config is silent.
 void read_sizes(blueprint *self, const fields *config);
@@ -77,12 +91,20 @@ void read_window(blueprint *self, const fields *config, int first_sliding_layer)
 // Lets `layer_types`, if there, say which layers slide.
 void read_layer_types(blueprint *self, const fields *config);
 void require_whole_heads(const blueprint *self, const fields *config);
+// The rotary embeddings of full and of sliding layers. `sliding_theta` is the older key, or NULL.
+void read_two_rotaries(blueprint *self, const fields *config, double theta,
+                       const char *sliding_theta_key, double sliding_theta);
+// How many experts there are and a token has, their width under `width_key`, and the balancing
+// loss.
+void read_experts(blueprint *self, const fields *config, const char *width_key);
+// DeepSeek's router and shared experts, and its leading dense layers.
+void read_grouped_experts(blueprint *self, const fields *config, int dense_layers);
 // For a key that must be absent, null, false or zero.
 void refuse_if_set(const fields *config, const char *key, const char *feature);
 
 // What Llama's descendants share: sizes, grouped keys, RMSNorm and a gated MLP.
 void read_llama_layers(blueprint *self, const fields *config);
-// The same, with one rotary embedding for all layers.
+// The same, with one rotary embedding for all layers, whose theta may have a default of its own.
 void read_llama_stack(blueprint *self, const fields *config);
 void read_attention_bias(blueprint *self, const fields *config);
 
@@ -99,4 +121,18 @@ void read_attention_bias(blueprint *self, const fields *config);
 #define LLAMA_NAMES(...)                                                                           \
     {                                                                                              \
         LLAMA_STACK, LLAMA_NORMS, .attention = {__VA_ARGS__}, .mlp = { LLAMA_MLP }                 \
+    }
+#define EXPERTS_IN(module) .experts = {module ".experts.gate_up_proj", module ".experts.down_proj"}
+#define USUAL_MIXTURE .router = "mlp.gate.weight", EXPERTS_IN("mlp")
+#define GROUPED_MIXTURE                                                                            \
+    .router = "mlp.gate.weight",                                                                   \
+    .experts = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj",                               \
+                "mlp.gate.e_score_correction_bias"},                                               \
+    .shared = {{"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"},                     \
+               "mlp.shared_experts.down_proj"}
+#define MIXTURE_NAMES(routed, ...)                                                                 \
+    {                                                                                              \
+        LLAMA_STACK, LLAMA_NORMS, .attention = {__VA_ARGS__}, .mlp = {LLAMA_MLP}, .mixture = {     \
+            routed                                                                                 \
+        }                                                                                          \
     }

@@ -4,26 +4,11 @@
 
 #include <math.h>
 
-static void read_rotaries(blueprint *self, const fields *config) {
-    const fields both = fields_child(config, "rope_parameters");
-    if (fields_value(&both, "rope_theta|rope_type|type"))
-        fields_reject(config, "rope_parameters", OSP_ERROR_INPUT,
-                      "Gemma 3 keeps these under full_attention and sliding_attention");
-    self->rotary_count = 2;
-    self->rotaries[0] = (rotary_form){.parameters = fields_child(&both, "full_attention"),
-                                      .scaling = fields_child(config, "rope_scaling"),
-                                      .theta = read_theta(config, "rope_theta", 1e6),
-                                      .context_is_scaled = true};
-    self->rotaries[1] = (rotary_form){.parameters = fields_child(&both, "sliding_attention"),
-                                      .theta = read_theta(config, "rope_local_base_freq", 1e4),
-                                      .context_is_scaled = true};
-}
-
 static void read_gemma3(blueprint *self, const fields *config) {
     read_llama_layers(self, config);
     read_activation(self, config, "hidden_activation");
     read_attention_bias(self, config);
-    read_rotaries(self, config);
+    read_two_rotaries(self, config, 1e6, "rope_local_base_freq", 1e4);
     self->embedding_scale = (float)sqrt(self->width);
     self->attention_scale =
         (float)(1 / sqrt(fields_number(config, "query_pre_attn_scalar", 256, 1e-6, 1e6)));
@@ -38,12 +23,6 @@ static void read_gemma3(blueprint *self, const fields *config) {
     refuse_if_set(config, "attn_logit_softcapping", "soft-capping");
     refuse_if_set(config, "final_logit_softcapping", "soft-capping");
     refuse_if_set(config, "use_bidirectional_attention", "bidirectional attention");
-}
-
-static void add_gemma3_layer(builder *parts, const blueprint *design, int layer) {
-    attention_design first = usual_attention(design, layer);
-    first.rotary = design->turns[design->sliding[layer]];
-    add_attention_and_mlp(parts, design, &first);
 }
 
 static const blueprint gemma3 = {
@@ -63,10 +42,11 @@ static const blueprint gemma3 = {
     .head_size = 256,
     .context = 131072,
     .window = 4096,
+    .rotaries = {{.context_is_scaled = true}, {.context_is_scaled = true}},
     .norm = {.epsilon = 1e-6f, .weight_offset = 1},
     .function = ACTIVATION_GELU_TANH,
     .tied = true,
     .padded = true,
 };
 
-const family gemma3_family = {"gemma3_text", &gemma3, read_gemma3, add_gemma3_layer};
+const family gemma3_family = {"gemma3_text", &gemma3, read_gemma3, add_usual_layer};

@@ -19,7 +19,7 @@ static void add_gpt2_layer(builder *parts, const blueprint *design, int layer) {
     attention_design first = usual_attention(design, layer);
     if (design->scaled_by_depth)
         first.scale /= (float)(layer + 1);
-    add_attention_and_mlp(parts, design, &first);
+    add_attention_and_mlp(parts, design, &first, layer);
 }
 
 static const blueprint gpt2 = {

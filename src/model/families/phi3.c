@@ -23,7 +23,7 @@ static const blueprint phi3 = {
     .function = ACTIVATION_SILU,
     .padded = true,
     .padding_id = 32000,
-    .rotaries = {{.original_context = 4096, .may_be_partial = true, .yarn_is_longrope = true}},
+    .rotaries = {{.original_context = 4096, .turned_share = 1, .yarn_is_longrope = true}},
 };
 
 const family phi3_family = {"phi3", &phi3, read_phi3, add_usual_layer};

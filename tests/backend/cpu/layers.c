@@ -74,7 +74,7 @@ static double activated(activation function, double x) {
         return x * (1 + erf(x / sqrt(2))) / 2;
     if (function == ACTIVATION_GELU_TANH)
         return x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
-    return fmax(x, 0);
+    return function == ACTIVATION_SIGMOID ? 1 / (1 + exp(-x)) : fmax(x, 0);
 }
 
 static void check_activation(activation function, bool gated, dtype type, double range) {
@@ -90,7 +90,8 @@ static void check_activation(activation function, bool gated, dtype type, double
     for (int i = 0; i < ROWS; i++)
         for (int j = 0; j < WIDTH; j++) {
             double gate = get(x, i, j), up = gated ? get(x, i, WIDTH + j) : 1;
-            double value = activated(function, gate), error = 4e-7 * fabs(gate);
+            double value = activated(function, gate),
+                   error = 4e-7 * (function == ACTIVATION_SIGMOID ? 1 : fabs(gate));
             double rise = activated(function, gate + NUDGE) - activated(function, gate - NUDGE);
             EXPECT_NEAR(y, i, j, value * up, error * fabs(up));
             EXPECT_NEAR(dx, i, j, get(dy, i, j) * up * rise / (2 * NUDGE), 3e-6 * fabs(up));
@@ -162,7 +163,7 @@ void check_layers(void) {
         check_norm(form, 9, 3, 7);
         check_norm(form, ROW_LIMIT, 1, 291);
     }
-    for (int i = 0; i < 8; i++) {
+    for (int i = 0; i < 10; i++) {
         check_activation((activation)(i / 2), i % 2, DTYPE_F32, 6);
         check_activation((activation)(i / 2), i % 2, random_type(), 200);
     }

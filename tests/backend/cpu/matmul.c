@@ -34,7 +34,8 @@ static void multiply_in_pieces(matrix sums, operands of) {
         for (int64_t j = 0, columns; j < sums.columns; j += columns) {
             columns = min64(1 + random_below(sums.columns), sums.columns - j);
             for (int64_t k = 0, depth; k < of.depth; k += depth) {
-                depth = min64(2 + 2 * random_below(of.depth), of.depth - k);
+                depth = min64((of.flags & MATMUL_UNPAIRED ? 1 : 2) * (1 + random_below(of.depth)),
+                              of.depth - k);
                 RUN(serial, matmul, matrix_columns(matrix_rows(sums, i, rows), j, columns),
                     slice(slice(of.a, turn_a, i, rows), !turn_a, k, depth),
                     slice(slice(of.b, !turn_b, j, columns), turn_b, k, depth),
@@ -68,7 +69,33 @@ static void check_product(int rows, int columns, int depth, unsigned flags, dtyp
     free_matrices();
 }
 
+static void check_group(int count, dtype type) {
+    describe("a group of %d products in %s", count, dtype_name(type));
+    weight_product group[GROUP_LIMIT];
+    matrix alone[GROUP_LIMIT];
+    for (int i = 0; i < count; i++) {
+        const int64_t rows = random_below(i % 4 ? 4 : 70), columns = 1 + random_below(300);
+        const matrix a = random_matrix(type, rows, 200, 1),
+                     b = random_matrix(type, columns, 200, 1);
+        group[i] = (weight_product){random_matrix(i % 2 ? type : DTYPE_F32, rows, columns, 1),
+                                    a,
+                                    {.codes = b},
+                                    MATMUL_TRANSPOSE_B};
+        alone[i] = copy_of(group[i].c);
+        RUN(serial, matmul, alone[i], a, b, MATMUL_TRANSPOSE_B);
+    }
+    RUN(threaded, matmul_group, group, count);
+    for (int i = 0; i < count; i++)
+        EXPECT(same_bits(group[i].c, alone[i]));
+    free_matrices();
+}
+
 void check_matmul(void) {
+    for (int i = 0; i < 3; i++) {
+        check_group(i * 5, (dtype)i);
+        check_product(37, 50, 21 + 300 * i, MATMUL_TRANSPOSE_A | MATMUL_UNPAIRED, DTYPE_BF16,
+                      DTYPE_BF16);
+    }
     static const int small[][3] = {{1, 1, 1},   {1, 67, 131}, {2, 32, 64}, {3, 35, 97},
                                    {7, 49, 40}, {21, 33, 70}, {33, 5, 2},  {67, 47, 35}};
     // Each passes some block size. With the gaps, 1021 columns put rows whole pages apart.

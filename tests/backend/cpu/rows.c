@@ -40,6 +40,25 @@ static void check_arithmetic(int64_t rows, int64_t columns) {
     }
 }
 
+static void check_runs(int64_t rows, int64_t runs, int64_t run) {
+    matrix a = random_matrix(random_type(), rows, runs * run, 2), scaled = copy_of(a);
+    matrix b = random_matrix(random_type(), rows, a.columns, 2);
+    matrix factors = random_matrix(random_type(), random_below(2) ? rows : 1, runs, 2);
+    matrix dots = random_matrix(DTYPE_F32, rows, runs, 1);
+    RUN(threaded, scale_runs, scaled, scaled, factors);
+    RUN(threaded, dot_runs, dots, a, b);
+    EACH (a) {
+        double product = (float)(get(a, i, j) * get(factors, i % factors.rows, j / run));
+        EXPECT(get(scaled, i, j) == rounded(product, a.type));
+    }
+    EACH (dots) {
+        double sum = 0;
+        for (int64_t k = j * run; k < (j + 1) * run; k++)
+            sum += get(a, i, k) * get(b, i, k);
+        EXPECT_NEAR(dots, i, j, sum, (double)run * 4 * 0x1p-22);
+    }
+}
+
 static void check_indexed(int64_t rows, int64_t columns) {
     int32_t index[1100];
     for (int64_t i = 0; i < rows; i++)
@@ -84,6 +103,7 @@ void check_rows(void) {
         int rows = shapes[trial / 3][0], columns = shapes[trial / 3][1];
         describe("rows, %d by %d", rows, columns);
         check_arithmetic(rows, columns);
+        check_runs(rows, trial % 3 ? trial % 3 : columns, trial % 3 ? columns : 1);
         check_indexed(rows, columns);
         check_squares(rows, columns);
         free_matrices();

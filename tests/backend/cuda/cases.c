@@ -60,6 +60,17 @@ static void sum_rows(int variant) {
     expect_number("sum_squares", total, 1e-12);
 }
 
+static void runs(int variant) {
+    int64_t count = 1 + variant % 3, run = variant % 4 ? random_size() : 1;
+    matrix a = any_matrix(random_size(), count * run, 2);
+    matrix b = any_matrix(a.rows, a.columns, 2);
+    matrix dots = random_matrix(DTYPE_F32, a.rows, count, 1);
+    RUN(dot_runs, dots, a, b);
+    expect_close("dot_runs", dots, ROUNDING);
+    RUN(scale_runs, a, a, any_matrix(variant % 2 ? 1 : a.rows, count, 2));
+    expect_same_bits("scale_runs", a);
+}
+
 static void multiply(int64_t rows, int64_t columns, int64_t depth, unsigned flags,
                      const dtype types[3]) {
     bool turn_a = flags & MATMUL_TRANSPOSE_A, turn_b = flags & MATMUL_TRANSPOSE_B;
@@ -119,10 +130,10 @@ static void norms(int variant) {
 
 static void activations(int variant) {
     matrix y = any_shape(1), x = any_matrix(y.rows, y.columns * (variant & 4 ? 2 : 1), 8);
-    RUN(activate, variant % 4, y, x);
+    RUN(activate, variant % 5, y, x);
     expect_close("activate", y, ROUNDING);
     matrix dx = variant & 8 ? x : any_matrix(x.rows, x.columns, 1);
-    RUN(activate_backward, variant % 4, dx, any_matrix(y.rows, y.columns, 1), x);
+    RUN(activate_backward, variant % 5, dx, any_matrix(y.rows, y.columns, 1), x);
     expect_close("activate_backward", dx, ROUNDING);
 }
 
@@ -284,11 +295,12 @@ static void packed_updates(int variant) {
 const trial trials[] = {
     {"moving rows", move_rows, 16},
     {"summing rows", sum_rows, 12},
+    {"runs of columns", runs, 12},
     {"products", products, 2 * 162},
     {"large products", large_products, 2},
     {"quantized products", quantized_products, 48},
     {"norms", norms, 16},
-    {"activations", activations, 16},
+    {"activations", activations, 20},
     {"rotation and dropout", rotation_and_dropout, 12},
     {"attention within rows", attention_in_rows, 21},
     {"attention through pages", attention_through_pages, 21},

@@ -33,8 +33,10 @@ static void print_model(const architecture *whole) {
         const parameter_shape *shape = &whole->parameters[i];
         printf("%s\"%s\": {\"decayed\": %d, \"shape\": [", i ? ", " : "", shape->name,
                shape->decayed);
+        if (shape->leading)
+            printf("%" PRId64 ", ", shape->leading);
         if (!shape->vector)
-            printf("%" PRId64 ", ", shape->rows);
+            printf("%" PRId64 ", ", shape->rows / max64(shape->leading, 1));
         printf("%" PRId64 "]}", shape->columns);
     }
     printf("}, \"layers\": [");

@@ -88,8 +88,12 @@ static bool use_model(const char *verb, char **words, osp_error *error) {
     if (ok && !strcmp(verb, "export"))
         ok = export(index, words, error);
     else if (ok && !strcmp(verb, "find"))
-        ok = print(index, weights_find(index, words[1], words[3] ? number(words[2]) : 1,
-                                       number(words[words[3] ? 3 : 2]), !words[3], error));
+        ok = print(index,
+                   weights_find_form(index,
+                                     &(tensor_form){words[1], DTYPE_UNKNOWN, words[3] ? 2 : 1,
+                                                    words[3] ? number(words[2]) : 1,
+                                                    .columns = number(words[words[3] ? 3 : 2])},
+                                     error));
     else
         for (int64_t i = 0; ok && i < weights_count(index); i++)
             print(index, weights_at(index, i));

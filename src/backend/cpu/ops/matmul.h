@@ -155,18 +155,25 @@ static void choose_pieces(matmul_job *job, int threads) {
         job->pieces++;
 }
 
-static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
-    cpu_backend *cpu = cpu_of(self);
-    matmul_job job = {.whole = {c, a, b, flags}, .scratch = cpu->scratch};
+// Cuts a product up for so many threads, and returns the number of its tasks.
+static int64_t prepare_product(matmul_job *job, cpu_backend *cpu, product whole, int threads) {
+    const matrix c = whole.sums, a = whole.a, b = whole.b;
+    const unsigned flags = whole.flags;
+    *job = (matmul_job){.whole = whole, .serial = ++cpu->products, .scratch = cpu->scratch};
     assert(c.type == DTYPE_F32 || !(flags & MATMUL_ACCUMULATE));
     assert(c.rows == (flags & MATMUL_TRANSPOSE_A ? a.columns : a.rows));
     assert(c.columns == (flags & MATMUL_TRANSPOSE_B ? b.rows : b.columns));
-    assert(summed_count(&job.whole) == (flags & MATMUL_TRANSPOSE_B ? b.columns : b.rows));
+    assert(summed_count(&whole) == (flags & MATMUL_TRANSPOSE_B ? b.columns : b.rows));
     if (c.rows == 0 || c.columns == 0)
-        return;
-    choose_grid(&job, cpu->threads);
-    choose_pieces(&job, cpu->threads);
-    job.serial = ++cpu->products;
-    pool_run(cpu->pool, job.row_parts * job.column_parts + job.last_parts * (job.pieces - 1),
+        return 0;
+    choose_grid(job, threads);
+    choose_pieces(job, threads);
+    return job->row_parts * job->column_parts + job->last_parts * (job->pieces - 1);
+}
+
+static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
+    cpu_backend *cpu = cpu_of(self);
+    matmul_job job;
+    pool_run(cpu->pool, prepare_product(&job, cpu, (product){c, a, b, flags}, cpu->threads),
              matmul_task, &job);
 }

@@ -9,9 +9,13 @@ typedef struct {
     vec value, slope;
 } activated;
 
+INLINE vec vec_sigmoid(vec u) {
+    return 1.0f / (1.0f + vec_exp(vec_select((vec_bits)(u < -80.0f), vec_splat(80), -u)));
+}
+
 // x * sigmoid(u), where u has slope du.
 INLINE activated sigmoid_gate(vec x, vec u, vec du) {
-    vec sigmoid = 1.0f / (1.0f + vec_exp(vec_select((vec_bits)(u < -80.0f), vec_splat(80), -u)));
+    vec sigmoid = vec_sigmoid(u);
     return (activated){x * sigmoid, sigmoid + x * du * (sigmoid * (1.0f - sigmoid))};
 }
 
@@ -34,6 +38,8 @@ INLINE activated activate(activation function, vec x) {
         return sigmoid_gate(x, x * (linear + cubic * x * x), linear + 3 * cubic * x * x);
     if (function == ACTIVATION_GELU)
         return exact_gelu(x);
+    if (function == ACTIVATION_SIGMOID)
+        return (activated){vec_sigmoid(x), vec_sigmoid(x) * (1.0f - vec_sigmoid(x))};
     vec_bits open = ~(vec_bits)(x <= 0.0f);
     return (activated){vec_keep(open, x), vec_keep(open, vec_splat(1))};
 }

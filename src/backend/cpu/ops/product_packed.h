@@ -91,6 +91,11 @@ static void multiply_band(matrix sums, tile_band *job, const float *b) {
     }
 }
 
+// The type whose cells the operands become. Those of f32 are never pairs.
+static dtype cell_type(const product *job) {
+    return job->flags & MATMUL_UNPAIRED ? DTYPE_F32 : job->a.type;
+}
+
 // Attention's operands are f32, small and dense: packing them would only copy them.
 static bool is_as_good_as_packed(const product *strip) {
     return strip->a.type == DTYPE_F32 && strip->sums.rows % TILE_THIRD == 0 &&
@@ -100,7 +105,7 @@ static bool is_as_good_as_packed(const product *strip) {
 // If there is a `result`, each finished band is rounded into it while it is still in the cache.
 // `next` is what will be packed after this strip.
 static void multiply_strip(product strip, matrix result, matrix next, cpu_scratch *scratch) {
-    const dtype type = strip.a.type;
+    const dtype type = cell_type(&strip);
     const matrix sums = strip.sums;
     tile_band self = {.a = scratch->packed,
                       .depth = cell_count(summed_count(&strip), type),
@@ -138,7 +143,7 @@ static void multiply_block(product job, matrix result, matrix next_b, cpu_scratc
     if (job.flags & MATMUL_TRANSPOSE_B)
         pack_along(b, job.b, job.a.type, scratch->spare);
     else
-        pack_across(b, TILE_COLUMNS, job.b, job.b.columns, job.a.type);
+        pack_across(b, TILE_COLUMNS, job.b, job.b.columns, cell_type(&job));
     const bool a_across = job.flags & MATMUL_TRANSPOSE_A;
     const int64_t step =
         a_across || is_as_good_as_packed(&job) ? ACROSS_STRIP_ROWS : ALONG_STRIP_ROWS;
@@ -155,7 +160,7 @@ static void multiply_block(product job, matrix result, matrix next_b, cpu_scratc
 }
 
 static void multiply_packed(product job, matrix result, cpu_scratch *scratch) {
-    const int64_t count = summed_count(&job), values = cell_values(job.a.type);
+    const int64_t count = summed_count(&job), values = cell_values(cell_type(&job));
     const int64_t blocks = divide_up(count, BLOCK_DEPTH * values);
     const int64_t step = round_up(divide_up(count, blocks), 2 * LINE_CELLS * values);
     for (int64_t column = 0; column < job.sums.columns; column += BLOCK_COLUMNS) {

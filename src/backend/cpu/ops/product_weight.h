@@ -50,3 +50,39 @@ static void op_matmul_weight(backend *self, matrix c, matrix a, weight_view b, u
         multiply_dequantized(self, (product){c, a, b.codes, flags});
     }
 }
+
+typedef struct {
+    matmul_job jobs[GROUP_LIMIT];
+    int64_t first_tasks[GROUP_LIMIT + 1];
+} product_group;
+
+static void group_task(void *context, int64_t task, int thread) {
+    product_group *group = context;
+    int index = 0;
+    while (task >= group->first_tasks[index + 1])
+        index++;
+    matmul_task(&group->jobs[index], task - group->first_tasks[index], thread);
+}
+
+// A product is cut only as finely as its place in the queue needs: the last for all the threads, so
+// that they finish together, and the first not at all, if there are enough behind it.
+static void op_matmul_group(backend *self, const weight_product *products, int count) {
+    cpu_backend *cpu = cpu_of(self);
+    product_group group;
+    int grouped = 0;
+    assert(count <= GROUP_LIMIT);
+    group.first_tasks[0] = 0;
+    for (const weight_product *each = products; each < products + count; each++) {
+        if (dtype_is_quantized(each->b.codes.type)) {
+            op_matmul_weight(self, each->c, each->a, each->b, each->flags);
+            continue;
+        }
+        int64_t threads = min64(divide_up(2 * cpu->threads, products + count - each), cpu->threads);
+        group.first_tasks[grouped + 1] =
+            group.first_tasks[grouped] +
+            prepare_product(&group.jobs[grouped], cpu,
+                            (product){each->c, each->a, each->b.codes, each->flags}, (int)threads);
+        grouped++;
+    }
+    pool_run(cpu->pool, group.first_tasks[grouped], group_task, &group);
+}

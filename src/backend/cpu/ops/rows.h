@@ -73,6 +73,48 @@ static void op_add(backend *self, matrix to, matrix a, matrix b) {
     cpu_split(self, to.rows, 1, to.columns, add_task, &(rows_job){to, a, .other = b});
 }
 
+static void scale_runs_task(const void *context, int64_t first, int64_t end) {
+    const rows_job job = *(const rows_job *)context;
+    const int64_t run = job.to.columns / job.other.columns;
+    for (int64_t row = first; row < end; row++) {
+        const row_view to = row_of(job.to, row), from = row_of(job.from, row);
+        const row_view factors = row_of(job.other, job.other.rows == 1 ? 0 : row);
+        for (int64_t i = 0; run == 1 && i < to.count; i += LANES)
+            store(to, i, load(from, i) * load(factors, i));
+        for (int64_t at = 0; run > 1 && at < to.count; at += run) {
+            const float factor = load(row_part(factors, at / run, 1), 0)[0];
+            for (int64_t i = 0; i < run; i += LANES)
+                store(row_part(to, at, run), i, load(row_part(from, at, run), i) * factor);
+        }
+    }
+}
+
+static void op_scale_runs(backend *self, matrix to, matrix from, matrix factors) {
+    assert(to.columns % factors.columns == 0);
+    cpu_split(self, to.rows, 1, to.columns, scale_runs_task,
+              &(rows_job){to, from, .other = factors});
+}
+
+static void dot_runs_task(const void *context, int64_t first, int64_t end) {
+    const rows_job job = *(const rows_job *)context;
+    const int64_t run = job.from.columns / job.to.columns;
+    for (int64_t row = first; row < end; row++) {
+        for (int64_t column = 0; column < job.to.columns; column++) {
+            const row_view a = row_part(row_of(job.from, row), column * run, run);
+            const row_view b = row_part(row_of(job.other, row), column * run, run);
+            vec sum = {0};
+            for (int64_t i = 0; i < run; i += LANES)
+                sum = vec_fma(load(a, i), load(b, i), sum);
+            ((float *)matrix_row(job.to, row))[column] = vec_sum(sum);
+        }
+    }
+}
+
+static void op_dot_runs(backend *self, matrix to, matrix a, matrix b) {
+    assert(to.type == DTYPE_F32 && a.columns % to.columns == 0);
+    cpu_split(self, to.rows, 1, a.columns, dot_runs_task, &(rows_job){to, a, .other = b});
+}
+
 // Threads split the columns, since several source rows may be added to one row.
 static void scatter_task(const void *context, int64_t first, int64_t end) {
     const rows_job *job = context;

@@ -1,0 +1,270 @@
+#include "model/experts/experts.h"
+
+#include "model/experts/balance.h"
+#include "model/parallelism.h"
+#include "model/weights.h"
+
+// A wave of so many rows keeps the threads busy, and its buffers still fit the caches.
+enum { WAVE_ROWS = 256 };
+
+// ---- Parameters and memory
+
+static int add_bank(builder *parts, const char *name, const experts_design *design, int64_t inputs,
+                    int64_t outputs, int sections) {
+    const int count = design->router.experts;
+    return add_parameter(parts, name,
+                         (parameter_shape){.rows = count * (design->transposed ? inputs : outputs),
+                                           .columns = design->transposed ? outputs : inputs,
+                                           .leading = count,
+                                           .decayed = true,
+                                           .transposed = design->transposed,
+                                           .experts = count,
+                                           .expert_sections = design->transposed ? 1 : sections});
+}
+
+experts add_experts(builder *parts, const experts_design *design) {
+    const int64_t width = parts->shape->width, inner = design->inner_width;
+    const parameter_shape for_each = {
+        .rows = 1, .columns = design->router.experts, .vector = true, .constant = true};
+    experts self = {.design = *design};
+    self.choice_bias = add_parameter(parts, design->names.choice_bias, for_each);
+    self.gate_up = add_bank(parts, design->names.gate_up, design, width, 2 * inner, 2);
+    self.down = add_bank(parts, design->names.down, design, inner, width, 1);
+    parts->shape->experts = (int)max64(parts->shape->experts, design->router.experts);
+    return self;
+}
+
+double experts_token_weights(const experts *self, const model *owner) {
+    return 3 *
+           (double)(self->design.router.per_token * self->design.inner_width * owner->shape.width);
+}
+
+static matrix take_rows(block_room *room, dtype type, int64_t rows, int64_t columns) {
+    return matrix_dense(take_elements(&room->scratch, type, rows * columns), type, rows, columns);
+}
+
+static void carve_host(const experts *self, expert_buffers *own, block_room *room) {
+    const router_form *router = &self->design.router;
+    const parameter *all = room->model->parameters;
+    const int64_t rows = own->projected.rows;
+    arena *memory = &room->host_scratch;
+    own->host_logits = ARENA_ARRAY(memory, float, room->tokens * router->experts);
+    own->host_choice_bias = ARENA_ARRAY(memory, float, router->experts);
+    own->routes.experts = ARENA_ARRAY(memory, int32_t, rows);
+    own->routes.weights = ARENA_ARRAY(memory, float, rows);
+    own->row_of = ARENA_ARRAY(memory, int32_t, rows);
+    own->host_tokens = ARENA_ARRAY(memory, int32_t, rows);
+    own->host_weights = ARENA_ARRAY(memory, float, rows);
+    own->walk =
+        bank_walk_carve((const parameter *[]){&all[self->gate_up], &all[self->down]}, rows, memory);
+}
+
+// One expert may get every token. Processes that divide the experts add up their results, which has
+// to happen equally often on each, so they have a single wave.
+expert_buffers experts_carve(const experts *self, block_room *room) {
+    const router_form *router = &self->design.router;
+    const parameter *gate_up = &room->model->parameters[self->gate_up];
+    const int64_t width = room->model->shape.width, inner = self->design.inner_width;
+    const int64_t rows = room->tokens * router->per_token;
+    const int64_t wave_rows =
+        bank_is_divided(room->model, gate_up) ? rows : min64(rows, max64(room->tokens, WAVE_ROWS));
+    const int64_t summed = bank_sums_in_steps(room->model, gate_up) ? 2 * inner : inner;
+    expert_buffers own = {.logits = room_saved(room, DTYPE_F32, router->experts)};
+    own.projected =
+        matrix_dense(room_saved(room, room->compute, 2 * inner * router->per_token).data,
+                     room->compute, rows, 2 * inner);
+    own.tokens = ARENA_ARRAY(&room->scratch, int32_t, rows);
+    own.weights = take_rows(room, DTYPE_F32, rows, 1);
+    own.d_weights = take_rows(room, DTYPE_F32, room->training ? rows : 0, 1);
+    own.gathered = take_rows(room, room->compute, wave_rows, width);
+    own.activated = take_rows(room, room->compute, wave_rows, inner);
+    own.weighted = take_rows(room, room->compute, room->training ? wave_rows : 0, inner);
+    own.sums = take_rows(room, DTYPE_F32, wave_rows, max64(width, summed)).data;
+    own.choice_bias = take_rows(room, DTYPE_F32, 1, router->experts);
+    carve_host(self, &own, room);
+    return own;
+}
+
+// ---- Routing
+
+static route route_of(const experts *self, const expert_buffers *own, int64_t token) {
+    const int64_t first = token * self->design.router.per_token;
+    return (route){own->routes.experts + first, own->routes.weights + first};
+}
+
+static void download(pass *p, float *host_to, matrix from) {
+    OP(p, download, host_to, from.data, from.rows * from.stride_bytes);
+}
+
+static const float *fetch_choice_bias(pass *p, const experts *self, expert_buffers *own) {
+    parameter *bias = parameter_at(p, self->choice_bias);
+    if (!bias)
+        return NULL;
+    OP(p, convert, own->choice_bias, weight_acquire(p, bias, 0).codes);
+    weight_release(p, bias, 0);
+    download(p, own->host_choice_bias, own->choice_bias);
+    return own->host_choice_bias;
+}
+
+// How many of a sequence's tokens count to the balancing loss.
+static int64_t balanced_tokens(const pass *p, const sequence *row) {
+    return p->training && p->space->balance.experts ? min64(row->count, row->length) : 0;
+}
+
+static void choose_experts(pass *p, const experts *self, expert_buffers *own, const float *bias,
+                           bool counts) {
+    const router_form *router = &self->design.router;
+    int64_t token = 0;
+    for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count; row++) {
+        for (int64_t i = 0; i < row->count; i++, token++) {
+            const float *logits = own->host_logits + token * router->experts;
+            router_choose(router, logits, bias, route_of(self, own, token));
+            if (counts && i < balanced_tokens(p, row))
+                balance_count(&p->space->balance, router, logits, route_of(self, own, token));
+        }
+    }
+}
+
+static void sort_rows(const experts *self, expert_buffers *own) {
+    int32_t *first_rows = own->walk.first_rows;
+    for (int64_t i = 0; i < own->projected.rows; i++)
+        first_rows[own->routes.experts[i]]++;
+    for (int expert = 1; expert <= self->design.router.experts; expert++)
+        first_rows[expert] += first_rows[expert - 1];
+    for (int64_t i = own->projected.rows - 1; i >= 0; i--) {
+        const int32_t row = own->row_of[i] = --first_rows[own->routes.experts[i]];
+        own->host_tokens[row] = (int32_t)(i / self->design.router.per_token);
+        own->host_weights[row] = own->routes.weights[i];
+    }
+}
+
+// In a rehearsal, no expert has any rows.
+void experts_route(pass *p, const experts *self, expert_buffers *own, const block_room *room) {
+    parameter *const banks[] = {parameter_at(p, self->gate_up), parameter_at(p, self->down)};
+    const int64_t rows = own->projected.rows;
+    const float *bias = fetch_choice_bias(p, self, own);
+    memset(own->walk.first_rows, 0, (size_t)(self->design.router.experts + 1) * sizeof(int32_t));
+    if (is_running(p)) {
+        download(p, own->host_logits, own->logits);
+        choose_experts(p, self, own, bias, !room->again);
+        sort_rows(self, own);
+        OP(p, upload, own->tokens, own->host_tokens, rows * (int64_t)sizeof(int32_t));
+        OP(p, upload, own->weights.data, own->host_weights, rows * (int64_t)sizeof(float));
+    }
+    bank_walk_begin(p, &own->walk, banks, own->gathered.rows,
+                    bank_is_divided(p->model, banks[0]) ? rows : WAVE_ROWS);
+}
+
+// ---- Forward
+
+static matrix gather_tokens(pass *p, const expert_buffers *own, wave part, matrix from) {
+    matrix rows = matrix_rows(own->gathered, 0, part.rows);
+    OP(p, gather_rows, rows, from, own->tokens + part.first_row);
+    return rows;
+}
+
+static matrix sums_of(const expert_buffers *own, wave part, int64_t columns) {
+    return matrix_dense(own->sums, DTYPE_F32, part.rows, columns);
+}
+
+static matrix rows_in(matrix all, wave part) {
+    return matrix_rows(all, part.first_row, part.rows);
+}
+
+static void add_up_parts(pass *p, const parameter *bank, matrix sums) {
+    if (bank_is_divided(p->model, bank))
+        p->space->parallelism->add_up(p, sums);
+}
+
+static void project_in(pass *p, const experts *self, expert_buffers *own, wave part, matrix x) {
+    parameter *bank = parameter_at(p, self->gate_up);
+    const matrix projected = rows_in(own->projected, part);
+    const bool aside = bank_sums_in_steps(p->model, bank);
+    const matrix sums = aside ? sums_of(own, part, projected.columns) : projected;
+    bank_multiply(p, &own->walk, bank, part, sums, gather_tokens(p, own, part, x));
+    add_up_parts(p, bank, sums);
+    if (aside)
+        OP(p, convert, projected, sums);
+}
+
+static void project_out(pass *p, const experts *self, expert_buffers *own, wave part, matrix y) {
+    const matrix activated = matrix_rows(own->activated, 0, part.rows);
+    const matrix sums = sums_of(own, part, y.columns);
+    OP(p, activate, self->design.function, activated, rows_in(own->projected, part));
+    OP(p, scale_runs, activated, activated, rows_in(own->weights, part));
+    bank_multiply(p, &own->walk, parameter_at(p, self->down), part, sums, activated);
+    OP(p, scatter_add_rows, y, sums, own->tokens + part.first_row);
+}
+
+void experts_forward(pass *p, const experts *self, expert_buffers *own, matrix y, matrix x) {
+    for (int i = 0; i < own->walk.wave_count; i++)
+        project_in(p, self, own, own->walk.waves[i], x);
+    if (!y.columns)
+        return;
+    OP(p, zero, y);
+    for (int i = 0; i < own->walk.wave_count; i++)
+        project_out(p, self, own, own->walk.waves[i], y);
+    add_up_parts(p, parameter_at(p, self->down), y);
+}
+
+// ---- Backward, an expert at a time
+
+static wave rows_of_expert(const expert_buffers *own, int expert) {
+    const int32_t *first_rows = own->walk.first_rows;
+    return (wave){.first_row = first_rows[expert],
+                  .rows = first_rows[expert + 1] - first_rows[expert]};
+}
+
+static void down_backward(pass *p, const experts *self, expert_buffers *own, int expert,
+                          matrix dy) {
+    parameter *bank = parameter_at(p, self->down);
+    const wave part = rows_of_expert(own, expert);
+    const matrix projected = rows_in(own->projected, part), weights = rows_in(own->weights, part);
+    const matrix activated = matrix_rows(own->activated, 0, part.rows);
+    const matrix weighted = matrix_rows(own->weighted, 0, part.rows);
+    const matrix gradient = sums_of(own, part, activated.columns);
+    OP(p, activate, self->design.function, activated, projected);
+    if (bank->trainable)
+        OP(p, scale_runs, weighted, activated, weights);
+    multiply_expert_backward(p, bank, expert, gradient, false, gather_tokens(p, own, part, dy),
+                             weighted);
+    OP(p, dot_runs, rows_in(own->d_weights, part), gradient, activated);
+    OP(p, scale_runs, gradient, gradient, weights);
+    OP(p, activate_backward, self->design.function, projected, gradient, projected);
+}
+
+static void route_backward(pass *p, const experts *self, expert_buffers *own) {
+    const router_form *router = &self->design.router;
+    float *by_row = own->host_weights, by_choice[EXPERTS_PER_TOKEN_LIMIT];
+    int64_t token = 0;
+    download(p, by_row, own->d_weights);
+    for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count; row++) {
+        for (int64_t i = 0; i < row->count; i++, token++) {
+            for (int j = 0; j < router->per_token; j++)
+                by_choice[j] = by_row[own->row_of[token * router->per_token + j]];
+            router_backward(router, own->host_logits + token * router->experts,
+                            route_of(self, own, token), by_choice,
+                            i < balanced_tokens(p, row) ? p->space->balance.d_probabilities : NULL);
+        }
+    }
+    OP(p, upload, own->logits.data, own->host_logits, own->logits.rows * own->logits.stride_bytes);
+}
+
+void experts_backward_from(pass *p, const experts *self, expert_buffers *own, matrix dy) {
+    for (int expert = 0; expert < self->design.router.experts; expert++)
+        down_backward(p, self, own, expert, dy);
+    if (is_running(p))
+        route_backward(p, self, own);
+}
+
+void experts_backward_to(pass *p, const experts *self, expert_buffers *own, matrix dx, matrix x) {
+    parameter *bank = parameter_at(p, self->gate_up);
+    for (int expert = 0; expert < self->design.router.experts; expert++) {
+        const wave part = rows_of_expert(own, expert);
+        const matrix sums = sums_of(own, part, dx.columns);
+        const matrix inputs = bank->trainable ? gather_tokens(p, own, part, x) : own->gathered;
+        multiply_expert_backward(p, bank, expert, sums, false, rows_in(own->projected, part),
+                                 inputs);
+        OP(p, scatter_add_rows, dx, sums, own->tokens + part.first_row);
+    }
+}
