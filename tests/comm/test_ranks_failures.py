@@ -144,7 +144,7 @@ def test_hosts_that_would_generate_differently_are_refused(on, data, tmp_path):
     data.write_text('{"input_ids": [5, 6]}\n' * 2)
     (tmp_path / "host0/model/generation_config.json").write_text('{"do_sample": true}')
     assert "ranks 0 and 1 differ in their generation settings" in complaint()
-    chats.write_tokenizer(tmp_path / "host0/model", "")
+    chats.write_tokenizer(tmp_path / "host0/model", "{{ messages[0].content }}")
     assert "ranks 0 and 1 differ in the tokenizer" in complaint()
 
 
@@ -167,7 +167,7 @@ with overspill.initialize("model", progress=False) as engine:
 def test_tokenizers_of_one_size_are_told_apart(on, tmp_path):
     ranks = on(2, each=own_copies(models.folder("llama", vocab_size=258), tmp_path, 2))
     for rank in range(2):
-        chats.write_tokenizer(tmp_path / f"host{rank}/model", "")
+        chats.write_tokenizer(tmp_path / f"host{rank}/model", "{{ messages[0].content }}")
     path = tmp_path / "host1/model/tokenizer.json"
     tokenizer = json.loads(path.read_text())
     ids = tokenizer["model"]["vocab"]
@@ -233,7 +233,7 @@ def test_refusals_on_rank_0_come_once(on, data, tmp_path):
     for flags, status, words in [
         ({"data": bad}, 1, "bad.jsonl:9"),
         ({"data": data, "memory": "8MiB"}, 1, "would do"),
-        ({"data": data, "report": data}, 2, "would overwrite"),
+        ({"data": data, "report": data}, 2, "which is also --data"),
         ({"data": data, "ranks": 4}, 2, "--ranks is 4, but 3 were started"),
     ]:
         (error,) = errors_in(on(3)("eval", folder, status=status, **flags).stderr)

@@ -208,8 +208,10 @@ def test_stage_3_reads_only_a_share_of_the_files(on, run):
         on(4), folder, models.rows([8] * 4), 4, lora_rank=1, max_steps=2, zero_stage=3, memory=AMPLE
     )
     share = (folder / "model.safetensors").stat().st_size / 4
-    for rank in run.report["by_rank"]:
-        assert 0.8 * share < rank["disk_read_bytes"] < 1.25 * share
+    reads = [rank["disk_read_bytes"] for rank in run.report["by_rank"]]
+    # For the output folder's record, rank 0 also samples two blocks in three places of each tensor.
+    reads[0] -= 2 * 4096 * 3 * len(parity.read_weights(folder))
+    assert all(0.8 * share < each < 1.25 * share for each in reads)
 
 
 def test_plan_picks_the_stage_by_the_budget(overspill, run):

@@ -108,8 +108,8 @@ def test_spare_memory_saves_reading(job, model):
 
 @pytest.mark.memory
 def test_a_135m_model_generates_in_64_mib(overspill):
-    prompt = "The capital of France is"
-    result = overspill("generate", REAL_MODEL, prompt=prompt, max_new_tokens=4, memory="64MiB")
+    prompt = "What is the capital of France?"
+    result = overspill("generate", REAL_MODEL, prompt=prompt, max_new_tokens=7, memory="64MiB")
     assert "Paris" in result.stdout
     assert result.peak_bytes <= 64 * MIB
 
