@@ -116,7 +116,8 @@ def test_it_follows_adamw_with_the_same_bits_in_any_budget(dtype):
     reference = train(torch.optim.AdamW, in_f32(awkward(dtype)))
     ample = train(OffloadAdamW, first := awkward(dtype), threads=3)
     tight = train(OffloadAdamW, second := awkward(dtype), **TIGHT)
-    assert tight.usage()["disk_read_bytes"] > 5 * MIB
+    # How often a tile is read again varies: it may still be in its slot, waiting for the disk.
+    assert tight.usage()["disk_read_bytes"] > tight.usage()["disk_bytes"] > MIB
     assert_follows(tight, reference)
     assert_equal(first, second)
     assert_equal(ample.state_dict()["state"], tight.state_dict()["state"])
