@@ -327,10 +327,11 @@ double adapter_scale(const adapter_config *self) {
 // ---- Names ----
 
 static adapter_name module_of(adapter_naming naming, const char *parameter_name) {
-    const bool nested = naming == NAMING_MULTIMODAL && !strncmp(parameter_name, "model.", 6);
-    const char *start = nested                              ? "model.language_model."
-                        : naming == NAMING_EARLY_MULTIMODAL ? "language_model."
-                                                            : "";
+    const bool nested = (naming == NAMING_MULTIMODAL || naming == NAMING_ENDS) &&
+                        !strncmp(parameter_name, "model.", 6);
+    const char *start = nested && naming == NAMING_MULTIMODAL ? "model.language_model."
+                        : naming == NAMING_EARLY_MULTIMODAL   ? "language_model."
+                                                              : "";
     const char *rest = parameter_name + (nested ? 6 : 0);
     adapter_name module;
     snprintf(module.text, sizeof module.text, "%s%.*s", start, (int)(strrchr(rest, '.') - rest),
@@ -375,17 +376,8 @@ void adapter_list_module(module_set *set, adapter_naming naming, const char *par
     add_name(set, module.text, strlen(module.text));
 }
 
-adapter_name adapter_vision_name(const char *tensor_name) {
-    const char *tower = strstr(tensor_name, "vision_tower.");
-    const char *rest = tower ? tower : strstr(tensor_name, "multi_modal_projector.");
-    adapter_name name = {""};
-    if (rest)
-        snprintf(name.text, sizeof name.text, "base_model.model.model.%s", rest);
-    return name;
-}
-
-void adapter_list_vision_module(adapter_config *self, module_set *targets, module_set *saved,
-                                const char *tensor_name) {
+void adapter_list_tower_module(adapter_config *self, module_set *targets, module_set *saved,
+                               const char *tensor_name) {
     // Versions of transformers differ in the path that leads to the tower's encoder.
     const char *encoder = strstr(tensor_name, ".encoder.");
     const char *path = tensor_name + strlen("base_model.model."),

@@ -24,6 +24,7 @@ typedef enum {
     NAMING_TEXT,             // model.layers.0, lm_head
     NAMING_MULTIMODAL,       // model.language_model.layers.0, lm_head
     NAMING_EARLY_MULTIMODAL, // language_model.model.layers.0, language_model.lm_head
+    NAMING_ENDS,             // layers.0, lm_head: in a list of modules, these fit all three
 } adapter_naming;
 
 typedef struct {
@@ -73,11 +74,10 @@ bool adapter_saves(adapter_config *self, const char *parameter_name);
 adapter_naming adapter_naming_of(const char *tensor_name);
 // Adds a parameter's module, by its whole name.
 void adapter_list_module(module_set *set, adapter_naming naming, const char *parameter_name);
-// The name under NAMING_MULTIMODAL of a stored tensor of the vision tower; empty for any other.
-adapter_name adapter_vision_name(const char *tensor_name);
-// Adds the module of a tensor with such a name to the set that it belongs in.
-void adapter_list_vision_module(adapter_config *self, module_set *targets, module_set *saved,
-                                const char *tensor_name);
+// Adds the module of a tower's tensor, named as in NAMING_MULTIMODAL, to the set that it belongs
+// in.
+void adapter_list_tower_module(adapter_config *self, module_set *targets, module_set *saved,
+                               const char *tensor_name);
 // Replaces the targets and modules_to_save, and clears the exclusions. Takes ownership of both
 // sets.
 bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,

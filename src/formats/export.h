@@ -18,6 +18,7 @@ typedef struct {
     int64_t memory_bytes;           // of write buffers
     int64_t shard_bytes;            // 0 for 5 GB; a larger tensor gets a shard to itself
     int64_t vocabulary;             // for config.json; 0 keeps the source's
+    bool multimodal;                // its text_config has that key
     json_object *generation_config; // in place of the source's; or NULL
     json_object *record;            // gains the files' checksums; NULL writes none
     bool keeps_job;                 // the earlier record goes on, if it lists the very same weights

@@ -18,8 +18,15 @@ const char *const model_companions[] = {
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
     NULL,
 };
+
+bool is_models_own_file(const char *name) {
+    return !strcmp(name, "generation_config.json") || strstr(name, "processor_config.");
+}
 
 const char *const model_weight_names[WEIGHT_FORMATS] = {"model.safetensors", "pytorch_model.bin"};
 

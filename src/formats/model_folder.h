@@ -7,8 +7,10 @@
 // Reads config.json. GGUF, quantized and adapter-only folders are refused, with the remedy.
 bool model_folder_read_config(const char *folder, json_object **config, osp_error *error);
 
-// The tokenizer, template and generation files that travel with a model. NULL ends the list.
+// The tokenizer, template, generation and processor files that travel with a model. NULL ends it.
 extern const char *const model_companions[];
+// Whether one of them stays the model's when another tokenizer is used.
+bool is_models_own_file(const char *name);
 
 // The two ways to store a model's weights, the better first. With shards, NAME.index.json lists
 // them.

@@ -292,6 +292,7 @@ static int make_tensor(unpickler *self, int link, bool with_dtype) {
     expect(self, !pickle_at(self->store, pickle_next(self->store, &link))->count);
     stored_tensor *tensor = &result.tensor;
     *tensor = (stored_tensor){.form = SCALAR_FORM(type), .offset = dtype_row_bytes(type, offset)};
+    result.sizes = sizes;
     read_layout(self, sizes, strides, tensor);
     int64_t bytes = tensor_bytes(&tensor->form);
     expect(self, tensor->strided || !bytes || tensor->offset + bytes <= result.storage_bytes);

@@ -32,6 +32,7 @@ typedef struct {
     int64_t storage_key;  // where it starts in `text`
     dtype storage_type;
     int64_t storage_bytes;
+    int sizes; // the link to the first
 } pickle_tensor;
 
 typedef struct {

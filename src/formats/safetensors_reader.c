@@ -33,9 +33,16 @@ static bool parse_entry(json_object *entry, stored_tensor *tensor) {
         if (!tensor_add_dimension(&tensor->form, size_at(shape, i)))
             return false;
     tensor->offset = size_at(range, 0);
-    return tensor->offset >= 0 &&
-           (tensor->form.type == DTYPE_UNKNOWN ||
-            size_at(range, 1) - tensor->offset == tensor_bytes(&tensor->form));
+    const int64_t bytes = size_at(range, 1) - tensor->offset;
+    tensor->form.unknown_bytes = tensor->form.type == DTYPE_UNKNOWN ? bytes : 0;
+    return tensor->offset >= 0 && bytes >= 0 && bytes == tensor_bytes(&tensor->form);
+}
+
+static void append_layout(buffer *text, json_object *entry) {
+    buffer_append_text(text, "\"dtype\":");
+    json_append(text, json_object_object_get(entry, "dtype"), JSON_C_TO_STRING_PLAIN);
+    buffer_append_text(text, ",\"shape\":");
+    json_append(text, json_object_object_get(entry, "shape"), JSON_C_TO_STRING_PLAIN);
 }
 
 static bool read_tensor(header *self, tensor_list *list, osp_error *error) {
@@ -44,13 +51,20 @@ static bool read_tensor(header *self, tensor_list *list, osp_error *error) {
         return false;
     stored_tensor tensor = {0};
     bool sound = parse_entry(entry, &tensor);
+    buffer layout = {0};
+    if (sound && tensor_needs_layout(&tensor.form))
+        append_layout(&layout, entry);
     json_object_put(entry);
     if (!sound)
         return FAIL(error, OSP_ERROR_INPUT, "%s: the type, shape and offsets of %s do not agree",
                     self->file->path, self->stream.key.data);
     tensor.offset += self->data_offset;
-    return tensor_list_add(list, self->file, self->stream.key.data, self->stream.key.size, tensor,
-                           error);
+    tensor.form.layout = layout.data;
+    const buffer *name = &self->stream.key;
+    bool ok = buffer_check(&layout, error) &&
+              tensor_list_add(list, self->file, name->data, name->size, tensor, error);
+    buffer_free(&layout);
+    return ok;
 }
 
 static bool read_header(header *self, tensor_list *list, osp_error *error) {

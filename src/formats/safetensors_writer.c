@@ -19,6 +19,22 @@ static void append_quoted(buffer *header, const char *text) {
     json_object_put(string);
 }
 
+static void append_layout(buffer *header, const tensor_form *form) {
+    if (form->layout) {
+        buffer_append_text(header, form->layout);
+        return;
+    }
+    assert(!tensor_needs_layout(form));
+    buffer_format(header, "\"dtype\":\"%s\",\"shape\":[",
+                  dtypes[form->type].in_files[NAMED_IN_SAFETENSORS]);
+    if (form->leading)
+        buffer_format(header, "%" PRId64 ",", form->leading);
+    if (form->dimensions > 1)
+        buffer_format(header, "%" PRId64 ",",
+                      form->leading ? form->rows / form->leading : form->rows);
+    buffer_format(header, "%" PRId64 "]", form->columns);
+}
+
 // Returns the length of the data.
 static int64_t format_header(const tensor_form *tensors, int tensor_count, buffer *header) {
     buffer_append(header, &(uint64_t){0}, 8);
@@ -26,19 +42,12 @@ static int64_t format_header(const tensor_form *tensors, int tensor_count, buffe
     int64_t offset = 0;
     for (int i = 0; i < tensor_count; i++) {
         const tensor_form *form = &tensors[i];
-        assert(form->dimensions == (form->leading ? 3 : 2) ||
-               (form->dimensions == 1 && form->rows == 1));
         buffer_append_text(header, "},");
         append_quoted(header, form->name);
-        buffer_format(header, ":{\"dtype\":\"%s\",\"shape\":[",
-                      dtypes[form->type].in_files[NAMED_IN_SAFETENSORS]);
-        if (form->leading)
-            buffer_format(header, "%" PRId64 ",", form->leading);
-        if (form->dimensions > 1)
-            buffer_format(header, "%" PRId64 ",",
-                          form->leading ? form->rows / form->leading : form->rows);
-        buffer_format(header, "%" PRId64 "],\"data_offsets\":[%" PRId64 ",%" PRId64 "]",
-                      form->columns, offset, offset + tensor_bytes(form));
+        buffer_append_text(header, ":{");
+        append_layout(header, form);
+        buffer_format(header, ",\"data_offsets\":[%" PRId64 ",%" PRId64 "]", offset,
+                      offset + tensor_bytes(form));
         offset += tensor_bytes(form);
     }
     buffer_append_text(header, "}}");

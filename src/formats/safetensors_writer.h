@@ -7,8 +7,7 @@
 
 typedef struct safetensors_writer safetensors_writer;
 
-// Writes straight to `path`, through `memory_bytes` of buffers. The tensors have one or two
-// dimensions, and their forms are not kept.
+// Writes straight to `path`, through `memory_bytes` of buffers. The forms are not kept.
 safetensors_writer *safetensors_writer_open(io_queue *queue, const char *path,
                                             const tensor_form *tensors, int tensor_count,
                                             int64_t memory_bytes, osp_error *error);

@@ -86,7 +86,7 @@ static bool files_are_same(const char *path, const char *other_path) {
 
 bool tokenizer_files_are_same(const char *folder, const char *other) {
     for (const char *const *name = model_companions; *name; name++)
-        if (!is_template_file(*name) && strcmp(*name, "generation_config.json") != 0 &&
+        if (!is_template_file(*name) && !is_models_own_file(*name) &&
             !files_are_same(path_join(folder, *name).text, path_join(other, *name).text))
             return false;
     return true;

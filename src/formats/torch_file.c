@@ -129,6 +129,26 @@ static bool read_legacy(torch_file *self) {
     return weight_file_holds(self->file, offset, self->error);
 }
 
+static bool add_tensor(const torch_file *self, tensor_list *list, const char *name,
+                       pickle_tensor view) {
+    const char *type = dtypes[view.tensor.form.type].in_files[NAMED_IN_SAFETENSORS];
+    buffer layout = {0};
+    if (type && tensor_needs_layout(&view.tensor.form)) {
+        buffer_format(&layout, "\"dtype\":\"%s\",\"shape\":[", type);
+        for (int link = view.sizes; link;) {
+            const pickle_value *size =
+                pickle_at(&self->contents, pickle_next(&self->contents, &link));
+            buffer_format(&layout, "%lld%s", (long long)size->number, link ? "," : "");
+        }
+        buffer_append_text(&layout, "]");
+    }
+    view.tensor.form.layout = layout.data;
+    bool ok = buffer_check(&layout, self->error) &&
+              tensor_list_add(list, self->file, name, strlen(name), view.tensor, self->error);
+    buffer_free(&layout);
+    return ok;
+}
+
 static bool list_tensors(const torch_file *self, tensor_list *list) {
     const pickle *contents = &self->contents;
     const pickle_value *dict = pickle_at(contents, self->state_dict);
@@ -144,7 +164,7 @@ static bool list_tensors(const torch_file *self, tensor_list *list) {
             return FAIL(self->error, OSP_ERROR_INPUT, "%s is damaged: it lacks the data of %s",
                         self->file->path, name);
         view.tensor.offset += home->offset;
-        if (!tensor_list_add(list, self->file, name, strlen(name), view.tensor, self->error))
+        if (!add_tensor(self, list, name, view))
             return false;
     }
     return list->tensors.size > size_before ||

@@ -37,7 +37,9 @@ bool tensor_list_add(tensor_list *list, const weight_file *file, const char *nam
                      size_t name_bytes, stored_tensor tensor, osp_error *error) {
     if (!tensor_count_check(file->path, BUFFER_COUNT(&list->tensors, stored_tensor) + 1, error))
         return false;
-    if (list->names.size + name_bytes > NAMES_LIMIT_BYTES)
+    const char *layout = tensor.form.layout ? tensor.form.layout : "";
+    const size_t layout_bytes = *layout ? strlen(layout) + 1 : 0;
+    if (list->names.size + name_bytes + layout_bytes > NAMES_LIMIT_BYTES)
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: the tensors' names are longer than %s",
                     file->path, size_format(NAMES_LIMIT_BYTES).text);
     if (memchr(name, 0, name_bytes))
@@ -48,5 +50,6 @@ bool tensor_list_add(tensor_list *list, const weight_file *file, const char *nam
     BUFFER_PUSH(&list->tensors, stored_tensor, tensor);
     buffer_append(&list->names, name, name_bytes);
     buffer_append(&list->names, "", 1);
+    buffer_append(&list->names, layout, layout_bytes);
     return buffer_check(&list->tensors, error) && buffer_check(&list->names, error);
 }

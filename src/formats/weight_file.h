@@ -12,7 +12,7 @@ typedef struct {
     int64_t bytes;
 } weight_file;
 
-// What the readers fill. Each tensor has one name in `names`, in the same order.
+// What the readers fill. `names` has each tensor's name, and then its layout if it has one.
 typedef struct {
     buffer tensors; // stored_tensor, with no name and no file yet
     buffer names;   // each ended by a NUL

@@ -112,8 +112,11 @@ static weights *finish(weights *index, bool added) {
     }
     stored_tensor *tensors = BUFFER_ITEMS(&index->list.tensors, stored_tensor);
     const char *name = index->list.names.data;
-    for (int64_t i = 0; i < weights_count(index); i++, name += strlen(name) + 1)
+    for (int64_t i = 0; i < weights_count(index); i++, name += strlen(name) + 1) {
         tensors[i].form.name = name;
+        if (tensors[i].form.layout)
+            tensors[i].form.layout = name += strlen(name) + 1;
+    }
     if (tensors)
         qsort(tensors, (size_t)weights_count(index), sizeof *tensors, compare_tensors);
     return index;
@@ -272,11 +275,6 @@ int64_t weights_mark_matching(weights *index, const char *pattern) {
             count++;
         }
     return count;
-}
-
-int64_t weights_mark_vision(weights *index) {
-    return weights_mark_matching(index, "*vision_tower.*") +
-           weights_mark_matching(index, "*multi_modal_projector.*");
 }
 
 void weights_name_unused(const weights *index, buffer *text) {

@@ -39,7 +39,5 @@ const stored_tensor *weights_find_form(const weights *index, const tensor_form *
 void weights_mark_used(weights *index, const stored_tensor *tensor);
 // Marks the tensors whose names fit an fnmatch pattern, and returns how many they are.
 int64_t weights_mark_matching(weights *index, const char *pattern);
-// The same for the parts of a multimodal model that text does not pass through.
-int64_t weights_mark_vision(weights *index);
 // Appends "a, b and 7 more" for the tensors that were not marked; nothing if there are none.
 void weights_name_unused(const weights *index, buffer *text);

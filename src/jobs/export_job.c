@@ -2,7 +2,7 @@
 #include "jobs/export_job.h"
 
 #include "base/sizes.h"
-#include "io/reader.h"
+#include "jobs/export_flow.h"
 
 // ---- What an export holds
 
@@ -27,30 +27,40 @@ static bool list_tensors(export_job *self, bool adapter, osp_error *error) {
     return buffer_check(&self->tensors, error);
 }
 
-static void add_form(export_job *self, tensor_form form) {
-    form.type = form.type == DTYPE_UNKNOWN ? self->request.type : form.type;
+static const buffer *kept_list(const export_job *self, bool adapter) {
+    return adapter ? &self->loaded->adapter.towers : &self->loaded->source.kept;
+}
+
+static void add_form(export_job *self, tensor_form form, const char *name) {
     buffer_append(&self->forms, &form, sizeof form);
-    buffer_append(&self->names, form.name, strlen(form.name) + 1);
+    buffer_append(&self->names, name, strlen(name) + 1);
     self->bytes += tensor_bytes(&form);
 }
 
 // A model is written as its source has it, so that whatever read the one reads the other.
-static bool list_forms(export_job *self, bool adapter, osp_error *error) {
+static void add_forms_of(export_job *self, const exported_tensor *each, bool adapter) {
     const model_source *source = &self->loaded->source;
-    for (int64_t i = 0; i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
-        const exported_tensor *each = &BUFFER_ITEMS(&self->tensors, exported_tensor)[i];
-        const parameter_shape *shape = &each->source->shape;
-        if (adapter)
-            add_form(self, parameter_form(shape, each->name.text));
-        for (int64_t j = 0; !adapter && j < source_tensor_count(source, shape); j++)
-            add_form(self, source_tensor_form(source, shape, j, &(stored_name){0}));
+    const parameter_shape *shape = &each->source->shape;
+    for (int64_t i = 0; i < (adapter ? 1 : source_tensor_count(source, shape)); i++) {
+        stored_name name;
+        tensor_form form = adapter ? parameter_form(shape, each->name.text)
+                                   : source_tensor_form(source, shape, i, &name);
+        form.type = self->request.type;
+        add_form(self, form, adapter ? form.name : source_exported_name(source, form.name).text);
     }
-    const buffer *vision = &self->loaded->adapter.vision;
-    for (int64_t i = 0; adapter && i < BUFFER_COUNT(vision, vision_tensor); i++) {
-        tensor_form form;
-        if (!vision_tensor_form(&BUFFER_ITEMS(vision, vision_tensor)[i], &form, error))
+}
+
+static bool list_forms(export_job *self, bool adapter, osp_error *error) {
+    loaded_model *loaded = self->loaded;
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->tensors, exported_tensor); i++)
+        add_forms_of(self, &BUFFER_ITEMS(&self->tensors, exported_tensor)[i], adapter);
+    if (!adapter && !kept_pair(&loaded->source.kept, &loaded->adapter.towers,
+                               loaded->adapter.config.rank, error))
+        return false;
+    FOR_EACH_KEPT(each, kept_list(self, adapter)) {
+        if (!kept_check_copyable(kept_value(each), error))
             return false;
-        add_form(self, form);
+        add_form(self, kept_value(each)->stored.form, each->stored.form.name);
     }
     if (!buffer_check(&self->forms, error) || !buffer_check(&self->names, error))
         return false;
@@ -82,6 +92,7 @@ bool export_job_open(export_job *self, placed_model *placed, const char *folder,
         .sources = self->loaded->export_sources,
         .type = OPTION_GIVEN(options, save_dtype) ? options->save_dtype : usual_type,
         .vocabulary = self->loaded->model.shape.vocabulary,
+        .multimodal = self->loaded->model.shape.wrapper,
         .generation_config =
             self->loaded->text.has_own_end_tokens ? self->loaded->text.generation_config : NULL,
         .keeps_job = kind == EXPORT_ON_REQUEST,
@@ -106,160 +117,58 @@ void export_job_close(export_job *self) {
 
 // ---- Writing it
 
-static bool append_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
-    (void)first_row;
-    return export_append(context, rows.data, rows.rows * rows.stride_bytes, error);
+// A merge can be done again, but what was trained would be lost.
+static const osp_observer *stopper_of(const export_job *self) {
+    return self->trained ? NULL : &self->runtime->observer;
 }
 
-// W + scale * L R, where L R is B A, or A' B' for a weight that is stored transposed.
-typedef struct {
-    exporter *output;
-    dtype type;
-    float scale;
-    int64_t rank;
-    float *left, *right, *sums;
-} merger;
-
-static int64_t merger_bytes(const model *whole) {
-    int64_t most = 0;
-    for (const parameter *each = whole->parameters;
-         each < whole->parameters + whole->parameter_count; each++)
-        if (each->down)
-            most = max64(most,
-                         (each->shape.rows + each->shape.columns) * (each->down->shape.rows + 1));
-    return most * (int64_t)sizeof(float);
-}
-
-typedef struct {
-    float *data;
-    int64_t row_step, column_step;
-} strided;
-
-static bool copy_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
-    const strided *to = context;
-    (void)error;
-    for (int64_t i = 0; i < rows.rows; i++)
-        for (int64_t j = 0; j < rows.columns; j++)
-            to->data[(first_row + i) * to->row_step + j * to->column_step] =
-                ((float *)matrix_row(rows, i))[j];
+static bool export_kept(export_job *self, const export_flow *flow, osp_progress *progress,
+                        osp_error *error) {
+    FOR_EACH_KEPT(each, kept_list(self, self->request.adapter_config)) {
+        if (!may_continue(stopper_of(self), error) || !export_flow_kept(flow, each, error))
+            return false;
+        progress->done += tensor_bytes(&kept_value(each)->stored.form);
+        notify_progress(&self->runtime->observer, *progress);
+    }
     return true;
 }
 
-static bool read_factor(model *whole, parameter *factor, bool transpose, float *data,
-                        osp_error *error) {
-    strided to = {data, transpose ? 1 : factor->shape.columns, transpose ? factor->shape.rows : 1};
-    return model_read(
-        whole,
-        &(row_transfer){factor, PART_VALUE, DTYPE_F32, 0, factor->shape.rows, copy_rows, &to},
-        error);
-}
-
-static void add_multiple(float *restrict sums, const float *restrict row, float factor,
-                         int64_t count) {
-    int64_t whole = round_down(count, 8); // so that the compiler vectorizes without a tail
-    for (int64_t j = 0; j < whole; j++)
-        sums[j] += factor * row[j];
-    for (int64_t j = whole; j < count; j++)
-        sums[j] += factor * row[j];
-}
-
-static bool append_merged(void *context, int64_t first_row, matrix rows, osp_error *error) {
-    const merger *self = context;
-    matrix out = matrix_dense(rows.data, self->type, rows.rows, rows.columns); // over what was read
-    for (int64_t i = 0; i < rows.rows; i++) {
-        memset(self->sums, 0, (size_t)rows.stride_bytes);
-        for (int64_t k = 0; k < self->rank; k++)
-            add_multiple(self->sums, self->right + k * rows.columns,
-                         self->left[(first_row + i) * self->rank + k], rows.columns);
-        for (int64_t j = 0; j < rows.columns; j++)
-            self->sums[j] = ((float *)matrix_row(rows, i))[j] + self->scale * self->sums[j];
-        for (int64_t j = 0; j < rows.columns; j++)
-            number_store(matrix_columns(matrix_rows(out, i, 1), j, 1).data, self->type,
-                         self->sums[j]);
-    }
-    return append_rows(self->output, first_row, out, error);
-}
-
-static bool export_merged(model *whole, exporter *output, parameter *weight, dtype type,
-                          float *room, osp_error *error) {
-    int64_t rank = weight->down->shape.rows, rows = weight->shape.rows;
-    merger merging = {output,
-                      type,
-                      whole->lora_scale,
-                      rank,
-                      room,
-                      room + rows * rank,
-                      room + (rows + weight->shape.columns) * rank};
-    bool transposed = weight->shape.transposed;
-    return read_factor(whole, transposed ? weight->down : weight->up, transposed, merging.left,
-                       error) &&
-           read_factor(whole, transposed ? weight->up : weight->down, transposed, merging.right,
-                       error) &&
-           model_read(
-               whole,
-               &(row_transfer){weight, PART_VALUE, DTYPE_F32, 0, rows, append_merged, &merging},
-               error);
-}
-
-static bool copy_vision(export_job *self, exporter *output, osp_progress *progress,
-                        osp_error *error) {
-    const buffer *vision = &self->loaded->adapter.vision;
-    bool done = true;
-    for (int64_t i = 0; done && i < BUFFER_COUNT(vision, vision_tensor); i++) {
-        const vision_tensor *each = &BUFFER_ITEMS(vision, vision_tensor)[i];
-        int64_t rest = tensor_bytes(&each->stored.form), bytes = 0;
-        io_reader *reader = io_reader_over(self->runtime->io, each->file, each->stored.offset, rest,
-                                           64 * KIB, error);
-        const void *data;
-        for (done = reader; done && rest; rest -= bytes)
-            done = io_reader_borrow(reader, rest, &data, &bytes, error) &&
-                   export_append(output, data, bytes, error);
-        io_reader_close(reader);
-        progress->done += tensor_bytes(&each->stored.form);
-        notify_progress(&self->runtime->observer, *progress);
-    }
-    return done;
-}
-
-static bool export_tensors(export_job *self, float *merging_room, osp_error *error) {
+static bool export_tensors(export_job *self, export_flow flow, osp_error *error) {
     const export_request *request = &self->request;
-    exporter *output = NULL;
     if (runtime_is_leader(self->runtime) &&
-        !(output = export_begin(self->runtime->io, request, error)))
+        !(flow.output = export_begin(self->runtime->io, request, error)))
         return false;
     osp_progress progress = {"saving", "bytes", .total = self->bytes};
-    // A merge can be done again, but what was trained would be lost.
-    const osp_observer *stopper = self->trained ? NULL : &self->runtime->observer;
     bool done = true;
     for (int64_t i = 0; done && i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
         parameter *each = BUFFER_ITEMS(&self->tensors, exported_tensor)[i].source;
-        row_transfer all = {each,        PART_VALUE, request->type, 0, each->shape.rows,
-                            append_rows, output};
-        done =
-            may_continue(stopper, error) && (each->down && !request->adapter_config
-                                                 ? export_merged(&self->loaded->model, output, each,
-                                                                 request->type, merging_room, error)
-                                                 : model_read(&self->loaded->model, &all, error));
+        done = may_continue(stopper_of(self), error) &&
+               export_flow_parameter(&flow, each, request->type, error);
         progress.done += each->shape.rows * each->shape.columns * dtype_bytes(request->type);
         notify_progress(&self->runtime->observer, progress);
     }
-    done = done &&
-           (!output || !request->adapter_config || copy_vision(self, output, &progress, error));
-    done = done && (!output || export_commit(output, error));
-    export_close(output);
+    done = done && (!flow.output || (export_kept(self, &flow, &progress, error) &&
+                                     export_commit(flow.output, error)));
+    export_close(flow.output);
     return done;
 }
 
 bool export_job_write(export_job *self, osp_error *error) {
-    int64_t merging_bytes = self->request.adapter_config ? 0 : merger_bytes(&self->loaded->model);
+    const bool merges = !self->request.adapter_config;
+    const int64_t merging_bytes = merges ? export_merging_bytes(self->loaded) : 0;
     if (!placed_ensure_access(self->placed, merging_bytes, error))
         return false;
     if (self->runtime->options.dry_run)
         return true;
-    self->request.memory_bytes = placed_buffer_bytes(self->placed);
+    const int64_t buffer_bytes = placed_buffer_bytes(self->placed);
+    export_flow flow = {self->loaded, .merges = merges};
+    flow.reading_bytes = kept_list(self, !merges)->size ? min64(buffer_bytes / 2, 8 * MIB) : 0;
+    self->request.memory_bytes = buffer_bytes - flow.reading_bytes;
     arena merging = {0};
-    bool done = arena_map(&merging, merging_bytes, error) &&
-                export_tensors(self, (float *)(void *)merging.base, error);
+    if (!arena_map(&merging, merging_bytes, error))
+        return false;
+    flow.room = (float *)(void *)merging.base;
+    bool done = export_tensors(self, flow, error);
     arena_unmap(&merging);
     return done;
 }

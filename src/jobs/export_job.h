@@ -20,7 +20,7 @@ typedef struct {
     export_kind kind;
     export_request request;
     buffer tensors; // of exported_tensor
-    // Of the files' tensors: those, where a bank may be many, and then an adapter's vision tensors.
+    // Of the files' tensors: those, where a bank may be many, and then the kept ones.
     buffer forms, names;
     int64_t bytes;
 

@@ -111,12 +111,12 @@ static bool note_obstacle(fit *self, const char *name, const char *named, osp_er
 }
 
 // Checkpoints of older versions do not describe the model's config, but an export beside them does.
+// Of a multimodal model, those versions exported only the text model.
 static bool check_exported_config(const fit *self, const run_state *state, osp_error *error) {
     path_text path = path_of(self, export_config_name(false));
     weights_writer writer;
     json_object *config = NULL;
-    if (self->export.found || source_is_multimodal(&self->loaded->source) ||
-        !path_exists(path.text))
+    if (self->export.found || self->loaded->model.shape.wrapper || !path_exists(path.text))
         return true;
     if (!export_job_find_writer(&self->export, &writer, error))
         return false;

@@ -46,7 +46,7 @@ bool loaded_find_adapter(loaded_model *self, osp_error *error) {
 }
 
 static adapter_naming own_naming(const loaded_model *self) {
-    return source_is_multimodal(&self->source) ? NAMING_MULTIMODAL : NAMING_TEXT;
+    return self->model.shape.wrapper ? NAMING_MULTIMODAL : NAMING_TEXT;
 }
 
 // ---- Factors
@@ -113,17 +113,20 @@ static bool spell_out_modules(loaded_model *self, osp_error *error) {
     adapter_naming naming = own_naming(self);
     if (naming == NAMING_TEXT && self->adapter.config.naming == NAMING_TEXT)
         return true;
+    // PEFT may be given the wrapper, or the text model that transformers takes out of it.
+    const wrapper *outer = self->model.shape.wrapper;
+    const adapter_naming listed = outer && outer->loads_as_text ? NAMING_ENDS : naming;
     module_set targets = {0}, saved = {0};
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         const parameter *each = &self->model.parameters[i];
         if (each->down)
-            adapter_list_module(&targets, naming, each->shape.name);
+            adapter_list_module(&targets, listed, each->shape.name);
         if (loaded_holding(self, i) == HELD_TRAINED && path_has_suffix(each->shape.name, ".weight"))
-            adapter_list_module(&saved, naming, each->shape.name);
+            adapter_list_module(&saved, listed, each->shape.name);
     }
-    for (int64_t i = 0; i < BUFFER_COUNT(&self->adapter.vision, vision_tensor); i++)
-        adapter_list_vision_module(&self->adapter.config, &targets, &saved,
-                                   BUFFER_ITEMS(&self->adapter.vision, vision_tensor)[i].name.text);
+    FOR_EACH_KEPT(each, &self->adapter.towers) {
+        adapter_list_tower_module(&self->adapter.config, &targets, &saved, each->stored.form.name);
+    }
     return adapter_replace_modules(&self->adapter.config, naming, targets, saved, error) ||
            loaded_give_up(self, error);
 }
@@ -188,7 +191,7 @@ static bool take_vocabulary(loaded_model *self, const weights *index, osp_error 
                     (long long)self->model.shape.vocabulary, (tables[0] ? head : embedding).text);
     encoder_close(self->text.encoder); // it knows the old size
     self->text.encoder = NULL;
-    json_object *text = source_is_multimodal(&self->source)
+    json_object *text = self->model.shape.wrapper
                             ? json_object_object_get(self->source.config, "text_config")
                             : self->source.config;
     return loaded_reshape(self, text, "vocab_size", json_object_new_int64(found->form.rows),
@@ -258,13 +261,28 @@ static adapter_naming naming_in(const weights *index) {
     return naming;
 }
 
-static bool refuse_leftovers(loaded_model *self, weights *index, osp_error *error) {
-    const char *path = weights_file_path(index, 0);
-    if (weights_mark_vision(index) && !self->asked.is_draft)
+// Text neither uses nor trains what an adapter has for a tower, so exports take it from the file.
+static bool keep_towers(loaded_model *self, weight_files from, osp_error *error) {
+    for (int64_t i = 0; i < weights_count(from.index); i++) {
+        const stored_tensor *stored = weights_at(from.index, i);
+        const char *path = wrapper_tower_path(stored->form.name);
+        if (!path)
+            continue;
+        weights_mark_used(from.index, stored);
+        if (!kept_add(&self->adapter.towers, stored, source_file_of(&self->source, from, stored),
+                      path_format("base_model.model.model.%s", path).text,
+                      &self->source.index_bytes, error))
+            return false;
+    }
+    if (self->adapter.towers.size && !self->asked.is_draft)
         notify(&self->runtime->observer,
-               "%s also adapts the vision tower, which text does not pass through; a merge "
-               "leaves that part out",
-               path);
+               "%s also adapts a vision or audio tower, which text does not pass through",
+               weights_file_path(from.index, 0));
+    return true;
+}
+
+static bool refuse_leftovers(const weights *index, osp_error *error) {
+    const char *path = weights_file_path(index, 0);
     buffer names = {0};
     weights_name_unused(index, &names);
     bool done = buffer_check(&names, error) &&
@@ -294,7 +312,7 @@ static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {
                               : bind_whole(self, from, i, error)))
             return false;
     }
-    return refuse_leftovers(self, index, error) && loaded_keep_vision(self, from, error) &&
+    return keep_towers(self, from, error) && refuse_leftovers(index, error) &&
            spell_out_modules(self, error);
 }
 

@@ -4,6 +4,8 @@
 #include "formats/model_folder.h"
 #include "loading/internal.h"
 
+#include <stdlib.h>
+
 // As in transformers, a stored head is tied to the embedding only if the two are equal.
 static bool untie_own_head(loaded_model *self, weight_files from, osp_error *error) {
     const parameter_shape *shape = &self->model.parameters[self->model.shape.head.weight].shape;
@@ -23,14 +25,62 @@ static bool untie_own_head(loaded_model *self, weight_files from, osp_error *err
     return equal || loaded_untie(self, error);
 }
 
+// Layers that predict further tokens, which transformers does not load either.
+static bool is_draft_tensor(const architecture *shape, const char *name) {
+    static const char layers[] = "model.layers.";
+    if (!strncmp(name, "mtp.", 4) || strstr(name, ".mtp."))
+        return true;
+    long layer =
+        strncmp(name, layers, strlen(layers)) ? -1 : strtol(name + strlen(layers), NULL, 10);
+    return layer >= shape->layers && layer < shape->layers + shape->draft_layers;
+}
+
+// An export has draft layers again, and of a multimodal model all that the text model left.
+static bool keep_unused(loaded_model *self, weight_files from, osp_error *error) {
+    const architecture *shape = &self->model.shape;
+    model_source *source = &self->source;
+    kept_free(&source->kept);
+    for (int64_t i = 0; i < weights_count(from.index); i++) {
+        const stored_tensor *stored = weights_at(from.index, i);
+        const char *name = stored->form.name;
+        const bool drafts = is_draft_tensor(shape, name);
+        if (stored->used || !(drafts || shape->wrapper))
+            continue;
+        if (drafts || wrapper_tower_path(name))
+            weights_mark_used(from.index, stored);
+        if (!kept_add(&source->kept, stored, source_file_of(source, from, stored), name,
+                      &source->index_bytes, error))
+            return false;
+    }
+    return true;
+}
+
+// What a stored name has before `ending`.
+static stored_name stem_of(const stored_tensor *stored, const char *ending) {
+    stored_name stem = {""};
+    if (stored && path_has_suffix(stored->form.name, ending))
+        snprintf(stem.text, sizeof stem.text, "%.*s",
+                 (int)(strlen(stored->form.name) - strlen(ending)), stored->form.name);
+    return stem;
+}
+
+// A head that is not stored goes where transformers would look for it.
+static void find_stems(loaded_model *self, const weights *index) {
+    model_source *source = &self->source;
+    const char *name = self->model.parameters[self->model.shape.head.norm.weight].shape.name;
+    const stored_tensor *head = weights_first(index, HEAD_NAME);
+    source->text_stem = stem_of(weights_first(index, name), name + strlen("model."));
+    source->head_stem = stem_of(head, HEAD_NAME);
+    if (!head && !strncmp(source->text_stem.text, "language_model.", strlen("language_model.")))
+        source->head_stem = (stored_name){"language_model."};
+}
+
 static bool name_unused(loaded_model *self, weights *index, osp_error *error) {
     // Buffers that transformers once stored, and now computes.
     static const char *const harmless[] = {"*rotary_emb.*_cached", "*rotary_emb*.inv_freq",
                                            "*position_ids", "*.attn.bias", "*.attn.masked_bias"};
     for (int i = 0; i < COUNT_OF(harmless); i++)
         weights_mark_matching(index, harmless[i]);
-    if (source_is_multimodal(&self->source))
-        weights_mark_vision(index);
     buffer names = {0};
     weights_name_unused(index, &names);
     if (names.size && !self->asked.is_draft)
@@ -64,7 +114,9 @@ static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
                       : source_bind_stored(&self->source, from, each, error)))
             return false;
     }
-    return name_unused(self, index, error);
+    if (self->model.shape.wrapper)
+        find_stems(self, index);
+    return keep_unused(self, from, error) && name_unused(self, index, error);
 }
 
 // Only a dry run does without weights.

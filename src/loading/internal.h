@@ -22,10 +22,6 @@ bool loaded_bind_weights(loaded_model *self, osp_error *error);
 bool loaded_find_adapter(loaded_model *self, osp_error *error);
 bool loaded_bind_adapter(loaded_model *self, osp_error *error);
 
-// ---- vision.c
-
-bool loaded_keep_vision(loaded_model *self, weight_files from, osp_error *error);
-
 // ---- text.c and end_tokens.c
 
 // Finds out whether the adapter brings a tokenizer or a chat template.

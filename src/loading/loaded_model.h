@@ -21,18 +21,11 @@ typedef struct {
 // What an adapter has of a parameter: nothing, a value that replaces the model's, or one to train.
 typedef enum { NOT_HELD, HELD_FROZEN, HELD_TRAINED } adapter_holding;
 
-// An adapter's tensor for the vision tower of a multimodal model.
-typedef struct {
-    stored_tensor stored;
-    io_file *file;
-    adapter_name name; // in an export
-} vision_tensor;
-
 typedef struct {
     adapter_config config;     // only if loaded_has_adapter
     path_text folder;          // of --adapter, or the model's own; or empty
     adapter_holding *holdings; // for each of the architecture's parameters; NULL without a folder
-    buffer vision;             // of vision_tensor
+    buffer towers;             // of kept_tensor
 } model_adapter;
 
 typedef struct {
@@ -104,11 +97,6 @@ adapter_holding loaded_holding(const loaded_model *self, int index);
 // A parameter's names in the adapter's export, and their number: none if the adapter does not hold
 // it, and two for a tied embedding.
 int loaded_adapter_names(const loaded_model *self, int index, adapter_name names[2]);
-
-// ---- vision.c
-
-// Fails if an export cannot hold the tensor.
-bool vision_tensor_form(const vision_tensor *self, tensor_form *form, osp_error *error);
 
 // ---- text.c and end_tokens.c
 

@@ -11,6 +11,7 @@ void source_close(model_source *self) {
     for (int64_t i = 0; i < BUFFER_COUNT(&self->section_tables, file_place *); i++)
         free(BUFFER_ITEMS(&self->section_tables, file_place *)[i]);
     buffer_free(&self->section_tables);
+    kept_free(&self->kept);
     buffer_free(&self->files);
     buffer_free(&self->name);
     json_object_put(self->config);
@@ -18,11 +19,6 @@ void source_close(model_source *self) {
 
 bool source_is_from_hub(const model_source *self) {
     return strcmp(self->name.data, self->folder.text) != 0;
-}
-
-bool source_is_multimodal(const model_source *self) {
-    const char *type = json_object_get_string(json_object_object_get(self->config, "model_type"));
-    return type && !strcmp(type, "gemma3");
 }
 
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error) {
@@ -62,7 +58,7 @@ io_file *source_file_of(const model_source *self, weight_files from, const store
 
 tensor_form parameter_form(const parameter_shape *shape, const char *name) {
     return (tensor_form){name,        DTYPE_UNKNOWN,  shape->vector ? 1 : shape->leading ? 3 : 2,
-                         shape->rows, shape->columns, shape->leading};
+                         shape->rows, shape->columns, .leading = shape->leading};
 }
 
 void parameter_set_source(parameter *self, io_file *file, int64_t offset, dtype type) {
@@ -103,6 +99,18 @@ tensor_form source_tensor_form(const model_source *self, const parameter_shape *
     *name = stored_section_name(self->naming, shape->name, index);
     return (tensor_form){name->text, DTYPE_UNKNOWN, 2, shape_section_rows(shape),
                          .columns = shape->columns};
+}
+
+stored_name source_exported_name(const model_source *self, const char *name) {
+    const bool is_head = !strncmp(name, "lm_head.", 8);
+    const bool moved = *self->text_stem.text && !strncmp(name, "model.", 6);
+    stored_name result;
+    snprintf(result.text, sizeof result.text, "%.63s%.128s",
+             is_head ? self->head_stem.text
+             : moved ? self->text_stem.text
+                     : "",
+             moved ? name + 6 : name);
+    return result;
 }
 
 bool source_bind_stored(model_source *self, weight_files from, parameter *target,

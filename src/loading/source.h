@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "formats/stored_names.h"
 #include "io/files.h"
+#include "loading/kept.h"
 #include "model/model.h"
 
 typedef struct {
@@ -19,8 +20,11 @@ typedef struct {
     const stored_naming *naming;
     buffer section_tables; // of pointers to those of banks whose matrices are tensors of their own
     int64_t split_tensors; // how many such there are
-    bool has_weights;      // only a dry run does without
-    dtype stored_type;     // of most of the weights
+    // What the names of a multimodal model's files have for "model." and before "lm_head."
+    stored_name text_stem, head_stem;
+    buffer kept;       // of kept_tensor
+    bool has_weights;  // only a dry run does without
+    dtype stored_type; // of most of the weights
 } model_source;
 
 // An index of tensors whose files are open.
@@ -32,8 +36,6 @@ typedef struct {
 void source_close(model_source *self);
 
 bool source_is_from_hub(const model_source *self);
-// Whether the language model is only a part of what the files hold.
-bool source_is_multimodal(const model_source *self);
 
 // The files stay open until the source is closed. The caller keeps the index.
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error);
@@ -49,6 +51,8 @@ bool source_bind_stored(model_source *self, weight_files from, parameter *target
 int64_t source_tensor_count(const model_source *self, const parameter_shape *shape);
 tensor_form source_tensor_form(const model_source *self, const parameter_shape *shape,
                                int64_t index, stored_name *name);
+// The name of such a tensor in an export.
+stored_name source_exported_name(const model_source *self, const char *name);
 // Reads two tensors that must both have this shape, and marks them as used.
 bool source_compare(const model_source *self, weight_files from, const char *const names[2],
                     const parameter_shape *shape, int64_t memory_bytes,

@@ -112,6 +112,16 @@ static const family *find_family(const fields *config, const char *model_type) {
     return found;
 }
 
+static void check_text_type(const wrapper *outer, const fields *whole, const fields *text) {
+    if (!text->object)
+        fields_reject(whole, "text_config", OSP_ERROR_INPUT, "it must describe the text model");
+    if (strcmp(fields_text(text, "model_type", outer->text_type), outer->text_type) != 0)
+        fields_reject(text, "model_type", OSP_ERROR_UNSUPPORTED,
+                      "the engine runs a %s only with a %s inside; run this one through "
+                      "overspill.torch, which takes any PyTorch model",
+                      outer->model_type, outer->text_type);
+}
+
 static dtype read_type(const fields *config, dtype fallback) {
     dtype type = dtype_named(NAMED_IN_CONFIG, fields_text(config, "dtype|torch_dtype", ""));
     return dtype_is_compute_type(type) ? type : fallback;
@@ -121,19 +131,24 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     *self = (architecture){0};
     const fields whole = fields_begin(config, error);
     const char *model_type = fields_text(&whole, "model_type", "");
-    const bool multimodal = strcmp(model_type, "gemma3") == 0;
-    const fields text = multimodal ? fields_child(&whole, "text_config") : whole;
-    const family *kind = multimodal ? &gemma3_family : find_family(&whole, model_type);
+    const wrapper *outer = wrapper_find(model_type);
+    const fields text = outer ? fields_child(&whole, "text_config") : whole;
+    if (outer && outer->names_text_type)
+        check_text_type(outer, &whole, &text);
+    const family *kind = find_family(&whole, outer ? outer->text_type : model_type);
     if (!kind)
         return false;
 
     blueprint design = *kind->defaults;
     refuse_foreign_features(&whole);
     kind->read(&design, &text);
-    design.tied = fields_flag(&whole, "tie_word_embeddings", design.tied);
+    design.tied = fields_flag(&whole, "tie_word_embeddings", outer ? outer->tied : design.tied);
     complete(&design, &text);
 
     self->family = kind->model_type;
+    self->wrapper = outer;
+    self->layers = design.layers;
+    self->draft_layers = design.draft_layers;
     self->config_type = read_type(&whole, read_type(&text, DTYPE_F32));
     self->context = design.context;
     self->width = design.width;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "model/families/wrappers.h"
 
 struct json_object;
 
@@ -55,6 +56,9 @@ typedef struct {
 
 typedef struct architecture {
     const char *family;
+    const wrapper *wrapper; // NULL unless the model is multimodal
+    // The files may hold so many more layers after the last, which draft tokens and are not run.
+    int layers, draft_layers;
     int64_t width; // of the stream
     int64_t vocabulary;
     int64_t context;    // most positions in a row

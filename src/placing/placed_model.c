@@ -90,7 +90,9 @@ workload placed_workload(const placed_model *self, workload job) {
         job.longest++;
     }
     if (job.kind == JOB_TRAIN || job.kind == JOB_ACCESS)
-        job.other_bytes += self->loaded->source.split_tensors * BYTES_PER_EXPORTED_TENSOR;
+        job.other_bytes += (self->loaded->source.split_tensors +
+                            BUFFER_COUNT(&self->loaded->source.kept, kept_tensor)) *
+                           BYTES_PER_EXPORTED_TENSOR;
     job.other_bytes += loaded_standing_bytes(self->loaded) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
         job.other_bytes += (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +

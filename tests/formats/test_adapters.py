@@ -228,12 +228,23 @@ def test_further_training_keeps_what_the_adapter_has_for_images(overspill, tmp_p
     whole = save_adapter(
         folder, tmp_path / "whole", modules_to_save=["patch_embedding"], target_modules=["q_proj"]
     )
-    data = models.write_rows(tmp_path / "rows.jsonl", ROWS)
-    result = overspill(
-        "train", folder, data=data, adapter=whole, output_dir=tmp_path / "no", status=1
-    )
-    assert "patch_embedding.weight, which an export cannot keep" in result.stderr
-    assert not (tmp_path / "no/log.jsonl").exists()
+    parity.train(overspill, folder, ROWS, tmp_path / "again", adapter=whole)
+    before, after = (parity.read_weights(each) for each in (whole, tmp_path / "again"))
+    (name,) = (name for name in before if name.endswith("patch_embedding.weight"))
+    assert torch.equal(after[name], before[name])
+
+
+def test_a_merge_adapts_the_tower_too(overspill, tmp_path):
+    folder, targets = models.multimodal_folder(), ["q_proj", "fc1", "patch_embedding"]
+    saved = ["multi_modal_projector", "layer_norm1"]
+    adapter = save_adapter(folder, tmp_path / "lora", target_modules=targets, modules_to_save=saved)
+    overspill("merge", folder, adapter=adapter, output_dir=tmp_path / "merged")
+    expected = load_adapter(folder, adapter).merge_and_unload().state_dict()
+    torch.testing.assert_close(models.load(tmp_path / "merged").state_dict(), expected)
+
+    rename(adapter / WEIGHTS, "layers.0.mlp.fc1", "layers.7.mlp.fc1")
+    result = overspill("merge", folder, adapter=adapter, output_dir=tmp_path / "no", status=1)
+    assert "layers.7.mlp.fc1.lora_A.weight, which fits no tensor" in result.stderr
 
 
 def forget_config(checkpoint):

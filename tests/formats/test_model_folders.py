@@ -269,20 +269,6 @@ def test_an_export_has_the_template_for_tools_only_if_its_source_does(drive, tmp
         assert transformers.AutoTokenizer.from_pretrained(out).chat_template == templates
 
 
-def test_exports_the_text_model_of_gemma3(drive, tmp_path):
-    text = models.folder("gemma3_text")
-    text_config = json.loads((text / "config.json").read_text())
-    source = shutil.copytree(text, tmp_path / "source")
-    config = {"model_type": "gemma3", "eos_token_id": [2, 106], "text_config": text_config}
-    del text_config["architectures"]
-    (source / "config.json").write_text(json.dumps(config))
-    drive("export", source, tmp_path / "out", 0)
-    exported = models.load(tmp_path / "out")
-    assert exported.config.architectures == [type(exported).__name__] == ["Gemma3ForCausalLM"]
-    assert exported.config.eos_token_id == [2, 106]
-    assert_same_logits(exported, models.load(text))
-
-
 def test_peft_loads_an_exported_adapter(drive, tmp_path):
     base, source, out = models.folder("llama"), tmp_path / "source", tmp_path / "out"
     tuned = peft.get_peft_model(models.load(base), peft.LoraConfig(init_lora_weights=False))

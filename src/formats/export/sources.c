@@ -72,7 +72,7 @@ export_sources *export_sources_open(const char *folder, const char *tokenizer_fo
               check_still_there(template_folder, error);
     for (const char *const *name = model_companions; ok && *name; name++) {
         const char *from = is_template_file(*name) ? template_folder : tokenizer_folder;
-        ok = hold(self, strcmp(*name, GENERATION_FILE) ? from : folder, *name, error);
+        ok = hold(self, is_models_own_file(*name) ? folder : from, *name, error);
     }
     if (ok && (!strcmp(template_folder, tokenizer_folder) ||
                hold_inner_templates(self, template_folder, error)))

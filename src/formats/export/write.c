@@ -114,38 +114,33 @@ static bool prepare_index(exporter *self, int64_t total_bytes, osp_error *error)
     return ok;
 }
 
-// Only the text model of a multimodal Gemma 3 is ever loaded, so that is what is exported.
-static bool keep_text_model(json_object **config, osp_error *error) {
-    static const char *const shared_keys[] = {"bos_token_id", "eos_token_id", "pad_token_id",
-                                              "tie_word_embeddings", "transformers_version"};
-    json_object *whole = *config, *text = json_object_object_get(whole, "text_config");
-    const char *type = json_object_get_string(json_object_object_get(whole, "model_type"));
-    if (!type || strcmp(type, "gemma3") != 0)
-        return true;
-    *config = json_object_is_type(text, json_type_object) ? json_object_get(text)
-                                                          : json_object_new_object();
-    bool ok = set(*config, "model_type", json_object_new_string("gemma3_text"), error) &&
-              set(*config, "architectures", json_tokener_parse("[\"Gemma3ForCausalLM\"]"), error);
-    for (int i = 0; ok && i < COUNT_OF(shared_keys); i++) {
-        json_object *value = json_object_object_get(whole, shared_keys[i]);
-        ok = !value || set(*config, shared_keys[i], json_object_get(value), error);
-    }
-    json_object_put(whole);
-    return ok;
+// transformers 5 reads "dtype", and earlier versions and other tools "torch_dtype".
+static bool set_type(json_object *config, dtype type, osp_error *error) {
+    const char *name = dtypes[type].in_files[NAMED_IN_CONFIG];
+    return set(config, "dtype", json_object_new_string(name), error) &&
+           set(config, "torch_dtype", json_object_new_string(name), error);
+}
+
+// The text model of a multimodal one can be loaded alone, by its own part of the config.
+static bool update_text_config(const exporter *self, json_object *whole, json_object *text,
+                               osp_error *error) {
+    json_object *tied = json_object_object_get(whole, "tie_word_embeddings");
+    return set_type(text, self->request.type, error) &&
+           (!tied || set(text, "tie_word_embeddings", json_object_get(tied), error));
 }
 
 static bool prepare_model_config(exporter *self, osp_error *error) {
     const export_request *request = &self->request;
-    const char *type = dtypes[request->type].in_files[NAMED_IN_CONFIG];
-    const buffer *text = &request->sources->config;
+    const buffer *source = &request->sources->config;
     json_object *config = NULL;
-    // transformers 5 reads "dtype", and earlier versions and other tools "torch_dtype".
-    bool ok = json_parse(text->data, text->size, &config, error) &&
-              keep_text_model(&config, error) &&
-              set(config, "dtype", json_object_new_string(type), error) &&
-              set(config, "torch_dtype", json_object_new_string(type), error);
+    bool ok = json_parse(source->data, source->size, &config, error) &&
+              set_type(config, request->type, error);
+    json_object *text = json_object_object_get(config, "text_config");
+    const bool wraps = request->multimodal && json_object_is_type(text, json_type_object);
+    ok = ok && (!wraps || update_text_config(self, config, text, error));
     if (ok && request->vocabulary)
-        ok = set(config, "vocab_size", json_object_new_int64(request->vocabulary), error);
+        ok = set(wraps ? text : config, "vocab_size", json_object_new_int64(request->vocabulary),
+                 error);
     if (ok) { // these keys name files that are not exported
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");

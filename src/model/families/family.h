@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
     module_names names;
     int vocabulary, width, layers, heads, context;
+    int draft_layers;
     int key_heads;   // 0: as many as heads
     int head_size;   // 0 until read_sizes: width / heads
     int inner_width; // of the MLP; 0: four times the width

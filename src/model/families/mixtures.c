@@ -44,6 +44,8 @@ void read_grouped_experts(blueprint *self, const fields *config, int dense_layer
                       "a token cannot have %d of %d groups, and %d experts from them",
                       router->groups_per_token, router->groups, router->per_token);
     self->shared_width = self->expert_width * fields_integer(config, "n_shared_experts", 1, 1, 64);
+    self->draft_layers =
+        fields_integer(config, "num_nextn_predict_layers|num_mtp_layers", 1, 0, LAYER_LIMIT);
     dense_layers = fields_integer(config, "first_k_dense_replace", dense_layers, 0, LAYER_LIMIT);
     for (int layer = 0; layer < dense_layers; layer++)
         self->dense[layer] = true;
