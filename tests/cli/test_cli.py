@@ -12,7 +12,7 @@ import chats
 import models
 import pytest
 import torch
-from command import json_lines, read_until, script
+from command import json_lines, read_until
 
 pytestmark = pytest.mark.quick
 
@@ -211,22 +211,6 @@ def test_results_for_a_closed_stream_are_a_failure(overspill, model, rows):
     closed = ["sh", "-c", 'exec "$@" >&-', "sh"]
     said = overspill("generate", model, "--input", rows, status=1, wrapper=closed).stderr
     assert "cannot write standard output" in said
-
-
-def test_a_host_with_closed_streams_prints_into_no_file(python, model, rows, tmp_path):
-    host = script("""
-        import contextlib, os
-        def talk(_step):
-            for stream in range(3):
-                with contextlib.suppress(OSError):
-                    os.write(stream, b"chatter")
-        with overspill.initialize(sys.argv[1], max_steps=2) as engine:
-            engine.fit(sys.argv[2], sys.argv[3], callbacks=[talk])
-    """)
-    closed = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
-    python(*host, model, rows, tmp_path / "tuned", wrapper=closed)
-    log = (tmp_path / "tuned/log.jsonl").read_text().splitlines()
-    assert [json.loads(line)["step"] for line in log] == [1, 2]
 
 
 def test_an_early_failure_spares_earlier_files(overspill, model, rows, tmp_path):

@@ -234,3 +234,20 @@ def test_the_interpreter_ends_during_a_stream(python, text_model):
         "stream = overspill.init_inference(sys.argv[1], ignore_eos=True).stream('a'); next(stream)"
     )
     assert "Traceback" not in python(*script(program), text_model).stderr
+
+
+def test_a_host_with_closed_streams_prints_into_no_file(python, model, tmp_path):
+    rows = models.write_rows(tmp_path / "rows.jsonl", ROWS)
+    host = script("""
+        import contextlib, os
+        def talk(_step):
+            for stream in range(3):
+                with contextlib.suppress(OSError):
+                    os.write(stream, b"chatter")
+        with overspill.initialize(sys.argv[1], max_steps=2) as engine:
+            engine.fit(sys.argv[2], sys.argv[3], callbacks=[talk])
+    """)
+    closed = ["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+    python(*host, model, rows, tmp_path / "tuned", wrapper=closed)
+    log = (tmp_path / "tuned/log.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in log] == [1, 2]

@@ -401,7 +401,11 @@ def split_on(expression):
         ("normalizer", {"type": "Precompiled"}, 'normalizer "Precompiled" is not supported'),
         ("normalizer", {}, 'a normalizer lacks its "type"'),
         ("normalizer", {"type": "Replace", "content": ""}, 'lacks its "pattern"'),
-        ("normalizer", {"type": "Sequence", "normalizers": [{"type": "NFC"}] * 30}, "24 components"),
+        (
+            "normalizer",
+            {"type": "Sequence", "normalizers": [{"type": "NFC"}] * 30},
+            "24 components",
+        ),
         ("pre_tokenizer", {"type": "Whitespace"}, 'pre-tokenizer "Whitespace" is not supported'),
         ("pre_tokenizer", split_on("[a-z&&[^x]]"), "unsupported syntax at: [a-z&&"),
         ("pre_tokenizer", split_on("(a"), "missing closing parenthesis"),
