@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from .._options import native_options
 from ..errors import InputError, UnsupportedError, UsageError
 from . import _ranks
+from ._heap import TYPES, Heap, check_options_fit, heap_options
+from ._model import heap_of
+from ._optimizer import PARTS
 from ._state import Place, Saved, State
-from ._store import PARTS, TYPES
+from ._tensor import as_ordinary, is_offloaded
 
 STATE_DICT_VERSION = 1
 
@@ -46,7 +48,7 @@ def _flaw(tensor: Tensor) -> str | None:
         return "that is sparse"
     if tensor.is_meta:
         return "on the meta device"
-    if type(tensor.data) is not Tensor:
+    if not is_offloaded(tensor) and type(tensor.data) is not Tensor:
         return f"that is a {type(tensor.data).__name__}"
     return None
 
@@ -72,7 +74,8 @@ class OffloadAdamW(torch.optim.Optimizer):
     """`torch.optim.AdamW`, with its state under a memory budget and the rest of it on disk.
 
     The moments are fp32, and 16-bit parameters get fp32 master weights. `self.state` holds only
-    step counts: `state_dict()` shows the rest.
+    step counts: `state_dict()` shows the rest. For an offloaded model, it takes that model's
+    budget, folder and threads.
 
     Args:
         memory: the RAM that this rank's optimizer may take, such as "256MiB". By default, half of
@@ -106,10 +109,7 @@ class OffloadAdamW(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         if negative := [name for name in ("lr", "eps", "weight_decay") if defaults[name] < 0]:  # type: ignore[operator]
             raise UsageError(f"{negative[0]} must not be negative")
-        folder = offload_dir and os.path.abspath(os.path.expanduser(offload_dir))
-        self._options = {"memory": memory, "offload_dir": folder, "threads": threads}
-        with native_options(self._options):  # a wrong one is refused now
-            pass
+        self._options = heap_options(memory, offload_dir, threads)
         self._shard, self._process_group = shard, process_group
         self._start_empty()
         super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
@@ -133,14 +133,24 @@ class OffloadAdamW(torch.optim.Optimizer):
         if self._closed:
             raise UsageError("the optimizer is closed")
 
+    def _check_shareable(self, heap: Heap) -> None:
+        check_options_fit(heap, self._options)
+        if self._shard and _ranks.count(self._process_group) > 1:
+            raise UnsupportedError(
+                "ranks cannot share the state of an offloaded model; pass shard=False"
+            )
+
     def _open(self) -> State:
         """Late, since ranks, devices and types are often settled after the optimizer is made."""
         self._check_open()
         if not self._kept:
+            if shared := heap_of(self._parameters()):
+                self._check_shareable(shared)
             ranks = _ranks.meet(self._process_group) if self._shard else _ranks.Alone()
-            threads = self._options["threads"] or torch.get_num_threads()
-            self._kept = State(self._options | {"threads": threads}, ranks)
-            ranks.serve(self._kept.save_share, self._kept.store.close)
+            self._kept = State(self._options, shared, ranks)
+            if shared:
+                shared.optimizers.add(self)
+            ranks.serve(self._kept.save_share, self._kept.native.close)
             self._leave = weakref.finalize(self, ranks.leave)
         return self._kept
 
@@ -184,7 +194,8 @@ class OffloadAdamW(torch.optim.Optimizer):
         """Steps each parameter that has a gradient. All ranks call it."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._step()
+        with as_ordinary():
+            self._step()
         return loss
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -269,11 +280,13 @@ class OffloadAdamW(torch.optim.Optimizer):
     def usage(self) -> dict[str, Any]:
         """The budget, and the bytes that this rank may hold and has moved. Empty before a step."""
         self._check_open()
-        return self._kept.store.usage() if self._kept else {}
+        return self._kept.native.usage() if self._kept else {}
 
     def close(self) -> None:
         """Gives back memory, threads and disk, as dropping it also does. All ranks call it."""
         if self._kept:
+            if self._kept.is_shared:  # a step that is put off would keep its state
+                self._kept.native.settle()
             self._leave()
             self._kept.ranks.linger()
         self._start_empty()

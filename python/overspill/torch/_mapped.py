@@ -10,16 +10,15 @@ import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor
 
 from ..errors import BudgetError
 
-_FLOAT_BYTES = 4
-_CACHED_BYTES = 64 << 20  # of a snapshot, while it is written
-_MAPPED_BYTES = 8 << 20  # of a snapshot, before they are unmapped
+_CACHED_BYTES = 64 << 20  # of a file, while it is written
+_MAPPED_BYTES = 8 << 20  # of snapshots, before they are unmapped
 _WATCH_SECONDS = 0.01
 _LARGEST_PAGE_BYTES = 2 << 20
 _MADV_PAGEOUT = 21
@@ -33,70 +32,125 @@ def load_mapped(path: str | os.PathLike[str], *, weights_only: bool = True) -> A
     return torch.load(os.fspath(path), map_location="cpu", mmap=True, weights_only=weights_only)
 
 
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
 def _file_pages() -> int:
     return int(Path("/proc/self/statm").read_text().split()[2])
 
 
-def _unmap_behind_readers(reference: "weakref.ref[mmap.mmap]") -> None:
+class _Watcher:
     """`torch.save` offers no hook, and each page that it reads would stay in this process."""
-    least = _file_pages()
-    while (mapping := reference()) is not None:
-        pages = _file_pages()
-        least = min(least, pages)
-        if (pages - least) * mmap.PAGESIZE > _MAPPED_BYTES:
-            mapping.madvise(mmap.MADV_DONTNEED)  # the mapping is shared, so nothing is lost
-            least = _file_pages()
-        del mapping
-        time.sleep(_WATCH_SECONDS)
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # with the thread, over what follows
+        self._mappings: list[weakref.ref[torch.UntypedStorage]] = []
+        self._process: int | None = None  # in which the thread runs
+
+    def add(self, mapping: torch.UntypedStorage) -> None:
+        with self._lock:
+            self._mappings.append(weakref.ref(mapping))
+            if self._process != os.getpid():
+                self._process = os.getpid()
+                threading.Thread(target=self._unmap_behind_readers, daemon=True).start()
+
+    def _unmap_all(self) -> None:
+        for mapping in [each() for each in self._mappings]:
+            if mapping is not None:  # it is shared, so nothing is lost
+                _madvise(mapping.data_ptr(), mapping.nbytes(), mmap.MADV_DONTNEED)
+
+    def _unmap_behind_readers(self) -> None:
+        least = _file_pages()
+        while True:
+            with self._lock:
+                self._mappings = [each for each in self._mappings if each() is not None]
+                if not self._mappings:
+                    self._process = None
+                    return
+            least = min(least, pages := _file_pages())
+            if (pages - least) * mmap.PAGESIZE > _MAPPED_BYTES:
+                self._unmap_all()
+                least = _file_pages()
+            time.sleep(_WATCH_SECONDS)
+
+
+_watcher = _Watcher()
+os.register_at_fork(after_in_child=_watcher.__init__)  # type: ignore[misc]
+
+
+def require_disk(folder: str | Path, count: int, purpose: str) -> None:
+    """Asked first, since a write that fails has filled the disk for a moment."""
+    disk = os.statvfs(folder)
+    if count > (free := disk.f_bavail * disk.f_frsize):
+        raise BudgetError(f"{purpose} takes {count} bytes in {folder}; {free} are free")
+
+
+class UncachedWriter:
+    """Writes tensors to a file, and lets no more than a little of it pile up in the page cache."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.cached_bytes = file, 0
+
+    def write(self, run: Tensor) -> None:
+        self.cached_bytes += self._file.write(run.reshape(-1).view(torch.uint8).numpy().data)
+        if self.cached_bytes >= _CACHED_BYTES:
+            self.sync()
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fdatasync(self._file)
+        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        self.cached_bytes = 0
 
 
 class Snapshot:
-    """Flat f32 tensors in a private file, which vanishes with the last of them."""
+    """Flat tensors in a private file, which vanishes with the last of them."""
 
-    def __init__(self, folder: str, lengths: Sequence[int]) -> None:
-        self._lengths = lengths
-        self._offsets = [0, *itertools.accumulate(_FLOAT_BYTES * each for each in lengths)]
-        self._cached_bytes = 0
+    def __init__(self, folder: str, lengths: Sequence[int], dtype: torch.dtype) -> None:
+        self._lengths, self._dtype = lengths, dtype
+        self._offsets = [0, *itertools.accumulate(dtype.itemsize * each for each in lengths)]
         os.makedirs(folder, exist_ok=True)
-        # Asked first, since an allocation that fails has filled the disk for a moment.
-        disk, needed = os.statvfs(folder), self._offsets[-1]
-        if needed > (free := disk.f_bavail * disk.f_frsize):
-            raise BudgetError(f"a state dict takes {needed} bytes in {folder}; {free} are free")
+        require_disk(folder, self._offsets[-1], "a state dict")
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        os.posix_fallocate(self._file.fileno(), 0, needed or 1)
+        self._writer = UncachedWriter(self._file)
+        os.posix_fallocate(self._file.fileno(), 0, self._offsets[-1] or 1)
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._file.close()
 
     def write(self, index: int, start: int, run: Tensor) -> None:
-        self._file.seek(self._offsets[index] + _FLOAT_BYTES * start)
-        self._cached_bytes += self._file.write(run.numpy().data)
-        if self._cached_bytes >= _CACHED_BYTES:
-            self._file.flush()
-            os.fdatasync(self._file)
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            self._cached_bytes = 0
+        self._file.seek(self._offsets[index] + self._dtype.itemsize * start)
+        self._writer.write(run)
 
     def tensors(self) -> list[Tensor]:
+        """Each has a storage of its own. A model has too many to keep a descriptor for each."""
         self._file.flush()
-        mapping = mmap.mmap(self._file.fileno(), 0)
-        if len(mapping) > _MAPPED_BYTES:
-            watched = [weakref.ref(mapping)]
-            threading.Thread(target=_unmap_behind_readers, args=watched, daemon=True).start()
-        return [
-            torch.frombuffer(mapping, dtype=torch.float32, offset=offset, count=length)
-            if length
-            else torch.empty(0, dtype=torch.float32, device="cpu")
-            for offset, length in zip(self._offsets, self._lengths, strict=False)
-        ]
+        if self._writer.cached_bytes > _LARGEST_PAGE_BYTES:
+            self._writer.sync()
+        path = f"/proc/self/fd/{self._file.fileno()}"
+        mapping: Any = torch.UntypedStorage.from_file(
+            path, shared=True, nbytes=self._offsets[-1] or 1
+        )
+        _watcher.add(mapping)
+        tensors = []
+        for offset, length in zip(self._offsets, self._lengths, strict=False):
+            run: Any = (ctypes.c_char * (length * self._dtype.itemsize)).from_address(
+                mapping.data_ptr() + offset
+            )
+            run.mapping = mapping
+            empty = torch.empty(0, dtype=self._dtype, device="cpu")
+            tensors.append(torch.frombuffer(run, dtype=self._dtype) if length else empty)
+        return tensors
 
 
 class Evictor:
     """Gives back the pages of file-backed tensors once they are read. No value changes."""
 
     def __init__(self) -> None:
-        self._madvise = ctypes.CDLL(None).madvise
-        self._madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         mappings = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
         self._files = [
             range(*(int(address, 16) for address in span.split(b"-")))
@@ -111,5 +165,5 @@ class Evictor:
                 # A large page that the last run shared with this one can go only now.
                 first = max(first - _LARGEST_PAGE_BYTES, file.start)
                 first -= first % mmap.PAGESIZE
-                self._madvise(first, min(end, file.stop) - first, _MADV_PAGEOUT)
+                _madvise(first, min(end, file.stop) - first, _MADV_PAGEOUT)
                 return

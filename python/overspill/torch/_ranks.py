@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ..errors import ResourceError, UsageError
 from . import _flat
-from ._store import Visitor
+from ._optimizer import Visitor
 
 _MESSAGE_ELEMENTS = 256 << 10
 _BROADCAST_ELEMENTS = 16 << 20
@@ -150,8 +150,8 @@ class Ranks(Alone):
 
     def _answer(self, save: Callable[[list[int], Visitor], None]) -> None:
         with contextlib.suppress(RuntimeError):  # rank 0 has gone without a word
-            while (count := int(self._receive(0, _integers([0])))) != _GOODBYE:
-                numbers = self._receive(0, _integers([0] * count)).tolist()
+            while (length := int(self._receive(0, _integers([0])))) != _GOODBYE:
+                numbers = self._receive(0, _integers([0] * length)).tolist()
                 try:
                     save(numbers, self._send_run)
                 except Exception as failure:
@@ -214,7 +214,11 @@ class Ranks(Alone):
             self._close()
 
 
+def count(group: "dist.ProcessGroup | None") -> int:
+    return dist.get_world_size(group) if dist.is_available() and dist.is_initialized() else 1
+
+
 def meet(group: "dist.ProcessGroup | None") -> Alone:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1:
+    if count(group) > 1:
         return Ranks(group or dist.distributed_c10d._get_default_group())
     return Alone()

@@ -1,6 +1,5 @@
 """The moments and master weights of parameters, on all ranks together."""
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,9 +8,11 @@ from torch import Tensor
 
 from ..errors import InputError
 from . import _flat
+from ._heap import Heap
 from ._mapped import Evictor, Snapshot
+from ._optimizer import PARTS, Optimizer, Piece, Update, Visitor, parts_of
 from ._ranks import Alone
-from ._store import PARTS, Piece, Store, Update, Visitor, parts_of
+from ._tensor import is_offloaded
 
 _SAMPLED_ELEMENTS = 16
 
@@ -32,6 +33,10 @@ class Saved(NamedTuple):
     elements: range
 
 
+def _address(tensor: Tensor) -> object:
+    return (tensor._stored, tensor.storage_offset()) if is_offloaded(tensor) else tensor.data_ptr()
+
+
 def _sample(parameter: Tensor) -> list[float]:
     sample = torch.empty(min(parameter.numel(), _SAMPLED_ELEMENTS), device="cpu")
     _flat.read(parameter, (parameter.numel() - len(sample)) // 2, sample)
@@ -41,16 +46,16 @@ def _sample(parameter: Tensor) -> list[float]:
 class State:
     """It holds no parameter, since it may outlive them to answer rank 0."""
 
-    def __init__(self, options: Mapping[str, object], ranks: Alone) -> None:
-        self.ranks = ranks
+    def __init__(self, options: Mapping[str, object], shared: Heap | None, ranks: Alone) -> None:
+        self.ranks, self.is_shared = ranks, bool(shared)
         with ranks.together():
-            self.store = Store(options, ranks.on_host)
+            self.native = Optimizer(shared or Heap(options, ranks.on_host))
         self._pieces: list[Piece | None] = []  # by the number of a place
         self._weights_compared = False
 
     def make_places(self, parameters: Sequence[Tensor]) -> list[Place]:
         """Parameters over the same memory are cut alike, so that one rank steps each element."""
-        keys = [(each.device, each.data_ptr(), each.shape, each.stride()) for each in parameters]
+        keys = [(each.device, _address(each), each.shape, each.stride()) for each in parameters]
         lengths = {key: each.numel() for key, each in zip(keys, parameters, strict=True)}
         cuts = dict(zip(lengths, self.ranks.cut(list(lengths.values())), strict=True))
         places = [
@@ -62,7 +67,7 @@ class State:
         self.ranks.agree("their parameters' shapes or types", lambda: places)
         mine = [(place.owned[self.ranks.rank], place.dtype) for place in places]
         with self.ranks.together():
-            numbers = self.store.add([(len(owned), dtype) for owned, dtype in mine if owned])
+            numbers = self.native.add([(len(owned), dtype) for owned, dtype in mine if owned])
         self._pieces += [Piece(next(numbers), owned.start) if owned else None for owned, _ in mine]
         return places
 
@@ -73,7 +78,7 @@ class State:
             self._weights_compared = bool(work)
         pieces = [self._pieces[each[0].number] for each in work]
         with self.ranks.together():
-            self.store.step(
+            self.native.step(
                 [
                     Update(piece, *each[1:])
                     for piece, each in zip(pieces, work, strict=True)
@@ -90,7 +95,7 @@ class State:
 
     def save_share(self, numbers: list[int], take: Visitor) -> None:
         items, pieces = self._held(numbers)
-        self.store.save(pieces, lambda item, part, start, run: take(items[item], part, start, run))
+        self.native.save(pieces, lambda item, part, start, run: take(items[item], part, start, run))
 
     def save(self, places: Sequence[Place]) -> list[Saved]:
         """Rank 0 gets all of the state, and another rank only its own share."""
@@ -99,7 +104,7 @@ class State:
         names = [(item, name) for item, each in enumerate(places) for name in parts_of(each.dtype)]
         index = {name: i for i, name in enumerate(names)}
         lengths = [len(spans[item]) for item, _ in names]
-        with contextlib.closing(Snapshot(self.store.usage()["offload_dir"], lengths)) as snapshot:
+        with Snapshot(self.native.usage()["offload_dir"], lengths, torch.float32) as snapshot:
 
             def take(item: int, part: int, start: int, run: Tensor) -> None:
                 snapshot.write(index[item, PARTS[part]], start - spans[item].start, run)
@@ -135,4 +140,4 @@ class State:
                         "needed here; load the one that rank 0 saved, which is whole"
                     )
         with self.ranks.together():
-            self.store.load(pieces, fill)
+            self.native.load(pieces, fill)

@@ -24,7 +24,8 @@ import recipes
 import torch
 import torch.distributed as dist
 import transformers
-from command import BUILD, PATIENCE_SECONDS, ROOT
+from command import PATIENCE_SECONDS, ROOT
+from offloading import assert_equal
 from torch.nn import Parameter
 
 from overspill import BudgetError, InputError, ResourceError, UnsupportedError, UsageError
@@ -34,14 +35,6 @@ from overspill.torch.trainer import Trainer as MappedTrainer
 
 MIB = 1 << 20
 TIGHT = {"memory": "2816KiB", "threads": 1}
-
-
-@pytest.fixture(autouse=True)
-def folder(monkeypatch):
-    """On a disk, which /tmp may not be. It holds the default offload folder."""
-    with tempfile.TemporaryDirectory(prefix="adamw-", dir=BUILD) as path:
-        monkeypatch.setenv("XDG_CACHE_HOME", path)
-        yield Path(path)
 
 
 def drawn(shape, seed):
@@ -74,10 +67,6 @@ def run(optimizer, steps, rounded_to=None):
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=2e-6, atol=1e-6)
-
-
-def assert_equal(ours, theirs):
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=False)
 
 
 def assert_follows(optimizer, reference):

@@ -1,22 +1,24 @@
 """The C library's optimizer: the state of this process's pieces of the parameters."""
 
 import contextlib
+import itertools
 import os
 import threading
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._native import call, ffi, from_c, lib
-from .._options import native_options
+from .._native import call, ffi, lib
 from ..errors import StoppedError, UsageError
 from . import _flat
+from ._fetching import is_whole
+from ._heap import TYPES, Heap, fields_of
+from ._storage import GRADIENTS
+from ._tensor import is_offloaded, stored_copy
 
-TYPES = {torch.float32: lib.OSP_F32, torch.bfloat16: lib.OSP_BF16, torch.float16: lib.OSP_F16}
 PARTS = ("exp_avg", "exp_avg_sq", "master")  # as a state dict names them
 
 # Is given a piece's place in the call's list, an index into PARTS, the parameter's element at
@@ -52,7 +54,8 @@ def _describe(update: Update) -> tuple[Any, ...]:
     """An `osp_update`. What is not a plain run of RAM goes through the library's windows."""
     piece, weights, gradient = update.piece, update.weights, update.gradient
     pointers = [ffi.NULL, ffi.NULL]
-    if weights.is_cpu and weights.is_contiguous() and gradient.is_contiguous():
+    ordinary = not (is_offloaded(weights) or is_offloaded(gradient))
+    if ordinary and weights.is_cpu and weights.is_contiguous() and gradient.is_contiguous():
         pointers = [
             ffi.cast("void *", each.data_ptr() + piece.start * each.itemsize)
             for each in (weights, gradient)
@@ -60,23 +63,22 @@ def _describe(update: Update) -> tuple[Any, ...]:
     return piece.number, update.step, *update.settings, *pointers, TYPES[gradient.dtype]
 
 
+def _is_array_of(tensor: Tensor, heap: Heap) -> bool:
+    held = is_offloaded(tensor) and tensor._stored.heap is heap
+    return held and tensor.is_contiguous() and is_whole(tensor)  # type: ignore[arg-type]
+
+
 def _close(handle: Any, owner: int) -> None:
     if os.getpid() == owner:  # a forked child has neither the threads nor the memory
         lib.osp_optimizer_close(handle)
 
 
-class Store:
+class Optimizer:
     """Calls may come from two threads: the user's, and the one that answers rank 0."""
 
-    def __init__(self, options: Mapping[str, object], ranks_on_host: int) -> None:
-        notices: list[str] = []
-        self._notices = notices
-        self._notice = ffi.callback(
-            "void(void *, const char *)", lambda _, text: notices.append(from_c(text))
-        )
-        observer = ffi.new("osp_observer *", {"notice": self._notice})
-        with native_options(options) as native:
-            self._handle = call(lib.osp_optimizer_open, native, ranks_on_host, observer)
+    def __init__(self, heap: Heap) -> None:
+        self._heap = heap
+        self._handle = call(lib.osp_optimizer_open_in, heap.handle)
         self._lock = threading.Lock()
         self._count = 0
         self._owner = os.getpid()
@@ -99,9 +101,7 @@ class Store:
 
     def usage(self) -> dict[str, Any]:
         with self._opened() as handle:
-            measured = lib.osp_optimizer_measure(handle)
-            fields = {name: getattr(measured, name) for name in dir(measured)}
-            return fields | {"offload_dir": os.fsdecode(ffi.string(measured.offload_dir))}
+            return fields_of(lib.osp_optimizer_measure(handle))
 
     def add(self, tensors: Sequence[tuple[int, torch.dtype]]) -> Iterator[int]:
         """Takes counts of elements with their types, and gives the library's numbers for them."""
@@ -109,8 +109,6 @@ class Store:
         with self._opened() as handle:
             call(lib.osp_optimizer_add, handle, described, len(described))
         self._count += len(tensors)
-        while self._notices:
-            warnings.warn(self._notices.pop(0), stacklevel=2)
         return iter(range(self._count - len(tensors), self._count))
 
     def _sweep(self, function: Any, items: list[Any], **callbacks: Callable[[Any], None]) -> None:
@@ -136,6 +134,32 @@ class Store:
             raise failures[0] from None
 
     def step(self, updates: Sequence[Update]) -> None:
+        held = [_is_array_of(each.weights, self._heap) for each in updates]
+        self._step_arrays(list(itertools.compress(updates, held)))
+        self._step_elsewhere([each for each, here in zip(updates, held, strict=True) if not here])
+
+    def _step_arrays(self, updates: Sequence[Any]) -> None:
+        """The library may put these off until the weights are next used."""
+        described, weights, gradients = [], [], []
+        for piece, parameter, given, step, (*settings, sign) in updates:
+            kept = _is_array_of(given, self._heap)
+            gradient = given if kept else stored_copy(given.contiguous(), self._heap, GRADIENTS)
+            stored = gradient._stored
+            scale = sign if stored.scale is None else sign * float(stored.scale)
+            described.append(
+                (piece.number, step, *settings, scale, ffi.NULL, ffi.NULL, TYPES[gradient.dtype])
+            )
+            gradients.append(stored.own_array())
+            weights.append(parameter._stored.writable())
+        handles = ([each.handle for each in arrays] for arrays in (weights, gradients))
+        with self._opened() as handle:
+            call(lib.osp_optimizer_step_arrays, handle, described, *handles, len(described))
+
+    def settle(self) -> None:
+        with self._opened() as handle:
+            call(lib.osp_optimizer_settle, handle)
+
+    def _step_elsewhere(self, updates: Sequence[Update]) -> None:
         def fill(window: Any) -> None:
             piece, weights, gradient, *_ = updates[window.item]
             for whole, pointer in (weights, window.weights), (gradient, window.gradient):

@@ -1,0 +1,141 @@
+"""transformers' `from_pretrained`, with every weight left in its file.
+
+transformers is given the checkpoint as offloaded tensors. It renames, casts, splits and fuses them
+as always, and most of that only rearranges where in the files the elements are said to be.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..errors import InputError, UnsupportedError
+from ._heap import Heap, Source
+from ._model import choose_heap, place
+from ._saving import TYPE_NAMES, converting
+from ._storage import Storage
+from ._tensor import gather, is_offloaded, wrap
+
+_one_at_a_time = threading.RLock()
+
+
+def _in_file(heap: Heap, path: str, offset: int, length: int, dtype: torch.dtype) -> Storage:
+    source = Source(os.fsencode(os.path.abspath(path)), offset, length, dtype)
+    return Storage(heap, dtype, length, sources=[source])
+
+
+def _read_safetensors(heap: Heap, path: str) -> dict[str, Tensor]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "pt"), open(path, "rb") as file:  # the first checks it
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}") from error
+    header.pop("__metadata__", None)
+    types, tensors = {name: dtype for dtype, name in TYPE_NAMES.items()}, {}
+    for name, entry in header.items():
+        if entry["dtype"] not in types:
+            raise UnsupportedError(f"{name} in {path} is of type {entry['dtype']}")
+        form = torch.empty(entry["shape"], dtype=types[entry["dtype"]], device="meta")
+        offset = 8 + header_bytes + entry["data_offsets"][0]
+        stored = _in_file(heap, path, offset, form.numel(), form.dtype)
+        tensors[name] = wrap(stored, form) if form.numel() else torch.empty_like(form, device="cpu")
+    return tensors
+
+
+def _read_torch_file(heap: Heap, path: str) -> dict[str, Tensor]:
+    if not zipfile.is_zipfile(path):
+        raise UnsupportedError(
+            f"{path} is cut short, or in the format of PyTorch before 1.6, which can only be read "
+            "whole; load such a model with transformers, and pass it to overspill.torch.offload"
+        )
+    tensors, storages = {}, {}
+    for name, form in torch.load(path, map_location="meta", weights_only=True).items():
+        if not isinstance(form, Tensor) or not form.numel():
+            tensors[name] = torch.empty_like(form, device="cpu") if torch.is_tensor(form) else form
+            continue
+        memory: Any = form.untyped_storage()
+        if (offset := memory._checkpoint_offset) not in storages:
+            length = memory.nbytes() // form.itemsize
+            storages[offset] = _in_file(heap, path, offset, length, form.dtype)
+        tensors[name] = wrap(storages[offset], form)
+    return tensors
+
+
+@contextlib.contextmanager
+def _weights_left_in_files(heap: Heap) -> Iterator[None]:
+    """transformers has no hook between finding a checkpoint's files and reading them."""
+    from transformers import PreTrainedModel
+
+    thread = threading.get_ident()
+
+    def load(
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: Any,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if threading.get_ident() != thread:
+            return stock(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        if load_config.hf_quantizer is not None:
+            raise UnsupportedError("a quantized model cannot be offloaded; load its original")
+        if state_dict is None:
+            state_dict = {}
+            for path in map(os.fspath, checkpoint_files):
+                read = _read_safetensors if path.endswith(".safetensors") else _read_torch_file
+                state_dict |= read(heap, path)
+        with converting(heap):
+            loaded = stock(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if is_offloaded(buffer):
+                    module._buffers[name] = gather(buffer)
+                    module._buffers[name]._is_hf_initialized = True
+        return loaded
+
+    with _one_at_a_time:
+        stock = PreTrainedModel._load_pretrained_model
+        PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            PreTrainedModel._load_pretrained_model = staticmethod(stock)  # type: ignore[method-assign]
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    model_class: Any = None,
+    *,
+    memory: int | str | None = None,
+    offload_dir: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    share: Module | None = None,
+    **options: Any,
+) -> Any:
+    """`offload(model_class.from_pretrained(name, **options))`, but never whole in RAM.
+
+    Args:
+        name: a folder, or a name on the hub. Its files must not change while the model is in use.
+        model_class: an auto class or a model's own. By default, `AutoModelForCausalLM`.
+        memory, offload_dir, threads, share: as for `offload`.
+    """
+    import transformers
+
+    if str(device_map := options.pop("device_map", None)) not in ("None", "auto", "cpu"):
+        raise UnsupportedError(f"the budget places an offloaded model, not device_map={device_map}")
+    heap = choose_heap(None, share, memory, offload_dir, threads)
+    with _weights_left_in_files(heap):
+        loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
+    place(loaded[0] if isinstance(loaded, tuple) else loaded, heap)
+    return loaded
