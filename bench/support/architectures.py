@@ -50,6 +50,9 @@ CEILINGS = {
     ("hidden_size", "d_model", "n_embd", "embed_dim", "embedding_size", "emb_dim", "dim"): 64,
     ("lru_width", "embedding_dim"): 64,
 }
+# For a last try, where a default of None does not run.
+BLANKS = {"head_dim": 16, "num_key_value_heads": 4, "num_experts_per_tok": 2, "n_routed_experts": 4}
+BLANKS |= {"n_shared_experts": 1, "num_experts": 4, "moe_intermediate_size": 96}
 # What the rules above leave inconsistent.
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 CHANGES: dict[str, dict[str, Any]] = {
@@ -57,12 +60,17 @@ CHANGES: dict[str, dict[str, Any]] = {
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "blenderbot": {"encoder_layers": 2, "decoder_layers": 2},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8}},
     "mamba2": {"num_heads": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "funnel": {"block_sizes": [1, 1]},
     "xmod": {"default_language": "en_XX"},
     "esm": {"vocab_size": 300, "pad_token_id": 1, "mask_token_id": 4},
     "reformer": {
+        "hidden_dropout_prob": 0.0,  # it seeds its dropout afresh, so no two runs would agree
+        "local_attention_probs_dropout_prob": 0.0,
         "axial_pos_embds": False,
         "attn_layers": ["local"] * 2,
         "local_attn_chunk_length": 4,
@@ -108,7 +116,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def tiny_configs(name: str) -> Iterator[Any]:
-    """Some classes refuse the settings that they derive themselves, so there are two tries."""
+    """Some classes refuse the settings that they derive themselves, so there are several tries."""
     kind, model_type = name.split("/")
     config_class = transformers.CONFIG_MAPPING[model_type]
     defaults = config_class().to_dict()
@@ -122,7 +130,9 @@ def tiny_configs(name: str) -> Iterator[Any]:
         changes.setdefault("pad_token_id", 0)
     differing = {key: value for key, value in small.items() if value != defaults[key]}
     numbers = {key: value for key, value in differing.items() if not isinstance(value, list)}
-    for settings in differing, numbers:
+    flat = {key: value for key, value in numbers.items() if not isinstance(value, dict)}
+    filled = {key: value for key, value in BLANKS.items() if defaults.get(key, 0) is None}
+    for settings in differing, numbers, flat, differing | filled:
         with contextlib.suppress(Exception):
             yield config_class(**copy.deepcopy(settings | changes))
 
@@ -266,6 +276,10 @@ def sweep(scratch: Path, names: list[str]) -> Iterator[tuple[str, Verdict]]:
         transformers.AutoModelForCausalLM.from_pretrained(folder)
     for name in names:
         yield name, judge(name, scratch)
+
+
+def outcomes(scratch: str, every: int) -> dict[str, str]:
+    return {name: verdict.outcome for name, verdict in sweep(Path(scratch), NAMES[::every])}
 
 
 if __name__ == "__main__":

@@ -193,6 +193,8 @@ bool osp_array_read(osp_array *array, const int64_t *firsts, size_t count, int64
         read_activations_ahead(array);
     transfers_await_copies(heap);
     done = done && heap_check_failure(heap, error);
+    if (done)
+        heap_note_copied(heap, (int64_t)count * bytes);
     heap_unlock(heap);
     return done;
 }
@@ -215,6 +217,8 @@ bool osp_array_write(osp_array *array, int64_t first, int64_t bytes, const void 
     osp_span run = {array, first, bytes, .write = true};
     heap_lock(heap);
     bool done = check_span(run, error) && write_run(run, from, error);
+    if (done)
+        heap_note_copied(heap, bytes);
     heap_unlock(heap);
     return done;
 }

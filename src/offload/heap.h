@@ -141,6 +141,7 @@ struct osp_heap {
     int64_t array_bytes, page_count, table_bytes;
     int64_t resident_bytes, leaving_bytes;
     int64_t borrowed_bytes, repaid_bytes; // the allocator may still hold what was repaid
+    int64_t copied_bytes;                 // since the allocator was last trimmed
     int64_t peak_bytes, read_ahead_bytes;
     double waited_seconds;
 
@@ -273,6 +274,8 @@ typedef enum { FOR_NOW, FOR_LATER } urgency; // only the first waits for room
 bool page_admit(page *absent, urgency when, bool replaced);
 void page_drop(page *resident);
 bool heap_make_room(osp_heap *self, int64_t bytes, urgency when);
+// The caller soon frees what is copied in or out, and its allocator would keep much of that.
+void heap_note_copied(osp_heap *self, int64_t bytes);
 // Starts to write what will soon have to leave.
 void heap_write_behind(osp_heap *self);
 

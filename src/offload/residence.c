@@ -5,6 +5,7 @@
 #include <assert.h>
 
 enum { PAGES_COMPARED = 2048 }; // for one eviction; the next goes on from there
+#define LEAST_TRIMMED_BYTES (8 * MIB)
 #define MOST_HEADROOM_BYTES (64 * MIB)
 
 void page_drop(page *resident) {
@@ -58,8 +59,14 @@ static bool trim_allocator(osp_heap *heap, int64_t least_bytes) {
     if (heap->repaid_bytes <= least_bytes)
         return false;
     release_free_heap();
-    heap->repaid_bytes = 0;
+    heap->repaid_bytes = heap->copied_bytes = 0;
     return true;
+}
+
+void heap_note_copied(osp_heap *self, int64_t bytes) {
+    int64_t most = max64(self->layout.capacity_bytes / 8, LEAST_TRIMMED_BYTES);
+    if (!heap_fits_all(self) && (self->copied_bytes += bytes) > most)
+        (void)trim_allocator(self, -1);
 }
 
 bool heap_make_room(osp_heap *self, int64_t bytes, urgency when) {

@@ -52,7 +52,7 @@ def _place_of(tensor: OffloadedTensor) -> tuple[Any, ...]:
     return tensor.storage_offset(), tensor.stride(), tensor.dtype
 
 
-def copy(to: Tensor, source: Tensor) -> Tensor:
+def copy(to: Tensor, source: Tensor, evictor: Evictor | None = None) -> Tensor:
     source = source.expand(to.shape) if source.shape != to.shape else source
     if not to.numel() or to.is_meta:
         return to
@@ -63,8 +63,6 @@ def copy(to: Tensor, source: Tensor) -> Tensor:
     heap = next(filter(is_offloaded, (to, source)))._stored.heap
     order = in_memory_order(to)
     both = [to, source] if to.is_contiguous() else [to.permute(order), source.permute(order)]
-    # Such as a checkpoint from load_mapped, whose pages would pile up.
-    evictor = Evictor() if type(source) is Tensor and source.nbytes > heap.copy_bytes else None
     for to_piece, source_piece in pieces(both, min(heap.copy_bytes, _fetching.PIECE_BYTES)):
         _copy_piece(to_piece, source_piece)
         if evictor:
@@ -73,7 +71,12 @@ def copy(to: Tensor, source: Tensor) -> Tensor:
 
 
 def copy_(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return copy(args[0], args[1]) if isinstance(args[1], Tensor) else NotImplemented
+    to, source = args[:2]
+    if not isinstance(source, Tensor) or source.layout != torch.strided:
+        return NotImplemented
+    # Perhaps a checkpoint from load_mapped, whose pages would pile up.
+    foreign = type(source) is Tensor and source.is_cpu and not source.untyped_storage().resizable()
+    return copy(to, source, Evictor() if foreign and source.nbytes > SMALL_BYTES else None)
 
 
 def _plain_like(form: Tensor, device: Any = None) -> Tensor:

@@ -93,7 +93,8 @@ def _by_pieces(tensor: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
 
 def vector_norm(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A gradient's norm is taken as it is stored, so that clipping reads nothing."""
-    tensor, order, dims, keep = [*args, *[None, 2, None, False][len(args) :]]
+    defaults: tuple[Any, ...] = None, 2, None, False
+    tensor, order, dims, keep = args + defaults[len(args) :]
     if dims is not None or keep or order <= 0:
         return NotImplemented
     stored, dtype = tensor._stored, kwargs.get("dtype")
