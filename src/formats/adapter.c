@@ -94,6 +94,62 @@ static void free_modules(module_set *set) {
     buffer_free(&set->text);
 }
 
+// ---- Ranks and alphas of single targets ----
+
+static void read_pattern(value_pattern *self, const fields *config, const char *key, bool is_rank) {
+    const fields values = fields_child(config, key);
+    if (!fields_is_set(config, key) || !fields_ok(config))
+        return;
+    self->values = json_object_get(values.object);
+    json_object_iter entry;
+    json_object_object_foreachC(values.object, entry) {
+        const double value = fields_number_of(entry.val);
+        if (!(is_rank ? value >= 1 && value <= ADAPTER_RANK_LIMIT && value == floor(value)
+                      : value >= 0 && value <= 1e9))
+            fields_reject(config, key, OSP_ERROR_INPUT, "that of %.100s is out of range",
+                          entry.key);
+        if (!fields_ok(config))
+            return;
+        buffer whole = {0};
+        module_set set = {0};
+        buffer_format(&whole, "(.*\\.)?(%s)", entry.key);
+        if (buffer_check(&whole, config->error) && set_pattern(&set, whole.data, config->error))
+            buffer_append(&self->keys, &set, sizeof set);
+        buffer_free(&whole);
+        if (!fields_ok(config) || !buffer_check(&self->keys, config->error)) {
+            free_modules(&set);
+            error_prefix(config->error, "%s", key);
+        }
+    }
+}
+
+// The first key that fits decides.
+static double pattern_value(value_pattern *self, const char *name, double fallback) {
+    if (!self->values)
+        return fallback;
+    module_set *key = BUFFER_ITEMS(&self->keys, module_set);
+    json_object_iter entry;
+    json_object_object_foreachC(self->values, entry) {
+        if (has_module(key++, name, strlen(name)))
+            return json_object_get_double(entry.val);
+    }
+    return fallback;
+}
+
+static const module_set *find_fault(const value_pattern *self, const module_set *fallback) {
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->keys, module_set); i++)
+        if (BUFFER_ITEMS(&self->keys, module_set)[i].fault)
+            return &BUFFER_ITEMS(&self->keys, module_set)[i];
+    return fallback;
+}
+
+static void free_pattern(value_pattern *self) {
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->keys, module_set); i++)
+        free_modules(&BUFFER_ITEMS(&self->keys, module_set)[i]);
+    buffer_free(&self->keys);
+    json_object_put(self->values);
+}
+
 // ---- The config ----
 
 static const char *default_targets(const char *family) {
@@ -104,18 +160,20 @@ static const char *default_targets(const char *family) {
 }
 
 static bool finish(adapter_config *self, bool ok, const char *family, osp_error *error) {
-    if (ok && !self->all_linear && !self->targets.text.size)
+    if (ok && !self->all_linear && !self->targets.text.size && !self->parameters.text.size)
         add_names(&self->targets, default_targets(family));
     if (ok && buffer_check(&self->targets.text, error) &&
+        buffer_check(&self->parameters.text, error) &&
         buffer_check(&self->exclusions.text, error) && buffer_check(&self->saved.text, error))
         return true;
     adapter_config_free(self);
     return false;
 }
 
-bool adapter_config_new(adapter_config *self, const char *targets, const char *family,
-                        osp_error *error) {
+bool adapter_config_new(adapter_config *self, const char *targets, const char *parameters,
+                        const char *family, osp_error *error) {
     *self = (adapter_config){.all_linear = strcasecmp(targets, "all-linear") == 0};
+    add_names(&self->parameters, parameters);
     bool ok = true;
     if (strpbrk(targets, "*+?|()[]{}^$\\"))
         ok = set_pattern(&self->targets, targets, error);
@@ -160,6 +218,9 @@ static void refuse_variants(const fields *config) {
                                              "lora_dropout",
                                              "use_rslora",
                                              "target_modules",
+                                             "target_parameters",
+                                             "rank_pattern",
+                                             "alpha_pattern",
                                              "exclude_modules",
                                              "modules_to_save",
                                              "peft_type",
@@ -213,11 +274,15 @@ static void refuse_variants(const fields *config) {
     }
 }
 
-static void read_saved_modules(adapter_config *self, const fields *config) {
-    json_object *list = fields_value(config, "modules_to_save");
+static void read_names(module_set *set, const fields *config, const char *key) {
+    json_object *list = fields_value(config, key);
     if (list && !json_object_is_type(list, json_type_array))
-        fields_reject(config, "modules_to_save", OSP_ERROR_INPUT, "it must be a list of names");
-    read_modules(&self->saved, config, "modules_to_save");
+        fields_reject(config, key, OSP_ERROR_INPUT, "it must be a list of names");
+    read_modules(set, config, key);
+}
+
+static void read_saved_modules(adapter_config *self, const fields *config) {
+    read_names(&self->saved, config, "modules_to_save");
     // PEFT knows the tied modules by these two names alone.
     static const char *const tied[] = {"embed_tokens", "lm_head", NULL};
     bool asked = fields_flag(config, "ensure_weight_tying", false);
@@ -239,6 +304,12 @@ static bool read_object(adapter_config *self, json_object *object, osp_error *er
     if (!self->all_linear)
         read_modules(&self->targets, &config, "target_modules");
     read_modules(&self->exclusions, &config, "exclude_modules");
+    read_names(&self->parameters, &config, "target_parameters");
+    if (self->parameters.text.size && self->dropout > 0)
+        fields_reject(&config, "lora_dropout", OSP_ERROR_INPUT,
+                      "target_parameters has no dropout, in PEFT or here");
+    read_pattern(&self->ranks, &config, "rank_pattern", true);
+    read_pattern(&self->alphas, &config, "alpha_pattern", false);
     read_saved_modules(self, &config);
     return fields_ok(&config);
 }
@@ -271,6 +342,9 @@ void adapter_config_free(adapter_config *self) {
     free_modules(&self->targets);
     free_modules(&self->exclusions);
     free_modules(&self->saved);
+    free_modules(&self->parameters);
+    free_pattern(&self->ranks);
+    free_pattern(&self->alphas);
     *self = (adapter_config){0};
 }
 
@@ -299,8 +373,11 @@ bool adapter_config_format(const adapter_config *self, const char *base_model, b
         {"lora_alpha", .value = number_to_json(self->alpha)},
         {"lora_dropout", .value = json_object_new_double(self->dropout)},
         {"use_rslora", .value = json_object_new_boolean(self->rank_stabilized)},
-        {"target_modules", .value = self->all_linear ? json_object_new_string("all-linear")
-                                                     : modules_to_json(&self->targets)},
+        {"target_modules",
+         .value = self->all_linear ? json_object_new_string("all-linear")
+                  : self->targets.text.size
+                      ? modules_to_json(&self->targets)
+                      : json_object_new_array()}, // null would mean PEFT's default
         {"exclude_modules", modules_to_json(&self->exclusions), !self->exclusions.text.size},
         {"modules_to_save", modules_to_json(&self->saved), !self->saved.text.size},
         {"fan_in_fan_out", .value = json_object_new_boolean(transposed)},
@@ -310,18 +387,33 @@ bool adapter_config_format(const adapter_config *self, const char *base_model, b
     for (int i = 0; i < COUNT_OF(entries); i++)
         text->failed |= !(entries[i].value || entries[i].is_null) ||
                         !json_put(object, entries[i].key, entries[i].value);
-    if (self->keeps_tying) { // older PEFT does not know the key
-        json_object *yes = json_object_new_boolean(true);
-        text->failed |= !yes || !json_put(object, "ensure_weight_tying", yes);
-    }
+    // Older PEFT does not know some of these keys.
+    const struct {
+        const char *key;
+        json_object *value;
+        bool is_set;
+    } rare[] = {
+        {"ensure_weight_tying", self->keeps_tying ? json_object_new_boolean(true) : NULL,
+         self->keeps_tying},
+        {"target_parameters", modules_to_json(&self->parameters), self->parameters.text.size},
+        {"rank_pattern", json_object_get(self->ranks.values), self->ranks.values},
+        {"alpha_pattern", json_object_get(self->alphas.values), self->alphas.values},
+    };
+    for (int i = 0; i < COUNT_OF(rare); i++)
+        text->failed |=
+            rare[i].is_set && !(rare[i].value && json_put(object, rare[i].key, rare[i].value));
     json_append(text, object, JSON_INDENTED);
     buffer_append_text(text, "\n");
     json_object_put(object);
     return buffer_check(text, error);
 }
 
+static double scale_of(const adapter_config *self, double alpha, int rank) {
+    return alpha / (self->rank_stabilized ? sqrt(rank) : rank);
+}
+
 double adapter_scale(const adapter_config *self) {
-    return self->alpha / (self->rank_stabilized ? sqrt(self->rank) : self->rank);
+    return scale_of(self, self->alpha, self->rank);
 }
 
 // ---- Names ----
@@ -337,6 +429,25 @@ static adapter_name module_of(adapter_naming naming, const char *parameter_name)
     snprintf(module.text, sizeof module.text, "%s%.*s", start, (int)(strrchr(rest, '.') - rest),
              rest);
     return module;
+}
+
+static path_text parameter_path(adapter_naming naming, const char *parameter_name) {
+    return path_format("%s%s", module_of(naming, parameter_name).text,
+                       strrchr(parameter_name, '.'));
+}
+
+bool adapter_targets_parameter(adapter_config *self, const char *parameter_name) {
+    const path_text path = parameter_path(self->naming, parameter_name);
+    return has_module(&self->parameters, path.text, strlen(path.text));
+}
+
+factor_form adapter_factor_form(adapter_config *self, const char *weight_name, bool by_parameter) {
+    path_text name = parameter_path(self->naming, weight_name);
+    if (!by_parameter)
+        *strrchr(name.text, '.') = 0;
+    const int rank = (int)pattern_value(&self->ranks, name.text, self->rank);
+    const double alpha = pattern_value(&self->alphas, name.text, self->alpha);
+    return (factor_form){rank, scale_of(self, alpha, rank)};
 }
 
 bool adapter_saves(adapter_config *self, const char *parameter_name) {
@@ -356,6 +467,7 @@ bool adapter_targets(adapter_config *self, const char *weight_name, bool is_proj
 
 bool adapter_check_targets(const adapter_config *self, osp_error *error) {
     const module_set *set = self->targets.fault ? &self->targets : &self->exclusions;
+    set = find_fault(&self->ranks, find_fault(&self->alphas, set));
     if (set->fault == PCRE2_ERROR_NOMEMORY)
         return FAIL_MEMORY(error);
     return !set->fault ||
@@ -376,6 +488,11 @@ void adapter_list_module(module_set *set, adapter_naming naming, const char *par
     add_name(set, module.text, strlen(module.text));
 }
 
+void adapter_list_parameter(module_set *set, adapter_naming naming, const char *parameter_name) {
+    const path_text path = parameter_path(naming, parameter_name);
+    add_name(set, path.text, strlen(path.text));
+}
+
 void adapter_list_tower_module(adapter_config *self, module_set *targets, module_set *saved,
                                const char *tensor_name) {
     // Versions of transformers differ in the path that leads to the tower's encoder.
@@ -394,16 +511,19 @@ void adapter_list_tower_module(adapter_config *self, module_set *targets, module
 }
 
 bool adapter_replace_modules(adapter_config *self, adapter_naming naming, module_set targets,
-                             module_set saved, osp_error *error) {
+                             module_set parameters, module_set saved, osp_error *error) {
+    free_modules(&self->parameters);
     free_modules(&self->targets);
     free_modules(&self->exclusions);
     free_modules(&self->saved);
     self->targets = targets;
+    self->parameters = parameters;
     self->exclusions = (module_set){0};
     self->saved = saved;
     self->naming = naming;
     self->all_linear = false;
-    return buffer_check(&targets.text, error) && buffer_check(&saved.text, error);
+    return buffer_check(&targets.text, error) && buffer_check(&parameters.text, error) &&
+           buffer_check(&saved.text, error);
 }
 
 adapter_name adapter_tensor_name(adapter_naming naming, const char *parameter_name,
@@ -411,5 +531,13 @@ adapter_name adapter_tensor_name(adapter_naming naming, const char *parameter_na
     adapter_name name;
     snprintf(name.text, sizeof name.text, "base_model.model.%.100s%s%s",
              module_of(naming, parameter_name).text, part, strrchr(parameter_name, '.'));
+    return name;
+}
+
+adapter_name adapter_factor_name(adapter_naming naming, const char *weight_name, bool inner,
+                                 const char *factor) {
+    adapter_name name;
+    snprintf(name.text, sizeof name.text, "base_model.model.%.100s%s%.16s.weight",
+             module_of(naming, weight_name).text, inner ? ".base_layer" : "", factor);
     return name;
 }

@@ -15,6 +15,7 @@ typedef struct {
     float scale;
     int64_t rank;
     float *left, *right, *sums;
+    int64_t first_row; // of W, which may be one expert of a bank
 } merger;
 
 static merger merger_over(const export_flow *self, dtype type, int64_t rank, int64_t rows,
@@ -34,8 +35,8 @@ int64_t export_merging_bytes(const loaded_model *loaded) {
     for (const parameter *each = whole->parameters;
          each < whole->parameters + whole->parameter_count; each++)
         if (each->down)
-            most = max64(most,
-                         (each->shape.rows + each->shape.columns) * (each->down->shape.rows + 1));
+            most = max64(most, (parameter_rows(each) + each->shape.columns) *
+                                   (parameter_rows(each->down) + 1));
     FOR_EACH_KEPT(each, &loaded->source.kept) {
         if (each->down)
             most = max64(most, kept_elements(each->up) + kept_elements(each->down) +
@@ -46,7 +47,7 @@ int64_t export_merging_bytes(const loaded_model *loaded) {
 
 typedef struct {
     float *data;
-    int64_t row_step, column_step;
+    int64_t first_row, row_step, column_step;
 } strided;
 
 static bool copy_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
@@ -54,17 +55,17 @@ static bool copy_rows(void *context, int64_t first_row, matrix rows, osp_error *
     (void)error;
     for (int64_t i = 0; i < rows.rows; i++)
         for (int64_t j = 0; j < rows.columns; j++)
-            to->data[(first_row + i) * to->row_step + j * to->column_step] =
+            to->data[(first_row - to->first_row + i) * to->row_step + j * to->column_step] =
                 ((float *)matrix_row(rows, i))[j];
     return true;
 }
 
-static bool read_factor(model *whole, parameter *factor, bool transpose, float *data,
+static bool read_factor(model *whole, parameter *factor, int expert, bool transpose, float *data,
                         osp_error *error) {
-    strided to = {data, transpose ? 1 : factor->shape.columns, transpose ? factor->shape.rows : 1};
+    const int64_t rows = parameter_rows(factor);
+    strided to = {data, expert * rows, transpose ? 1 : factor->shape.columns, transpose ? rows : 1};
     return model_read(
-        whole,
-        &(row_transfer){factor, PART_VALUE, DTYPE_F32, 0, factor->shape.rows, copy_rows, &to},
+        whole, &(row_transfer){factor, PART_VALUE, DTYPE_F32, to.first_row, rows, copy_rows, &to},
         error);
 }
 
@@ -84,7 +85,8 @@ static bool append_merged(void *context, int64_t first_row, matrix rows, osp_err
         memset(self->sums, 0, (size_t)rows.stride_bytes);
         for (int64_t k = 0; k < self->rank; k++)
             add_multiple(self->sums, self->right + k * rows.columns,
-                         self->left[(first_row + i) * self->rank + k], rows.columns);
+                         self->left[(first_row - self->first_row + i) * self->rank + k],
+                         rows.columns);
         for (int64_t j = 0; j < rows.columns; j++)
             self->sums[j] = ((float *)matrix_row(rows, i))[j] + self->scale * self->sums[j];
         for (int64_t j = 0; j < rows.columns; j++)
@@ -94,25 +96,75 @@ static bool append_merged(void *context, int64_t first_row, matrix rows, osp_err
     return append_rows(self->output, first_row, out, error);
 }
 
+// Any weight but a bank is expert 0.
+static bool merge_expert(const export_flow *self, parameter *weight, int expert, dtype type,
+                         osp_error *error) {
+    model *whole = &self->loaded->model;
+    const int64_t rows = parameter_rows(weight);
+    merger merging =
+        merger_over(self, type, parameter_rows(weight->down), rows, weight->shape.columns);
+    merging.scale = weight->lora_scale;
+    merging.first_row = expert * rows;
+    const bool transposed = weight->shape.transposed;
+    return read_factor(whole, weight->down, expert, transposed,
+                       transposed ? merging.left : merging.right, error) &&
+           read_factor(whole, weight->up, expert, transposed != weight->up->shape.transposed,
+                       transposed ? merging.right : merging.left, error) &&
+           model_read(whole,
+                      &(row_transfer){weight, PART_VALUE, DTYPE_F32, merging.first_row, rows,
+                                      append_merged, &merging},
+                      error);
+}
+
+// The elements [first, end) of a bank's factor B, in PEFT's order.
+typedef struct {
+    const parameter *factor;
+    char *data;
+    int64_t first, end;
+} window;
+
+static bool interleave_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
+    const window *self = context;
+    const parameter_shape *shape = &self->factor->shape;
+    const int64_t size = dtype_bytes(rows.type), rank = parameter_rows(self->factor);
+    (void)error;
+    for (int64_t i = 0; i < rows.rows; i++) {
+        const int64_t column = adapter_column_of(first_row + i, rank, shape->experts);
+        for (int64_t output = divide_up(max64(self->first - column, 0), shape->rows);
+             output * shape->rows + column < self->end; output++)
+            memcpy(self->data + (output * shape->rows + column - self->first) * size,
+                   (char *)matrix_row(rows, i) + output * size, (size_t)size);
+    }
+    return true;
+}
+
+static bool export_interleaved(const export_flow *self, parameter *factor, dtype type,
+                               osp_error *error) {
+    const int64_t count = factor->shape.rows * factor->shape.columns, size = dtype_bytes(type);
+    const int64_t most = loaded_reordering_bytes(self->loaded) / size;
+    for (int64_t first = 0; first < count; first += most) {
+        window part = {factor, (char *)self->room, first, min64(first + most, count)};
+        row_transfer all = {factor,          PART_VALUE, type, 0, factor->shape.rows,
+                            interleave_rows, &part};
+        if (!model_read(&self->loaded->model, &all, error) ||
+            (self->output &&
+             !export_append(self->output, part.data, (part.end - first) * size, error)))
+            return false;
+    }
+    return true;
+}
+
 bool export_flow_parameter(const export_flow *self, parameter *weight, dtype type,
                            osp_error *error) {
-    model *whole = &self->loaded->model;
-    const int64_t rows = weight->shape.rows;
+    if (is_interleaved(weight))
+        return export_interleaved(self, weight, type, error);
+    row_transfer all = {weight, PART_VALUE, type, 0, weight->shape.rows, append_rows, self->output};
     if (!self->merges || !weight->down)
-        return model_read(
-            whole, &(row_transfer){weight, PART_VALUE, type, 0, rows, append_rows, self->output},
-            error);
-    merger merging = merger_over(self, type, weight->down->shape.rows, rows, weight->shape.columns);
-    merging.scale = whole->lora_scale;
-    bool transposed = weight->shape.transposed;
-    return read_factor(whole, transposed ? weight->down : weight->up, transposed, merging.left,
-                       error) &&
-           read_factor(whole, transposed ? weight->up : weight->down, transposed, merging.right,
-                       error) &&
-           model_read(
-               whole,
-               &(row_transfer){weight, PART_VALUE, DTYPE_F32, 0, rows, append_merged, &merging},
-               error);
+        return model_read(&self->loaded->model, &all, error);
+    for (int expert = 0; expert < max64(weight->shape.experts, 1); expert++)
+        if (!merge_expert(self, weight, expert, type, error))
+            return false;
+    return true;
 }
 
 // ---- Kept tensors

@@ -8,7 +8,7 @@ typedef struct {
     loaded_model *loaded;
     exporter *output; // NULL except on rank 0
     bool merges;
-    float *room;           // of export_merging_bytes, if it merges
+    float *room;           // of export_merging_bytes if it merges, else of loaded_reordering_bytes
     int64_t reading_bytes; // for the buffers of a kept tensor
 } export_flow;
 

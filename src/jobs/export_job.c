@@ -7,10 +7,11 @@
 // ---- What an export holds
 
 static bool describe_adapter(const loaded_model *self, json_object **config, osp_error *error) {
+    const parameter_shape *main_weight = &model_main_weight(&self->model)->shape;
     buffer text = {0};
     bool done =
         adapter_config_format(&self->adapter.config, self->source.name.data,
-                              model_main_weight(&self->model)->shape.transposed, &text, error) &&
+                              main_weight->transposed && !main_weight->experts, &text, error) &&
         json_parse(text.data, text.size, config, error);
     buffer_free(&text);
     return done;
@@ -43,7 +44,7 @@ static void add_forms_of(export_job *self, const exported_tensor *each, bool ada
     const parameter_shape *shape = &each->source->shape;
     for (int64_t i = 0; i < (adapter ? 1 : source_tensor_count(source, shape)); i++) {
         stored_name name;
-        tensor_form form = adapter ? parameter_form(shape, each->name.text)
+        tensor_form form = adapter ? adapter_tensor_form(each->source, each->name.text)
                                    : source_tensor_form(source, shape, i, &name);
         form.type = self->request.type;
         add_form(self, form, adapter ? form.name : source_exported_name(source, form.name).text);
@@ -165,7 +166,7 @@ bool export_job_write(export_job *self, osp_error *error) {
     flow.reading_bytes = kept_list(self, !merges)->size ? min64(buffer_bytes / 2, 8 * MIB) : 0;
     self->request.memory_bytes = buffer_bytes - flow.reading_bytes;
     arena merging = {0};
-    if (!arena_map(&merging, merging_bytes, error))
+    if (!arena_map(&merging, merges ? merging_bytes : loaded_reordering_bytes(self->loaded), error))
         return false;
     flow.room = (float *)(void *)merging.base;
     bool done = export_tensors(self, flow, error);

@@ -59,7 +59,8 @@ static bool check_lora(const training_session *self, const recipe *how, osp_erro
                     "--lora-rank is %lld, but the adapter to go on from has rank %d",
                     (long long)how->lora.rank, rank);
     const lora_settings *asked = &options->lora;
-    if (*adapter->folder.text && (asked->alpha || asked->dropout || *asked->target_modules))
+    if (*adapter->folder.text &&
+        (asked->alpha || asked->dropout || *asked->target_modules || *asked->target_parameters))
         notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
                *options->adapter ? options->adapter : adapter->folder.text);
     return !dtype_is_quantized(how->frozen_type) || rank || how->lora.rank ||

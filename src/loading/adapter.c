@@ -51,10 +51,19 @@ static adapter_naming own_naming(const loaded_model *self) {
 
 // ---- Factors
 
-static bool is_target(loaded_model *self, int index) {
+static bool is_module_target(loaded_model *self, int index) {
     const parameter_shape *shape = &self->model.parameters[index].shape;
     return !shape->vector && adapter_targets(&self->adapter.config, shape->name,
                                              model_is_projection(&self->model, index));
+}
+
+static bool is_parameter_target(loaded_model *self, int index) {
+    return adapter_targets_parameter(&self->adapter.config,
+                                     self->model.parameters[index].shape.name);
+}
+
+static bool is_target(loaded_model *self, int index) {
+    return is_module_target(self, index) || is_parameter_target(self, index);
 }
 
 static bool has_targets(loaded_model *self) {
@@ -69,73 +78,161 @@ static bool refuse_target(const char *name, osp_error *error) {
                 "LoRA on %s is not supported: only the blocks' projections can be targets", name);
 }
 
+static const char *first_projection(const model *whole) {
+    int index = whole->shape.blocks[0]->first_parameter;
+    while (!model_is_projection(whole, index))
+        index++;
+    return whole->parameters[index].shape.name;
+}
+
 static bool check_targets(loaded_model *self, osp_error *error) {
     const model *whole = &self->model;
     if (adapter_targets(&self->adapter.config, HEAD_NAME, false))
         return refuse_target(HEAD_NAME, error);
-    for (int i = 0; i < whole->shape.parameter_count; i++)
-        if (!model_is_projection(whole, i) && is_target(self, i))
-            return refuse_target(whole->parameters[i].shape.name, error);
+    for (int i = 0; i < whole->shape.parameter_count; i++) {
+        const char *name = whole->parameters[i].shape.name;
+        if (model_is_routed(whole, i) && is_module_target(self, i))
+            return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                        "%s is no linear layer's weight, so it can be among LoRA's target "
+                        "parameters, but its module cannot be among the target modules",
+                        name);
+        if (!model_is_projection(whole, i) && is_module_target(self, i))
+            return refuse_target(name, error);
+        if (!model_is_routed(whole, i) && is_parameter_target(self, i))
+            return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                        "%s cannot be among LoRA's target parameters, which are the weights of "
+                        "experts and routers; a projection goes among the target modules",
+                        name);
+    }
     bool any = has_targets(self);
     return adapter_check_targets(&self->adapter.config, error) &&
-           (any || FAIL(error, OSP_ERROR_USAGE,
-                        "LoRA's target modules match none of this model's, such as that of %s",
-                        model_main_weight(whole)->shape.name));
+           (any ||
+            FAIL(error, OSP_ERROR_USAGE,
+                 "LoRA's target modules match none of this model's, such as that of %s%s",
+                 first_projection(whole),
+                 whole->shape.experts ? "; experts are named by --lora-target-parameters" : ""));
 }
 
-static void name_factor(const loaded_model *self, parameter *factor, const parameter *weight,
-                        const char *part) {
+// Whether a later parameter of the same module is a target too.
+static bool is_inner(loaded_model *self, int index) {
+    const char *name = self->model.parameters[index].shape.name;
+    const size_t bytes = (size_t)(strrchr(name, '.') + 1 - name);
+    for (int i = index + 1; i < self->model.shape.parameter_count &&
+                            !strncmp(self->model.parameters[i].shape.name, name, bytes);
+         i++)
+        if (is_parameter_target(self, i))
+            return true;
+    return false;
+}
+
+static void name_factor(loaded_model *self, parameter *factor, int index, const char *part) {
+    const char *weight = self->model.parameters[index].shape.name;
     snprintf(factor->shape.name, sizeof factor->shape.name, "%.*s", PARAMETER_NAME_BYTES - 1,
-             adapter_tensor_name(own_naming(self), weight->shape.name, part).text);
+             adapter_factor_name(own_naming(self), weight, is_inner(self, index), part).text);
 }
 
 static bool add_factors(loaded_model *self, osp_error *error) {
     model *whole = &self->model;
+    adapter_config *config = &self->adapter.config;
     if (!check_targets(self, error))
         return false;
     for (int i = 0; i < whole->shape.parameter_count; i++) {
         parameter *weight = &whole->parameters[i];
         if (!is_target(self, i))
             continue;
-        model_adapt(whole, weight, self->adapter.config.rank);
-        name_factor(self, weight->down, weight, ".lora_A");
-        name_factor(self, weight->up, weight, ".lora_B");
+        factor_form form =
+            adapter_factor_form(config, weight->shape.name, model_is_routed(whole, i));
+        model_adapt(whole, weight, form.rank, (float)form.scale);
+        name_factor(self, weight->down, i, ".lora_A");
+        name_factor(self, weight->up, i, ".lora_B");
     }
-    whole->lora_scale = (float)adapter_scale(&self->adapter.config);
-    whole->lora_dropout = (float)self->adapter.config.dropout;
-    self->adapter.config.base_on_hub = source_is_from_hub(&self->source);
-    return true;
+    whole->lora_scale = (float)adapter_scale(config);
+    whole->lora_dropout = (float)config->dropout;
+    config->base_on_hub = source_is_from_hub(&self->source);
+    return adapter_check_targets(config, error);
 }
 
-// On a multimodal model, PEFT would find "q_proj" in the vision tower too, and miss its factors. So
-// there, and wherever the modules came under other names, the config lists each by its whole name.
+// On a multimodal model, PEFT would find "q_proj" in the vision tower too, and miss its factors. On
+// a mixture, it would take "down_proj" or "all-linear" to mean the experts too. So there, and
+// wherever the modules came under other names, the config lists each by its whole name.
 static bool spell_out_modules(loaded_model *self, osp_error *error) {
+    adapter_config *config = &self->adapter.config;
     adapter_naming naming = own_naming(self);
-    if (naming == NAMING_TEXT && self->adapter.config.naming == NAMING_TEXT)
+    if (naming == NAMING_TEXT && config->naming == NAMING_TEXT && !self->model.shape.experts)
         return true;
     // PEFT may be given the wrapper, or the text model that transformers takes out of it.
     const wrapper *outer = self->model.shape.wrapper;
     const adapter_naming listed = outer && outer->loads_as_text ? NAMING_ENDS : naming;
-    module_set targets = {0}, saved = {0};
+    module_set targets = {0}, parameters = {0}, saved = {0};
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         const parameter *each = &self->model.parameters[i];
-        if (each->down)
+        if (each->down && model_is_routed(&self->model, i))
+            adapter_list_parameter(&parameters, listed, each->shape.name);
+        else if (each->down)
             adapter_list_module(&targets, listed, each->shape.name);
-        if (loaded_holding(self, i) == HELD_TRAINED && path_has_suffix(each->shape.name, ".weight"))
+        if (loaded_holding(self, i) == HELD_TRAINED &&
+            (path_has_suffix(each->shape.name, ".weight") ||
+             (each->shape.experts && path_has_suffix(each->shape.name, ".down_proj"))))
             adapter_list_module(&saved, listed, each->shape.name);
     }
     FOR_EACH_KEPT(each, &self->adapter.towers) {
-        adapter_list_tower_module(&self->adapter.config, &targets, &saved, each->stored.form.name);
+        adapter_list_tower_module(config, &targets, &saved, each->stored.form.name);
     }
-    return adapter_replace_modules(&self->adapter.config, naming, targets, saved, error) ||
+    return adapter_replace_modules(config, naming, targets, parameters, saved, error) ||
            loaded_give_up(self, error);
 }
 
-static bool adapt(loaded_model *self, osp_error *error) {
+static bool has_parameter(loaded_model *self, const char *ending) {
+    for (int i = 0; i < self->model.shape.parameter_count; i++) {
+        const char *name = self->model.parameters[i].shape.name;
+        if (is_parameter_target(self, i) &&
+            path_has_suffix(adapter_tensor_name(self->adapter.config.naming, name, "").text,
+                            path_format(".%s", ending).text))
+            return true;
+    }
+    return false;
+}
+
+// A slip in one of the two flags would otherwise go unseen, as long as the other matches.
+static bool check_flags(loaded_model *self, const lora_settings *lora, osp_error *error) {
+    FOR_EACH_NAME(name, &self->adapter.config.parameters.text) {
+        if (!has_parameter(self, name))
+            return FAIL(error, OSP_ERROR_USAGE,
+                        "--lora-target-parameters names %s, which this model does not have; %s",
+                        name,
+                        self->model.shape.experts ? "its experts are gate_up_proj and down_proj"
+                                                  : "it is no mixture of experts");
+    }
+    bool any = !*lora->target_parameters || !strcmp(lora->target_modules, "none");
+    for (int i = 0; !any && i < self->model.shape.parameter_count; i++)
+        any = is_module_target(self, i);
+    return any || FAIL(error, OSP_ERROR_USAGE,
+                       "--lora-target-modules matches no module of this model; to adapt only the "
+                       "target parameters, make it none");
+}
+
+// These once were the modules of single experts, and PEFT still takes them for the experts.
+static void notify_of_experts(loaded_model *self, const lora_settings *lora) {
+    static const char *const parts[] = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"};
+    const parameter_shape *bank = &model_main_weight(&self->model)->shape;
+    bool named = false;
+    for (int i = 0; i < COUNT_OF(parts) && self->model.shape.experts; i++)
+        named |= adapter_targets(&self->adapter.config,
+                                 path_format("%s.0.%s.weight", bank->name, parts[i]).text, false);
+    if (named && !*lora->target_parameters)
+        notify(&self->runtime->observer,
+               "--lora-target-modules does not reach the routed experts; "
+               "for those, add --lora-target-parameters gate_up_proj,down_proj");
+}
+
+static bool adapt(loaded_model *self, const lora_settings *lora, osp_error *error) {
     self->adapter.config.naming = own_naming(self);
     if (!has_targets(self))
         self->adapter.config.naming = NAMING_TEXT; // as osp_parameter_at names them
-    return add_factors(self, error) && spell_out_modules(self, error);
+    if (!check_flags(self, lora, error) || !add_factors(self, error))
+        return false;
+    notify_of_experts(self, lora);
+    return spell_out_modules(self, error);
 }
 
 bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error *error) {
@@ -144,13 +241,14 @@ bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error
                     (long long)lora->rank, ADAPTER_RANK_LIMIT);
     adapter_config config;
     const char *targets = *lora->target_modules ? lora->target_modules : "all-linear";
-    if (!adapter_config_new(&config, targets, self->model.shape.family, error))
+    if (!adapter_config_new(&config, targets, lora->target_parameters, self->model.shape.family,
+                            error))
         return false;
     config.rank = (int)lora->rank;
     config.alpha = lora->alpha;
     config.dropout = lora->dropout;
     self->adapter.config = config;
-    if (adapt(self, error))
+    if (adapt(self, lora, error))
         return true;
     adapter_config_free(&self->adapter.config);
     self->adapter.config.rank = 0;
@@ -281,6 +379,17 @@ static bool keep_towers(loaded_model *self, weight_files from, osp_error *error)
     return true;
 }
 
+// An export keeps them as they are, and knows only the text model's targets.
+static bool check_patterns(const loaded_model *self, osp_error *error) {
+    const adapter_config *config = &self->adapter.config;
+    return !(config->ranks.values || config->alphas.values) ||
+           (config->naming == own_naming(self) && !self->adapter.towers.size) ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "%s has a rank_pattern or an alpha_pattern, and also a tower's factors or another "
+                "model's names; merge it with PEFT's merge_and_unload, and use the result",
+                self->adapter.folder.text);
+}
+
 static bool refuse_leftovers(const weights *index, osp_error *error) {
     const char *path = weights_file_path(index, 0);
     buffer names = {0};
@@ -308,11 +417,13 @@ static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {
         return FAIL_MEMORY(error);
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
-        if (!(each->is_factor ? source_bind(&self->source, from, each->shape.name, each, error)
-                              : bind_whole(self, from, i, error)))
+        if (!(is_interleaved(each) ? loaded_bind_interleaved(self, from, each, error)
+              : each->is_factor    ? source_bind(&self->source, from, each->shape.name, each, error)
+                                   : bind_whole(self, from, i, error)))
             return false;
     }
-    return keep_towers(self, from, error) && refuse_leftovers(index, error) &&
+    return keep_towers(self, from, error) && check_patterns(self, error) &&
+           refuse_leftovers(index, error) && loaded_sort_interleaved(self, error) &&
            spell_out_modules(self, error);
 }
 

@@ -34,7 +34,10 @@ static bool hash_parameters(const loaded_model *self, sample_pattern pattern, ui
         return false;
     bool done = true;
     for (int i = 0; done && i < self->model.parameter_count; i++) {
-        const tensor *source = &self->model.parameters[i].source;
+        const parameter *each = &self->model.parameters[i];
+        const tensor *source = &each->source;
+        if (each->down && each->lora_scale != self->model.lora_scale)
+            *hash = XXH3_64bits_withSeed(&each->lora_scale, sizeof each->lora_scale, *hash);
         done = !source->file ||
                hash_samples(self->runtime->io, source, pattern, blocks.base, hash, error);
     }

@@ -22,6 +22,13 @@ bool loaded_bind_weights(loaded_model *self, osp_error *error);
 bool loaded_find_adapter(loaded_model *self, osp_error *error);
 bool loaded_bind_adapter(loaded_model *self, osp_error *error);
 
+// ---- interleaved.c
+
+// Finds such a factor in an adapter's file. It has its value once they are all sorted.
+bool loaded_bind_interleaved(loaded_model *self, weight_files from, parameter *factor,
+                             osp_error *error);
+bool loaded_sort_interleaved(loaded_model *self, osp_error *error);
+
 // ---- text.c and end_tokens.c
 
 // Finds out whether the adapter brings a tokenizer or a chat template.

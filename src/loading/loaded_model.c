@@ -20,6 +20,7 @@ void loaded_close(loaded_model *self) {
     if (loaded_has_adapter(self))
         adapter_config_free(&self->adapter.config);
     free(self->adapter.holdings);
+    io_file_close(self->adapter.sorted_file);
     kept_free(&self->adapter.towers);
     encoder_close(self->text.encoder);
     tokenizer_free(self->text.tokenizer);

@@ -26,6 +26,7 @@ typedef struct {
     path_text folder;          // of --adapter, or the model's own; or empty
     adapter_holding *holdings; // for each of the architecture's parameters; NULL without a folder
     buffer towers;             // of kept_tensor
+    io_file *sorted_file;      // see interleaved.c
 } model_adapter;
 
 typedef struct {
@@ -97,6 +98,18 @@ adapter_holding loaded_holding(const loaded_model *self, int index);
 // A parameter's names in the adapter's export, and their number: none if the adapter does not hold
 // it, and two for a tied embedding.
 int loaded_adapter_names(const loaded_model *self, int index, adapter_name names[2]);
+
+// ---- interleaved.c
+
+// Whether it is the factor B of a bank, which PEFT's files hold in another order than we do.
+static inline bool is_interleaved(const parameter *self) {
+    return self->is_factor && self->shape.transposed;
+}
+
+// A parameter's form in an adapter's file, without its type.
+tensor_form adapter_tensor_form(const parameter *self, const char *name);
+// The memory in which an export reorders such factors, a part at a time.
+int64_t loaded_reordering_bytes(const loaded_model *self);
 
 // ---- text.c and end_tokens.c
 

@@ -12,19 +12,25 @@ static unsigned accumulating(bool accumulate) {
     return accumulate ? MATMUL_ACCUMULATE : 0;
 }
 
-void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
-    for (int64_t tile = 0, row = 0; tile < parameter_tiles(weight); tile++) {
+static void multiply_expert(pass *p, parameter *weight, int expert, matrix y, bool accumulate,
+                            matrix x) {
+    const int64_t tiles = expert_tiles(weight);
+    for (int64_t tile = expert * tiles, row = 0; tile < (expert + 1) * tiles; tile++) {
         weight_view w = weight_acquire(p, weight, tile);
         int64_t rows = w.codes.rows;
-        if (rows_are_inputs(weight))
+        if (x.rows && rows_are_inputs(weight))
             OP(p, matmul_weight, y, matrix_columns(x, row, rows), w,
                accumulating(accumulate || row));
-        else
+        else if (x.rows)
             OP(p, matmul_weight, matrix_columns(y, row, rows), x, w,
                MATMUL_TRANSPOSE_B | accumulating(accumulate));
         weight_release(p, weight, tile);
         row += rows;
     }
+}
+
+void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+    multiply_expert(p, weight, 0, y, accumulate, x);
 }
 
 static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
@@ -73,7 +79,7 @@ adapter_buffers adapter_carve(const model *owner, arena *memory) {
     int64_t tokens = owner->geometry.chunk_tokens, rank = 0, inputs = 0;
     for (int i = 0; i < owner->shape.parameter_count; i++) {
         const parameter *down = owner->parameters[i].down;
-        rank = max64(rank, down ? down->shape.rows : 0);
+        rank = max64(rank, down ? parameter_rows(down) : 0);
         if (down && owner->job.kind == JOB_TRAIN && owner->lora_dropout > 0)
             inputs = max64(inputs, down->shape.columns);
     }
@@ -102,7 +108,7 @@ static matrix adapter_down(pass *p, projection which, matrix *x) {
     matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, down->shape.rows);
     matrix low = per_token(p, p->space->adapter.low, p->compute, down->shape.rows);
     multiply(p, down, sums, false, *x);
-    OP(p, scale, low, sums, p->model->lora_scale);
+    OP(p, scale, low, sums, parameter_at(p, which.weight)->lora_scale);
     return low;
 }
 
@@ -112,7 +118,7 @@ static void adapter_backward(pass *p, projection which, matrix dx, matrix dy, ma
     matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, low.columns);
     matrix d_low = per_token(p, p->space->adapter.d_low, p->compute, low.columns);
     multiply_backward(p, weight->up, sums, false, dy, low);
-    OP(p, scale, d_low, sums, p->model->lora_scale);
+    OP(p, scale, d_low, sums, weight->lora_scale);
     if (adapter_dropout(p, which).probability == 0) {
         multiply_backward(p, weight->down, dx, true, d_low, x);
         return;
@@ -121,6 +127,19 @@ static void adapter_backward(pass *p, projection which, matrix dx, matrix dy, ma
     multiply_backward(p, weight->down, d_dropped, false, d_low, x);
     drop(p, adapter_dropout(p, which), d_dropped);
     OP(p, add, dx, dx, d_dropped);
+}
+
+void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x) {
+    const adapter_buffers *own = &p->space->adapter;
+    const int64_t rank = parameter_rows(bank->down);
+    const matrix sums = matrix_dense(own->low_sums, DTYPE_F32, dy.rows, rank);
+    const matrix low = matrix_dense(own->low, p->compute, dy.rows, rank);
+    const matrix d_low = matrix_dense(own->d_low, p->compute, dy.rows, rank);
+    multiply_expert(p, bank->down, expert, sums, false, x);
+    OP(p, scale, low, sums, bank->lora_scale);
+    multiply_expert_backward(p, bank->up, expert, sums, false, dy, low);
+    OP(p, scale, d_low, sums, bank->lora_scale);
+    multiply_expert_backward(p, bank->down, expert, dx, true, d_low, x);
 }
 
 // ---- Projections

@@ -34,6 +34,8 @@ void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix 
 // project_backward for one expert of a bank, which may have no rows. Any other weight is expert 0.
 void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,
                               matrix dy, matrix x);
+// The same for that expert's LoRA factors, which have no dropout. It adds to dx.
+void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x);
 
 // The `multiply` of a process on its own.
 void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);

@@ -32,6 +32,13 @@ bool model_is_projection(const model *self, int index) {
            index != self->shape.embedding.positions;
 }
 
+bool model_is_routed(const model *self, int index) {
+    const parameter_shape *shape = &self->parameters[index].shape;
+    return shape->leading ? shape->experts
+                          : shape->bare && shape->rows == self->shape.experts &&
+                                shape->columns == self->shape.width;
+}
+
 static bool is_block_weight(const model *self, int index) {
     const architecture *shape = &self->shape;
     return index >= shape->blocks[0]->first_parameter &&
@@ -51,16 +58,24 @@ const parameter *model_main_weight(const model *self) {
     return largest;
 }
 
-static parameter *add_factor(model *self, int64_t rows, int64_t columns) {
+static parameter *add_factor(model *self, int experts, int64_t inputs, int64_t outputs,
+                             bool transposed) {
     parameter *factor = &self->parameters[self->parameter_count++];
-    factor->shape = (parameter_shape){.rows = rows, .columns = columns, .decayed = true};
+    factor->shape = (parameter_shape){.rows = max64(experts, 1) * (transposed ? inputs : outputs),
+                                      .columns = transposed ? outputs : inputs,
+                                      .decayed = true,
+                                      .transposed = transposed,
+                                      .experts = experts,
+                                      .expert_sections = experts ? 1 : 0};
     factor->is_factor = true;
     return factor;
 }
 
-void model_adapt(model *self, parameter *weight, int rank) {
-    weight->down = add_factor(self, rank, parameter_inputs(weight));
-    weight->up = add_factor(self, parameter_outputs(weight), rank);
+void model_adapt(model *self, parameter *weight, int rank, float scale) {
+    const int experts = weight->shape.experts;
+    weight->down = add_factor(self, experts, parameter_inputs(weight), rank, false);
+    weight->up = add_factor(self, experts, rank, parameter_outputs(weight), experts);
+    weight->lora_scale = scale;
 }
 
 bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error) {

@@ -13,6 +13,7 @@ typedef struct parameter {
     bool trainable;
     bool is_factor;              // of a LoRA adapter
     struct parameter *down, *up; // its LoRA factors A and B, or NULL
+    float lora_scale;            // of their product
 
     // In the user's file. They give the value until the parameter has one of its own.
     tensor source, scales; // scales only where the source's type keeps them beside its codes
@@ -31,6 +32,11 @@ typedef struct parameter {
     tensor *accumulator, own_accumulator;
     int64_t updated_tiles[TURNS]; // by the pending update
 } parameter;
+
+// Its factors are banks too. B is a transposed one, so that each has `rank` rows for an expert.
+static inline bool is_adapted_bank(const parameter *self) {
+    return self->shape.experts && self->down;
+}
 
 // Of a bank, these three are one expert's.
 static inline int64_t parameter_rows(const parameter *self) {
@@ -56,7 +62,7 @@ typedef struct {
     backend *device;
     parameter *parameters; // the architecture's, in its order, then LoRA factors
     int parameter_count;
-    float lora_scale, lora_dropout;
+    float lora_scale, lora_dropout; // that scale is the usual one, and a weight has its own
 
     // An update waits here until each tile is next used. [1] is for parameters that decay.
     bool update_pending;
@@ -79,10 +85,12 @@ bool model_open(model *self, architecture *shape, store *tiles, backend *device,
 void model_close(model *self);
 // Whether a parameter is the weight of a projection, and so can be adapted.
 bool model_is_projection(const model *self, int index);
+// Whether it is a router's weight or a bank, which PEFT adapts through target_parameters.
+bool model_is_routed(const model *self, int index);
 // The largest of the blocks' weights. Its type and its layout are taken for the model's.
 const parameter *model_main_weight(const model *self);
-// Adds the factors of a projection's weight, with no source and no name.
-void model_adapt(model *self, parameter *weight, int rank);
+// Adds the factors of either kind of weight, with no source and no name.
+void model_adapt(model *self, parameter *weight, int rank, float scale);
 // Makes later placements multiply by quantized copies of the blocks' weights and of the head's. The
 // caller gives the copies their file.
 bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error);

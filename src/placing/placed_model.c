@@ -72,6 +72,13 @@ batch_limits placed_batch_limits(const placed_model *self, const workload *job) 
                           comm_ranks(self->runtime->comm), takes_whole_rows(self, job)};
 }
 
+static int64_t exporting_bytes(const loaded_model *loaded) {
+    const model_source *source = &loaded->source;
+    return (source->split_tensors + BUFFER_COUNT(&source->kept, kept_tensor)) *
+               BYTES_PER_EXPORTED_TENSOR +
+           loaded_reordering_bytes(loaded);
+}
+
 workload placed_workload(const placed_model *self, workload job) {
     job.compute =
         self->settings->dtype_chosen ? self->settings->dtype : self->loaded->source.stored_type;
@@ -90,9 +97,7 @@ workload placed_workload(const placed_model *self, workload job) {
         job.longest++;
     }
     if (job.kind == JOB_TRAIN || job.kind == JOB_ACCESS)
-        job.other_bytes += (self->loaded->source.split_tensors +
-                            BUFFER_COUNT(&self->loaded->source.kept, kept_tensor)) *
-                           BYTES_PER_EXPORTED_TENSOR;
+        job.other_bytes += exporting_bytes(self->loaded);
     job.other_bytes += loaded_standing_bytes(self->loaded) + LEAST_BUFFER_BYTES;
     if (has_batch(&job))
         job.other_bytes += (job.evaluates ? 3 : 2) * (int64_t)DATASET_MEMORY_BYTES +

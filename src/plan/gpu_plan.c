@@ -123,9 +123,9 @@ static void estimate(gpu_plan *self, const demand *offer) {
 
 // In the order of how often a byte would otherwise cross the bus.
 static void spend(gpu_plan *self, const demand *offer, bool hold) {
-    static const state_kind order[] = {STATE_STREAM,      STATE_ACCUMULATORS, STATE_KV,
-                                       STATE_GATHERED,    STATE_WEIGHTS,      STATE_FROZEN,
-                                       STATE_ACTIVATIONS, STATE_LOGITS,       STATE_EXPERT_CACHE};
+    static const state_kind order[] = {
+        STATE_STREAM, STATE_ACCUMULATORS, STATE_KV,     STATE_GATHERED,     STATE_WEIGHTS,
+        STATE_FROZEN, STATE_ACTIVATIONS,  STATE_LOGITS, STATE_EXPERT_CACHE, STATE_FACTOR_CACHE};
     const state_demand *states = offer->states;
     for (int ahead = 1; ahead <= SLOTS_AHEAD; ahead++)
         for (int kind = 0; kind < STATE_KINDS; kind++)

@@ -18,6 +18,7 @@ typedef enum {
     STATE_KV,
     STATE_ROW_CACHE,    // the rows of embedding tables that tokens have looked up
     STATE_EXPERT_CACHE, // in generation: the experts that routers have picked
+    STATE_FACTOR_CACHE, // and their LoRA factors, which are too small for the same slots
     STATE_KINDS
 } state_kind;
 

@@ -225,8 +225,12 @@ static schedule merge_schedule(merger *self) {
 
 static lora_settings resolve_lora(merger *self) {
     lora_settings lora = self->options->lora;
-    if (!lora.rank && (lora.alpha || lora.dropout || *lora.target_modules))
+    if (!lora.rank &&
+        (lora.alpha || lora.dropout || *lora.target_modules || *lora.target_parameters))
         REJECT(self, OSP_ERROR_USAGE, "the other --lora flags need --lora-rank");
+    if (lora.dropout && *lora.target_parameters)
+        REJECT(self, OSP_ERROR_USAGE,
+               "--lora-dropout cannot go with --lora-target-parameters: PEFT would not load that");
     if (!lora.alpha)
         lora.alpha = 2 * (double)lora.rank;
     if (!strcmp(lora.target_modules, "all-linear"))

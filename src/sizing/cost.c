@@ -40,6 +40,8 @@ static work_sizes measure_work(const model *self) {
             in_banks += weight->shape.experts ? count : 0;
             sizes.outputs += (double)parameter_outputs(weight);
             tiles += parameter_tiles(weight);
+            if (is_adapted_bank(weight))
+                tiles += parameter_tiles(weight->down) + parameter_tiles(weight->up);
         }
         sizes.block_tiles = max64(sizes.block_tiles, tiles);
     }
@@ -165,6 +167,8 @@ static void weigh_experts(demand *offer, double routed, double prompt_tokens) {
     cache->moved.reads = 1 - with_prompts * pow(1 - routed, chunk_tokens) -
                          (1 - with_prompts) * pow(1 - routed, (double)offer->geometry.batch);
     cache->urgent = true;
+    offer->states[STATE_FACTOR_CACHE].moved = cache->moved;
+    offer->states[STATE_FACTOR_CACHE].urgent = true;
 }
 
 static void weigh_inference(const model *self, demand *offer) {
@@ -208,7 +212,8 @@ static void weigh_inference(const model *self, demand *offer) {
 // The experts' cache is the only place in memory that those weights have.
 static state_role role_of(const model *self, state_kind kind) {
     bool lasting_copies = kind == STATE_GATHERED && self->geometry.zero_stage < 3;
-    return lasting_copies || kind == STATE_EXPERT_CACHE ? ROLE_WEIGHTS : state_kinds[kind].role;
+    bool cached = kind == STATE_EXPERT_CACHE || kind == STATE_FACTOR_CACHE;
+    return lasting_copies || cached ? ROLE_WEIGHTS : state_kinds[kind].role;
 }
 
 static void apply_wishes(const model *self, state_kind kind, state_demand *state) {

@@ -122,6 +122,14 @@ static void choose_table_rows(parameter *table) {
     choose_by_rows(&table->gradient, true);
 }
 
+static void choose_tiles(model *self, const parameter *bank, state_kind cache, int group) {
+    tensor *whole = multiplied_tensor(self, bank);
+    whole->residence = RESIDE_CACHED;
+    whole->chosen.rows = max64(tensor_held(whole, 0).count, 1);
+    whole->chosen.cache = cache;
+    whole->chosen.group = group;
+}
+
 // Each block's banks are one group of the cache.
 static void choose_experts(model *self) {
     for (int i = 0, group = 0; i < self->shape.block_count; i++) {
@@ -130,11 +138,12 @@ static void choose_experts(model *self) {
         for (int index = each->first_parameter; index < each->end_parameter; index++) {
             if (!self->parameters[index].is_chosen)
                 continue;
-            tensor *bank = multiplied_tensor(self, &self->parameters[index]);
-            bank->residence = RESIDE_CACHED;
-            bank->chosen.rows = max64(tensor_held(bank, 0).count, 1);
-            bank->chosen.cache = STATE_EXPERT_CACHE;
-            bank->chosen.group = group;
+            const parameter *bank = &self->parameters[index];
+            choose_tiles(self, bank, STATE_EXPERT_CACHE, group);
+            if (bank->down) {
+                choose_tiles(self, bank->down, STATE_FACTOR_CACHE, group);
+                choose_tiles(self, bank->up, STATE_FACTOR_CACHE, group);
+            }
             any = true;
         }
         group += any;
@@ -328,7 +337,13 @@ static int64_t use_parameters(model *self) {
     int64_t all = 0, most = 0, in_block = 0;
     for (int i = 0, next_block = 0; i < self->parameter_count; i++) {
         int64_t at = BUFFER_COUNT(placed, tensor *);
-        use_parameter(self, &self->parameters[i]);
+        parameter *each = &self->parameters[i];
+        if (!(each->is_factor && each->shape.experts))
+            use_parameter(self, each);
+        if (is_adapted_bank(each)) { // its factors have many tiles, which count to its block
+            use_parameter(self, each->down);
+            use_parameter(self, each->up);
+        }
         if (next_block == self->shape.block_count ||
             i < self->shape.blocks[next_block]->first_parameter)
             continue;

@@ -76,6 +76,7 @@ json_object *recipe_to_json(const recipe *self) {
         {"lora_alpha", real(self->lora.alpha)},
         {"lora_dropout", real(self->lora.dropout)},
         {"lora_target_modules", json_object_new_string(self->lora.target_modules)},
+        {"lora_target_parameters", json_object_new_string(self->lora.target_parameters)},
         {"quantize", json_object_new_string(dtype_is_quantized(self->frozen_type)
                                                 ? dtype_name(self->frozen_type)
                                                 : "none")},

@@ -10,6 +10,7 @@ typedef struct {
     int64_t rank; // 0: every weight is trained
     double alpha, dropout;
     char target_modules[512]; // names with a comma between; "" for all linear layers but the head
+    char target_parameters[512]; // likewise, of experts and routers; "" for none
 } lora_settings;
 
 typedef struct {

@@ -61,6 +61,7 @@ def our_loss(overspill, folder, scratch, **flags):
 
 OBEYED = {"r", "lora_alpha", "lora_dropout", "use_rslora", "target_modules", "exclude_modules"}
 OBEYED |= {"modules_to_save", "ensure_weight_tying"}
+OBEYED |= {"target_parameters", "rank_pattern", "alpha_pattern"}
 WITHOUT_EFFECT = {
     "base_model_name_or_path": "other",
     "revision": "v2",

@@ -12,12 +12,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 
 ROWS = parity.mask_prompts(models.rows([70, 5, 33]))
 CASES = [
-    *(
-        (name, {"target_modules": "all-linear"})
-        for name in [*models.FAMILIES, "opt-350m"]
-        if name != "glm4_moe"
-    ),
-    ("glm4_moe", {"target_modules": ["q_proj", "o_proj"]}),
+    *((name, {"target_modules": "all-linear"}) for name in [*models.FAMILIES, "opt-350m"]),
+    ("llama", {"rank_pattern": {"1.self_attn.q_proj": 2}, "alpha_pattern": {"[qk]_proj": 3}}),
     ("llama", {}),
     ("llama", {"target_modules": r".*\.1\.(mlp\.up|self_attn\.k)_proj", "use_rslora": True}),
     ("gpt2", {"target_modules": ["c_proj"], "exclude_modules": ["h.0.mlp.c_proj"]}),
@@ -116,7 +112,10 @@ def test_merge_needs_an_adapter_and_spares_its_inputs(overspill, tmp_path):
         ({"trainable_token_indices": [3]}, "trainable_token_indices"),
         ({"velora_config": {}}, "velora_config"),
         ({"bias": "all"}, 'bias is "all"'),
-        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
+        ({"rank_pattern": {"q_proj": 2.5}}, "rank_pattern"),
+        ({"alpha_pattern": {"(q": 2}}, "alpha_pattern"),
+        ({"target_parameters": ["k_proj.weight"]}, "k_proj.weight cannot be among"),
+        ({"target_parameters": ["down_proj"], "lora_dropout": 0.1}, "lora_dropout is 0.1"),
         ({"layers_to_transform": 0}, "layers_to_transform is 0"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"a_future_variant": {"strength": 1}}, "a_future_variant"),

@@ -9,9 +9,14 @@ enum { CLAIMS_AHEAD = 96 }; // tiles; more would push others out of the cache be
 
 // ---- Planning a walk
 
+static int64_t tiles_with_factors(const parameter *bank) {
+    return expert_tiles(bank) +
+           (bank->down ? expert_tiles(bank->down) + expert_tiles(bank->up) : 0);
+}
+
 bank_walk bank_walk_carve(const parameter *const banks[2], int64_t rows, arena *host_memory) {
     const int64_t experts = banks[0]->shape.experts;
-    const int64_t tiles = expert_tiles(banks[0]) + expert_tiles(banks[1]);
+    const int64_t tiles = tiles_with_factors(banks[0]) + tiles_with_factors(banks[1]);
     bank_walk own = {0};
     own.first_rows = ARENA_ARRAY(host_memory, int32_t, experts + 1);
     own.order = ARENA_ARRAY(host_memory, int32_t, experts);
@@ -67,6 +72,10 @@ static void list_tiles(pass *p, bank_walk *self, const parameter *bank) {
         for (int64_t tile = self->order[i] * tiles; tile < (self->order[i] + 1) * tiles; tile++)
             if (weight_held_span(p->model, bank, tile).count)
                 self->choices[self->listed++] = choice_of(p, bank, tile);
+    if (bank->down) {
+        list_tiles(p, self, bank->down);
+        list_tiles(p, self, bank->up);
+    }
 }
 
 static void claim_ahead(pass *p, bank_walk *self) {

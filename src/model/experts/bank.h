@@ -13,7 +13,8 @@ typedef struct {
     int64_t first_row, rows;
 } wave;
 
-// A visit to a block's banks, one after the other, wave by wave.
+// A visit to a block's banks, one after the other, wave by wave. Each is followed by its LoRA
+// factors, if it has any.
 typedef struct {
     int32_t *first_rows; // of each expert, and the end of the last
     int32_t *order;      // the experts to visit; within a wave, those that are in memory first

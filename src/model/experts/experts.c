@@ -59,6 +59,16 @@ static void carve_host(const experts *self, expert_buffers *own, block_room *roo
         bank_walk_carve((const parameter *[]){&all[self->gate_up], &all[self->down]}, rows, memory);
 }
 
+static int64_t rank_of(const parameter *bank) {
+    return bank->down ? parameter_rows(bank->down) : 0;
+}
+
+static bool are_divided(const experts *self, const model *owner) {
+    const parameter *gate_up = &owner->parameters[self->gate_up];
+    const parameter *factor = gate_up->down ? gate_up->down : owner->parameters[self->down].down;
+    return bank_is_divided(owner, gate_up) || (factor && bank_is_divided(owner, factor));
+}
+
 // One expert may get every token. Processes that divide the experts add up their results, which has
 // to happen equally often on each, so they have a single wave.
 expert_buffers experts_carve(const experts *self, block_room *room) {
@@ -67,8 +77,10 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
     const int64_t width = room->model->shape.width, inner = self->design.inner_width;
     const int64_t rows = room->tokens * router->per_token;
     const int64_t wave_rows =
-        bank_is_divided(room->model, gate_up) ? rows : min64(rows, max64(room->tokens, WAVE_ROWS));
-    const int64_t summed = bank_sums_in_steps(room->model, gate_up) ? 2 * inner : inner;
+        are_divided(self, room->model) ? rows : min64(rows, max64(room->tokens, WAVE_ROWS));
+    const int64_t rank = max64(rank_of(gate_up), rank_of(&room->model->parameters[self->down]));
+    const int64_t summed =
+        max64(bank_sums_in_steps(room->model, gate_up) || gate_up->down ? 2 * inner : inner, rank);
     expert_buffers own = {.logits = room_saved(room, DTYPE_F32, router->experts)};
     own.projected =
         matrix_dense(room_saved(room, room->compute, 2 * inner * router->per_token).data,
@@ -76,6 +88,7 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
     own.tokens = ARENA_ARRAY(&room->scratch, int32_t, rows);
     own.weights = take_rows(room, DTYPE_F32, rows, 1);
     own.d_weights = take_rows(room, DTYPE_F32, room->training ? rows : 0, 1);
+    own.low = take_rows(room, room->compute, rows, rank).data;
     own.gathered = take_rows(room, room->compute, wave_rows, width);
     own.activated = take_rows(room, room->compute, wave_rows, inner);
     own.weighted = take_rows(room, room->compute, room->training ? wave_rows : 0, inner);
@@ -152,7 +165,7 @@ void experts_route(pass *p, const experts *self, expert_buffers *own, const bloc
         OP(p, upload, own->weights.data, own->host_weights, rows * (int64_t)sizeof(float));
     }
     bank_walk_begin(p, &own->walk, banks, own->gathered.rows,
-                    bank_is_divided(p->model, banks[0]) ? rows : WAVE_ROWS);
+                    are_divided(self, p->model) ? rows : WAVE_ROWS);
 }
 
 // ---- Forward
@@ -187,24 +200,64 @@ static void project_in(pass *p, const experts *self, expert_buffers *own, wave p
         OP(p, convert, projected, sums);
 }
 
-static void project_out(pass *p, const experts *self, expert_buffers *own, wave part, matrix y) {
+static matrix activate_rows(pass *p, const experts *self, expert_buffers *own, wave part) {
     const matrix activated = matrix_rows(own->activated, 0, part.rows);
-    const matrix sums = sums_of(own, part, y.columns);
     OP(p, activate, self->design.function, activated, rows_in(own->projected, part));
     OP(p, scale_runs, activated, activated, rows_in(own->weights, part));
-    bank_multiply(p, &own->walk, parameter_at(p, self->down), part, sums, activated);
+    return activated;
+}
+
+static void project_out(pass *p, const experts *self, expert_buffers *own, wave part, matrix y) {
+    const matrix sums = sums_of(own, part, y.columns);
+    bank_multiply(p, &own->walk, parameter_at(p, self->down), part, sums,
+                  activate_rows(p, self, own, part));
     OP(p, scatter_add_rows, y, sums, own->tokens + part.first_row);
+}
+
+static matrix low_rows(const pass *p, const expert_buffers *own, const parameter *bank, wave part) {
+    return rows_in(matrix_dense(own->low, p->compute, own->projected.rows, rank_of(bank)), part);
+}
+
+static matrix multiply_factor(pass *p, expert_buffers *own, parameter *factor, wave part,
+                              matrix x) {
+    const matrix sums = sums_of(own, part, parameter_outputs(factor));
+    bank_multiply(p, &own->walk, factor, part, sums, x);
+    add_up_parts(p, factor, sums);
+    return sums;
+}
+
+// Adds LoRA's term: that of gate_up to `projected`, or that of down to y. Each factor has a round
+// of the waves to itself, so that the order of the tiles does not depend on the routing.
+static void adapt(pass *p, const experts *self, expert_buffers *own, int index, matrix stream) {
+    parameter *bank = parameter_at(p, index);
+    const wave *waves = own->walk.waves, *end = waves + (bank->down ? own->walk.wave_count : 0);
+    for (const wave *part = waves; part < end; part++) {
+        const matrix x = index == self->down ? activate_rows(p, self, own, *part)
+                                             : gather_tokens(p, own, *part, stream);
+        OP(p, scale, low_rows(p, own, bank, *part), multiply_factor(p, own, bank->down, *part, x),
+           bank->lora_scale);
+    }
+    for (const wave *part = waves; part < end; part++) {
+        const matrix term = multiply_factor(p, own, bank->up, *part, low_rows(p, own, bank, *part));
+        const matrix projected = rows_in(own->projected, *part);
+        if (index == self->down)
+            OP(p, scatter_add_rows, stream, term, own->tokens + part->first_row);
+        else
+            OP(p, add, projected, projected, term);
+    }
 }
 
 void experts_forward(pass *p, const experts *self, expert_buffers *own, matrix y, matrix x) {
     for (int i = 0; i < own->walk.wave_count; i++)
         project_in(p, self, own, own->walk.waves[i], x);
+    adapt(p, self, own, self->gate_up, x);
     if (!y.columns)
         return;
     OP(p, zero, y);
     for (int i = 0; i < own->walk.wave_count; i++)
         project_out(p, self, own, own->walk.waves[i], y);
     add_up_parts(p, parameter_at(p, self->down), y);
+    adapt(p, self, own, self->down, y);
 }
 
 // ---- Backward, an expert at a time
@@ -213,6 +266,12 @@ static wave rows_of_expert(const expert_buffers *own, int expert) {
     const int32_t *first_rows = own->walk.first_rows;
     return (wave){.first_row = first_rows[expert],
                   .rows = first_rows[expert + 1] - first_rows[expert]};
+}
+
+static void bank_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x) {
+    multiply_expert_backward(p, bank, expert, dx, false, dy, x);
+    if (bank->down)
+        expert_factors_backward(p, bank, expert, dx, dy, x);
 }
 
 static void down_backward(pass *p, const experts *self, expert_buffers *own, int expert,
@@ -224,10 +283,9 @@ static void down_backward(pass *p, const experts *self, expert_buffers *own, int
     const matrix weighted = matrix_rows(own->weighted, 0, part.rows);
     const matrix gradient = sums_of(own, part, activated.columns);
     OP(p, activate, self->design.function, activated, projected);
-    if (bank->trainable)
+    if (bank->trainable || bank->down)
         OP(p, scale_runs, weighted, activated, weights);
-    multiply_expert_backward(p, bank, expert, gradient, false, gather_tokens(p, own, part, dy),
-                             weighted);
+    bank_backward(p, bank, expert, gradient, gather_tokens(p, own, part, dy), weighted);
     OP(p, dot_runs, rows_in(own->d_weights, part), gradient, activated);
     OP(p, scale_runs, gradient, gradient, weights);
     OP(p, activate_backward, self->design.function, projected, gradient, projected);
@@ -262,9 +320,9 @@ void experts_backward_to(pass *p, const experts *self, expert_buffers *own, matr
     for (int expert = 0; expert < self->design.router.experts; expert++) {
         const wave part = rows_of_expert(own, expert);
         const matrix sums = sums_of(own, part, dx.columns);
-        const matrix inputs = bank->trainable ? gather_tokens(p, own, part, x) : own->gathered;
-        multiply_expert_backward(p, bank, expert, sums, false, rows_in(own->projected, part),
-                                 inputs);
+        const matrix inputs =
+            bank->trainable || bank->down ? gather_tokens(p, own, part, x) : own->gathered;
+        bank_backward(p, bank, expert, sums, rows_in(own->projected, part), inputs);
         OP(p, scatter_add_rows, dx, sums, own->tokens + part.first_row);
     }
 }

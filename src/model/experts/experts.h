@@ -35,6 +35,7 @@ typedef struct {
     // For each row.
     int32_t *tokens;
     matrix weights, d_weights; // f32
+    void *low;                 // what a bank's first LoRA factor gives
     // For a wave's rows.
     matrix gathered;            // of x or dy
     matrix activated, weighted; // the second only in training

@@ -9,6 +9,7 @@ from pathlib import Path
 import models
 import parity
 import pytest
+from adapters import peft_adapter
 from command import ROOT
 
 MIB = 1 << 20
@@ -460,3 +461,14 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     assert done.returncode == 0, done.stdout + done.stderr
     for row in ("ops, products", "train bf16: off the CPU by", "share of the bus", "we take"):
         assert row in done.stdout
+
+
+def test_an_adapter_on_experts_with_the_least_of_the_card(overspill, card, tmp_path):
+    folder, adapter = models.folder("glm4_moe"), tmp_path / "adapter"
+    peft_adapter("glm4_moe", adapter, target_modules="all-linear")
+    least = card.least(folder, False, adapter=adapter)["minimum_gpu_memory_bytes"]
+    expected = card.generate(folder, overspill, adapter=adapter)
+    for flags in ({}, {"gpu_memory": least}):
+        assert_same_text(card.generate(folder, adapter=adapter, **flags), expected)
+    expected = card.train(folder, on=overspill, adapter=adapter)
+    assert_same_training(card.train(folder, adapter=adapter), expected)
