@@ -47,6 +47,12 @@ typedef enum {
     ACTIVATION_SIGMOID,
 } activation;
 
+// gpt-oss's: (u + 1) * g * sigmoid(alpha * g), where g = min(gate, limit), and u is up, clamped to
+// the limit on both sides.
+typedef struct {
+    float alpha, limit;
+} swiglu_form;
+
 // Whether an element is dropped is a hash of its token's key, the site and its column (in
 // attention, its head and key position). The others are scaled by 1 / (1 - probability).
 typedef struct {
@@ -63,6 +69,7 @@ typedef struct {
     const float *slopes; // ALiBi: adds slopes[h] * (key position - query position); or NULL
     dropout_form dropout;
     const token_place *places; // of the query rows
+    float cap;                 // scaled scores go through soft_cap; 0 for none. On the CPU only
 } attention_form;
 
 // Some queries at consecutive positions, and some keys of the same sequence.
@@ -153,6 +160,12 @@ typedef struct {
     void (*activate)(backend *, activation function, matrix y, matrix x);
     // dx may be x.
     void (*activate_backward)(backend *, activation function, matrix dx, matrix dy, matrix x);
+    // x has a gate and an up in turn for each column of y. Backward, it turns into its gradient.
+    void (*swiglu)(backend *, swiglu_form form, matrix y, matrix x);
+    void (*swiglu_backward)(backend *, swiglu_form form, matrix x, matrix dy);
+    // In place: x becomes y = cap * tanh(x / cap), and `gradient` turns from dy into dx.
+    void (*soft_cap)(backend *, matrix x, float cap);
+    void (*soft_cap_backward)(backend *, matrix gradient, matrix y, float cap);
 
     // In place, in every head of x: turns the pair (i, i + frequencies.columns) by the f32 product
     // of position and frequency i, or by its negative, and multiplies it by `scale`.
@@ -176,6 +189,11 @@ typedef struct {
     void (*attend_backward)(backend *, const attention_form *form, matrix gradient, matrix d_out,
                             matrix out, matrix stats, matrix queries,
                             const attention_span *host_spans, int64_t span_count);
+    // A sink is one more score of a head, which has no value. They come right after attend_begin.
+    void (*attend_sinks)(backend *, matrix stats, matrix sinks);
+    // Turns each head's f32 d_out . out into that query's term of its sink's gradient. `stats` is
+    // as attend_end left it.
+    void (*attend_sinks_backward)(backend *, matrix dots, matrix stats, matrix sinks);
 
     // Folds f32 logits of the ids from `first_id`, a multiple of LOSS_BLOCK, into each row's state;
     // a first_id of 0 starts afresh. A negative target is none.

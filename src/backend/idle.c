@@ -25,6 +25,10 @@ static void skip_norm_backward(backend *self, norm_form form, matrix gradient, m
 static void skip_activate(backend *self, activation function, matrix y, matrix x) {}
 static void skip_activate_backward(backend *self, activation function, matrix dx, matrix dy,
                                    matrix x) {}
+static void skip_swiglu(backend *self, swiglu_form form, matrix y, matrix x) {}
+static void skip_swiglu_backward(backend *self, swiglu_form form, matrix x, matrix dy) {}
+static void skip_soft_cap(backend *self, matrix x, float cap) {}
+static void skip_soft_cap_backward(backend *self, matrix gradient, matrix y, float cap) {}
 static void skip_rotate(backend *self, matrix x, int head_size, matrix frequencies, float scale,
                         const token_place *places, bool inverse) {}
 static void skip_dropout(backend *self, dropout_form form, matrix x, const token_place *places) {}
@@ -36,6 +40,8 @@ static void skip_attend_end(backend *self, const attention_form *form, matrix ou
 static void skip_attend_backward(backend *self, const attention_form *form, matrix gradient,
                                  matrix d_out, matrix out, matrix stats, matrix queries,
                                  const attention_span *host_spans, int64_t span_count) {}
+static void skip_attend_sinks(backend *self, matrix stats, matrix sinks) {}
+static void skip_attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {}
 static void skip_loss_scan(backend *self, loss_state *states, matrix logits, int64_t first_id,
                            const int32_t *targets) {}
 static void skip_loss_backward(backend *self, matrix d_logits, matrix logits, int64_t first_id,
@@ -72,12 +78,18 @@ const backend idle_backend = {
             .norm_backward = skip_norm_backward,
             .activate = skip_activate,
             .activate_backward = skip_activate_backward,
+            .swiglu = skip_swiglu,
+            .swiglu_backward = skip_swiglu_backward,
+            .soft_cap = skip_soft_cap,
+            .soft_cap_backward = skip_soft_cap_backward,
             .rotate = skip_rotate,
             .dropout = skip_dropout,
             .attend_begin = skip_attend_begin,
             .attend = skip_attend,
             .attend_end = skip_attend_end,
             .attend_backward = skip_attend_backward,
+            .attend_sinks = skip_attend_sinks,
+            .attend_sinks_backward = skip_attend_sinks_backward,
             .loss_scan = skip_loss_scan,
             .loss_backward = skip_loss_backward,
             .master_store = skip_master_store,

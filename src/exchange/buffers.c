@@ -73,8 +73,9 @@ void exchange_carve(const model *owner) {
     for (int i = 0; i < owner->parameter_count; i++)
         tiles += parameter_tiles(&owner->parameters[i]);
     self->gathers = ARENA_ARRAY(host, tile_name, gathers ? 2 * tiles : 0);
-    for (table_kind kind = 0; kind < TABLES && table_of(owner, kind); kind++)
-        table_rows = max64(table_rows, table_of(owner, kind)->shape.rows);
+    for (table_kind kind = 0; kind < TABLES; kind++)
+        if (table_of(owner, kind))
+            table_rows = max64(table_rows, table_of(owner, kind)->shape.rows);
     for (int i = 0; i < 2; i++)
         self->row_sets[i] = ARENA_ARRAY(host, uint8_t, divide_up(table_rows, 8));
     for (int i = 0; i < GATHERS; i++)

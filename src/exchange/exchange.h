@@ -57,7 +57,7 @@ typedef struct exchange {
     } reducing[TURNS];
 
     // The rows of a table that the pass looks up on any rank, as f32.
-    tensor fetched[2];
+    tensor fetched[TABLES];
     uint8_t *row_sets[2]; // a bit for each row: this rank's, and another's
 
     // Host memory. Exchanges that are waited for at once borrow the first two buffers.

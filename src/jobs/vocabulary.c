@@ -129,6 +129,12 @@ bool vocabulary_resize(placed_model *placed, int64_t tokens, bool training_begun
                     (long long)shape->vocabulary, VOCABULARY_LIMIT, (long long)tokens);
     if (tokens == shape->vocabulary)
         return true;
+    const int inputs = shape->embedding.layer_inputs;
+    if (inputs != NO_PARAMETER && tokens > shape->parameters[inputs].rows)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s has rows for %lld tokens, and Overspill cannot add to them; resize the "
+                    "model with transformers",
+                    shape->parameters[inputs].name, (long long)shape->parameters[inputs].rows);
 
     table tables[] = {{.target = &whole->parameters[shape->embedding.tokens]},
                       {.target = &whole->parameters[shape->head.weight]}};

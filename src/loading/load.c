@@ -17,6 +17,10 @@ static bool read_config(loaded_model *self, osp_error *error) {
         return FAIL_WITHIN(error, "%s", path_join(self->source.folder.text, "config.json").text);
     if (!model_open(&self->model, &shape, self->store, self->runtime->device, error))
         return false;
+    if (self->model.shape.cpu_only && self->runtime->device->gpu)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s has no CUDA kernel yet; run this model with --device cpu",
+                    self->model.shape.cpu_only);
     self->model.comm = self->asked.is_draft ? NULL : self->runtime->comm;
     return loaded_find_text(self, error);
 }

@@ -14,6 +14,7 @@ static void add_embedding(builder *parts, const blueprint *design) {
     shape->embedding.positions = add_matrix(
         parts, names->positions, design->context + design->position_offset, design->width);
     shape->embedding.norm = add_norm(parts, names->embedding_norm, design->width);
+    shape->embedding.layer_inputs = NO_PARAMETER;
     shape->embedding.position_offset = design->position_offset;
     shape->embedding.padding_id = design->padded ? design->padding_id : -1;
     shape->embedding.scale = design->embedding_scale;
@@ -23,6 +24,7 @@ static void add_embedding(builder *parts, const blueprint *design) {
 static void add_head(builder *parts, const blueprint *design) {
     architecture *shape = parts->shape;
     shape->head.scale = design->logit_scale > 0 ? design->logit_scale : 1;
+    shape->head.cap = design->logit_cap;
     shape->head.norm = add_norm(parts, design->names.head_norm, design->width);
     shape->head.project_out =
         add_projection(parts, design->names.project_out, design->width, design->token_width, false);
@@ -49,6 +51,8 @@ static void add_rotaries(builder *parts, blueprint *design, const fields *config
 
 static void add_parts(builder *parts, const family *kind, const blueprint *design) {
     add_embedding(parts, design);
+    if (design->add_before_layers)
+        design->add_before_layers(parts, design);
     for (int layer = 0; layer < design->layers; layer++) {
         snprintf(parts->prefix, sizeof parts->prefix, "%s.%d.", design->names.layers, layer);
         kind->add_layer(parts, design, layer);
@@ -86,15 +90,15 @@ static void refuse_foreign_features(const fields *config) {
     if (!fields_flag(config, "is_causal", true))
         fields_reject(config, "is_causal", OSP_ERROR_UNSUPPORTED,
                       "Overspill runs only causal models; run this one with transformers");
-    refuse_if_set(config, "per_layer_config", "settings for single layers");
 }
 
 static const family *find_family(const fields *config, const char *model_type) {
     static const family *const families[] = {
-        &bloom_family,      &gemma3_family, &glm4_moe_family,  &gpt2_family,    &granite_family,
-        &granitemoe_family, &llama_family,  &ministral_family, &mistral_family, &mixtral_family,
-        &olmo2_family,      &olmo3_family,  &olmoe_family,     &opt_family,     &phi3_family,
-        &qwen2_family,      &qwen3_family,  &qwen3_moe_family, &smollm3_family,
+        &bloom_family,     &gemma2_family,  &gemma3_family,  &gemma4_family,     &glm4_moe_family,
+        &gpt2_family,      &gpt_oss_family, &granite_family, &granitemoe_family, &llama_family,
+        &ministral_family, &mistral_family, &mixtral_family, &olmo2_family,      &olmo3_family,
+        &olmoe_family,     &opt_family,     &phi3_family,    &qwen2_family,      &qwen3_family,
+        &qwen3_moe_family, &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;
@@ -142,6 +146,8 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     blueprint design = *kind->defaults;
     refuse_foreign_features(&whole);
     kind->read(&design, &text);
+    if (!design.full_head_size)
+        refuse_if_set(&text, "per_layer_config", "settings for single layers in this family");
     design.tied = fields_flag(&whole, "tie_word_embeddings", outer ? outer->tied : design.tied);
     complete(&design, &text);
 

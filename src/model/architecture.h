@@ -20,6 +20,7 @@ typedef struct {
     bool transposed; // a weight that is stored as [inputs, outputs], as in GPT-2
     bool bare;     // a matrix that is no Linear's weight, such as a router's: LoRA's modules never
                    // name it, and it is not quantized
+    bool exact;    // a Linear's weight that is not quantized either
     bool constant; // a buffer, or a parameter that gets no gradient: it is never trained
     // A bank stacks the same weight of so many experts, each of which is so many matrices, such as
     // gate and up. Both are 0 for any other parameter.
@@ -43,13 +44,14 @@ typedef struct {
 // A residual block. Only `f` depends on its kind:
 //
 //   stream += dropout(branch_scale * branch_norm(f(input_norm(stream))))
-//   stream = sum_norm(stream)
+//   stream = sum_scale * sum_norm(stream)
 //
 // Each kind has a struct of its own, which starts with this one.
 typedef struct {
     const struct block_kind *kind;
     int first_parameter, end_parameter; // all of the block's lie between these
     normalizer input_norm, branch_norm, sum_norm;
+    int sum_scale; // a constant parameter of one element
     float branch_scale, dropout;
     int last_weight; // its index keeps the block's dropout apart from that of others
 } block;
@@ -60,11 +62,15 @@ typedef struct architecture {
     // The files may hold so many more layers after the last, which draft tokens and are not run.
     int layers, draft_layers;
     int64_t width; // of the stream
+    // The stream has so many more columns, in which a block passes values to later ones. On the way
+    // back they hold the gradients of those, which start from zero.
+    int64_t passed_columns;
     int64_t vocabulary;
     int64_t context;    // most positions in a row
     int64_t long_after; // longer rows turn by other rotary frequencies; 0 if none do
     dtype config_type;  // what the config says of the weights; f32 if silent
     norm_form norm;
+    const char *cpu_only; // the name of what has no CUDA kernel; or NULL
 
     // stream = dropout(norm(project_in(scale * tokens[id]) + positions[position +
     // position_offset]))
@@ -74,15 +80,18 @@ typedef struct architecture {
         float scale, dropout;
         projection project_in;
         normalizer norm;
+        // The first passed columns = layer_input_scale * layer_inputs[id]
+        int layer_inputs;
+        float layer_input_scale;
     } embedding;
 
-    // logits = scale * project_out(norm(stream)) weight'. A tied head has the weight
+    // logits = soft_cap(scale * project_out(norm(stream)) weight'). A tied head has the weight
     // embedding.tokens.
     struct {
         normalizer norm;
         projection project_out;
         int weight;
-        float scale;
+        float scale, cap; // a cap of 0 is none
     } head;
 
     // Of a mixture: the most experts in a block, and the weight of the routers' balancing loss.

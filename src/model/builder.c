@@ -77,6 +77,9 @@ void add_block(builder *self, const block_kind *kind, const void *design, residu
     kind->declare(added, self, design);
     added->branch_norm = add_norm(self, around.branch_norm, width);
     added->sum_norm = add_norm(self, around.sum_norm, width);
+    added->sum_scale =
+        add_parameter(self, around.sum_scale,
+                      (parameter_shape){.rows = 1, .columns = 1, .vector = true, .constant = true});
     added->end_parameter = parameter_count(self);
     for (int i = added->first_parameter; i < added->end_parameter; i++)
         if (!BUFFER_ITEMS(&self->parameters, parameter_shape)[i].vector)

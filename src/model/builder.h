@@ -24,9 +24,9 @@ normalizer add_norm(builder *self, const char *module, int64_t width);
 // Returns where they start in architecture.constants.
 int64_t add_constants(builder *self, const float *values, int64_t count);
 
-// The norms around a block, as in `block`; NULL for those that it lacks.
+// The norms and the scale around a block, as in `block`; NULL for those that it lacks.
 typedef struct {
-    const char *input_norm, *branch_norm, *sum_norm;
+    const char *input_norm, *branch_norm, *sum_norm, *sum_scale;
 } residual_names;
 
 // `design` is of the type that the kind's header gives.

@@ -8,8 +8,9 @@
 #include <stdlib.h>
 
 parameter *table_of(const model *self, table_kind kind) {
-    int index =
-        kind == TABLE_TOKENS ? self->shape.embedding.tokens : self->shape.embedding.positions;
+    const int index = kind == TABLE_TOKENS      ? self->shape.embedding.tokens
+                      : kind == TABLE_POSITIONS ? self->shape.embedding.positions
+                                                : self->shape.embedding.layer_inputs;
     return index == NO_PARAMETER ? NULL : &self->parameters[index];
 }
 
@@ -18,13 +19,15 @@ bool table_is_trained(const model *self, table_kind kind) {
 }
 
 bool is_lookup_only(const model *self, const parameter *which) {
-    return (which == table_of(self, TABLE_TOKENS) || which == table_of(self, TABLE_POSITIONS)) &&
-           which != &self->parameters[self->shape.head.weight];
+    for (table_kind kind = 0; kind < TABLES; kind++)
+        if (which == table_of(self, kind))
+            return which != &self->parameters[self->shape.head.weight];
+    return false;
 }
 
 int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token) {
-    return kind == TABLE_TOKENS ? row->ids[token]
-                                : row->position + token + self->shape.embedding.position_offset;
+    return kind != TABLE_POSITIONS ? row->ids[token]
+                                   : row->position + token + self->shape.embedding.position_offset;
 }
 
 static int compare_rows(const void *a, const void *b) {
@@ -54,15 +57,21 @@ row_list listed_part(const model *self, table_kind kind, int64_t part) {
     return (row_list){all->host_rows + part * limit, min64(limit, all->count - part * limit)};
 }
 
+int64_t operand_columns(const model *self) {
+    return max64(self->shape.width, table_of(self, TABLE_TOKENS)->shape.columns);
+}
+
 table_buffers table_carve(const model *owner, arena *memory) {
-    const parameter *tokens = table_of(owner, TABLE_TOKENS);
-    int64_t elements = owner->geometry.chunk_tokens * owner->workspace->stream.columns;
+    const parameter *inputs = table_of(owner, TABLE_LAYER_INPUTS);
+    const parameter *trained = inputs && inputs->trainable ? inputs : table_of(owner, TABLE_TOKENS);
+    const int64_t columns = max64(operand_columns(owner), inputs ? inputs->shape.columns : 0);
+    const int64_t elements = owner->geometry.chunk_tokens * columns;
     table_buffers own = {0};
     own.values = take_elements(memory, DTYPE_F32, elements);
     own.other = take_elements(memory, DTYPE_F32, elements);
-    if (owner->job.kind == JOB_TRAIN && tokens->trainable) {
+    if (owner->job.kind == JOB_TRAIN && trained->trainable) {
         own.low_half =
-            take_elements(memory, tokens->low_half.type, tokens->low_half.rows ? elements : 0);
+            take_elements(memory, trained->low_half.type, trained->low_half.rows ? elements : 0);
         own.gradient = take_elements(memory, owner->job.compute, elements);
         for (int i = 0; i < 2; i++)
             own.moments[i] = take_elements(memory, DTYPE_F32, elements);
@@ -71,6 +80,18 @@ table_buffers table_carve(const model *owner, arena *memory) {
 }
 
 // ---- Forward
+
+static float table_scale(const model *self, table_kind kind) {
+    return kind == TABLE_TOKENS         ? self->shape.embedding.scale
+           : kind == TABLE_LAYER_INPUTS ? self->shape.embedding.layer_input_scale
+                                        : 1;
+}
+
+// Where a table's rows go in the stream, and where their gradient comes back.
+static matrix table_columns(const pass *p, table_kind kind, matrix stream) {
+    return matrix_columns(kind == TABLE_LAYER_INPUTS ? passed_columns(p, stream) : stream, 0,
+                          table_of(p->model, kind)->shape.columns);
+}
 
 // For each of the chunk's tokens, where its table row is in `rows`; -1 if absent or `left_out`.
 static const int32_t *index_among(pass *p, table_kind kind, const int32_t *rows, int64_t count,
@@ -94,12 +115,8 @@ static void look_up(pass *p, table_kind kind, matrix to) {
     int64_t count = list_table_rows(p->model, kind, p->chunk.rows, p->chunk.count, rows);
     matrix values = p->space->parallelism->look_up(p, kind, rows, count);
     OP(p, gather_rows, to, values, index_among(p, kind, rows, count, -1));
-}
-
-static void look_up_tokens(pass *p, matrix to) {
-    look_up(p, TABLE_TOKENS, to);
-    if (p->model->shape.embedding.scale != 1)
-        OP(p, scale, to, to, p->model->shape.embedding.scale);
+    if (table_scale(p->model, kind) != 1)
+        OP(p, scale, to, to, table_scale(p->model, kind));
 }
 
 static bool projects_in(const pass *p) {
@@ -109,7 +126,7 @@ static bool projects_in(const pass *p) {
 static matrix unprojected_tokens(pass *p) {
     int64_t columns = table_of(p->model, TABLE_TOKENS)->shape.columns;
     matrix tokens = per_token(p, p->space->operand, p->compute, columns);
-    look_up_tokens(p, tokens);
+    look_up(p, TABLE_TOKENS, tokens);
     return tokens;
 }
 
@@ -119,7 +136,7 @@ static matrix summed_tables(pass *p) {
     if (projects_in(p))
         project(p, p->model->shape.embedding.project_in, sum, unprojected_tokens(p));
     else
-        look_up_tokens(p, sum);
+        look_up(p, TABLE_TOKENS, sum);
     if (table_of(p->model, TABLE_POSITIONS)) {
         matrix positions = per_token(p, p->space->table.other, DTYPE_F32, sum.columns);
         look_up(p, TABLE_POSITIONS, positions);
@@ -135,9 +152,14 @@ static dropout_form embedding_dropout(const pass *p) {
 
 void embedding_forward(pass *p) {
     matrix sum = summed_tables(p);
-    matrix stream = matrix_columns(stream_acquire(p, ACCESS_REPLACE), 0, sum.columns);
+    const matrix whole = stream_acquire(p, ACCESS_REPLACE);
+    matrix stream = matrix_columns(whole, 0, sum.columns);
     normalize(p, p->model->shape.embedding.norm, stream, sum);
     drop(p, embedding_dropout(p), stream);
+    if (p->model->shape.passed_columns)
+        OP(p, zero, passed_columns(p, whole));
+    if (table_of(p->model, TABLE_LAYER_INPUTS))
+        look_up(p, TABLE_LAYER_INPUTS, table_columns(p, TABLE_LAYER_INPUTS, whole));
     stream_release(p);
 }
 
@@ -187,17 +209,17 @@ void table_backward(pass *p, table_kind kind, int64_t part) {
     const int32_t *rows = listed.host_rows;
     const int64_t count = listed.count;
     parameter *table = table_of(p->model, kind);
-    int32_t padding = kind == TABLE_TOKENS ? shape->embedding.padding_id : -1;
+    int32_t padding = kind != TABLE_POSITIONS ? shape->embedding.padding_id : -1;
     matrix sums = matrix_dense(p->space->table.other, DTYPE_F32, count, table->shape.columns);
     OP(p, zero, sums);
     for (int64_t i = 0; i < p->space->chunk_count; i++) {
         pass_enter_chunk(p, i);
-        matrix gradient = matrix_columns(stream_acquire(p, ACCESS_READ), 0, sums.columns);
+        matrix gradient = table_columns(p, kind, stream_acquire(p, ACCESS_READ));
         OP(p, scatter_add_rows, sums, gradient, index_among(p, kind, rows, count, padding));
         stream_release(p);
     }
-    if (kind == TABLE_TOKENS && shape->embedding.scale != 1)
-        OP(p, scale, sums, sums, shape->embedding.scale);
+    if (table_scale(p->model, kind) != 1)
+        OP(p, scale, sums, sums, table_scale(p->model, kind));
     if (p->space->parallelism->complete_rows)
         sums = p->space->parallelism->complete_rows(p, table, &rows, sums);
     if (!sums.rows)

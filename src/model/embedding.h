@@ -16,6 +16,8 @@ int64_t list_table_rows(const model *self, table_kind kind, const sequence *rows
 int64_t listed_parts(const model *self, table_kind kind);
 row_list listed_part(const model *self, table_kind kind, int64_t part);
 
+// The width of the stream without its passed columns, or that of a token if it is more.
+int64_t operand_columns(const model *self);
 table_buffers table_carve(const model *owner, arena *memory);
 void embedding_forward(pass *p);
 // Applies the pending update to the `part`th of `parts` shares of the tables that are only looked

@@ -94,7 +94,10 @@ static void gather_hidden(pass *p, matrix hidden) {
 
 static void scatter_hidden_gradient(pass *p, matrix d_hidden) {
     const architecture *shape = &p->model->shape;
-    matrix stream = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, shape->width);
+    const matrix whole = stream_acquire(p, ACCESS_UPDATE);
+    matrix stream = matrix_columns(whole, 0, shape->width);
+    if (shape->passed_columns)
+        OP(p, zero, passed_columns(p, whole));
     matrix gradient = per_token(p, p->space->branch, DTYPE_F32, d_hidden.columns);
     OP(p, zero, gradient);
     list_scored(p, p->space->index, false);
@@ -118,6 +121,8 @@ static matrix hidden_rows(const pass *p, int64_t count) {
 static void finish_logits(pass *p, matrix logits) {
     if (p->model->shape.head.scale != 1)
         OP(p, scale, logits, logits, p->model->shape.head.scale);
+    if (p->model->shape.head.cap > 0)
+        OP(p, soft_cap, logits, p->model->shape.head.cap);
 }
 
 void head_logits(pass *p) {
@@ -228,6 +233,8 @@ static void vocabulary_backward(pass *p, matrix d_hidden, matrix hidden, float s
                                            piece.logits.columns);
             OP(p, loss_backward, d_logits, piece.logits, piece.id, p->space->head.targets,
                p->space->head.states, scale);
+            if (p->model->shape.head.cap > 0)
+                OP(p, soft_cap_backward, d_logits, piece.logits, p->model->shape.head.cap);
             add_to_hidden_gradient(p, d_hidden, d_logits, &piece);
             if (weight->trainable)
                 OP(p, matmul, matrix_rows(sums, row, piece.logits.columns), d_logits, hidden,

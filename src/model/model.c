@@ -29,7 +29,7 @@ bool model_is_projection(const model *self, int index) {
     return index < self->shape.parameter_count && !self->parameters[index].shape.vector &&
            !self->parameters[index].shape.bare && !self->parameters[index].shape.experts &&
            index != self->shape.head.weight && index != self->shape.embedding.tokens &&
-           index != self->shape.embedding.positions;
+           index != self->shape.embedding.positions && index != self->shape.embedding.layer_inputs;
 }
 
 bool model_is_routed(const model *self, int index) {
@@ -43,7 +43,8 @@ static bool is_block_weight(const model *self, int index) {
     const architecture *shape = &self->shape;
     return index >= shape->blocks[0]->first_parameter &&
            index < shape->blocks[shape->block_count - 1]->end_parameter &&
-           !shape->parameters[index].vector && !shape->parameters[index].bare;
+           !shape->parameters[index].vector && !shape->parameters[index].bare &&
+           !shape->parameters[index].exact;
 }
 
 const parameter *model_main_weight(const model *self) {

@@ -45,6 +45,10 @@ static inline void *take_elements(arena *memory, dtype type, int64_t elements) {
 matrix stream_acquire(pass *p, tile_access access);
 void stream_release(pass *p);
 
+static inline matrix passed_columns(const pass *p, matrix stream) {
+    return matrix_columns(stream, p->model->shape.width, p->model->shape.passed_columns);
+}
+
 // Each use of dropout has random numbers of its own, named by a weight's index and one of these.
 enum { DROP_OUTPUT, DROP_ATTENTION, DROP_ADAPTER };
 

@@ -116,6 +116,11 @@ static void into_tokens(pass *p, program *whole, int64_t stage) {
     table_backward(p, TABLE_TOKENS, stage);
 }
 
+static void into_layer_inputs(pass *p, program *whole, int64_t stage) {
+    (void)whole;
+    table_backward(p, TABLE_LAYER_INPUTS, stage);
+}
+
 static int64_t trained_parts(const model *self, table_kind kind) {
     return table_is_trained(self, kind) ? listed_parts(self, kind) : 0;
 }
@@ -242,6 +247,7 @@ bool model_differentiate(model *self, const sequence *rows, int64_t count, doubl
         {score, whole.head_groups},
         {balance, self->workspace->balance.experts > 0},
         {backward, blocks * chunks},
+        {into_layer_inputs, trained_parts(self, TABLE_LAYER_INPUTS)},
         {back_to_positions, chunks},
         {into_positions, trained_parts(self, TABLE_POSITIONS)},
         {back_to_tokens, chunks},

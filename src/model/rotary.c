@@ -51,6 +51,15 @@ static double fill_linear(rotary_table *table, const rotary_source *source) {
     return source->context * factor;
 }
 
+// The slower pairs stand still.
+static double fill_proportional(rotary_table *table, const rotary_source *source) {
+    const double share = fields_number(source->values, "partial_rotary_factor", 1, 0, 1);
+    const float factor = (float)optional_factor(source, "factor", 1);
+    for (int pair = 0; pair < (int)(share * source->columns / 2); pair++)
+        table->frequencies[pair] = 1 / period(source, pair) / factor;
+    return source->context;
+}
+
 // Long waves are slowed by the factor, short ones kept, and those between blended.
 static double fill_llama3(rotary_table *table, const rotary_source *source) {
     const float factor = (float)required_factor(source, "factor");
@@ -140,8 +149,13 @@ static double fill(rotary_table *table, const rotary_form *form, const rotary_so
         const char *name;
         double (*fill)(rotary_table *, const rotary_source *);
     } kinds[] = {
-        {"default", fill_default}, {"linear", fill_linear},     {"llama3", fill_llama3},
-        {"yarn", fill_yarn},       {"longrope", fill_longrope}, {"su", fill_longrope},
+        {"default", fill_default},
+        {"linear", fill_linear},
+        {"llama3", fill_llama3},
+        {"yarn", fill_yarn},
+        {"longrope", fill_longrope},
+        {"su", fill_longrope},
+        {"proportional", fill_proportional},
     };
     const char *kind = fields_text(source->values, "rope_type|type", "default");
     if (form->yarn_is_longrope && strcmp(kind, "yarn") == 0)
@@ -154,8 +168,8 @@ static double fill(rotary_table *table, const rotary_form *form, const rotary_so
         if (strcmp(kind, kinds[i].name) == 0)
             return kinds[i].fill(table, source);
     fields_reject(source->values, "rope_type|type", OSP_ERROR_UNSUPPORTED,
-                  "Overspill has the rotary kinds default, linear, llama3, yarn and longrope; "
-                  "run this model with transformers");
+                  "Overspill has the rotary kinds default, linear, llama3, yarn, longrope and "
+                  "proportional; run this model with transformers");
     return 0;
 }
 
@@ -165,9 +179,12 @@ static int turning_columns(const rotary_form *form, const fields *values, const 
     const fields *holder = fields_value(values, key)              ? values
                            : fields_value(&form->parameters, key) ? &form->parameters
                                                                   : config;
+    const bool whole = strcmp(fields_text(values, "rope_type|type", ""), "proportional") == 0;
     const int columns =
-        (int)(head_size *
-              fields_number(holder, key, form->turned_share > 0 ? form->turned_share : 1, 0, 1));
+        whole ? head_size
+              : (int)(head_size * fields_number(holder, key,
+                                                form->turned_share > 0 ? form->turned_share : 1, 0,
+                                                1));
     if (columns < head_size && form->turned_share == 0)
         fields_reject(holder, key, OSP_ERROR_UNSUPPORTED,
                       "in this family transformers turns whole heads; remove the key");
@@ -184,8 +201,8 @@ static int original_context(const rotary_form *form, const fields *values, const
     return fields_integer(config, ORIGINAL_CONTEXT, nested, 2, CONTEXT_LIMIT);
 }
 
-void rotary_read(rotary_table *table, const rotary_form *form, const fields *config, int head_size,
-                 int64_t *context) {
+static void read_form(rotary_table *table, const rotary_form *form, const fields *config,
+                      int head_size, int64_t *context) {
     const bool scaled = form->scaling.object && json_object_object_length(form->scaling.object);
     const fields *values = scaled ? &form->scaling : &form->parameters;
     const double theta = read_theta(&form->parameters, "rope_theta", form->theta);
@@ -211,4 +228,17 @@ void rotary_read(rotary_table *table, const rotary_form *form, const fields *con
         memcpy(table->frequencies + table->pairs, table->frequencies, set_bytes);
     if (!form->context_is_scaled)
         *context = (int64_t)fmin(fmax(served, source.context), CONTEXT_LIMIT);
+}
+
+void rotary_read(rotary_table *table, const rotary_form *form, const fields *config, int head_size,
+                 int64_t *context) {
+    rotary_form complete = *form;
+    json_object *fallback = NULL;
+    if (form->if_absent && !form->parameters.object) {
+        complete.parameters.object = fallback = json_tokener_parse(form->if_absent);
+        if (!fallback)
+            (void)FAIL_MEMORY(config->error);
+    }
+    read_form(table, &complete, config, form->head_size ? form->head_size : head_size, context);
+    json_object_put(fallback);
 }

@@ -15,11 +15,13 @@ typedef struct {
 
 // Where a config describes one rotary embedding, and how its family reads that.
 typedef struct {
-    fields parameters;    // rope_parameters, of transformers 5
-    fields scaling;       // rope_scaling, of transformers 4; it wins where there are both
-    double theta;         // unless either has its own
-    int original_context; // unless the config has one; 0: the context
-    double turned_share;  // of a head, unless the config has one; 0 where it is always all
+    fields parameters;     // rope_parameters, of transformers 5
+    fields scaling;        // rope_scaling, of transformers 4; it wins where there are both
+    double theta;          // unless either has its own
+    int original_context;  // unless the config has one; 0: the context
+    double turned_share;   // of a head, unless the config has one; 0 where it is always all
+    int head_size;         // 0: that of the model
+    const char *if_absent; // JSON that stands for the parameters, if the config has none; or NULL
     bool yarn_is_longrope;
     bool context_is_scaled; // max_position_embeddings already counts the factor
 } rotary_form;

@@ -291,6 +291,8 @@ static void use_kv(model *self) {
         if (!each->kind->cache_page)
             continue;
         page_shape page = each->kind->cache_page(each, job->compute);
+        if (!page.rows)
+            continue;
         space->blocks[i].cache = store_new_tensor(self->store, STATE_KV, page.type,
                                                   space->kv_pages * page.rows, page.columns);
         use(self, &space->blocks[i].cache, page.rows, RESIDE_FRONT);
@@ -383,7 +385,7 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
     const int64_t other_blocks_tiles = use_parameters(self);
     choose_experts(self);
     int64_t stream_rows = round_up(cut.chunk_tokens, TILE_ROW_UNIT);
-    int64_t columns = max64(self->shape.width, table_of(self, TABLE_TOKENS)->shape.columns);
+    int64_t columns = operand_columns(self) + self->shape.passed_columns;
     space->stream = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
                                      stream_rows * space->chunk_limit, columns);
     use(self, &space->stream, stream_rows, RESIDE_SPREAD);

@@ -54,7 +54,7 @@ static void carve_scratch(workspace *self, const model *owner) {
 
 static void carve_device(workspace *self, arena *memory, const model *owner) {
     const architecture *shape = &owner->shape;
-    int64_t tokens = owner->geometry.chunk_tokens, elements = tokens * self->stream.columns;
+    int64_t tokens = owner->geometry.chunk_tokens, elements = tokens * operand_columns(owner);
     bool resized = shape->embedding.project_in.weight != NO_PARAMETER ||
                    shape->head.project_out.weight != NO_PARAMETER;
     self->operand = take_elements(memory, owner->job.compute, elements);

@@ -24,12 +24,15 @@ def wrapped(tmp_path_factory):
         if name == "gemma3":
             return models.multimodal_folder()
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-        config = transformers.Mistral3Config(
-            text_config=json.loads((models.folder("mistral") / "config.json").read_text()),
-            vision_config=vision | {"num_hidden_layers": 1, "head_dim": 8, "image_size": 28},
-            tie_word_embeddings=False,
+        vision |= {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 8}
+        text = models.folder({"mistral3": "mistral", "gemma4": "gemma4_text"}[name])
+        config = transformers.AutoConfig.for_model(
+            name,
+            text_config=json.loads((text / "config.json").read_text()),
+            vision_config=vision | {"image_size": 28, "position_embedding_size": 4},
+            tie_word_embeddings=name == "gemma4",
         )
-        model = transformers.Mistral3ForConditionalGeneration(config)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
         models.randomize(model)
         path = tmp_path_factory.mktemp(name)
         model.save_pretrained(path)
@@ -101,8 +104,20 @@ def test_an_export_is_the_same_wrapper(overspill, wrapped, tmp_path, name, renam
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
-def test_an_adapter_of_a_mistral3_loads_in_peft_and_merges(overspill, wrapped, tmp_path):
-    folder, adapter = wrapped("mistral3"), tmp_path / "adapter"
+def test_a_gemma4_trains_its_text_model(overspill, wrapped, tmp_path):
+    folder, out = wrapped("gemma4"), tmp_path / "out"
+    (step,) = parity.train(overspill, folder, ROWS, out, max_steps=1, learning_rate=0.01)
+    assert step["loss"] == pytest.approx(parity.mean_loss(load(folder), ROWS)[0].item(), rel=1e-5)
+    before, after = entries(folder / SINGLE), entries(out / SINGLE)
+    assert after.keys() == before.keys()
+    for each in before:
+        assert (after[each] != before[each]) == ("language_model" in each and "scalar" not in each)
+    assert_same_loss(overspill, out, load(out), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["mistral3", "gemma4"])
+def test_an_adapter_loads_in_peft_and_merges(overspill, wrapped, tmp_path, name):
+    folder, adapter = wrapped(name), tmp_path / "adapter"
     parity.train(overspill, folder, ROWS, adapter, lora_rank=2, learning_rate=0.02, max_steps=2)
     model = peft.PeftModel.from_pretrained(load(folder), adapter)
     assert parity.read_weights(adapter).keys() == peft.get_peft_model_state_dict(model).keys()

@@ -23,7 +23,7 @@ def config(model_type, **values):
     return {"model_type": model_type, "num_hidden_layers": 7, **values}
 
 
-CONFIGS = {f"{name} defaults": {"model_type": name} for name in models.ALL_FAMILIES} | {
+CONFIGS = {f"{kind} defaults": {"model_type": kind} for kind, _ in models.ALL_FAMILIES.values()} | {
     "ministral defaults": config("ministral", head_dim=128),  # which transformers cannot derive
     "qwen experts in some layers": config("qwen3_moe", decoder_sparse_step=2, mlp_only_layers=[3]),
     "olmo3 of version 4": config("olmo3", rope_theta=2e6, rope_scaling=YARN),
@@ -88,6 +88,38 @@ CONFIGS = {f"{name} defaults": {"model_type": name} for name in models.ALL_FAMIL
         query_pre_attn_scalar=168,
         pad_token_id=None,
     ),
+    "gpt-oss of version 4": config(
+        "gpt_oss", rope_theta=1e5, rope_scaling=YARN, experts_per_token=4
+    ),
+    "gemma4 like e2b": config(
+        "gemma4_text",
+        layer_types=[models.SLIDING, models.FULL] * 3 + [models.SLIDING],
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        num_global_key_value_heads=2,  # which counts only where keys are values
+    ),
+    "gemma4 like 26b": config(
+        "gemma4_text",
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        global_head_dim=384,
+        num_global_key_value_heads=2,
+        use_bidirectional_attention="vision",
+        enable_moe_block=True,
+        num_experts=9,
+        top_k_experts=2,
+        moe_intermediate_size=704,
+    ),
+    "gemma4 by layer": config(
+        "gemma4_text",
+        per_layer_config={key: {"head_dim": 128, "num_key_value_heads": 1} for key in ("05", "6")},
+        rope_parameters={
+            models.SLIDING: {"rope_type": "linear", "rope_theta": 3e4, "factor": 2.0},
+            models.FULL: {"rope_type": "proportional", "rope_theta": 2e6, "factor": 8.0}
+            | {"partial_rotary_factor": 0.3},
+        },
+    ),
+    "gemma4 with layers alike": config("gemma4_text", per_layer_config={}),
     "gemma with vision": {"model_type": "gemma3", "text_config": config("gemma3_text")},
     "gpt2 by common names": config(
         "gpt2", hidden_size=320, num_attention_heads=5, max_position_embeddings=77, n_inner=99
@@ -236,6 +268,15 @@ def test_default_never_replaces_a_value_spelled_another_way(read):
         (config("gemma3_text", final_logit_softcapping=30.0), "no soft-capping"),
         (config("gemma3_text", rope_parameters={"rope_theta": 9.0}), "under full_attention"),
         (config("gemma3", text_config={"head_dim": []}), "text_config.head_dim is"),
+        (config("llama", per_layer_config={"1": {"head_dim": 8}}), "no settings for single"),
+        (config("gemma2", attn_logit_softcapping=0), "attn_logit_softcapping is 0"),
+        (config("gemma4_text", per_layer_config={"7": {}}), "the layers are 0 to 6"),
+        (config("gemma4_text", per_layer_config={"1": {"skip": ["mlp"]}}), "lets only head_dim"),
+        (config("gemma4_text", per_layer_config={"1": {"head_dim": 8}}), "layer 1 differs"),
+        (config("gemma4_text", num_kv_shared_layers=2), "no full layer is left"),
+        (config("gemma4_text", enable_moe_block=True), "num_experts is not set"),
+        (config("gemma4_text", vocab_size_per_layer_input=9), "262144 tokens needs a row"),
+        (config("gemma4_text", use_bidirectional_attention="all"), "no bidirectional"),
         (config("gpt2", n_head=7), "7 heads do not divide a width of 768"),
         (config("gpt2", add_cross_attention=True), "no cross-attention"),
         (config("gpt2", resid_pdrop=1.5), "resid_pdrop is 1.5"),

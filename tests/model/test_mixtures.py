@@ -86,6 +86,20 @@ def test_the_budget_changes_no_bit(overspill, tmp_path, command, flags):
         assert ample > 0.3 and tight < 0.1
 
 
+def large_transposed():
+    """Its experts, and even their biases, take several tiles in the smallest budget."""
+    sizes = {"hidden_size": 150, "intermediate_size": 811, "num_local_experts": 37}
+    return models.folder("gpt_oss", "bf16", num_hidden_layers=1, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [("generate", {}), ("generate", {"quantize": "int4"}), ("train", {"max_steps": 2})],
+)
+def test_nor_does_it_in_transposed_experts_with_biases(overspill, tmp_path, command, flags):
+    Job(overspill, tmp_path, command, large_transposed(), **flags).assert_same_bits([(1, 0)])
+
+
 def test_a_token_reads_only_its_own_experts(overspill, tmp_path):
     job = Job(overspill, tmp_path, "generate", large(), rows=models.rows([1]), max_new_tokens=1)
     job.run()
@@ -140,6 +154,7 @@ def balanced_gradients(folder):
     [
         ("olmoe", 1, {}),
         ("mixtral", 1, {"gradient_checkpointing": True}),
+        ("gpt_oss", 1, {"gradient_checkpointing": True}),
         ("qwen3_moe", 3, {"per_device_train_batch_size": 2}),
     ],
 )
@@ -172,6 +187,11 @@ def test_ranks_that_divide_the_experts_give_the_tokens_of_one_process(overspill,
         parity.generate(on(3), large(), PROMPTS, tmp_path, 4, tensor_parallel=True, **flags)
         == alone
     )
+
+
+def test_ranks_divide_transposed_experts_and_their_biases(on, tmp_path):
+    ours = parity.generate(on(3), large_transposed(), PROMPTS, tmp_path, 4, tensor_parallel=True)
+    parity.assert_greedy(models.load(large_transposed()), ours, 4)
 
 
 def test_the_plan_counts_the_experts_that_a_token_uses(overspill, tmp_path):

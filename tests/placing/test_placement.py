@@ -54,7 +54,9 @@ def test_lora_gives_the_same_bits(overspill, tmp_path):
     job.assert_same_bits([(1, 0), (2, 8 << 20)])
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "bloom", "phi3-longrope"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "gemma4_text", "gpt_oss", "bloom", "phi3-longrope"]
+)
 def test_output_does_not_depend_on_the_batch(overspill, tmp_path, name):
     def generate(prompts, **flags):
         folder = models.folder(name)

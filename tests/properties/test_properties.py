@@ -38,6 +38,9 @@ def draw_model(draw, name, scratch):
     }
     shape = {key: value for key, value in drawn.items() if key in models.MODELS[name][1]}
     shape |= {"vocab_size": spread(draw, 50, 20_000), "tie_word_embeddings": draw.random() < 0.5}
+    if name == "gemma4_text":  # whose last layers need those before them
+        del shape["num_hidden_layers"], shape["layer_types"]
+        shape["vocab_size_per_layer_input"] = shape["vocab_size"]
     stored = draw.choice(list(models.DTYPES))
     print(name, stored, shape)
     model = models.build(name, **shape | dict.fromkeys(models.DROPOUTS, draw.choice([0.0, 0.1])))

@@ -63,6 +63,13 @@ GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA4 = GATED | {
+    "head_dim": 10,
+    "global_head_dim": 24,
+    "sliding_window": 11,
+    "pad_token_id": 3,
+    "final_logit_softcapping": 3.0,
+}
 
 
 def rope(kind, **values):
@@ -101,6 +108,30 @@ FAMILIES = {
     "glm4_moe": (
         "glm4_moe",
         GATED | GROUPED_EXPERTS | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        GATED | EXPERTS | {"head_dim": 12, "sliding_window": 19, "swiglu_limit": 1.3},
+    ),
+    "gemma2": (
+        "gemma2",
+        GATED
+        | {"head_dim": 14, "query_pre_attn_scalar": 17, "sliding_window": 11, "pad_token_id": 3}
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma4_text": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL]}
+        | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 14, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+    "gemma4-mixed": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1, "enable_moe_block": True}
+        | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 21},
     ),
 }
 # These only combine what those have, so the tests of budgets, ranks and back ends leave them out.
@@ -177,17 +208,23 @@ _scratch = tempfile.TemporaryDirectory(prefix="overspill-models-")
 def randomize(model):
     """Gives every parameter a part in the result; transformers starts many at 0 or 1."""
     generator = torch.Generator().manual_seed(7)
-    norms_start_at = 0 if model.config.model_type.startswith("gemma") else 1
+    norms_start_at = 0 if model.config.model_type.startswith(("gemma2", "gemma3")) else 1
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:
             values *= 1.2 * parameter.shape[0 if ".c_" in name else -1] ** -0.5
         else:
             values = 0.25 * values + (norms_start_at if name.endswith("weight") else 0)
+        if model.config.model_type.startswith("gemma4"):
+            # Its unscaled scores and normalized branches would magnify the last bit a thousandfold.
+            damped = "q_norm" in name or "post_per_layer" in name
+            values = values / 4 if damped else values + name.endswith("scale")
         parameter.data = values
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.1, generator=generator)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 0.9, generator=generator)
 
 
 def build(name, **changes):

@@ -77,6 +77,8 @@ def our_gradients(overspill, folder, rows, output, start=None, **flags):
     flags = LINEAR_STEP | {"per_device_train_batch_size": len(rows)} | flags
     (step,) = train(overspill, folder, rows, output, **flags)
     before, after = read_weights(start or folder), read_weights(output)
+    for name in [name for name in after if name.endswith(".layer_scalar")]:  # a buffer
+        assert torch.equal(after.pop(name), before.pop(name).float())
     if any(".experts." in name or "_moe." in name for name in after) and not start:
         assert after.keys() == before.keys()  # and transformers renames or fuses those as it loads
         before, after = (dict(models.load(f).named_parameters()) for f in (folder, output))

@@ -46,6 +46,18 @@ static void attend_begin(backend *self, matrix sums, matrix stats) {
     });
 }
 
+static void attend_sinks(backend *self, matrix stats, matrix sinks) {
+    each_element(self, stats.rows, stats.columns, [=] __device__(int64_t row, int64_t column) {
+        at<float>(stats, row, column) = column % 2 ? 1 : load(sinks, 0, column / 2);
+    });
+}
+
+static void attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {
+    each_element(self, dots.rows, dots.columns, [=] __device__(int64_t row, int64_t head) {
+        at<float>(dots, row, head) *= -expf(load(sinks, 0, head) - at<float>(stats, row, 2 * head));
+    });
+}
+
 static void attend(backend *self, const attention_form *form, matrix sums, matrix stats,
                    matrix queries, const attention_span *host_spans, int64_t span_count) {
     attention_job job = {*form, stats, queries, sums, {}, nullptr, nullptr};
@@ -117,4 +129,6 @@ void cuda_add_attention_ops(backend_ops *ops) {
     ops->attend = attend;
     ops->attend_end = attend_end;
     ops->attend_backward = attend_backward;
+    ops->attend_sinks = attend_sinks;
+    ops->attend_sinks_backward = attend_sinks_backward;
 }

@@ -183,6 +183,48 @@ static void activate_backward(backend *self, activation function, matrix dx, mat
     });
 }
 
+struct clamped_swiglu {
+    float value, by_gate, by_up;
+
+    __device__ clamped_swiglu(swiglu_form form, float gate, float up) {
+        const float low = gate > form.limit ? form.limit : gate;
+        const bool clamped = fabsf(up) > form.limit;
+        const float factor = (clamped ? copysignf(form.limit, up) : up) + 1;
+        const activated f = sigmoid_gate(low, low * form.alpha, form.alpha);
+        value = f.value * factor;
+        by_gate = gate > form.limit ? 0 : f.slope * factor;
+        by_up = clamped ? 0 : f.value;
+    }
+};
+
+static void swiglu(backend *self, swiglu_form form, matrix y, matrix x) {
+    each_element(self, y.rows, y.columns, [=] __device__(int64_t row, int64_t column) {
+        const clamped_swiglu f(form, load(x, row, 2 * column), load(x, row, 2 * column + 1));
+        store(y, row, column, f.value);
+    });
+}
+
+static void swiglu_backward(backend *self, swiglu_form form, matrix x, matrix dy) {
+    each_element(self, dy.rows, dy.columns, [=] __device__(int64_t row, int64_t column) {
+        const clamped_swiglu f(form, load(x, row, 2 * column), load(x, row, 2 * column + 1));
+        store(x, row, 2 * column, load(dy, row, column) * f.by_gate);
+        store(x, row, 2 * column + 1, load(dy, row, column) * f.by_up);
+    });
+}
+
+static void soft_cap(backend *self, matrix x, float cap) {
+    each_element(self, x.rows, x.columns, [=] __device__(int64_t row, int64_t column) {
+        store(x, row, column, cap * tanhf(load(x, row, column) / cap));
+    });
+}
+
+static void soft_cap_backward(backend *self, matrix gradient, matrix y, float cap) {
+    each_element(self, y.rows, y.columns, [=] __device__(int64_t row, int64_t column) {
+        const float u = load(y, row, column) / cap;
+        store(gradient, row, column, load(gradient, row, column) * fmaxf(1 - u * u, 0));
+    });
+}
+
 static void rotate(backend *self, matrix x, int head_size, matrix frequencies, float scale,
                    const token_place *places, bool inverse) {
     const int64_t pairs = frequencies.columns, shares = min64(x.columns / head_size, 8);
@@ -217,6 +259,10 @@ void cuda_add_layer_ops(backend_ops *ops) {
     ops->norm_backward = norm_backward;
     ops->activate = activate;
     ops->activate_backward = activate_backward;
+    ops->swiglu = swiglu;
+    ops->swiglu_backward = swiglu_backward;
+    ops->soft_cap = soft_cap;
+    ops->soft_cap_backward = soft_cap_backward;
     ops->rotate = rotate;
     ops->dropout = dropout;
 }

@@ -1,6 +1,8 @@
 // Causal attention: within the chunk's whole rows, or in generation through the KV cache.
 #include "model/blocks/attention.h"
 
+#include "model/weights.h"
+
 #include <math.h>
 
 enum { SPAN_LIMIT = 512 }; // in one call of the op
@@ -26,27 +28,48 @@ static int64_t add_slopes(builder *parts, int heads) {
     return add_constants(parts, slopes, heads);
 }
 
+static int64_t add_ones(builder *parts, int count) {
+    float ones[HEAD_SIZE_LIMIT];
+    for (int i = 0; i < count; i++)
+        ones[i] = 1;
+    return add_constants(parts, ones, count);
+}
+
 static void declare(block *base, builder *parts, const void *given) {
     attention *self = (attention *)base;
     const attention_design *design = given;
     const int64_t width = parts->shape->width;
     const int64_t queries = query_columns(design), keys = key_columns(design);
+    const bool borrows = design->sharing.borrows;
+    const int projected = borrows ? 1 : design->keys_are_values ? 2 : 3;
     self->design = *design;
-    self->inputs = add_joined_projection(parts, design->names.inputs, width,
-                                         (int64_t[]){queries, keys, keys}, 3, design->input_bias);
+    self->inputs =
+        add_joined_projection(parts, design->names.inputs, width, (int64_t[]){queries, keys, keys},
+                              projected, design->input_bias);
     self->query_norm = add_norm(parts, design->names.query_norm,
                                 design->norms_span_heads ? queries : design->head_size);
-    self->key_norm = add_norm(parts, design->names.key_norm,
+    self->key_norm = add_norm(parts, borrows ? NULL : design->names.key_norm,
                               design->norms_span_heads ? keys : design->head_size);
     self->output = add_projection(parts, design->names.output, queries, width, design->output_bias);
     if (design->alibi)
         self->slopes = add_slopes(parts, design->heads);
+    if (design->cap > 0)
+        parts->shape->cpu_only = "soft-capped attention";
+    if (design->normalizes_values)
+        self->ones = add_ones(parts, design->head_size);
+    self->sinks = add_parameter(
+        parts, design->names.sinks,
+        (parameter_shape){.rows = 1, .columns = design->heads, .vector = true, .decayed = true});
+    if (design->sharing.lends)
+        parts->shape->passed_columns =
+            max64(parts->shape->passed_columns, design->sharing.column + 2 * keys);
 }
 
 typedef struct {
     // Saved.
     matrix projected;    // [queries | keys | values], in the end normalized and turned
-    matrix unnormalized; // [queries | keys], if heads have norms
+    matrix unnormalized; // as much of that as has norms
+    matrix borrowed;     // [keys | values], which `projected` then lacks
     matrix attended, stats;
     // Scratch.
     float *sums; // whatever has to be summed in f32, one thing after another
@@ -58,17 +81,22 @@ typedef struct {
 
 static buffers take_buffers(const attention *self, block_room *room) {
     const attention_design *design = &self->design;
-    const int64_t queries = query_columns(design), all = self->inputs.outputs;
+    const int64_t queries = query_columns(design), keys = key_columns(design);
+    const int64_t all = queries + 2 * keys, projected = design->sharing.borrows ? queries : all;
     const bool normalizes = self->query_norm.weight != NO_PARAMETER;
     const int64_t summed = room->training || design->interleaved
                                ? all
                                : max64(queries, joined_sum_columns(room->model, &self->inputs));
     buffers own = {0};
-    own.projected = room_saved(room, room->compute, all);
+    own.projected = room_saved(room, room->compute, projected);
+    if (design->sharing.borrows)
+        own.borrowed = room_kept(room, room->compute, 2 * keys);
     own.attended = room_saved(room, room->compute, queries);
     own.stats = room_saved(room, DTYPE_F32, (int64_t)2 * design->heads);
     if (normalizes)
-        own.unnormalized = room_saved(room, room->compute, queries + key_columns(design));
+        own.unnormalized =
+            room_saved(room, room->compute,
+                       min64(design->normalizes_values ? all : queries + keys, projected));
     own.sums = room_scratch(room, DTYPE_F32, summed).data;
     if (room->training)
         own.d_attended = room_scratch(room, room->compute, queries);
@@ -85,7 +113,9 @@ static void carve(const block *base, block_room *room) {
 
 // [keys | values] of each token.
 static page_shape cache_page(const block *base, dtype compute) {
-    return (page_shape){compute, PAGE_TOKENS, 2 * key_columns(&((const attention *)base)->design)};
+    const attention_design *design = &((const attention *)base)->design;
+    return (page_shape){compute, design->sharing.borrows ? 0 : PAGE_TOKENS,
+                        2 * key_columns(design)};
 }
 
 // ---- Heads
@@ -122,6 +152,67 @@ static void rotate(pass *p, const attention_design *design, matrix queries_and_k
            rotary->scale, p->space->places, inverse);
 }
 
+// What a block that borrows has to turn: only its queries.
+static matrix turned_columns(const attention_design *design, heads parts) {
+    return design->sharing.borrows ? parts.queries : parts.queries_and_keys;
+}
+
+static matrix shared_columns(const attention_design *design, const block_room *room) {
+    return matrix_columns(room->passed, design->sharing.column, 2 * key_columns(design));
+}
+
+static bool normalizes_values(const attention_design *design) {
+    return design->normalizes_values && !design->sharing.borrows;
+}
+
+static matrix ones(const pass *p, const attention *self) {
+    return matrix_dense(p->space->constants + self->ones, DTYPE_F32, 1, self->design.head_size);
+}
+
+static void normalize_heads(pass *p, const attention *self, const buffers *own) {
+    const attention_design *design = &self->design;
+    const heads before = split(design, own->unnormalized), after = split(design, own->projected);
+    OP(p, convert, own->unnormalized, matrix_columns(own->projected, 0, own->unnormalized.columns));
+    normalize(p, self->query_norm, after.queries, before.queries);
+    if (!design->sharing.borrows)
+        normalize(p, self->key_norm, after.keys, before.keys);
+    if (normalizes_values(design))
+        OP(p, norm, p->model->shape.norm, after.values, before.values, ones(p, self), NO_MATRIX);
+}
+
+static void normalize_heads_backward(pass *p, const attention *self, const buffers *own,
+                                     heads gradient) {
+    const heads before = split(&self->design, own->unnormalized);
+    normalize_runs_backward(p, self->query_norm, gradient.queries, before.queries, own->norm_sums);
+    normalize_runs_backward(p, self->key_norm, gradient.keys, before.keys, own->norm_sums);
+    if (normalizes_values(&self->design))
+        OP(p, norm_backward, p->model->shape.norm, gradient.values, before.values, ones(p, self),
+           NO_MATRIX, NO_MATRIX, own->norm_sums);
+}
+
+// ---- Sinks
+
+static void add_sinks(pass *p, const attention *self, const buffers *own) {
+    parameter *sinks = parameter_at(p, self->sinks);
+    if (!sinks)
+        return;
+    OP(p, attend_sinks, own->stats, weight_acquire(p, sinks, 0).codes);
+    weight_release(p, sinks, 0);
+}
+
+static void sinks_backward(pass *p, const attention *self, const buffers *own) {
+    parameter *sinks = parameter_at(p, self->sinks);
+    if (!sinks || !sinks->trainable)
+        return;
+    const matrix terms = per_token(p, own->sums, DTYPE_F32, self->design.heads);
+    OP(p, dot_runs, terms, own->d_attended, own->attended);
+    OP(p, attend_sinks_backward, terms, own->stats, weight_acquire(p, sinks, 0).codes);
+    weight_release(p, sinks, 0);
+    const matrix sums = vector_gradient_acquire(p, sinks);
+    OP(p, sum_rows, sums, terms);
+    vector_gradient_release(p, sinks, sums);
+}
+
 // ---- Attending
 
 // Spans wait here, with the pages that they hold, until there are enough for one call.
@@ -132,6 +223,7 @@ typedef struct {
     matrix sums;     // forward: of the values
     matrix gradient; // backward: of `projected`
     tensor *cache;
+    bool borrows; // the cache is another block's, which has filled it
     int64_t spans, pages;
 } span_queue;
 
@@ -145,8 +237,19 @@ static span_queue span_queue_begin(const pass *p, const attention *self, const b
         .window = design->window,
         .slopes = design->alibi ? p->space->constants + self->slopes : NULL,
         .dropout = dropout_at(p, design->dropout, self->output.weight, DROP_ATTENTION),
-        .places = p->space->places};
-    return (span_queue){.form = form, .own = own, .parts = split(design, own->projected)};
+        .places = p->space->places,
+        .cap = design->cap};
+    span_queue queue = {.form = form,
+                        .own = own,
+                        .parts = split(design, own->projected),
+                        .borrows = design->sharing.borrows};
+    if (queue.borrows) {
+        const int64_t keys = key_columns(design);
+        queue.parts.keys_and_values = own->borrowed;
+        queue.parts.keys = matrix_columns(own->borrowed, 0, keys);
+        queue.parts.values = matrix_columns(own->borrowed, keys, keys);
+    }
+    return queue;
 }
 
 static void attend_now(pass *p, span_queue *queue) {
@@ -187,7 +290,7 @@ static matrix page_acquire(pass *p, span_queue *queue, const sequence *row, int6
     const int64_t kept = max64(row->position - position, 0);
     const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
     queue->own->held_pages[queue->pages++] = index;
-    if (kept >= filled)
+    if (kept >= filled || queue->borrows)
         return store_acquire(p->store, queue->cache, index, ACCESS_READ);
     matrix page = store_fill(p->store, queue->cache, index, kept, filled);
     OP(p, convert, matrix_rows(page, kept, filled - kept),
@@ -229,17 +332,21 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
         OP(p, convert, copy, own.projected);
         regroup(p, design, own.projected, copy, false);
     }
-    if (own.unnormalized.columns) {
-        heads before = split(design, own.unnormalized);
-        OP(p, convert, own.unnormalized, queue.parts.queries_and_keys);
-        normalize(p, self->query_norm, queue.parts.queries, before.queries);
-        normalize(p, self->key_norm, queue.parts.keys, before.keys);
-    }
-    rotate(p, design, queue.parts.queries_and_keys, false);
+    if (design->keys_are_values && !queue.borrows)
+        OP(p, convert, queue.parts.values, queue.parts.keys);
+    if (own.unnormalized.columns)
+        normalize_heads(p, self, &own);
+    rotate(p, design, turned_columns(design, queue.parts), false);
+    const bool passes = !room.again && !p->chunk.rows[0].pages;
+    if (passes && design->sharing.lends)
+        OP(p, convert, shared_columns(design, &room), queue.parts.keys_and_values);
+    if (passes && queue.borrows)
+        OP(p, convert, own.borrowed, shared_columns(design, &room));
 
     queue.sums = per_token(p, own.sums, DTYPE_F32, own.attended.columns);
-    queue.cache = room.cache;
+    queue.cache = queue.borrows ? &p->space->blocks[design->sharing.lender].cache : room.cache;
     OP(p, attend_begin, queue.sums, own.stats);
+    add_sinks(p, self, &own);
     (p->chunk.rows[0].pages ? attend_through_cache : attend_within_rows)(p, &queue);
     OP(p, attend_end, &queue.form, own.attended, queue.sums, own.stats);
     if (y.columns)
@@ -253,24 +360,29 @@ static void backward(pass *p, const block *base, block_room room, matrix dx, mat
     matrix d_attended = per_token(p, own.sums, DTYPE_F32, own.attended.columns);
     project_backward(p, self->output, d_attended, false, dy, own.attended);
     OP(p, convert, own.d_attended, d_attended);
+    sinks_backward(p, self, &own);
 
     span_queue queue = span_queue_begin(p, self, &own);
-    queue.gradient = per_token(p, own.sums, DTYPE_F32, own.projected.columns);
+    queue.gradient =
+        per_token(p, own.sums, DTYPE_F32, own.projected.columns + own.borrowed.columns);
     attend_within_rows(p, &queue);
     heads gradient = split(design, queue.gradient);
-    rotate(p, design, gradient.queries_and_keys, true);
-    if (own.unnormalized.columns) {
-        heads before = split(design, own.unnormalized);
-        normalize_runs_backward(p, self->query_norm, gradient.queries, before.queries,
-                                own.norm_sums);
-        normalize_runs_backward(p, self->key_norm, gradient.keys, before.keys, own.norm_sums);
+    if (design->sharing.lends || queue.borrows) {
+        const matrix shared = shared_columns(design, &room);
+        const matrix sum = queue.borrows ? shared : gradient.keys_and_values;
+        OP(p, add, sum, sum, queue.borrows ? gradient.keys_and_values : shared);
     }
+    rotate(p, design, turned_columns(design, gradient), true);
+    if (own.unnormalized.columns)
+        normalize_heads_backward(p, self, &own, gradient);
+    if (design->keys_are_values && !queue.borrows)
+        OP(p, add, gradient.keys, gradient.keys, gradient.values);
 
     matrix d_projected = own.projected, x = dy; // each takes the place of what is used up
     if (design->interleaved)
         regroup(p, design, d_projected, queue.gradient, true);
     else
-        OP(p, convert, d_projected, queue.gradient);
+        OP(p, convert, d_projected, matrix_columns(queue.gradient, 0, d_projected.columns));
     block_input(p, base, &room, x);
     project_joined_backward(p, &self->inputs, dx, d_projected, x);
 }

@@ -9,6 +9,7 @@ typedef struct {
     const char *inputs[3];             // queries, keys and values; or one that gives all three
     const char *query_norm, *key_norm; // of each head; or NULL
     const char *output;
+    const char *sinks; // the parameter's own name; or NULL
 } attention_names;
 
 typedef struct {
@@ -17,6 +18,14 @@ typedef struct {
     // In architecture.constants: a frequency for each pair, and then those for long rows.
     int64_t frequencies;
 } rotary_embedding;
+
+// A block that borrows has no keys or values of its own. In generation it reads the lender's pages,
+// and otherwise [keys | values] come through the stream's passed columns.
+typedef struct {
+    bool lends, borrows;
+    int lender;     // among the blocks
+    int64_t column; // the first of those columns
+} key_sharing;
 
 typedef struct {
     attention_names names;
@@ -28,6 +37,10 @@ typedef struct {
     bool norms_span_heads; // they are of all queries, and of all keys
     bool interleaved;      // the input projection gives query, key and value for each head in turn
     bool input_bias, output_bias;
+    float cap;              // as in attention_form
+    bool keys_are_values;   // until their norms
+    bool normalizes_values; // each head, without a weight
+    key_sharing sharing;
 } attention_design;
 
 typedef struct {
@@ -37,6 +50,8 @@ typedef struct {
     normalizer query_norm, key_norm;
     projection output;
     int64_t slopes; // of ALiBi, in architecture.constants: one for each head
+    int64_t ones;   // there too: the weight of the values' norm
+    int sinks;
 } attention;
 
 extern const block_kind attention_kind;

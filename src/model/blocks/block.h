@@ -14,6 +14,7 @@ typedef struct {
     bool keeps; // what is saved lasts until the backward pass, which otherwise computes it again
     arena saved, scratch, host_scratch;
     matrix input;  // f32: the stream as the block found it
+    matrix passed; // f32: the stream's passed columns; their gradient if `again`
     bool again;    // in the backward pass: the forward pass has seen these tokens before
     tensor *cache; // in generation: the block's pages, a tile for each
 } block_room;
@@ -22,6 +23,8 @@ typedef struct {
 // pass, or one that lasts for a call.
 matrix room_saved(block_room *room, dtype type, int64_t columns);
 matrix room_scratch(block_room *room, dtype type, int64_t columns);
+// As room_saved, for what cannot be computed again, such as a copy of passed columns.
+matrix room_kept(block_room *room, dtype type, int64_t columns);
 
 typedef struct {
     dtype type;
@@ -35,7 +38,8 @@ typedef struct block_kind {
     // Takes what it saves, and its scratch memory. Both passes begin with the same steps, so the
     // bytes that a plan counts are the bytes that they use.
     void (*carve)(const block *self, block_room *room);
-    // Its state between tokens: what PAGE_TOKENS of them leave in the KV cache. NULL for nothing.
+    // Its state between tokens: what PAGE_TOKENS of them leave in the KV cache. NULL, or no rows,
+    // for nothing.
     page_shape (*cache_page)(const block *self, dtype compute);
     // Its cost: how many weights a token is multiplied by.
     double (*token_weights)(const block *self, const model *owner);

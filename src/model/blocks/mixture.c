@@ -27,7 +27,7 @@ static void declare(block *base, builder *parts, const void *given) {
         parts, names->router_bias, (parameter_shape){.rows = 1, .columns = count, .vector = true});
     self->experts =
         add_experts(parts, &(experts_design){names->experts, design->router, design->expert_width,
-                                             design->function, design->transposed});
+                                             design->function, design->transposed, design->swiglu});
     if (design->shared_width)
         self->shared = add_mlp(parts, &(mlp_design){names->shared, design->shared_width,
                                                     design->function, .gated = true});

@@ -18,7 +18,9 @@ typedef struct {
     router_form router;
     int64_t expert_width, shared_width; // the second is 0 without a shared expert
     activation function;
-    bool transposed; // as in experts_design
+    // As in experts_design.
+    bool transposed;
+    swiglu_form swiglu;
 } mixture_design;
 
 extern const block_kind mixture_kind;

@@ -1,6 +1,7 @@
 // What every kind of block shares: the norms and the dropout around it, its sum with the stream,
 // and the tile that keeps its activations.
 #include "model/blocks/block.h"
+#include "model/weights.h"
 
 static matrix take_rows(arena *memory, dtype type, int64_t rows, int64_t columns) {
     void *data = arena_take(memory, rows * columns * dtype_bytes(type), CACHE_LINE_BYTES);
@@ -13,6 +14,10 @@ matrix room_saved(block_room *room, dtype type, int64_t columns) {
 
 matrix room_scratch(block_room *room, dtype type, int64_t columns) {
     return take_rows(&room->scratch, type, room->tokens, columns);
+}
+
+matrix room_kept(block_room *room, dtype type, int64_t columns) {
+    return take_rows(room->training ? &room->saved : &room->scratch, type, room->tokens, columns);
 }
 
 double all_block_weights(const block *self, const model *owner) {
@@ -113,10 +118,21 @@ static matrix compute_branch(pass *p, const block *self, const frame *own, bool 
     return branch;
 }
 
+// The same serves the gradient.
+static void scale_sum(pass *p, const block *self, matrix stream) {
+    parameter *factor = parameter_at(p, self->sum_scale);
+    if (!factor)
+        return;
+    OP(p, scale_runs, stream, stream, weight_acquire(p, factor, 0).codes);
+    weight_release(p, factor, 0);
+}
+
 void block_forward(pass *p, int index) {
     const block *self = p->model->shape.blocks[index];
-    matrix stream = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, p->model->shape.width);
+    const matrix whole = stream_acquire(p, ACCESS_UPDATE);
+    matrix stream = matrix_columns(whole, 0, p->model->shape.width);
     frame own = frame_acquire(p, index, false);
+    own.room.passed = passed_columns(p, whole);
     if (p->training)
         OP(p, convert, own.room.input, stream);
     else
@@ -126,6 +142,7 @@ void block_forward(pass *p, int index) {
         normalize(p, self->sum_norm, stream, own.sum);
     else
         OP(p, add, stream, stream, branch);
+    scale_sum(p, self, stream);
     frame_release(p, index);
     stream_release(p);
 }
@@ -147,11 +164,14 @@ static matrix branch_backward(pass *p, const block *self, const frame *own, matr
 
 void block_backward(pass *p, int index) {
     const block *self = p->model->shape.blocks[index];
-    matrix gradient = matrix_columns(stream_acquire(p, ACCESS_UPDATE), 0, p->model->shape.width);
+    const matrix whole = stream_acquire(p, ACCESS_UPDATE);
+    matrix gradient = matrix_columns(whole, 0, p->model->shape.width);
     frame own = frame_acquire(p, index, true);
+    own.room.passed = passed_columns(p, whole);
     own.room.again = true;
     if (!own.room.keeps)
         compute_branch(p, self, &own, has(self->branch_norm) || has(self->sum_norm));
+    scale_sum(p, self, gradient);
     normalize_backward(p, self->sum_norm, gradient, own.sum);
     matrix dx = per_token(p, p->space->branch, DTYPE_F32, gradient.columns);
     self->kind->backward(p, self, own.room, dx, branch_backward(p, self, &own, gradient));

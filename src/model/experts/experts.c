@@ -1,6 +1,7 @@
 #include "model/experts/experts.h"
 
 #include "model/experts/balance.h"
+#include "model/experts/biases.h"
 #include "model/parallelism.h"
 #include "model/weights.h"
 
@@ -30,6 +31,14 @@ experts add_experts(builder *parts, const experts_design *design) {
     self.choice_bias = add_parameter(parts, design->names.choice_bias, for_each);
     self.gate_up = add_bank(parts, design->names.gate_up, design, width, 2 * inner, 2);
     self.down = add_bank(parts, design->names.down, design, inner, width, 1);
+    parameter_shape biases = {.rows = design->router.experts, .columns = 2 * inner, .bare = true};
+    self.gate_up_bias = add_parameter(parts, design->names.gate_up_bias, biases);
+    biases.columns = width, biases.transposed = true;
+    self.down_bias =
+        (projection){add_parameter(parts, design->names.down_bias, biases), NO_PARAMETER};
+    self.scales = add_parameter(
+        parts, design->names.scales,
+        (parameter_shape){.rows = 1, .columns = for_each.columns, .vector = true, .decayed = true});
     parts->shape->experts = (int)max64(parts->shape->experts, design->router.experts);
     return self;
 }
@@ -37,6 +46,10 @@ experts add_experts(builder *parts, const experts_design *design) {
 double experts_token_weights(const experts *self, const model *owner) {
     return 3 *
            (double)(self->design.router.per_token * self->design.inner_width * owner->shape.width);
+}
+
+static bool has_biases(const experts *self) {
+    return self->gate_up_bias != NO_PARAMETER;
 }
 
 static matrix take_rows(block_room *room, dtype type, int64_t rows, int64_t columns) {
@@ -50,6 +63,8 @@ static void carve_host(const experts *self, expert_buffers *own, block_room *roo
     arena *memory = &room->host_scratch;
     own->host_logits = ARENA_ARRAY(memory, float, room->tokens * router->experts);
     own->host_choice_bias = ARENA_ARRAY(memory, float, router->experts);
+    own->host_scales = ARENA_ARRAY(memory, float, own->by_expert.columns);
+    own->host_by_expert = ARENA_ARRAY(memory, float, room->tokens * own->by_expert.columns);
     own->routes.experts = ARENA_ARRAY(memory, int32_t, rows);
     own->routes.weights = ARENA_ARRAY(memory, float, rows);
     own->row_of = ARENA_ARRAY(memory, int32_t, rows);
@@ -79,8 +94,9 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
     const int64_t wave_rows =
         are_divided(self, room->model) ? rows : min64(rows, max64(room->tokens, WAVE_ROWS));
     const int64_t rank = max64(rank_of(gate_up), rank_of(&room->model->parameters[self->down]));
-    const int64_t summed =
-        max64(bank_sums_in_steps(room->model, gate_up) || gate_up->down ? 2 * inner : inner, rank);
+    const bool aside =
+        bank_sums_in_steps(room->model, gate_up) || gate_up->down || has_biases(self);
+    const int64_t summed = max64(aside ? 2 * inner : inner, rank);
     expert_buffers own = {.logits = room_saved(room, DTYPE_F32, router->experts)};
     own.projected =
         matrix_dense(room_saved(room, room->compute, 2 * inner * router->per_token).data,
@@ -93,7 +109,11 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
     own.activated = take_rows(room, room->compute, wave_rows, inner);
     own.weighted = take_rows(room, room->compute, room->training ? wave_rows : 0, inner);
     own.sums = take_rows(room, DTYPE_F32, wave_rows, max64(width, summed)).data;
-    own.choice_bias = take_rows(room, DTYPE_F32, 1, router->experts);
+    own.fetched = take_rows(room, DTYPE_F32, 1, router->experts);
+    if (has_biases(self))
+        own.all_weights = room_scratch(room, room->compute, router->experts);
+    if (has_biases(self) || self->scales != NO_PARAMETER)
+        own.by_expert = room_scratch(room, DTYPE_F32, router->experts);
     carve_host(self, &own, room);
     return own;
 }
@@ -109,14 +129,34 @@ static void download(pass *p, float *host_to, matrix from) {
     OP(p, download, host_to, from.data, from.rows * from.stride_bytes);
 }
 
-static const float *fetch_choice_bias(pass *p, const experts *self, expert_buffers *own) {
-    parameter *bias = parameter_at(p, self->choice_bias);
-    if (!bias)
+static void upload(pass *p, matrix to, const float *host_from) {
+    OP(p, upload, to.data, host_from, to.rows * to.stride_bytes);
+}
+
+// Returns host_to, or NULL for a parameter that the model lacks.
+static const float *fetch_vector(pass *p, const expert_buffers *own, int index, float *host_to) {
+    parameter *vector = parameter_at(p, index);
+    if (!vector)
         return NULL;
-    OP(p, convert, own->choice_bias, weight_acquire(p, bias, 0).codes);
-    weight_release(p, bias, 0);
-    download(p, own->host_choice_bias, own->choice_bias);
-    return own->host_choice_bias;
+    OP(p, convert, own->fetched, weight_acquire(p, vector, 0).codes);
+    weight_release(p, vector, 0);
+    download(p, host_to, own->fetched);
+    return host_to;
+}
+
+static float scale_of(const experts *self, const expert_buffers *own, int32_t expert) {
+    return self->scales == NO_PARAMETER ? 1 : own->host_scales[expert];
+}
+
+// Gives each token a weight for every expert, which is zero unless it chose that one.
+static void list_all_weights(pass *p, const experts *self, expert_buffers *own) {
+    const router_form *router = &self->design.router;
+    memset(own->host_by_expert, 0, (size_t)(own->by_expert.rows * own->by_expert.stride_bytes));
+    for (int64_t i = 0; i < own->projected.rows; i++)
+        own->host_by_expert[i / router->per_token * router->experts + own->routes.experts[i]] =
+            own->host_weights[own->row_of[i]];
+    upload(p, own->by_expert, own->host_by_expert);
+    OP(p, convert, own->all_weights, own->by_expert);
 }
 
 // How many of a sequence's tokens count to the balancing loss.
@@ -147,7 +187,8 @@ static void sort_rows(const experts *self, expert_buffers *own) {
     for (int64_t i = own->projected.rows - 1; i >= 0; i--) {
         const int32_t row = own->row_of[i] = --first_rows[own->routes.experts[i]];
         own->host_tokens[row] = (int32_t)(i / self->design.router.per_token);
-        own->host_weights[row] = own->routes.weights[i];
+        own->host_weights[row] =
+            own->routes.weights[i] * scale_of(self, own, own->routes.experts[i]);
     }
 }
 
@@ -155,14 +196,17 @@ static void sort_rows(const experts *self, expert_buffers *own) {
 void experts_route(pass *p, const experts *self, expert_buffers *own, const block_room *room) {
     parameter *const banks[] = {parameter_at(p, self->gate_up), parameter_at(p, self->down)};
     const int64_t rows = own->projected.rows;
-    const float *bias = fetch_choice_bias(p, self, own);
+    const float *bias = fetch_vector(p, own, self->choice_bias, own->host_choice_bias);
+    fetch_vector(p, own, self->scales, own->host_scales);
     memset(own->walk.first_rows, 0, (size_t)(self->design.router.experts + 1) * sizeof(int32_t));
     if (is_running(p)) {
         download(p, own->host_logits, own->logits);
         choose_experts(p, self, own, bias, !room->again);
         sort_rows(self, own);
         OP(p, upload, own->tokens, own->host_tokens, rows * (int64_t)sizeof(int32_t));
-        OP(p, upload, own->weights.data, own->host_weights, rows * (int64_t)sizeof(float));
+        upload(p, own->weights, own->host_weights);
+        if (has_biases(self))
+            list_all_weights(p, self, own);
     }
     bank_walk_begin(p, &own->walk, banks, own->gathered.rows,
                     are_divided(self, p->model) ? rows : WAVE_ROWS);
@@ -189,20 +233,30 @@ static void add_up_parts(pass *p, const parameter *bank, matrix sums) {
         p->space->parallelism->add_up(p, sums);
 }
 
+static void activate(pass *p, const experts *self, matrix activated, matrix projected) {
+    if (self->design.swiglu.limit > 0)
+        OP(p, swiglu, self->design.swiglu, activated, projected);
+    else
+        OP(p, activate, self->design.function, activated, projected);
+}
+
+// With biases, `projected` starts from those.
 static void project_in(pass *p, const experts *self, expert_buffers *own, wave part, matrix x) {
     parameter *bank = parameter_at(p, self->gate_up);
     const matrix projected = rows_in(own->projected, part);
-    const bool aside = bank_sums_in_steps(p->model, bank);
+    const bool aside = bank_sums_in_steps(p->model, bank) || has_biases(self);
     const matrix sums = aside ? sums_of(own, part, projected.columns) : projected;
     bank_multiply(p, &own->walk, bank, part, sums, gather_tokens(p, own, part, x));
     add_up_parts(p, bank, sums);
-    if (aside)
+    if (has_biases(self))
+        OP(p, add, projected, projected, sums);
+    else if (aside)
         OP(p, convert, projected, sums);
 }
 
 static matrix activate_rows(pass *p, const experts *self, expert_buffers *own, wave part) {
     const matrix activated = matrix_rows(own->activated, 0, part.rows);
-    OP(p, activate, self->design.function, activated, rows_in(own->projected, part));
+    activate(p, self, activated, rows_in(own->projected, part));
     OP(p, scale_runs, activated, activated, rows_in(own->weights, part));
     return activated;
 }
@@ -248,6 +302,8 @@ static void adapt(pass *p, const experts *self, expert_buffers *own, int index, 
 }
 
 void experts_forward(pass *p, const experts *self, expert_buffers *own, matrix y, matrix x) {
+    if (has_biases(self))
+        biases_spread(p, parameter_at(p, self->gate_up_bias), own->walk.first_rows, own->projected);
     for (int i = 0; i < own->walk.wave_count; i++)
         project_in(p, self, own, own->walk.waves[i], x);
     adapt(p, self, own, self->gate_up, x);
@@ -258,6 +314,11 @@ void experts_forward(pass *p, const experts *self, expert_buffers *own, matrix y
         project_out(p, self, own, own->walk.waves[i], y);
     add_up_parts(p, parameter_at(p, self->down), y);
     adapt(p, self, own, self->down, y);
+    if (has_biases(self)) {
+        const matrix biases = per_token(p, own->sums, DTYPE_F32, y.columns);
+        project(p, self->down_bias, biases, own->all_weights);
+        OP(p, add, y, y, biases);
+    }
 }
 
 // ---- Backward, an expert at a time
@@ -282,13 +343,42 @@ static void down_backward(pass *p, const experts *self, expert_buffers *own, int
     const matrix activated = matrix_rows(own->activated, 0, part.rows);
     const matrix weighted = matrix_rows(own->weighted, 0, part.rows);
     const matrix gradient = sums_of(own, part, activated.columns);
-    OP(p, activate, self->design.function, activated, projected);
+    activate(p, self, activated, projected);
     if (bank->trainable || bank->down)
         OP(p, scale_runs, weighted, activated, weights);
     bank_backward(p, bank, expert, gradient, gather_tokens(p, own, part, dy), weighted);
     OP(p, dot_runs, rows_in(own->d_weights, part), gradient, activated);
     OP(p, scale_runs, gradient, gradient, weights);
-    OP(p, activate_backward, self->design.function, projected, gradient, projected);
+    if (self->design.swiglu.limit > 0)
+        OP(p, swiglu_backward, self->design.swiglu, projected, gradient);
+    else
+        OP(p, activate_backward, self->design.function, projected, gradient, projected);
+}
+
+// Completes the gradient of a token's weights, given by choice, and takes it back through their
+// scales. The token's row of host_by_expert turns from the biases' share into the scales' terms.
+static void weights_backward(const experts *self, expert_buffers *own, int64_t token,
+                             float *gradient) {
+    const router_form *router = &self->design.router;
+    const route chosen = route_of(self, own, token);
+    float *by_expert = own->host_by_expert + token * router->experts;
+    for (int j = 0; has_biases(self) && j < router->per_token; j++)
+        gradient[j] += by_expert[chosen.experts[j]];
+    memset(by_expert, 0, (size_t)router->experts * sizeof *by_expert);
+    for (int j = 0; j < router->per_token; j++) {
+        by_expert[chosen.experts[j]] = gradient[j] * chosen.weights[j];
+        gradient[j] *= scale_of(self, own, chosen.experts[j]);
+    }
+}
+
+static void scales_backward(pass *p, const experts *self, const expert_buffers *own) {
+    parameter *scales = parameter_at(p, self->scales);
+    const matrix sums = vector_gradient_acquire(p, scales);
+    if (!sums.columns)
+        return;
+    upload(p, own->by_expert, own->host_by_expert);
+    OP(p, sum_rows, sums, own->by_expert);
+    vector_gradient_release(p, scales, sums);
 }
 
 static void route_backward(pass *p, const experts *self, expert_buffers *own) {
@@ -296,23 +386,33 @@ static void route_backward(pass *p, const experts *self, expert_buffers *own) {
     float *by_row = own->host_weights, by_choice[EXPERTS_PER_TOKEN_LIMIT];
     int64_t token = 0;
     download(p, by_row, own->d_weights);
+    if (has_biases(self))
+        download(p, own->host_by_expert, own->by_expert);
     for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count; row++) {
         for (int64_t i = 0; i < row->count; i++, token++) {
             for (int j = 0; j < router->per_token; j++)
                 by_choice[j] = by_row[own->row_of[token * router->per_token + j]];
+            if (own->by_expert.columns)
+                weights_backward(self, own, token, by_choice);
             router_backward(router, own->host_logits + token * router->experts,
                             route_of(self, own, token), by_choice,
                             i < balanced_tokens(p, row) ? p->space->balance.d_probabilities : NULL);
         }
     }
-    OP(p, upload, own->logits.data, own->host_logits, own->logits.rows * own->logits.stride_bytes);
+    upload(p, own->logits, own->host_logits);
 }
 
 void experts_backward_from(pass *p, const experts *self, expert_buffers *own, matrix dy) {
     for (int expert = 0; expert < self->design.router.experts; expert++)
         down_backward(p, self, own, expert, dy);
+    if (has_biases(self)) {
+        project_backward(p, self->down_bias, own->by_expert, false, dy, own->all_weights);
+        biases_backward(p, parameter_at(p, self->gate_up_bias), own->walk.first_rows,
+                        own->projected, own->sums);
+    }
     if (is_running(p))
         route_backward(p, self, own);
+    scales_backward(p, self, own);
 }
 
 void experts_backward_to(pass *p, const experts *self, expert_buffers *own, matrix dx, matrix x) {

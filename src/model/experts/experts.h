@@ -10,8 +10,10 @@
 #include "model/experts/router.h"
 
 typedef struct {
-    const char *gate_up, *down; // the banks' own names
-    const char *choice_bias;    // as in router_choose; or NULL
+    const char *gate_up, *down;           // the banks' own names
+    const char *choice_bias;              // as in router_choose; or NULL
+    const char *gate_up_bias, *down_bias; // each with a row for each expert; or NULL
+    const char *scales;                   // a factor of each expert's weight; or NULL
 } expert_names;
 
 typedef struct {
@@ -19,12 +21,14 @@ typedef struct {
     router_form router;
     int64_t inner_width;
     activation function;
-    bool transposed; // an expert's weights are stored as [inputs, outputs]
+    bool transposed;    // an expert's weights are stored as [inputs, outputs]
+    swiglu_form swiglu; // if it has a limit, it takes the place of `function`
 } experts_design;
 
 typedef struct {
     experts_design design;
-    int gate_up, down, choice_bias;
+    int gate_up, down, choice_bias, gate_up_bias, scales;
+    projection down_bias; // of a token's weights for all experts
 } experts;
 
 // Each choice of an expert by a token is a row. Rows are sorted by expert, and then by token.
@@ -40,10 +44,12 @@ typedef struct {
     matrix gathered;            // of x or dy
     matrix activated, weighted; // the second only in training
     float *sums;
-    matrix choice_bias; // f32
+    matrix fetched; // f32: a vector on its way to the host
+    // With biases or scales, a column for each expert and a row for each token.
+    matrix all_weights, by_expert; // the second is f32
 
     // In host memory.
-    float *host_logits, *host_choice_bias;
+    float *host_logits, *host_choice_bias, *host_scales, *host_by_expert;
     route routes;    // token by token
     int32_t *row_of; // each of those
     int32_t *host_tokens;

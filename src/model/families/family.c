@@ -16,7 +16,8 @@ attention_design usual_attention(const blueprint *design, int layer) {
         .alibi = design->alibi,
         .interleaved = design->interleaved,
         .input_bias = design->query_key_value_bias,
-        .output_bias = design->attention_output_bias};
+        .output_bias = design->attention_output_bias,
+        .cap = design->attention_cap};
 }
 
 void add_feed_forward(builder *parts, const blueprint *design, int layer) {
@@ -29,7 +30,9 @@ void add_feed_forward(builder *parts, const blueprint *design, int layer) {
                                   .router = design->router,
                                   .expert_width = design->expert_width,
                                   .shared_width = design->shared_width,
-                                  .function = design->function};
+                                  .function = design->function,
+                                  .transposed = design->experts_transposed,
+                                  .swiglu = design->swiglu};
     if (design->router.experts && !design->dense[layer])
         add_block(parts, &mixture_kind, &mixed, design->names.around_mlp, design->branch_dropout);
     else
@@ -119,6 +122,11 @@ void read_window(blueprint *self, const fields *config, int first_sliding_layer)
     self->window = read_optional_size(config, "sliding_window", self->window, CONTEXT_LIMIT);
     for (int layer = first_sliding_layer; layer < self->layers; layer++)
         self->sliding[layer] = true;
+}
+
+void make_full_every(blueprint *self, int period) {
+    for (int layer = period - 1; layer < self->layers; layer += period)
+        self->sliding[layer] = false;
 }
 
 void read_layer_types(blueprint *self, const fields *config) {

@@ -23,7 +23,7 @@ typedef struct {
     mixture_names mixture;
 } module_names;
 
-typedef struct {
+typedef struct blueprint {
     module_names names;
     int vocabulary, width, layers, heads, context;
     int draft_layers;
@@ -44,6 +44,7 @@ typedef struct {
     float branch_scale, logit_scale; // 0: none
     bool norms_span_heads;           // the norms of queries and keys are over all heads at once
     bool scaled_by_depth;            // layer i divides its attention scale by i + 1
+    float attention_cap, logit_cap;  // 0: none
     float embedding_dropout, attention_dropout, branch_dropout;
 
     int window; // of the sliding layers; 0: none
@@ -58,6 +59,16 @@ typedef struct {
     int expert_width, shared_width;
     bool dense[LAYER_LIMIT]; // the layers of a mixture that have a plain MLP
     float balance_coefficient;
+    bool experts_transposed;
+    swiglu_form swiglu;
+
+    // Gemma 4's.
+    int full_head_size, full_key_heads; // of the layers that do not slide
+    bool keys_are_values;               // in those
+    int borrowing_layers;               // the last ones, without keys and values of their own
+    bool borrowers_are_wide;            // their MLPs have twice the inner width
+    int layer_input_width, layer_input_rows;
+    void (*add_before_layers)(builder *parts, const struct blueprint *design); // or NULL
 } blueprint;
 
 typedef struct {
@@ -67,10 +78,10 @@ typedef struct {
     void (*add_layer)(builder *parts, const blueprint *design, int layer);
 } family;
 
-extern const family bloom_family, gemma3_family, glm4_moe_family, gpt2_family, granite_family,
-    granitemoe_family, llama_family, ministral_family, mistral_family, mixtral_family, olmo2_family,
-    olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family, qwen3_family,
-    qwen3_moe_family, smollm3_family;
+extern const family bloom_family, gemma2_family, gemma3_family, gemma4_family, glm4_moe_family,
+    gpt2_family, gpt_oss_family, granite_family, granitemoe_family, llama_family, ministral_family,
+    mistral_family, mixtral_family, olmo2_family, olmo3_family, olmoe_family, opt_family,
+    phi3_family, qwen2_family, qwen3_family, qwen3_moe_family, smollm3_family;
 
 // The usual layer is attention, and then an MLP or a mixture of them. A family may change that
 // attention first. With two rotary embeddings, the second is that of the sliding layers.
@@ -89,6 +100,8 @@ void read_padding(blueprint *self, const fields *config);
 // A size for which null means "none" or "derive it", and gives 0.
 int read_optional_size(const fields *config, const char *key, int fallback, int most);
 void read_window(blueprint *self, const fields *config, int first_sliding_layer);
+// The last of every `period` layers does not slide.
+void make_full_every(blueprint *self, int period);
 // Lets `layer_types`, if there, say which layers slide.
 void read_layer_types(blueprint *self, const fields *config);
 void require_whole_heads(const blueprint *self, const fields *config);
@@ -105,9 +118,15 @@ void refuse_if_set(const fields *config, const char *key, const char *feature);
 
 // What Llama's descendants share: sizes, grouped keys, RMSNorm and a gated MLP.
 void read_llama_layers(blueprint *self, const fields *config);
-// The same, with one rotary embedding for all layers, whose theta may have a default of its own.
+// One rotary embedding for all layers, whose theta may have a default of its own.
+void read_one_rotary(blueprint *self, const fields *config);
+// Both of those, and the activation.
 void read_llama_stack(blueprint *self, const fields *config);
 void read_attention_bias(blueprint *self, const fields *config);
+// What all Gemmas share. Unless the config lists them, every `period`th layer is a full one.
+void read_gemma_layers(blueprint *self, const fields *config, int period);
+// A soft cap, for which null means none and gives 0.
+float read_cap(const fields *config, const char *key, float fallback);
 
 #define LLAMA_STACK                                                                                \
     .tokens = "model.embed_tokens", .layers = "model.layers", .head_norm = "model.norm"
@@ -123,6 +142,17 @@ void read_attention_bias(blueprint *self, const fields *config);
     {                                                                                              \
         LLAMA_STACK, LLAMA_NORMS, .attention = {__VA_ARGS__}, .mlp = { LLAMA_MLP }                 \
     }
+#define GEMMA_NAMES(...)                                                                           \
+    {                                                                                              \
+        LLAMA_STACK, .around_attention = {"input_layernorm", "post_attention_layernorm"},          \
+                     .around_mlp = {"pre_feedforward_layernorm", "post_feedforward_layernorm"},    \
+                     .attention = {__VA_ARGS__}, .mlp = {                                          \
+                         LLAMA_MLP                                                                 \
+                     }                                                                             \
+    }
+#define GEMMA_DEFAULTS                                                                             \
+    .width = 2304, .inner_width = 9216, .heads = 8, .key_heads = 4, .head_size = 256,              \
+    .function = ACTIVATION_GELU_TANH, .tied = true, .padded = true
 #define EXPERTS_IN(module) .experts = {module ".experts.gate_up_proj", module ".experts.down_proj"}
 #define USUAL_MIXTURE .router = "mlp.gate.weight", EXPERTS_IN("mlp")
 #define GROUPED_MIXTURE                                                                            \

@@ -15,14 +15,18 @@ void read_llama_layers(blueprint *self, const fields *config) {
     read_padding(self, config);
 }
 
-void read_llama_stack(blueprint *self, const fields *config) {
-    read_llama_layers(self, config);
-    read_activation(self, config, "hidden_act");
+void read_one_rotary(blueprint *self, const fields *config) {
     self->rotary_count = 1;
     self->rotaries[0].parameters = fields_child(config, "rope_parameters");
     self->rotaries[0].scaling = fields_child(config, "rope_scaling");
     self->rotaries[0].theta = read_theta(
         config, "rope_theta", self->rotaries[0].theta > 0 ? self->rotaries[0].theta : 1e4);
+}
+
+void read_llama_stack(blueprint *self, const fields *config) {
+    read_llama_layers(self, config);
+    read_activation(self, config, "hidden_act");
+    read_one_rotary(self, config);
 }
 
 void read_attention_bias(blueprint *self, const fields *config) {

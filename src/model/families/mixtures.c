@@ -5,11 +5,12 @@ void read_experts(blueprint *self, const fields *config, const char *width_key) 
     router_form *router = &self->router;
     router->experts = fields_integer(config, "n_routed_experts|num_local_experts|num_experts",
                                      router->experts, 1, EXPERT_LIMIT);
-    router->per_token = fields_integer(config, "num_experts_per_tok", router->per_token, 1,
-                                       EXPERTS_PER_TOKEN_LIMIT);
+    const char *per_token = "num_experts_per_tok|top_k_experts";
+    router->per_token =
+        fields_integer(config, per_token, router->per_token, 1, EXPERTS_PER_TOKEN_LIMIT);
     router->scale = router->scale > 0 ? router->scale : 1;
     if (router->per_token > router->experts)
-        fields_reject(config, "num_experts_per_tok", OSP_ERROR_INPUT, "there are only %d experts",
+        fields_reject(config, per_token, OSP_ERROR_INPUT, "there are only %d experts",
                       router->experts);
     self->expert_width =
         fields_integer(config, width_key, self->expert_width, 1, INNER_WIDTH_LIMIT);

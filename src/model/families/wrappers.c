@@ -6,6 +6,7 @@
 
 static const wrapper wrappers[] = {
     {"gemma3", "gemma3_text", .tied = true},
+    {"gemma4", "gemma4_text", .tied = true},
     {"mistral3", "mistral", .names_text_type = true, .tied = true},
 };
 

@@ -8,6 +8,7 @@ typedef struct {
     matrix in, queries, keys, values, d_out;
     attention_span spans[2];
     matrix kept; // with dropout: a factor for each row, head and key position
+    matrix sinks;
 } problem;
 
 typedef struct {
@@ -24,6 +25,8 @@ static outcome attend_whole(backend *on, const problem *of) {
     outcome got = blank_outcome(of);
     matrix sums = copy_of(got.out);
     RUN(on, attend_begin, sums, got.stats);
+    if (of->sinks.columns)
+        RUN(on, attend_sinks, got.stats, of->sinks);
     RUN(on, attend, &of->form, sums, got.stats, of->queries, of->spans, 2);
     RUN(on, attend_end, &of->form, got.out, sums, got.stats);
     return got;
@@ -34,6 +37,8 @@ static outcome attend_in_pieces(const problem *of) {
     outcome got = blank_outcome(of);
     matrix sums = copy_of(got.out);
     RUN(serial, attend_begin, sums, got.stats);
+    if (of->sinks.columns)
+        RUN(serial, attend_sinks, got.stats, of->sinks);
     for (const attention_span *whole = of->spans; whole < of->spans + 2; whole++)
         for (int64_t first = 0, count; first < whole->queries; first += count) {
             count = min64(random_below(4) ? 1 : 1 + random_below(20), whole->queries - first);
@@ -85,13 +90,16 @@ static void add_to(matrix sums, int64_t row, int64_t column, double value) {
     put(sums, row, column, get(sums, row, column) + value);
 }
 
-// Checks one head of one query's output, and adds its part of every gradient.
-static void expect_head(const problem *of, matrix out, matrix gradient, int64_t row, int head) {
+// Checks one head of one query's output, and adds its part of every gradient. Returns that of
+// its sink's.
+static double expect_head(const problem *of, matrix out, matrix gradient, int64_t row, int head) {
     const attention_form *form = &of->form;
     const int size = form->head_size, position = form->places[row].position;
     const int own = head * size, shared = head / (form->heads / form->key_heads) * size;
     const int64_t start = row - position, first = form->window ? position - form->window + 1 : 0;
-    double weights[ROW_LIMIT], slopes[ROW_LIMIT], wanted[HEAD_LIMIT] = {0}, sum = 0, mean_slope = 0;
+    double weights[ROW_LIMIT], slopes[ROW_LIMIT], bends[ROW_LIMIT], wanted[HEAD_LIMIT] = {0};
+    const double sink = of->sinks.columns ? exp(get(of->sinks, 0, head)) : 0;
+    double sum = sink, mean_slope = 0;
     for (int64_t key = max64(first, 0); key <= position; key++) {
         double dot = 0, bias = form->slopes ? form->slopes[head] * (double)(key - position) : 0;
         slopes[key] = 0;
@@ -100,12 +108,15 @@ static void expect_head(const problem *of, matrix out, matrix gradient, int64_t 
             slopes[key] += get(of->d_out, row, own + j) * get(of->values, start + key, shared + j);
         }
         slopes[key] *= of->kept.columns ? get(of->kept, row, own + key) : 1;
-        sum += weights[key] = exp(form->scale * dot + bias);
+        const double score = form->scale * dot;
+        bends[key] = form->cap > 0 ? tanh(score / form->cap) : 0;
+        sum += weights[key] = exp((form->cap > 0 ? form->cap * bends[key] : score) + bias);
         mean_slope += weights[key] * slopes[key];
     }
     for (int64_t key = max64(first, 0); key <= position; key++) {
         double weight = weights[key] / sum * (of->kept.columns ? get(of->kept, row, own + key) : 1);
         double d_dot = form->scale * weights[key] / sum * (slopes[key] - mean_slope / sum);
+        d_dot *= 1 - bends[key] * bends[key];
         int64_t d_key = of->queries.columns + shared, d_value = d_key + of->keys.columns;
         for (int j = 0; j < size; j++) {
             wanted[j] += weight * get(of->values, start + key, shared + j);
@@ -116,11 +127,17 @@ static void expect_head(const problem *of, matrix out, matrix gradient, int64_t 
     }
     for (int j = 0; j < size; j++)
         EXPECT_NEAR(out, row, own + j, wanted[j], 2e-6);
+    return -sink / sum * mean_slope / sum;
 }
 
 static void check_problem(const problem *of) {
     outcome whole = attend_whole(threaded, of), pieces = attend_in_pieces(of);
     EXPECT(same_bits(whole.out, pieces.out) && same_bits(whole.stats, pieces.stats));
+    matrix d_sinks = random_matrix(DTYPE_F32, of->in.rows, of->form.heads, 0);
+    if (of->sinks.columns) {
+        RUN(threaded, dot_runs, d_sinks, of->d_out, whole.out);
+        RUN(threaded, attend_sinks_backward, d_sinks, whole.stats, of->sinks);
+    }
     RUN(threaded, attend_backward, &of->form, whole.gradient, of->d_out, whole.out, whole.stats,
         of->queries, of->spans, 2);
     for (int i = 0; i < 2; i++)
@@ -131,13 +148,14 @@ static void check_problem(const problem *of) {
     matrix wanted = random_matrix(DTYPE_F32, of->in.rows, of->in.columns, 0);
     for (int64_t row = 0; row < wanted.rows; row++)
         for (int head = 0; head < of->form.heads; head++)
-            expect_head(of, whole.out, wanted, row, head);
+            EXPECT_NEAR(d_sinks, row, head, expect_head(of, whole.out, wanted, row, head), 2e-6);
     for (int64_t row = 0; row < wanted.rows; row++)
         for (int64_t j = 0; j < wanted.columns; j++)
             EXPECT_NEAR(whole.gradient, row, j, get(wanted, row, j), 2e-5);
 }
 
-static void check_case(attention_form form, dtype type, int first_length, int second_length) {
+static void check_with(attention_form form, dtype type, int first_length, int second_length,
+                       bool sinks) {
     describe("attention, %d of %d heads of %d, %s", form.key_heads, form.heads, form.head_size,
              dtype_name(type));
     const int rows = first_length + second_length, width = form.heads * form.head_size;
@@ -163,8 +181,14 @@ static void check_case(attention_form form, dtype type, int first_length, int se
     }
     if (form.dropout.probability > 0)
         of.kept = reveal_dropout(of);
+    if (sinks)
+        of.sinks = random_matrix(type, 1, form.heads, 3);
     check_problem(&of);
     free_matrices();
+}
+
+static void check_case(attention_form form, dtype type, int first_length, int second_length) {
+    check_with(form, type, first_length, second_length, false);
 }
 
 // More sequences than one batch of tasks holds. A lone key's value comes out unchanged.
@@ -194,5 +218,7 @@ void check_attention(void) {
     check_case((attention_form){4, 2, 6, .window = 70, .slopes = slopes}, DTYPE_BF16, 270, 20);
     check_case((attention_form){2, 1, 8, .window = 1}, DTYPE_F32, 130, 1);
     check_case((attention_form){2, 1, 80, .dropout = {0.3f, 9}}, DTYPE_F32, 77, 5);
+    check_case((attention_form){4, 2, 6, .window = 70, .cap = 1.5f}, DTYPE_F32, 140, 3);
+    check_with((attention_form){19, 1, 4, .window = 9}, DTYPE_BF16, 70, 3, true);
     check_many_sequences();
 }

@@ -104,6 +104,49 @@ static void check_activation(activation function, bool gated, dtype type, double
     free_matrices();
 }
 
+static double clamped_swiglu(swiglu_form form, double gate, double up) {
+    gate = fmin(gate, form.limit);
+    return (fmax(fmin(up, form.limit), -form.limit) + 1) * gate / (1 + exp(-form.alpha * gate));
+}
+
+static void check_swiglu(dtype type, int width) {
+    describe("clamped SwiGLU, %d wide", width);
+    const swiglu_form form = {1.702f, 2.3f};
+    matrix x = random_matrix(type, 40, 2 * width, 4), dx = copy_of(x);
+    matrix dy = random_matrix(type, x.rows, width, 1), y = copy_of(dy);
+    RUN(threaded, swiglu, form, y, x);
+    RUN(threaded, swiglu_backward, form, dx, dy);
+    for (int i = 0; i < x.rows; i++)
+        for (int j = 0; j < width; j++) {
+            const double gate = get(x, i, 2 * j), up = get(x, i, 2 * j + 1);
+            const double value = clamped_swiglu(form, gate, up), step = 1e-8;
+            const double by_gate = (clamped_swiglu(form, gate + step, up) - value) / step;
+            const double by_up = (clamped_swiglu(form, gate, up + step) - value) / step;
+            EXPECT_NEAR(y, i, j, value, 2e-6);
+            EXPECT_NEAR(dx, i, 2 * j, get(dy, i, j) * by_gate, 3e-6);
+            EXPECT_NEAR(dx, i, 2 * j + 1, get(dy, i, j) * by_up, 3e-6);
+        }
+    free_matrices();
+}
+
+static void check_soft_cap(float cap, double range) {
+    describe("soft cap of %g, up to %g", cap, range);
+    matrix x = random_matrix(DTYPE_F32, 40, 211, range), y = copy_of(x);
+    matrix dy = random_matrix(random_type(), x.rows, x.columns, 1), dx = copy_of(dy);
+    RUN(threaded, soft_cap, y, cap);
+    RUN(threaded, soft_cap_backward, dx, y, cap);
+    for (int i = 0; i < x.rows; i++)
+        for (int j = 0; j < x.columns; j++) {
+            const double bent = tanh(get(x, i, j) / cap);
+            EXPECT_NEAR(y, i, j, cap * bent, 3e-7 * fabs(cap * bent));
+            EXPECT_NEAR(dx, i, j, get(dy, i, j) * (1 - bent * bent), 1e-6);
+        }
+    put(y, 0, 0, NAN);
+    RUN(serial, soft_cap, y, cap);
+    EXPECT(isnan(get(y, 0, 0)));
+    free_matrices();
+}
+
 static void check_rotate(int head_size, int pairs, bool inverse) {
     describe("rotate %d pairs of %d", pairs, head_size);
     token_place places[ROW_LIMIT];
@@ -167,6 +210,12 @@ void check_layers(void) {
         check_activation((activation)(i / 2), i % 2, DTYPE_F32, 6);
         check_activation((activation)(i / 2), i % 2, random_type(), 200);
     }
+    check_swiglu(DTYPE_F32, 211);
+    check_swiglu(DTYPE_BF16, 13);
+    check_swiglu(DTYPE_F16, 1);
+    check_soft_cap(50, 1);
+    check_soft_cap(30, 90);
+    check_soft_cap(2, 1000);
     check_rotate(64, 32, false);
     check_rotate(50, 19, true);
     check_rotate(2, 1, false);

@@ -135,6 +135,18 @@ static void activations(int variant) {
     matrix dx = variant & 8 ? x : any_matrix(x.rows, x.columns, 1);
     RUN(activate_backward, variant % 5, dx, any_matrix(y.rows, y.columns, 1), x);
     expect_close("activate_backward", dx, ROUNDING);
+
+    const swiglu_form form = {1.702f, 3};
+    matrix pairs = any_matrix(y.rows, 2 * y.columns, 8);
+    RUN(swiglu, form, y, pairs);
+    expect_close("swiglu", y, ROUNDING);
+    RUN(swiglu_backward, form, pairs, any_matrix(y.rows, y.columns, 1));
+    expect_close("swiglu_backward", pairs, ROUNDING);
+    matrix capped = any_matrix(y.rows, y.columns, 8), gradient = any_matrix(y.rows, y.columns, 1);
+    RUN(soft_cap_backward, gradient, capped, 8);
+    expect_close("soft_cap_backward", gradient, ROUNDING);
+    RUN(soft_cap, capped, 3);
+    expect_close("soft_cap", capped, ROUNDING);
 }
 
 static void rotation_and_dropout(int variant) {

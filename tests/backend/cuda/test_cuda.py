@@ -118,7 +118,7 @@ def assert_same_training(ours, theirs, tolerance=parity.ROUNDING):
 
 @pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m", "phi3-longrope"])
 def test_family(card, overspill, name):
-    folder = models.folder(name)
+    folder = models.folder(name, **{"attn_logit_softcapping": None} if name == "gemma2" else {})
     parity.assert_greedy(models.load(folder), card.generate(folder), 4)
     assert_same_training(
         card.train(folder, ROWS, max_steps=2), card.train(folder, ROWS, overspill, max_steps=2)
@@ -419,6 +419,11 @@ def refusal(run, **flags):
 )
 def test_a_card_that_will_not_do_is_named(card, double, advice):
     assert advice in refusal(card, double=double)
+
+
+def test_soft_capped_attention_is_refused_by_name(card):
+    result = card("generate", models.folder("gemma2"), dry_run=True, status=1)
+    assert "soft-capped attention has no CUDA kernel" in result.stderr
 
 
 def test_a_small_budget_is_refused_with_the_least(card):

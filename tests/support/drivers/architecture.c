@@ -40,9 +40,9 @@ static void print_model(const architecture *whole) {
         printf("%" PRId64 "]}", shape->columns);
     }
     printf("}, \"layers\": [");
-    for (int i = 0; i < whole->block_count; i++)
+    for (int i = 0, printed = 0; i < whole->block_count; i++)
         if (whole->blocks[i]->kind == &attention_kind) {
-            fputs(i ? ", " : "", stdout);
+            fputs(printed++ ? ", " : "", stdout);
             print_attention(whole, (const attention *)whole->blocks[i]);
         }
     printf("]}\n");

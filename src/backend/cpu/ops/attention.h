@@ -26,6 +26,14 @@ static void op_attend_begin(backend *self, matrix sums, matrix stats) {
     }
 }
 
+static void op_attend_sinks(backend *self, matrix stats, matrix sinks) {
+    (void)self;
+    for (int64_t row = 0; row < stats.rows; row++)
+        for (int64_t head = 0; head < sinks.columns; head += LANES)
+            store_pairs(row_of(stats, row), head,
+                        (column_pairs){load(row_of(sinks, 0), head), vec_splat(1)});
+}
+
 // Turns a line's dot products into weights, and moves its sums to the new largest score.
 INLINE void weigh_line(float *weights, row_view sums, const attention_form *form,
                        const attention_line *line, const attention_block *block) {

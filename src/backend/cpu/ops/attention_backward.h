@@ -57,6 +57,8 @@ INLINE void differentiate_line(float *weights, float *slopes, const attention_fo
             kept *= factors;
             slope *= factors;
         }
+        if (form->cap > 0)
+            weight *= vec_soft_cap_slope(scores[v], form->cap);
         vec_store(weights + v * LANES, kept);
         vec_store(slopes + v * LANES, weight * (slope - mean_slope) * form->scale);
     }
@@ -180,7 +182,7 @@ static void op_attend_backward(backend *self, const attention_form *form, matrix
     cpu_backend *cpu = cpu_of(self);
     backward_job job = {form, gradient, d_out, out, stats, queries, NULL, cpu->scratch};
     const bool split = splitting_pays(form, host_spans, span_count, cpu->threads);
-    assert(gradient.type == DTYPE_F32);
+    assert(gradient.type == DTYPE_F32 && !(form->cap > 0 && form->slopes));
     for (int64_t i = 0; i < span_count; i++) {
         const attention_span *span = job.spans = &host_spans[i];
         assert(!span->query_position && !span->key_position && span->keys.rows == span->queries);
@@ -192,4 +194,16 @@ static void op_attend_backward(backend *self, const attention_form *form, matrix
     job.spans = host_spans;
     if (!split)
         pool_run(cpu->pool, span_count * form->key_heads, whole_task, &job);
+}
+
+static void op_attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {
+    (void)self;
+    for (int64_t row = 0; row < dots.rows; row++) {
+        const row_view terms = row_of(dots, row);
+        for (int64_t head = 0; head < terms.count; head += LANES) {
+            const vec log_sums = load_pairs(row_of(stats, row), head).even;
+            store(terms, head,
+                  -load(terms, head) * vec_exp(load(row_of(sinks, 0), head) - log_sums));
+        }
+    }
 }

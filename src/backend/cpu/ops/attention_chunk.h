@@ -3,6 +3,7 @@
 // A chunk is some consecutive lines; it meets the keys one block at a time.
 #pragma once
 
+#include "backend/cpu/ops/bounds.h"
 #include "backend/cpu/ops/matmul.h"
 
 enum {
@@ -122,11 +123,14 @@ static matrix block_lines(const attention_block *block, matrix gathered) {
     return matrix_rows(gathered, block->first, block->count);
 }
 
-// Scales and biases a line's dot products. Keys that it must not see get minus infinity.
+// Scales, caps and biases a line's dot products. Keys that it must not see get minus infinity.
 INLINE void finish_scores(vec scores[BLOCK_VECTORS], const float *dots, const attention_form *form,
                           const attention_line *line, const attention_block *block) {
     UNROLLED_FOR (int64_t v = 0; v < BLOCK_VECTORS; v++)
         scores[v] = vec_load(dots + v * LANES) * form->scale;
+    if (form->cap > 0)
+        UNROLLED_FOR (int64_t v = 0; v < BLOCK_VECTORS; v++)
+            scores[v] = vec_soft_cap(scores[v], form->cap);
     const int64_t own = line->position - block->key_position;
     if (form->slopes)
         UNROLLED_FOR (int64_t v = 0; v < BLOCK_VECTORS; v++)

@@ -3,6 +3,7 @@
 
 #include "backend/cpu/ops/attention.h"
 #include "backend/cpu/ops/attention_backward.h"
+#include "backend/cpu/ops/bounds.h"
 #include "backend/cpu/ops/loss.h"
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/norm.h"
@@ -33,12 +34,18 @@ static const backend_ops OPS = {
     .norm_backward = op_norm_backward,
     .activate = op_activate,
     .activate_backward = op_activate_backward,
+    .swiglu = op_swiglu,
+    .swiglu_backward = op_swiglu_backward,
+    .soft_cap = op_soft_cap,
+    .soft_cap_backward = op_soft_cap_backward,
     .rotate = op_rotate,
     .dropout = op_dropout,
     .attend_begin = op_attend_begin,
     .attend = op_attend,
     .attend_end = op_attend_end,
     .attend_backward = op_attend_backward,
+    .attend_sinks = op_attend_sinks,
+    .attend_sinks_backward = op_attend_sinks_backward,
     .loss_scan = op_loss_scan,
     .loss_backward = op_loss_backward,
     .master_store = op_master_store,

@@ -154,6 +154,29 @@ INLINE void store(row_view row, int64_t at, vec value) {
     copy_tail(row.data + at * bytes, (char *)&padded, (row.count - at) * bytes);
 }
 
+typedef struct {
+    vec even, odd;
+} column_pairs;
+
+// Columns 2 * at and 2 * at + 1, and a vector of pairs from there.
+INLINE column_pairs load_pairs(row_view x, int64_t at) {
+    float both[2 * LANES], even[LANES], odd[LANES];
+    vec_store(both, load(x, 2 * at));
+    vec_store(both + LANES, 2 * at + LANES < x.count ? load(x, 2 * at + LANES) : (vec){0});
+    for (int64_t lane = 0; lane < LANES; lane++)
+        even[lane] = both[2 * lane], odd[lane] = both[2 * lane + 1];
+    return (column_pairs){vec_load(even), vec_load(odd)};
+}
+
+INLINE void store_pairs(row_view x, int64_t at, column_pairs pairs) {
+    float both[2 * LANES];
+    for (int64_t lane = 0; lane < LANES; lane++)
+        both[2 * lane] = pairs.even[lane], both[2 * lane + 1] = pairs.odd[lane];
+    store(x, 2 * at, vec_load(both));
+    if (2 * at + LANES < x.count)
+        store(x, 2 * at + LANES, vec_load(both + LANES));
+}
+
 INLINE void convert_as(matrix to, dtype to_type, matrix from, dtype from_type) {
     to.type = to_type;
     from.type = from_type;
