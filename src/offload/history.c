@@ -5,6 +5,8 @@
 #include "base/random.h"
 #include "offload/heap.h"
 
+#include <assert.h>
+
 enum {
     ENTRIES_SKIPPED = 8, // a pass may leave out so many, and still echo the last
     OCCURRENCES_TRIED = 8,
@@ -17,6 +19,7 @@ enum {
 
 static history_entry *entry_at(const pin_history *self, int64_t number) {
     bool kept = number > 0 && number < self->now && self->now - number <= self->capacity;
+    assert(self->entries);
     return kept ? &self->entries[number % self->capacity] : NULL;
 }
 

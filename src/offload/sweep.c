@@ -68,16 +68,19 @@ static void read_windows_ahead(const sweep *job, osp_window window) {
 }
 
 static bool visit(const sweep *job, osp_window window, osp_error *error) {
-    osp_span spans[STATE_PARTS];
+    osp_span spans[STATE_PARTS] = {0};
     size_t count = state_spans(job, window, spans);
     read_windows_ahead(job, window);
     if (!spans_hold(spans, count, HOLD_PLAIN, error))
         return false;
-    float **shown[] = {&window.first_moment, &window.second_moment, &window.master};
+    float *parts[STATE_PARTS] = {0};
     for (size_t part = 0; part < count; part++) {
-        *shown[part] = (float *)osp_array_address(spans[part].array) + window.first;
+        parts[part] = (float *)osp_array_address(spans[part].array) + window.first;
         span_leave_behind(spans[part]);
     }
+    window.first_moment = parts[FIRST_MOMENT];
+    window.second_moment = parts[SECOND_MOMENT];
+    window.master = parts[MASTER_WEIGHTS];
     bool done = job->work(job, window) || stopped_on_request(error);
     spans_let_go(spans, count);
     return done;

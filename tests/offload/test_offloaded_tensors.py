@@ -221,3 +221,18 @@ def test_wrong_use_is_refused_by_name():
             os._exit(0)
         os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_kernel_gets_the_value_or_an_error_and_never_an_empty_storage():
+    @torch.library.custom_op("overspill_tests::first", mutates_args=())
+    def first(tensor: torch.Tensor) -> float:
+        return ctypes.c_float.from_address(tensor.data_ptr()).value
+
+    ours, theirs = pair(50, 40)
+    assert first(ours.detach()[3]) == theirs[3, 0].item()
+    with pytest.raises(RuntimeError, match="has no memory"):
+        torch._C.TensorBase.data_ptr(ours)  # as C++ asks for it
+    theirs.data = ours.data
+    for use in torch.sum, torch.clone, lambda each: each[0] * 2, lambda each: each @ each.t():
+        with pytest.raises(RuntimeError, match="has no memory"):
+            use(theirs)

@@ -24,6 +24,12 @@ FUNCTIONS: dict[Any, Handler] = {}
 RULES: list[Callable[[Any], Handler | None]] = []
 
 as_ordinary = torch._C.DisableTorchFunctionSubclass
+_CPU = torch.device("cpu")
+# For whatever goes around the dispatcher, and would read from address 0.
+_NO_MEMORY = (
+    "an offloaded tensor has no memory, so it cannot be given to a kernel directly, or be assigned "
+    "to the `.data` of an ordinary tensor; use overspill.torch.gather(tensor)"
+)
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
 
 
@@ -159,12 +165,11 @@ def make(
         device=_CPU,
         storage_size=stored.length * stored.dtype.itemsize,
     )
-    torch._C._set_throw_on_mutable_data_ptr(made)  # for a kernel that goes around the dispatcher
+    with as_ordinary():
+        memory = torch._C.TensorBase.untyped_storage(made)
+    torch._C._set_storage_data_ptr_access_error_msg(memory._cdata, _NO_MEMORY)
     made._stored = stored
     return made
-
-
-_CPU = torch.device("cpu")
 
 
 def wrap(stored: Storage, like: Tensor) -> OffloadedTensor:
