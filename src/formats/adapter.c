@@ -419,11 +419,10 @@ double adapter_scale(const adapter_config *self) {
 // ---- Names ----
 
 static adapter_name module_of(adapter_naming naming, const char *parameter_name) {
-    const bool nested = (naming == NAMING_MULTIMODAL || naming == NAMING_ENDS) &&
-                        !strncmp(parameter_name, "model.", 6);
-    const char *start = nested && naming == NAMING_MULTIMODAL ? "model.language_model."
-                        : naming == NAMING_EARLY_MULTIMODAL   ? "language_model."
-                                                              : "";
+    const bool nested = naming == NAMING_MULTIMODAL && !strncmp(parameter_name, "model.", 6);
+    const char *start = nested                              ? "model.language_model."
+                        : naming == NAMING_EARLY_MULTIMODAL ? "language_model."
+                                                            : "";
     const char *rest = parameter_name + (nested ? 6 : 0);
     adapter_name module;
     snprintf(module.text, sizeof module.text, "%s%.*s", start, (int)(strrchr(rest, '.') - rest),

@@ -24,7 +24,6 @@ typedef enum {
     NAMING_TEXT,             // model.layers.0, lm_head
     NAMING_MULTIMODAL,       // model.language_model.layers.0, lm_head
     NAMING_EARLY_MULTIMODAL, // language_model.model.layers.0, language_model.lm_head
-    NAMING_ENDS,             // layers.0, lm_head: in a list of modules, these fit all three
 } adapter_naming;
 
 typedef struct {

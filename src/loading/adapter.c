@@ -45,8 +45,12 @@ bool loaded_find_adapter(loaded_model *self, osp_error *error) {
     return !source_is_from_hub(&self->source) || go_to_base(self, observer, error);
 }
 
+// That of the model which PEFT will be given: what AutoModelForCausalLM loads, unless the adapter
+// was made on the wrapper.
 static adapter_naming own_naming(const loaded_model *self) {
-    return self->model.shape.wrapper ? NAMING_MULTIMODAL : NAMING_TEXT;
+    const wrapper *outer = self->model.shape.wrapper;
+    return outer && (!outer->loads_as_text || self->adapter.made_on_wrapper) ? NAMING_MULTIMODAL
+                                                                             : NAMING_TEXT;
 }
 
 // ---- Factors
@@ -158,22 +162,19 @@ static bool add_factors(loaded_model *self, osp_error *error) {
 static bool spell_out_modules(loaded_model *self, osp_error *error) {
     adapter_config *config = &self->adapter.config;
     adapter_naming naming = own_naming(self);
-    if (naming == NAMING_TEXT && config->naming == NAMING_TEXT && !self->model.shape.experts)
+    if (!self->model.shape.wrapper && config->naming == NAMING_TEXT && !self->model.shape.experts)
         return true;
-    // PEFT may be given the wrapper, or the text model that transformers takes out of it.
-    const wrapper *outer = self->model.shape.wrapper;
-    const adapter_naming listed = outer && outer->loads_as_text ? NAMING_ENDS : naming;
     module_set targets = {0}, parameters = {0}, saved = {0};
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         const parameter *each = &self->model.parameters[i];
         if (each->down && model_is_routed(&self->model, i))
-            adapter_list_parameter(&parameters, listed, each->shape.name);
+            adapter_list_parameter(&parameters, naming, each->shape.name);
         else if (each->down)
-            adapter_list_module(&targets, listed, each->shape.name);
+            adapter_list_module(&targets, naming, each->shape.name);
         if (loaded_holding(self, i) == HELD_TRAINED &&
             (path_has_suffix(each->shape.name, ".weight") ||
              (each->shape.experts && path_has_suffix(each->shape.name, ".down_proj"))))
-            adapter_list_module(&saved, listed, each->shape.name);
+            adapter_list_module(&saved, naming, each->shape.name);
     }
     FOR_EACH_KEPT(each, &self->adapter.towers) {
         adapter_list_tower_module(config, &targets, &saved, each->stored.form.name);
@@ -226,7 +227,7 @@ static void notify_of_experts(loaded_model *self, const lora_settings *lora) {
 }
 
 static bool adapt(loaded_model *self, const lora_settings *lora, osp_error *error) {
-    self->adapter.config.naming = own_naming(self);
+    self->adapter.config.naming = self->model.shape.wrapper ? NAMING_MULTIMODAL : NAMING_TEXT;
     if (!has_targets(self))
         self->adapter.config.naming = NAMING_TEXT; // as osp_parameter_at names them
     if (!check_flags(self, lora, error) || !add_factors(self, error))
@@ -407,6 +408,7 @@ static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {
     model *whole = &self->model;
     weight_files from;
     self->adapter.config.naming = naming_in(index);
+    self->adapter.made_on_wrapper = self->adapter.config.naming != NAMING_TEXT;
     if (!source_open_files(&self->source, index, &from, error) ||
         !(shape_model(self, index, error) ||
           FAIL_WITHIN(error, "%s", weights_file_path(index, 0))) ||

@@ -25,6 +25,7 @@ typedef struct {
     adapter_config config;     // only if loaded_has_adapter
     path_text folder;          // of --adapter, or the model's own; or empty
     adapter_holding *holdings; // for each of the architecture's parameters; NULL without a folder
+    bool made_on_wrapper;      // its files name the text model as a part of a multimodal one
     buffer towers;             // of kept_tensor
     io_file *sorted_file;      // see interleaved.c
 } model_adapter;
