@@ -196,9 +196,17 @@ static void attention_in_rows(int variant) {
                              .values = matrix_columns(own, width + key_width, key_width)};
     }
     RUN(attend_begin, sums, stats);
+    const matrix sinks = random_matrix(type, 1, form.heads, 3);
+    if (variant % 3 == 0)
+        RUN(attend_sinks, stats, sinks);
     RUN(attend, &form, sums, stats, queries, spans, 3);
     RUN(attend_end, &form, out, sums, stats);
     expect_close("attention", out, attention_tolerance(type));
+    if (variant % 3 == 0) {
+        matrix dots = random_matrix(DTYPE_F32, rows, form.heads, 1);
+        RUN(attend_sinks_backward, dots, stats, sinks);
+        expect_close("the sinks' gradient", dots, attention_tolerance(type));
+    }
     matrix gradient = random_matrix(DTYPE_F32, rows, mixed.columns, 1);
     RUN(attend_backward, &form, gradient, random_matrix(type, rows, width, 1), out, stats, queries,
         spans, 3);
