@@ -125,3 +125,13 @@ def test_the_example_exports_the_new_tokenizer(overspill, text_model, tmp_path, 
     assert not torch.allclose(embedding[256], embedding[:256].mean(0), rtol=0, atol=2e-5)
     refusal = overspill("tokenize", tuned, "--input", "-", tokenizer=tmp_path, status=1).stderr
     assert "no folder with a tokenizer" in refusal
+
+
+def test_it_grows_only_as_far_as_per_layer_embeddings_have_rows(open_engine):
+    engine = open_engine(models.folder("gemma4_text", vocab_size_per_layer_input=220), dtype="f32")
+    before = engine.evaluate(OLD_ROWS)["loss"]
+    with pytest.raises(osp.UnsupportedError, match="has rows for 220 tokens"):
+        engine.resize_token_embeddings(221)
+    assert engine.evaluate(OLD_ROWS)["loss"] == before
+    engine.resize_token_embeddings(220)
+    assert engine.vocab_size == 220

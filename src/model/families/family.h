@@ -144,21 +144,25 @@ float read_cap(const fields *config, const char *key, float fallback);
     }
 #define GEMMA_NAMES(...)                                                                           \
     {                                                                                              \
-        LLAMA_STACK, .around_attention = {"input_layernorm", "post_attention_layernorm"},          \
-                     .around_mlp = {"pre_feedforward_layernorm", "post_feedforward_layernorm"},    \
-                     .attention = {__VA_ARGS__}, .mlp = {                                          \
-                         LLAMA_MLP                                                                 \
-                     }                                                                             \
+        LLAMA_STACK,                                                                               \
+            .around_attention = {.input_norm = "input_layernorm",                                  \
+                                 .branch_norm = "post_attention_layernorm"},                       \
+            .around_mlp = {.input_norm = "pre_feedforward_layernorm",                              \
+                           .branch_norm = "post_feedforward_layernorm"},                           \
+            .attention = {__VA_ARGS__}, .mlp = {                                                   \
+                LLAMA_MLP                                                                          \
+            }                                                                                      \
     }
 #define GEMMA_DEFAULTS                                                                             \
     .width = 2304, .inner_width = 9216, .heads = 8, .key_heads = 4, .head_size = 256,              \
     .function = ACTIVATION_GELU_TANH, .tied = true, .padded = true
-#define EXPERTS_IN(module) .experts = {module ".experts.gate_up_proj", module ".experts.down_proj"}
+#define EXPERTS_IN(module)                                                                         \
+    .experts = {.gate_up = module ".experts.gate_up_proj", .down = module ".experts.down_proj"}
 #define USUAL_MIXTURE .router = "mlp.gate.weight", EXPERTS_IN("mlp")
 #define GROUPED_MIXTURE                                                                            \
     .router = "mlp.gate.weight",                                                                   \
     .experts = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj",                               \
-                "mlp.gate.e_score_correction_bias"},                                               \
+                .choice_bias = "mlp.gate.e_score_correction_bias"},                                \
     .shared = {{"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"},                     \
                "mlp.shared_experts.down_proj"}
 #define MIXTURE_NAMES(routed, ...)                                                                 \

@@ -177,7 +177,7 @@ static void add_mlp_and_experts(builder *parts, const blueprint *design, int lay
                                                    .scales = "router.per_expert_scale"},
                                                   design->router,
                                                   design->expert_width,
-                                                  design->function}};
+                                                  .function = design->function}};
     around.sum_scale = sum_scale;
     if (design->router.experts) {
         around.input_norm = NULL;
