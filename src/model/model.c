@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include "base/path.h"
 #include "base/quantized.h"
 
 #include <assert.h>
@@ -34,9 +35,10 @@ bool model_is_projection(const model *self, int index) {
 
 bool model_is_routed(const model *self, int index) {
     const parameter_shape *shape = &self->parameters[index].shape;
-    return shape->leading ? shape->experts
-                          : shape->bare && shape->rows == self->shape.experts &&
-                                shape->columns == self->shape.width;
+    return shape->leading
+               ? shape->experts
+               : shape->bare && shape->rows == self->shape.experts &&
+                     shape->columns == self->shape.width && path_has_suffix(shape->name, ".weight");
 }
 
 static bool is_block_weight(const model *self, int index) {

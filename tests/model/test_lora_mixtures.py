@@ -48,6 +48,8 @@ def load_adapter(folder, path):
         ("gpt_oss", 1, {"target_modules": ["q_proj"], "target_parameters": BOTH}),
         ("gemma4-mixed", 1, {"target_modules": ["proj"], "target_parameters": BOTH}),
         ("glm4_moe", 3, {"target_modules": "all-linear"}),
+        ("gpt_oss", 2, {"target_modules": ["q_proj"], "target_parameters": BOTH}),
+        ("gemma4-mixed", 1, {"target_modules": ["q_proj"], "target_parameters": BOTH}),
     ],
 )
 def test_we_train_and_merge_pefts_adapter(overspill, on, tmp_path, name, ranks, settings):
@@ -81,6 +83,8 @@ def test_we_train_and_merge_pefts_adapter(overspill, on, tmp_path, name, ranks, 
         ("gpt_oss", "", "gate_up_proj,down_proj"),
         ("gemma4-mixed", "", ""),
         ("mixtral", "none", "gate_up_proj"),
+        ("gpt_oss", "", "gate_up_proj,down_proj,router.weight"),
+        ("gemma4-mixed", "", "gate_up_proj,down_proj"),
         ("granitemoe", "q_proj", "experts.down_proj"),
     ],
 )
@@ -178,6 +182,7 @@ def test_an_engine_generates_with_the_factors_that_it_trained(open_engine, tmp_p
     ("name", "flags", "status", "words"),
     [
         ("llama", ON_EXPERTS, 2, "no mixture"),
+        ("gpt_oss", {"lora_target_parameters": "down_proj_bias"}, 1, "bias cannot be among"),
         ("olmoe", {"lora_target_parameters": "down_proj,up_proj"}, 2, "names up_proj"),
         ("olmoe", ON_EXPERTS | {"lora_dropout": 0.1}, 2, "--lora-dropout"),
         ("olmoe", ON_EXPERTS | {"lora_target_modules": "qproj"}, 2, "make it none"),
