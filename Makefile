@@ -92,7 +92,7 @@ fuzz: all test-tools
 gpu-bundle:
 	scripts/packages.sh install build test
 	cmake --preset release
-	cmake --build --preset release --target overspill cuda_module check_gpu_ops
+	cmake --build --preset release --target overspill library cuda_module check_gpu_ops
 	scripts/gpu-bundle.sh build
 
 gpu-check: gpu-bundle

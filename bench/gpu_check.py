@@ -1,8 +1,9 @@
-"""The CUDA back end on a real GPU: every op, small jobs against the CPU, budgets, and speed."""
+"""The CUDA back end and overspill.torch on a real GPU: ops, small jobs, budgets, and speed."""
 
 import argparse
 import concurrent.futures
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
@@ -25,6 +26,7 @@ CUDA = {"device": "cuda"}
 # With a loss scale that skips no step.
 F16 = {"dtype": "f16", "deepspeed": json.dumps({"fp16": {"enabled": True, "loss_scale": 256}})}
 DECODED_TOKENS = 25
+HALF = str(peers.HALF).removeprefix("torch.")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -78,11 +80,12 @@ def find_libraries():
 
 
 def require_a_card():
-    """Or every check would fail, each for the same reason."""
+    """Or every check would fail, each for the same reason. PyTorch may still find one."""
     try:
         generate(**CUDA, dry_run="true")
     except Failed as failure:
-        sys.exit(str(failure).strip().splitlines()[-1])
+        if peers.DEVICE != "cuda":
+            sys.exit(str(failure).strip().splitlines()[-1])
 
 
 def within_budgets(name, job, *arguments, **flags):
@@ -194,6 +197,35 @@ def check_training(name):
     attempt(f"{name}: PyTorch, all resident", compare_with_pytorch, run["seconds"])
 
 
+def run_offloaded(function, *arguments, **budgets):
+    if peers.DEVICE != "cuda":
+        raise Skipped("PyTorch sees no GPU")
+    if not importlib.util.find_spec("cffi"):
+        raise Skipped("needs the package cffi")
+    budgets["offload_dir"] = bench.folder
+    function = f"bench.support.offloaded_gpu:{function}"
+    return bench.python(function, "cuda", *arguments, budgets, wrapper=("timeout", 120))["result"]
+
+
+def check_offloaded_training(name, half, tolerance):
+    """The weights take 336 MiB, and the head is cut in pieces."""
+    plain, ample, tight = run_offloaded(
+        "train_all", 2048, 16, half, memory="512MiB", gpu_memory="192MiB"
+    )
+    pairs = zip(tight["figures"], plain["figures"], strict=True)
+    require(f"{name}: off PyTorch by", max(abs(a / b - 1) for a, b in pairs), tolerance)
+    same = tight["figures"] == ample["figures"]
+    note(f"{name}: two budgets", "bit for bit", "ok" if same else "FAILED")
+    require(f"{name}: GPU memory / budget", tight["held"] / tight["gpu_memory_budget_bytes"], 1)
+
+
+def check_offloaded_streaming(name):
+    run = run_offloaded("stream", 4096, 64, memory="3GiB", gpu_memory="256MiB")
+    rate, ours = peers.bus_rate(options.probe), run["sent"] / run["seconds"]
+    note(name, f"{ours / 1e9:.1f} GB/s; bus {rate / 1e9:.1f} GB/s")
+    aim(f"{name}: share sent ahead", run["ahead"] / run["sent"], 0.95)
+
+
 find_libraries()
 require_a_card()
 attempt("ops", check_ops)
@@ -203,6 +235,9 @@ attempt("train f32", check_job, train, 1e-3, {"dtype": "f32"})
 attempt("train bf16", check_job, train, 0.03, {"dtype": "bf16"})
 attempt("train f16", check_job, train, 0.03, F16)
 attempt("LoRA bf16", check_job, train, 0.03, {"dtype": "bf16", "lora_rank": 8})
+attempt("overspill.torch f32", check_offloaded_training, "", 1e-3)
+attempt("overspill.torch autocast", check_offloaded_training, HALF, 0.03)
+attempt("overspill.torch streaming", check_offloaded_streaming)
 attempt(f"decode {options.decoded}", check_decoding)
 attempt(f"train {options.shape}", check_training)
 

@@ -14,7 +14,12 @@ done
 cp /usr/bin/time "$bundle/bin/"
 ldd "$build/overspill" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|pthread|rt|resolv)\.so/ { print $3 }' |
     xargs cp -t "$bundle/libraries"
-for module in __init__ gpu_check peers/gpu support/harness support/machine support/shapes; do
+package=$bundle/bin/python/overspill
+mkdir -p "$package/lib"
+cp -R "$(dirname "$0")"/../python/overspill/. "$(dirname "$0")/../include" "$package/"
+strip --strip-debug -o "$package/lib/liboverspill.so.0" "$build/liboverspill.so.0"
+for module in __init__ gpu_check peers/gpu support/call support/harness support/machine \
+    support/offloaded_gpu support/shapes; do
     install -D -m 644 "$(dirname "$0")/../bench/$module.py" "$bundle/bench/$module.py"
 done
 

@@ -149,7 +149,7 @@ def test_peft_saves_loads_and_merges(folder):
 def test_broken_and_changed_files_are_named(folder):
     path = shutil.copytree(saved("llama"), folder / "model")
     with pytest.raises(UnsupportedError, match="device_map"):
-        from_pretrained(path, device_map={"": 0})
+        from_pretrained(path, device_map={"model": 0, "lm_head": "cpu"})
     model = from_pretrained(path, **SMALL)
     os.truncate(path / "model.safetensors", MIB)
     with pytest.raises(InputError, match="changed while it was in use"):

@@ -10,13 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._card import Card
 from ._fetching import extent_bytes
 from ._heap import Array, Heap
 from ._storage import ACTIVATIONS, empty
 from ._tensor import is_literal, is_offloaded
 
 _LEAST_BYTES = 4096  # a node of the graph takes about as much
-_ALIGNMENT = 64  # of PyTorch's allocations
+_ALIGNMENT = 512  # of PyTorch's allocations on a GPU, and a multiple of that on the CPU
+
+
+def _over(memory: torch.UntypedStorage, dtype: torch.dtype, *place: Any) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=memory.device).set_(memory, *place)
 
 
 class _Bytes:
@@ -25,8 +30,9 @@ class _Bytes:
     def __init__(self, heap: Heap, tensor: Tensor, first: int, end: int) -> None:
         self._borrowed_bytes = 0
         memory = tensor.untyped_storage()
-        self._heap, self.version, self.array = heap, tensor._version, None
-        if heap.borrow(memory.nbytes()):
+        self.card: Card | None = None if tensor.is_cpu else heap.card()
+        self._lender, self.version, self.array = self.card or heap, tensor._version, None
+        if self._lender.borrow(memory.nbytes()):
             self.first, self.end = 0, memory.nbytes()
             self._borrowed_bytes = self.end
             return
@@ -34,11 +40,24 @@ class _Bytes:
             first, end = 0, memory.nbytes()
         self.first, self.end = first - first % _ALIGNMENT, end
         self.array = Array(heap, torch.uint8, self.end - self.first, ACTIVATIONS)
-        self.array.write(0, empty(0, torch.uint8).set_(memory)[self.first : self.end])
+        run = _over(memory, torch.uint8)[self.first : self.end]
+        step = heap.copy_bytes if self.card else len(run)
+        for start in range(0, len(run), step):
+            self.array.write(start, run[start : start + step].cpu())
+
+    def read(self, first: int, end: int) -> Tensor:
+        def fill(start: int, run: Tensor) -> None:
+            assert self.array
+            self.array.read([first - self.first + start], len(run), run)
+
+        if self.card:
+            return self.card.upload(end - first, torch.uint8, fill).ready()
+        fill(0, run := empty(end - first, torch.uint8))
+        return run
 
     def __del__(self) -> None:
         if self._borrowed_bytes:
-            self._heap.repay(self._borrowed_bytes)
+            self._lender.repay(self._borrowed_bytes)
 
 
 class Saver:
@@ -54,7 +73,8 @@ class Saver:
         if is_offloaded(tensor):
             # An op's own result would hold the graph that holds it.
             return _unchanged, tensor.detach() if tensor.grad_fn else tensor, tensor._version
-        movable = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided
+        ours = tensor.is_cpu or tensor.device == getattr(self._heap.card(), "device", None)
+        movable = type(tensor) is Tensor and ours and tensor.layout == torch.strided
         movable = movable and not (tensor.is_nested or tensor.is_quantized) and is_literal(tensor)
         if not movable or not tensor.numel() or tensor.untyped_storage().nbytes() < _LEAST_BYTES:
             return _unchanged, tensor.detach(), tensor._version
@@ -88,6 +108,5 @@ def _unchanged(tensor: Tensor, version: int, _counted: object = None) -> Tensor:
 
 def _restored(held: Any, first: int, end: int, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
     start = first - first % _ALIGNMENT
-    held.array.read([start - held.first], end - start, run := empty(end - start, torch.uint8))
-    offset = (first - start) // dtype.itemsize
-    return empty(0, dtype).set_(run.untyped_storage(), offset, shape, strides)
+    memory = held.read(start, end).untyped_storage()
+    return _over(memory, dtype, (first - start) // dtype.itemsize, shape, strides)

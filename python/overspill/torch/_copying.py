@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError
 from . import _fetching
+from ._card import card_for
 from ._fetching import Fetched, extent, in_memory_order, is_dense, is_whole, narrow, pieces
 from ._mapped import Evictor
 from ._storage import OPTIMIZER_STATE, Storage
@@ -35,7 +35,7 @@ def _copy_piece(to: Tensor, source: Tensor) -> None:
         source = run.view(source.shape)
     elif is_offloaded(source):
         with Fetched() as fetch:
-            source = fetch(source).clone(memory_format=torch.contiguous_format)
+            source = fetch.in_ram(source).clone(memory_format=torch.contiguous_format)
     if not is_offloaded(to):
         to.copy_(source)
     elif to.is_contiguous() and to.dtype == to._stored.dtype:
@@ -45,7 +45,7 @@ def _copy_piece(to: Tensor, source: Tensor) -> None:
         to._stored.writable().write(int(to.storage_offset()), source)
     else:
         with Fetched() as fetch:
-            fetch(to, write=True).copy_(source)
+            fetch.in_ram(to, write=True).copy_(source)
 
 
 def _place_of(tensor: OffloadedTensor) -> tuple[Any, ...]:
@@ -79,26 +79,28 @@ def copy_(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return copy(to, source, Evictor() if foreign and source.nbytes > SMALL_BYTES else None)
 
 
-def _plain_like(form: Tensor, device: Any = None) -> Tensor:
-    return torch.empty_strided(form.shape, form.stride(), dtype=form.dtype, device=device or "cpu")
+def _plain_like(form: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_strided(form.shape, form.stride(), dtype=form.dtype, device=device)
 
 
-def _is_cpu(device: Any) -> bool:
-    return device is None or torch.device(device).type == "cpu"
+def _stays(tensor: Tensor, device: torch.device | None) -> bool:
+    return device in (None, tensor.device)
 
 
-def _converted(tensor: OffloadedTensor, put_off: bool, **options: Any) -> Tensor:
-    stored, dense = tensor._stored, is_dense(tensor)
+def _converted(tensor: OffloadedTensor, device: Any, put_off: bool, **options: Any) -> Tensor:
+    stored, dense, card = tensor._stored, is_dense(tensor), card_for(tensor._stored.heap, device)
     keeps_order = options.get("memory_format") in (None, torch.preserve_format)
     if keeps_order and dense and tensor.numel() and tensor.dtype == stored.dtype and put_off:
         dtype = options.get("dtype") or tensor.dtype
         made = stored.copy(int(tensor.storage_offset()), tensor.numel(), dtype)
+        made.card = card
         return make(made, tensor.shape, tensor.stride())
     form = meta_like(tensor, **options)
     if put_off and dense and form.stride() == tensor.stride() and not keeps_order:
-        return _converted(tensor, put_off, dtype=form.dtype)
+        return _converted(tensor, device, put_off, dtype=form.dtype)
     kept = form.numel() and (stored.heap.converting or form.nbytes > _fetching.PIECE_BYTES)
-    return copy(zeros(form, stored.heap, stored.use) if kept else _plain_like(form), tensor)
+    to = zeros(form, stored.heap, stored.use, device) if kept else _plain_like(form, device)
+    return copy(to, tensor)
 
 
 def to_copy(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -107,20 +109,15 @@ def to_copy(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     options = {name: kwargs.get(name) for name in ("dtype", "memory_format")}
     if kwargs.get("layout") not in (None, torch.strided) or kwargs.get("pin_memory"):
         return op(gather(tensor), **kwargs)
-    if _is_cpu(device := kwargs.get("device") or "cpu"):
-        return _converted(tensor, put_off=True, **options)
-    if torch.device(device).type == "meta":
+    if (device := kwargs.get("device") or tensor.device).type == "meta":
         return meta_like(tensor, **options)
-    raise UnsupportedError(
-        f"an offloaded tensor stays on the CPU, and cannot move to {device}; "
-        "overspill.torch.gather(tensor) gives an ordinary copy that can"
-    )
+    return _converted(tensor, device, put_off=True, **options)
 
 
 def clone(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     (tensor,) = args
     put_off = tensor.nbytes > SMALL_BYTES or tensor._stored.heap.converting
-    return _converted(tensor, put_off, memory_format=kwargs.get("memory_format"))
+    return _converted(tensor, tensor.device, put_off, memory_format=kwargs.get("memory_format"))
 
 
 def like(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,19 +126,20 @@ def like(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     form = meta_like(tensor, dtype=kwargs.get("dtype"), memory_format=kwargs.get("memory_format"))
     ordinary = kwargs.get("layout") in (None, torch.strided) and not kwargs.get("pin_memory")
     blank = op in (aten.zeros_like.default, aten.empty_like.default)
-    if blank and ordinary and _is_cpu(device) and form.nbytes > SMALL_BYTES:
-        return zeros(form, tensor._stored.heap, OPTIMIZER_STATE)
-    return op(_plain_like(form), *args[1:], **kwargs)  # its memory is never touched
+    if blank and ordinary and _stays(tensor, device) and form.nbytes > SMALL_BYTES:
+        return zeros(form, tensor._stored.heap, OPTIMIZER_STATE, tensor.device)
+    pattern = _plain_like(form, torch.device("cpu"))  # its memory is never touched
+    return op(pattern, *args[1:], **kwargs | {"device": device or tensor.device})
 
 
 def new(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`new_zeros` and its kin, which want only the type."""
     tensor, rest = args[0], args[1:]
-    if op is aten.new_empty_strided.default and _is_cpu(kwargs.get("device")):
+    if op is aten.new_empty_strided.default and _stays(tensor, kwargs.get("device")):
         form = op(on_meta(tensor), *rest, **kwargs | {"device": "meta"})
         if form.nbytes > _fetching.PIECE_BYTES and is_dense(form):  # autograd lays a gradient out
-            return zeros(form, tensor._stored.heap, tensor._stored.use)
-    return op(torch.empty(0, dtype=tensor.dtype, device="cpu"), *rest, **kwargs)
+            return zeros(form, tensor._stored.heap, tensor._stored.use, tensor.device)
+    return op(torch.empty(0, dtype=tensor.dtype, device=tensor.device), *rest, **kwargs)
 
 
 def zero_(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -169,15 +167,17 @@ def _joined_in_files(tensors: Sequence[Tensor], form: Tensor, dim: int) -> Stora
 def join(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`cat` and `stack`, by which transformers fuses a checkpoint's tensors."""
     tensors, dim = args[0], args[1] if len(args) > 1 else 0
-    heap = next(filter(is_offloaded, tensors))._stored.heap
+    first = next(filter(is_offloaded, tensors))
+    heap, device = first._stored.heap, first.device
     total_bytes = sum(extent(each) * each.itemsize for each in tensors if is_offloaded(each))
     if not heap.converting and total_bytes <= _fetching.PIECE_BYTES:
         return NotImplemented
     form = op([meta_like(each, memory_format=torch.contiguous_format) for each in tensors], dim)
     dim %= form.dim()
     if heap.converting and (stored := _joined_in_files(tensors, form, dim)):
+        stored.card = first._stored.card
         return make(stored, form.shape, form.stride())
-    joined, at = zeros(form, heap) if form.numel() else _plain_like(form), 0
+    joined, at = zeros(form, heap, device=device) if form.numel() else _plain_like(form, device), 0
     for each in tensors:
         part = each.unsqueeze(dim) if op is aten.stack.default else each
         if part.numel():

@@ -111,8 +111,14 @@ def _by_kind(op: Any) -> Handler | None:
     return None
 
 
+def _takes_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`Module.to` asks this. After a no, it would make a new parameter, and so undo a tie."""
+    return True if all(map(is_offloaded, args)) else NotImplemented
+
+
 def install() -> None:
     RULES[:] = _by_name, _by_kind, lambda op: run_whole
+    FUNCTIONS[torch._has_compatible_shallow_copy_type] = _takes_data
     FUNCTIONS[F.linear] = _gradients.linear
     FUNCTIONS[F.embedding] = _gradients.embedding
     if hasattr(torch, "_grouped_mm"):

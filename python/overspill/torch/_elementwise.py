@@ -45,11 +45,11 @@ def out_of_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     places = _operand_places(args)
     shape = torch.broadcast_shapes(*(args[i].shape for i in places))  # type: ignore[no-untyped-call]
     operands = [args[i].expand(shape) for i in places]
-    ones = [torch.ones(1, dtype=each.dtype, device="cpu") for each in operands]
+    ones = [torch.ones(1, dtype=each.dtype, device=each.device) for each in operands]
     form = meta_like(
         large.expand(shape), dtype=run_whole(op, _with(args, places, ones), kwargs).dtype
     )
-    result = zeros(form, large._stored.heap, large._stored.use)
+    result = zeros(form, large._stored.heap, large._stored.use, large.device)
     for to, *part in pieces([result, *operands], _piece_bytes()):
         copy(to, run_whole(op, _with(args, places, part), kwargs))
     return result
@@ -81,7 +81,7 @@ def scale_(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not (is_offloaded(tensor) and tensor._stored.use == GRADIENTS and is_whole(tensor)):
         return NotImplemented
     if type(factor) is Tensor and not factor.dim() and factor.is_floating_point():
-        factor = factor.clone()
+        factor = factor.to("cpu", copy=True)
     elif not isinstance(factor, float):
         return NotImplemented
     return tensor if tensor._stored.note_scale(factor) else NotImplemented

@@ -4,14 +4,17 @@ The size of a piece does not depend on the budget, so neither does any result.
 """
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from ._card import Card, Run, Upload
 from ._heap import Heap, Pin
-from ._tensor import OffloadedTensor, gather, is_offloaded, make, over, stored_copy
+from ._storage import WEIGHTS
+from ._tensor import OffloadedTensor, is_offloaded, make, meta_like, over, stored_copy
 
 PIECE_BYTES = 32 << 20
 
@@ -31,6 +34,11 @@ def extent_bytes(tensor: Tensor) -> int:
 
 def is_large(value: object) -> bool:
     return is_offloaded(value) and extent_bytes(value) > PIECE_BYTES
+
+
+def _is_scattered(tensor: Tensor) -> bool:
+    """Such as a few columns of a large matrix."""
+    return tensor.nbytes <= PIECE_BYTES < extent_bytes(tensor)
 
 
 def in_memory_order(tensor: Tensor) -> list[int]:
@@ -83,31 +91,75 @@ def pieces(tensors: Sequence[Tensor], limit_bytes: int) -> Iterator[Sequence[Ten
         yield from pieces([narrow(each, dim, start, stop) for each in tensors], limit_bytes)
 
 
+def run_of(tensor: OffloadedTensor) -> tuple[Run, list[torch.dtype]]:
+    """What crosses the bus for a tensor, in its narrowest type, and the casts that then make it."""
+    stored, offset, length = tensor._stored, int(tensor.storage_offset()), extent(tensor)
+    array, first, casts = stored.resolve(offset)
+    dtype = array.dtype
+    if casts:
+        dtype = casts[0] if casts[0].itemsize < dtype.itemsize else dtype
+    elif dtype == torch.float32:  # it may still be as a 16-bit file has it
+        in_files = {each.dtype for each in stored.sources(offset, length) or ()}
+        dtype = in_files.pop() if len(in_files) == 1 else dtype
+    return Run(weakref.ref(array), first, length, dtype), casts or [array.dtype]
+
+
 class Fetched:
     """Ordinary tensors for offloaded ones, which are good until the end of the `with` block."""
 
-    __slots__ = ("_pins", "addresses")
+    __slots__ = ("_changed", "_pins", "_uploads", "addresses")
 
     def __enter__(self) -> Self:
         self._pins: list[Pin] = []
+        self._uploads: list[Upload] = []
+        self._changed: list[tuple[OffloadedTensor, Tensor]] = []  # on a card
         self.addresses: list[int] = []  # of the arrays that they lie in
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        for tensor, value in () if failure else self._changed:
+            self.in_ram(tensor, write=True).copy_(value)
         for pin in self._pins:
             pin.release()
+        self._uploads.clear()
 
     def pin(self, heap: Heap, spans: Sequence[tuple[Any, int, int, bool]]) -> None:
         self._pins.append(Pin(heap, spans))
 
     def __call__(self, tensor: OffloadedTensor, write: bool = False) -> Tensor:
+        if not (card := tensor._stored.card):
+            return self.in_ram(tensor, write)
+        value = self._on_card(card, tensor, write)
+        if write:
+            self._changed.append((tensor, value))
+        return value
+
+    def _on_card(self, card: Card, tensor: OffloadedTensor, write: bool) -> Tensor:
+        stored = tensor._stored
+        if not tensor.numel() or tensor.dtype != stored.dtype or _is_scattered(tensor):
+            with Fetched() as fetch:
+                return fetch.in_ram(tensor).to(card.device)
+        run, casts = run_of(tensor)
+        if write or stored.use != WEIGHTS:
+            self._uploads.append(card.upload_run(run))
+        else:
+            chosen = bool(stored.part_length) and run.length < stored.length
+            self._uploads.append(card.fetch(run, chosen))
+        uploaded = self._uploads[-1].ready()
+        self.addresses.append(uploaded.data_ptr())
+        return functools.reduce(Tensor.to, casts, uploaded).as_strided(
+            tensor.shape, tensor.stride()
+        )
+
+    def in_ram(self, tensor: OffloadedTensor, write: bool = False) -> Tensor:
+        """On the CPU, whatever its device."""
         stored, offset, length = tensor._stored, int(tensor.storage_offset()), extent(tensor)
         if not length:
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if tensor.dtype != stored.dtype:
             return self._reinterpreted(tensor, write)
-        if not write and tensor.nbytes <= PIECE_BYTES < length * tensor.itemsize:
-            return gather(tensor)  # such as a few columns
+        if not write and length * tensor.itemsize > PIECE_BYTES and _is_scattered(tensor):
+            return torch.empty_like(meta_like(tensor), device="cpu").copy_(tensor)
         array, first, casts = (stored.writable(), offset, []) if write else stored.resolve(offset)
         self.pin(stored.heap, [array.span(first, first + length, write)])
         if not casts:
@@ -164,7 +216,7 @@ class _Call(Fetched):
 
 
 def run_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """PyTorch's own kernel, with every operand in RAM."""
+    """PyTorch's own kernel, with every operand whole on its device."""
     written = written_by(op)
     with _Call() as call:
         call.given = []

@@ -49,7 +49,7 @@ def watch(parameter: Tensor) -> None:
 
 
 def _blank_gradient(weight: OffloadedTensor) -> OffloadedTensor:
-    gradient = zeros(meta_like(weight), weight._stored.heap, GRADIENTS)
+    gradient = zeros(meta_like(weight), weight._stored.heap, GRADIENTS, weight.device)
     gradient._stored.part_length = 0  # it is always swept whole
     return gradient
 
@@ -64,7 +64,7 @@ class _Linear(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, weight), needed = ctx.saved_tensors, ctx.needs_input_grad
-        with as_ordinary(), torch.autocast("cpu", enabled=False):
+        with as_ordinary(), torch.autocast(slopes.device.type, enabled=False):
             of_inputs = slopes @ weight if needed[0] else None
             of_weight = _blank_gradient(weight) if needed[1] else None
             for start, stop in cuts(weight, 0) if of_weight is not None else ():
@@ -74,7 +74,7 @@ class _Linear(torch.autograd.Function):
 
 def _autocast(tensor: Tensor | None) -> Any:
     eligible = tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype("cpu")) if eligible else tensor  # type: ignore[union-attr]
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if eligible else tensor  # type: ignore[union-attr]
 
 
 def _linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Any, ...]:
@@ -86,11 +86,15 @@ def linear(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if type(inputs) is not Tensor or not is_offloaded(weight):
         return NotImplemented
     if is_large(weight) and weight.dim() == 2 and inputs.dim():
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(weight.device.type):
             inputs, weight, bias = map(_autocast, operands)
         result = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, bias)
         return result.view(*inputs.shape[:-1], weight.shape[0])
-    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not inputs.is_contiguous():
+    if (
+        torch.is_grad_enabled()
+        or torch.is_autocast_enabled(weight.device.type)
+        or not inputs.is_contiguous()
+    ):
         return NotImplemented
     with Fetched() as fetch:  # decoding is mostly this, so it is spared the dispatcher
         return F.linear(inputs, fetch(weight), fetch(bias) if is_offloaded(bias) else bias)
@@ -113,7 +117,7 @@ class _Embedding(torch.autograd.Function):
         with as_ordinary():
             gradient = _blank_gradient(ctx.table)
         array = gradient._stored.writable()
-        for row, total in zip(rows.tolist(), sums, strict=True):
+        for row, total in zip(rows.tolist(), sums.cpu(), strict=True):
             if row != ctx.padding:
                 array.write(row * len(total), total)
         return None, gradient, None, None
@@ -142,7 +146,7 @@ class _Experts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, experts, offsets), of_inputs = ctx.saved_tensors, None
-        with as_ordinary(), torch.autocast("cpu", enabled=False):
+        with as_ordinary(), torch.autocast(slopes.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
                 of_inputs = torch._grouped_mm(slopes, experts.transpose(1, 2), offsets)
             of_experts = _blank_gradient(experts)

@@ -56,6 +56,9 @@ class Heap:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.exposed: weakref.WeakSet[Pin] = weakref.WeakSet()  # pins of addresses given out
         self.recently_exposed: list[Pin] = []
+        self.required_bytes = 0  # by one op
+        self.gpu_memory_bytes: int | None = None
+        self.card: Callable[[], Any] = lambda: None  # a weak reference, once it has one
 
     def is_ours(self, _getpid: Callable[[], int] = os.getpid) -> bool:
         """A forked child has neither the threads nor the memory."""
@@ -80,6 +83,7 @@ class Heap:
 
     def require(self, pinned_bytes: int) -> None:
         call(lib.osp_heap_require, self.handle, pinned_bytes)
+        self.required_bytes = max(self.required_bytes, pinned_bytes)
 
     def borrow(self, count: int) -> bool:
         return bool(lib.osp_heap_borrow(self.handle, count))
@@ -124,6 +128,7 @@ class Array:
     ) -> None:
         self._handle = None
         self.heap, self.dtype, self.length = heap, dtype, length
+        self.uploads: dict[Any, Any] = {}  # its copies on a GPU
         size = self._size = dtype.itemsize
         paths = {each.path: ffi.new("char[]", each.path) for each in sources}
         listed = ffi.new(

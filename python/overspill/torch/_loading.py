@@ -113,11 +113,22 @@ def _weights_left_in_files(heap: Heap) -> Iterator[None]:
             PreTrainedModel._load_pretrained_model = staticmethod(stock)  # type: ignore[method-assign]
 
 
+def _device_of(device_map: Any) -> torch.device:
+    """The one device that computes. Where the weights lie is up to the budgets."""
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    whole = device_map.get("") if isinstance(device_map, dict) else device_map
+    if whole in ("disk", "meta") or (isinstance(device_map, dict) and list(device_map) != [""]):
+        raise UnsupportedError(f"the budget places an offloaded model, not device_map={device_map}")
+    return torch.device("cpu" if whole is None else whole)
+
+
 def from_pretrained(
     name: str | os.PathLike[str],
     model_class: Any = None,
     *,
     memory: int | str | None = None,
+    gpu_memory: int | str | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     share: Module | None = None,
@@ -128,14 +139,14 @@ def from_pretrained(
     Args:
         name: a folder, or a name on the hub. Its files must not change while the model is in use.
         model_class: an auto class or a model's own. By default, `AutoModelForCausalLM`.
-        memory, offload_dir, threads, share: as for `offload`.
+        memory, gpu_memory, offload_dir, threads, share: as for `offload`.
     """
     import transformers
 
-    if str(device_map := options.pop("device_map", None)) not in ("None", "auto", "cpu"):
-        raise UnsupportedError(f"the budget places an offloaded model, not device_map={device_map}")
-    heap = choose_heap(None, share, memory, offload_dir, threads)
+    device = _device_of(options.pop("device_map", None))
+    heap = choose_heap(None, share, memory, offload_dir, threads, gpu_memory)
     with _weights_left_in_files(heap):
         loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
-    place(loaded[0] if isinstance(loaded, tuple) else loaded, heap)
+    place(model := loaded[0] if isinstance(loaded, tuple) else loaded, heap)
+    model.to(device)
     return loaded

@@ -17,11 +17,12 @@ from torch.nn import Module, Parameter
 from ..errors import UnsupportedError, UsageError
 from . import _dispatch, _fetching
 from ._activations import Saver
+from ._card import set_gpu_memory
 from ._fetching import cuts, is_dense, is_large, is_whole
 from ._gradients import keep_gradient, watch
 from ._heap import Heap, check_options_fit, foresee, heap_options
 from ._saving import save_pretrained
-from ._storage import Storage, empty
+from ._storage import Storage
 from ._tensor import as_ordinary, become, expert_length, is_offloaded, make, stored_copy, wrap
 
 AnyModule = TypeVar("AnyModule", bound=Module)
@@ -50,6 +51,7 @@ def choose_heap(
     memory: int | str | None,
     offload_dir: str | os.PathLike[str] | None,
     threads: int | None,
+    gpu_memory: int | str | None = None,
 ) -> Heap:
     options = heap_options(memory, offload_dir, threads)
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -57,10 +59,10 @@ def choose_heap(
         if found not in (None, shared := _heap_of_model(share)):
             raise UsageError("the module is already under another budget than the one to share")
         found = shared
-    if not found:
-        return Heap(options, on_host)
-    check_options_fit(found, options)
-    return found
+    if found:
+        check_options_fit(found, options)
+    set_gpu_memory(heap := found or Heap(options, on_host), gpu_memory)
+    return heap
 
 
 def bytes_to_pin(parameter: Tensor) -> int:
@@ -73,7 +75,7 @@ def bytes_to_pin(parameter: Tensor) -> int:
 def _can_move(parameter: Tensor) -> bool:
     """Not a subclass, which has its own ways, nor what is yet to get its shape."""
     ordinary = type(parameter) is Parameter and parameter.layout == torch.strided
-    return ordinary and parameter.is_cpu and parameter.numel() > 0 and not parameter.is_quantized
+    return ordinary and parameter.numel() > 0 and not (parameter.is_meta or parameter.is_quantized)
 
 
 def _move_in(parameters: list[Parameter], heap: Heap) -> None:
@@ -85,7 +87,7 @@ def _move_in(parameters: list[Parameter], heap: Heap) -> None:
         if len(group) == 1:
             become(group[0], stored_copy(group[0].detach(), heap))
             continue
-        memory = empty(0, group[0].dtype).set_(group[0].untyped_storage())
+        memory = group[0].detach().new_empty(0).set_(group[0].untyped_storage())
         stored = stored_copy(memory, heap)._stored
         for each in group:
             become(each, wrap(stored, each))
@@ -196,10 +198,10 @@ def place(model: Module, heap: Heap) -> None:
     with as_ordinary(), torch.no_grad():
         named = dict(model.named_parameters())
         for name, each in named.items():
-            if not each.is_cpu:
+            if each.is_meta:
                 raise UnsupportedError(
-                    f"{name} is on the {each.device.type} device, and only what is on the CPU can "
-                    "be offloaded; overspill.torch.from_pretrained loads a model that is too large"
+                    f"{name} is on the meta device, so it has no value to offload; "
+                    "overspill.torch.from_pretrained loads a model that is too large"
                 )
             if _can_move(each) and each._use_count() > 1:
                 raise UsageError(
@@ -225,6 +227,7 @@ def offload(
     module: AnyModule,
     memory: int | str | None = None,
     *,
+    gpu_memory: int | str | None = None,
     offload_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     share: Module | None = None,
@@ -237,17 +240,21 @@ def offload(
     Args:
         memory: the RAM that they may take, such as "2GiB", with the state of their optimizer. By
             default, half of a safe share of what is free.
+        gpu_memory: what they may take of a GPU, if the module is on one or moves to one. By
+            default, half of what is free there.
         offload_dir: where the rest goes. By default, under the user's cache folder.
         threads: for the optimizer's step. By default, `torch.get_num_threads()`.
         share: an offloaded model, whose budget this one joins.
     """
-    place(module, choose_heap(heap_of(module.parameters()), share, memory, offload_dir, threads))
+    found = heap_of(module.parameters())
+    place(module, choose_heap(found, share, memory, offload_dir, threads, gpu_memory))
     return module
 
 
 def usage(model: Module) -> dict[str, Any]:
     """The budget of an offloaded model, and the bytes that it holds and has moved."""
-    return _heap_of_model(model).usage()
+    heap = _heap_of_model(model)
+    return heap.usage() | (card.usage() if (card := heap.card()) else {})
 
 
 def free_optimizer_and_scheduler(model: Module) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _fetching
-from ._fetching import Fetched, cuts, extent, is_large, narrow, run_whole
+from ._fetching import Fetched, cuts, extent, is_large, narrow, run_of, run_whole
 from ._heap import prefetch
 from ._tensor import OffloadedTensor, is_offloaded
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """By pieces of `right` that are each one run of its storage."""
-    result = torch.empty(left.shape[0], right.shape[1], dtype=right.dtype, device="cpu")
+    result = torch.empty(left.shape[0], right.shape[1], dtype=right.dtype, device=right.device)
     if right.stride(1) >= right.stride(0):
         biases = bias if bias is None else bias.expand(result.shape)
         for start, stop in cuts(right, 1):
@@ -62,8 +62,10 @@ def batched_product(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 def _rows(table: Tensor, ids: Tensor, wraps: bool) -> Any:
     """Reads only the rows that are asked for, each once."""
-    if not (is_offloaded(table) and type(ids) is Tensor and ids.is_cpu and ids.numel()):
+    if not (is_offloaded(table) and type(ids) is Tensor and ids.numel()):
         return NotImplemented
+    if ids.device != table.device and not (wraps and ids.is_cpu):
+        return NotImplemented  # PyTorch refuses it
     whole_rows = table.dim() > 1 and table.is_contiguous() and table.dtype == table._stored.dtype
     if not whole_rows or not table.numel() or ids.dtype not in (torch.int32, torch.int64):
         return NotImplemented
@@ -74,8 +76,9 @@ def _rows(table: Tensor, ids: Tensor, wraps: bool) -> Any:
         raise IndexError(f"an index is out of range for {count} rows: {rows[0]} to {rows[-1]}")
     offset = int(table.storage_offset())
     found = table._stored.gather([offset + row % count * length for row in rows], length)
+    found = found.to(table.device)
     if places is not None:
-        found = found.view(-1, length).index_select(0, places.flatten())
+        found = found.view(-1, length).index_select(0, places.flatten().to(table.device))
     return found.view(*ids.shape, *table.shape[1:])
 
 
@@ -114,6 +117,18 @@ def _one_by_one(inputs: Tensor, experts: Tensor, work: Any, result: Tensor) -> N
         result[start:stop] = torch.mm(inputs[start:stop], experts[expert])
 
 
+def _on_card(inputs: Tensor, experts: OffloadedTensor, work: Any, result: Tensor) -> None:
+    """Each expert crosses the bus while the one before it is multiplied."""
+    card, matrices = experts._stored.card, [experts[expert] for expert, *_ in work]
+    runs = [run_of(each)[0] for each in matrices]  # type: ignore[arg-type]
+    assert card
+    for at, (_, start, stop) in enumerate(work):
+        with Fetched() as fetch:
+            matrix = fetch(matrices[at])  # type: ignore[arg-type]
+            card.prepare(runs[at + 1 :])
+            torch.mm(inputs[start:stop], matrix, out=result[start:stop])
+
+
 def _in_batches(inputs: Tensor, experts: OffloadedTensor, work: Any, result: Tensor) -> None:
     """All the experts are asked of the disk together, and those of one piece are pinned so."""
     array, first, _ = experts._stored.resolve(int(experts.storage_offset()))
@@ -136,7 +151,11 @@ def grouped_product(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if not is_routed_product(inputs, experts, offsets) or any(each is not None for each in others):
         return NotImplemented
     result = inputs.new_zeros(inputs.shape[0], experts.shape[2])
-    casts = experts._stored.resolve(0)[2]
-    alone = casts or is_large(narrow(experts, 0, 0, 1))
-    (_one_by_one if alone else _in_batches)(inputs, experts, routed(offsets), result)
+    if is_large(narrow(experts, 0, 0, 1)):
+        multiply: Any = _one_by_one
+    elif experts._stored.card:
+        multiply = _on_card
+    else:
+        multiply = _one_by_one if experts._stored.resolve(0)[2] else _in_batches
+    multiply(inputs, experts, routed(offsets), result)
     return result

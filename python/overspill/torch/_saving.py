@@ -46,7 +46,7 @@ def converting(heap: Heap) -> Iterator[None]:
 def _runs(tensor: Tensor) -> Iterator[Tensor]:
     """Its elements in row-major order."""
     if tensor.nbytes <= _RUN_BYTES:
-        yield gather(tensor).cpu().contiguous()
+        yield gather(tensor.cpu()).contiguous()
     elif tensor.shape[0] == 1:
         yield from _runs(tensor[0])
     else:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._native import lib
 from ..errors import BudgetError
+from ._card import Card
 from ._heap import TYPES, Array, Heap, Pin, Source
 from ._mapped import Snapshot
 
@@ -26,6 +27,8 @@ def _nothing() -> Any:
 
 
 class Storage:
+    card: Card | None = None  # where ops get its elements, if not on the CPU
+
     def __init__(
         self,
         heap: Heap,
@@ -53,6 +56,7 @@ class Storage:
         self._apply_scale()
         parts = self.part_length if length == self.length else 0
         made = Storage(self.heap, dtype, length, self.use, part_length=parts, origin=(self, first))
+        made.card = self.card
         if self._exposure():  # it may change unseen
             made.own_array()
         else:
@@ -123,6 +127,8 @@ class Storage:
         for each in list(self._copies or ()):
             each.own_array()
         self.norm, self._snapshot = None, _nothing
+        if self._array:
+            self._array.uploads.clear()
 
     def remember_norm(self, norm: Tensor) -> None:
         self.norm = None if self._exposure() else norm

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
+from ._card import card_for
 from ._heap import Heap
 from ._storage import WEIGHTS, Storage
 
@@ -68,12 +69,15 @@ class OffloadedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         with as_ordinary():
-            if value.device.type != "cpu" or not value.numel():
+            if value.is_meta or not value.numel():
                 become(self, value)
                 return
             held = value if is_offloaded(value) else stored_copy(value, self._stored.heap)
             if isinstance(self, torch.nn.Parameter):
                 held._stored.become_weights(held._stored.part_length)
+            if held.device != self.device:
+                _change_device(self, held)
+                return
             _DATA.__set__(self, held)
             self._stored = held._stored
 
@@ -94,6 +98,8 @@ class OffloadedTensor(Tensor):
         return self._exposed().untyped_storage()
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._stored.card:
+            raise UnsupportedError(_NO_MEMORY)
         return self._exposed().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -162,7 +168,7 @@ def make(
         strides,
         offset,
         dtype=dtype or stored.dtype,
-        device=_CPU,
+        device=stored.card.device if stored.card else _CPU,
         storage_size=stored.length * stored.dtype.itemsize,
     )
     with as_ordinary():
@@ -188,9 +194,10 @@ def on_meta(tensor: OffloadedTensor) -> Tensor:
     )
 
 
-def zeros(like: Tensor, heap: Heap, use: int = WEIGHTS) -> OffloadedTensor:
+def zeros(like: Tensor, heap: Heap, use: int = WEIGHTS, device: Any = _CPU) -> OffloadedTensor:
     """With the shape, type and strides of a tensor that has no gaps, perhaps on the meta device."""
     stored = Storage(heap, like.dtype, like.numel(), use, part_length=expert_length(like))
+    stored.card = card_for(heap, device)
     return make(stored, like.shape, like.stride())
 
 
@@ -207,7 +214,7 @@ def expert_length(like: Tensor) -> int:
 
 
 def stored_copy(tensor: Tensor, heap: Heap, use: int = WEIGHTS) -> OffloadedTensor:
-    held = zeros(meta_like(tensor), heap, use)
+    held = zeros(meta_like(tensor), heap, use, tensor.device)
     if type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() and is_literal(tensor):
         held._stored.writable().write(0, tensor)
     else:
@@ -226,7 +233,16 @@ def gather(tensor: Tensor) -> Tensor:
     if not is_offloaded(tensor):
         return tensor.detach().clone()
     with torch.no_grad(), as_ordinary():
-        return torch.empty_like(meta_like(tensor), device="cpu").copy_(tensor)
+        return torch.empty_like(meta_like(tensor), device=tensor.device).copy_(tensor)
+
+
+def _change_device(leaf: Tensor, value: OffloadedTensor) -> None:
+    """As in `Module.to`, whoever holds the leaf or its gradient still has the same objects."""
+    gradient = leaf.grad
+    become(leaf, value)
+    if gradient is not None and gradient.shape == value.shape:
+        gradient.data = gradient.detach().to(value.device, value.dtype)
+        leaf.grad = gradient
 
 
 def become(parameter: Any, value: Tensor) -> None:

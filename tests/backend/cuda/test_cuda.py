@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -466,6 +467,9 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     assert done.returncode == 0, done.stdout + done.stderr
     for row in ("ops, products", "train bf16: off the CPU by", "share of the bus", "we take"):
         assert row in done.stdout
+    assert re.search(r"overspill.torch f32 +PyTorch sees no GPU +skipped", done.stdout)
+    package = {"PYTHONPATH": str(build / "gpu-check/bin/python")}
+    subprocess.run([sys.executable, "-c", "import overspill._native"], env=package, check=True)
 
 
 def test_an_adapter_on_experts_with_the_least_of_the_card(overspill, card, tmp_path):
