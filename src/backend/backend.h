@@ -10,12 +10,16 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/sizes.h"
 #include "base/weight_view.h"
 
 enum {
     ATTENTION_BLOCK = 64, // key positions
     LOSS_BLOCK = 32,      // vocabulary entries
     PACKED_BLOCK = 16,    // columns whose packed moments share their scales
+    DELTA_BLOCK = 64,     // tokens between the states that the delta rule's backward pass keeps
+    DELTA_LINES = 4,      // of a head's state, that are computed together
+    DELTA_SIZE_LIMIT = 256,
 };
 
 enum {
@@ -79,6 +83,33 @@ typedef struct {
     int64_t key_position;         // of the first key; a multiple of ATTENTION_BLOCK
     matrix keys, values;
 } attention_span;
+
+// The gated delta rule. A value head has a state S, with a line for each column of its values, and
+// uses key head h / (value_heads / key_heads). A token's gates are [b | a], one of each for a head:
+//   S *= exp(-exp(log_rate) * softplus(a + bias))
+//   S += sigmoid(b) * (value - S key) key'
+//   out = S query
+typedef struct {
+    int key_heads, value_heads, key_size, value_size; // sizes up to DELTA_SIZE_LIMIT
+    const float *log_rates, *biases;                  // of each value head
+} delta_form;
+
+typedef struct {
+    float *log_rates, *biases;
+} delta_gradients;
+
+// A state is padded with zeros to whole vectors, and to whole groups of lines.
+static inline int64_t delta_line_floats(const delta_form *form) {
+    return round_up(form->key_size, 16);
+}
+
+static inline int64_t delta_head_floats(const delta_form *form) {
+    return round_up(form->value_size, DELTA_LINES) * delta_line_floats(form);
+}
+
+static inline int64_t delta_scratch_floats(const delta_form *form, int64_t tokens) {
+    return form->key_heads * (divide_up(tokens, DELTA_BLOCK) + 1) * delta_head_floats(form);
+}
 
 // A token's softmax so far. The log of its whole sum is maximum + log(sum).
 typedef struct {
@@ -194,6 +225,22 @@ typedef struct {
     // Turns each head's f32 d_out . out into that query's term of its sink's gradient. `stats` is
     // as attend_end left it.
     void (*attend_sinks_backward)(backend *, matrix dots, matrix stats, matrix sinks);
+
+    // These five are NULL but on the CPU. First, to = from', in f32.
+    void (*transpose)(backend *, matrix to, matrix from);
+    // y[t] = the sum of taps[i] * x[t - (taps.rows - 1 - i)], column by column. x may start with
+    // more rows than y has; those before its first are zero.
+    void (*convolve)(backend *, matrix y, matrix x, matrix taps);
+    // Turns a whole sequence's x into dx, and adds to f32 d_taps (optional) for rising rows.
+    void (*convolve_backward)(backend *, matrix x, matrix dy, matrix taps, matrix d_taps);
+    // Takes every head's state through some tokens of a sequence, which may be split anywhere.
+    // `inputs` is [queries | keys | values]; it and `out` are f32.
+    void (*delta_rule)(backend *, const delta_form *form, matrix out, float *state, matrix inputs,
+                       matrix gates);
+    // For a whole sequence, in f32 but for `gates`, which turn into their gradient. Adds to `sums`.
+    void (*delta_rule_backward)(backend *, const delta_form *form, matrix d_inputs,
+                                delta_gradients sums, matrix d_out, matrix inputs, matrix gates,
+                                float *scratch);
 
     // Folds f32 logits of the ids from `first_id`, a multiple of LOSS_BLOCK, into each row's state;
     // a first_id of 0 starts afresh. A negative target is none.

@@ -42,6 +42,14 @@ static void skip_attend_backward(backend *self, const attention_form *form, matr
                                  const attention_span *host_spans, int64_t span_count) {}
 static void skip_attend_sinks(backend *self, matrix stats, matrix sinks) {}
 static void skip_attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {}
+static void skip_transpose(backend *self, matrix to, matrix from) {}
+static void skip_convolve(backend *self, matrix y, matrix x, matrix taps) {}
+static void skip_convolve_backward(backend *self, matrix x, matrix dy, matrix taps, matrix d_taps) {}
+static void skip_delta_rule(backend *self, const delta_form *form, matrix out, float *state,
+                            matrix inputs, matrix gates) {}
+static void skip_delta_rule_backward(backend *self, const delta_form *form, matrix d_inputs,
+                                     delta_gradients sums, matrix d_out, matrix inputs,
+                                     matrix gates, float *scratch) {}
 static void skip_loss_scan(backend *self, loss_state *states, matrix logits, int64_t first_id,
                            const int32_t *targets) {}
 static void skip_loss_backward(backend *self, matrix d_logits, matrix logits, int64_t first_id,
@@ -90,6 +98,11 @@ const backend idle_backend = {
             .attend_backward = skip_attend_backward,
             .attend_sinks = skip_attend_sinks,
             .attend_sinks_backward = skip_attend_sinks_backward,
+            .transpose = skip_transpose,
+            .convolve = skip_convolve,
+            .convolve_backward = skip_convolve_backward,
+            .delta_rule = skip_delta_rule,
+            .delta_rule_backward = skip_delta_rule_backward,
             .loss_scan = skip_loss_scan,
             .loss_backward = skip_loss_backward,
             .master_store = skip_master_store,

@@ -47,7 +47,7 @@ static int64_t bytes_with_slots(const generation *job, int64_t slots, int64_t lo
     batch_job counted = {.job = job};
     carve(&counted, slots, longest);
     return counted.memory.used_bytes + scheduler_bytes(slots, longest, vocabulary) +
-           kv_cache_bytes(slots * divide_up(longest, PAGE_TOKENS)) + SPOOL_MEMORY_BYTES +
+           kv_cache_bytes(slots, longest) + SPOOL_MEMORY_BYTES +
            2 * (job->prompts->longest_bytes + text_bytes) + counted.result_count * text_bytes / 4;
 }
 

@@ -1,17 +1,19 @@
 // Which pages of a model's KV cache hold which rows. A full page is named by all tokens up to its
 // end, so rows with the same start share it, and it stays of use until its place is needed.
 //
-// A row takes its pages from the fastest tier that has a free one. Within a tier, a page that holds
-// nothing goes first, and then the one that was least recently used.
+// A recurrent block has one state for a row in place of pages. A row of such a model can share a
+// start only if a snapshot of the state was left at its end. One is left where a row parts from an
+// earlier one, and, in a conversation, at the last full page of the prompt and of the reply.
 #pragma once
 
+#include "generate/page_pool.h"
 #include "model/model.h"
 
 typedef struct kv_cache {
     arena memory;
-    struct kv_page *pages; // and after them the head of each tier's list of free pages
-    int64_t count;
-    int64_t long_after; // past this length, a row's keys turn by other frequencies
+    page_pool pages, states, snapshots;
+    int64_t long_after;  // past this length, a row's keys turn by other frequencies
+    bool snapshots_ends; // of prompts and replies
 } kv_cache;
 
 // One row's share. `pages` has room for the longest row; the rest starts as zero.
@@ -21,9 +23,14 @@ typedef struct {
     int32_t named_pages; // of those, which others can find
     int32_t tokens;      // whose keys and values are in the cache, or on their way
     bool is_long;
+    // With recurrent blocks.
+    recurrence state;
+    int32_t prompt_tokens;
+    int32_t branch_pages; // that it has in common with earlier rows
+    int32_t reply_pages;  // after which its reply last left a snapshot
 } kv_row;
 
-int64_t kv_cache_bytes(int64_t pages);
+int64_t kv_cache_bytes(int64_t rows, int64_t longest);
 bool kv_cache_open(kv_cache *self, const model *placed, osp_error *error);
 void kv_cache_close(kv_cache *self);
 

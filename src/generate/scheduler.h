@@ -6,8 +6,6 @@
 #include "generate/kv_cache.h"
 #include "generate/output.h"
 
-enum { DRAFT_LIMIT = 7 }; // tokens after a row, in one pass
-
 typedef struct {
     const int32_t *ids; // the prompt, which is copied
     int32_t id_count;

@@ -70,6 +70,7 @@ static bool place_for_generation(generation_session *self, const generation *job
     workload larger = workload_of(self, &later);
     larger.reading_bytes = row_reading_bytes(USUAL_TOKEN_BYTES * longer.longest);
     larger.other_bytes += larger.reading_bytes;
+    larger.continued = true;
     larger.usual_tokens = exact.tokens; // pages that are still empty must not displace weights
     return placed_ensure(self->placed, &exact, &larger, error);
 }

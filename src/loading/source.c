@@ -57,6 +57,10 @@ io_file *source_file_of(const model_source *self, weight_files from, const store
 }
 
 tensor_form parameter_form(const parameter_shape *shape, const char *name) {
+    if (shape->taps) {
+        const int64_t channels = shape->columns / shape->taps;
+        return (tensor_form){name, DTYPE_UNKNOWN, 3, channels, shape->taps, .leading = channels};
+    }
     return (tensor_form){name,        DTYPE_UNKNOWN,  shape->vector ? 1 : shape->leading ? 3 : 2,
                          shape->rows, shape->columns, .leading = shape->leading};
 }

@@ -16,6 +16,7 @@ typedef struct {
     int64_t
         leading;  // if it is stored with three dimensions, the first; the rows count the first two
     bool vector;  // one row, stored with one dimension
+    int taps;     // or a convolution's, which is stored as [columns / taps, 1, taps]
     bool decayed; // Trainer applies weight decay to it
     bool transposed; // a weight that is stored as [inputs, outputs], as in GPT-2
     bool bare;     // a matrix that is no Linear's weight, such as a router's: LoRA's modules never

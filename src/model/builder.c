@@ -44,6 +44,11 @@ projection add_projection(builder *self, const char *module, int64_t inputs, int
     return (projection){weight, add_vector(self, biased ? module : NULL, "bias", outputs)};
 }
 
+void keep_exact(builder *self, projection which) {
+    if (!self->parameters.failed)
+        BUFFER_ITEMS(&self->parameters, parameter_shape)[which.weight].exact = true;
+}
+
 normalizer add_norm(builder *self, const char *module, int64_t width) {
     const int weight = add_vector(self, module, "weight", width);
     const char *biased = self->shape->norm.centered ? module : NULL;

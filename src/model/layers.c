@@ -226,7 +226,7 @@ void project_joined_backward(pass *p, const joined_projection *which, matrix dx,
 
 // ---- Norms
 
-void normalize(pass *p, normalizer which, matrix y, matrix x) {
+void normalize_as(pass *p, norm_form form, normalizer which, matrix y, matrix x) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     if (!weight) {
         OP(p, convert, y, x);
@@ -235,22 +235,31 @@ void normalize(pass *p, normalizer which, matrix y, matrix x) {
     // Updating takes slots of its own, so it comes before either tile is held.
     apply_update(p, weight, 0);
     matrix shift = bias ? weight_acquire(p, bias, 0).codes : NO_MATRIX;
-    OP(p, norm, p->model->shape.norm, y, x, weight_acquire(p, weight, 0).codes, shift);
+    OP(p, norm, form, y, x, weight_acquire(p, weight, 0).codes, shift);
     weight_release(p, weight, 0);
     if (bias)
         weight_release(p, bias, 0);
 }
 
-void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix x, float *sums) {
+void normalize_as_backward(pass *p, norm_form form, normalizer which, matrix gradient, matrix x,
+                           float *sums) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     if (!weight)
         return;
     matrix scale = weight_acquire(p, weight, 0).codes;
     matrix d_weight = vector_gradient_acquire(p, weight), d_bias = vector_gradient_acquire(p, bias);
-    OP(p, norm_backward, p->model->shape.norm, gradient, x, scale, d_weight, d_bias, sums);
+    OP(p, norm_backward, form, gradient, x, scale, d_weight, d_bias, sums);
     vector_gradient_release(p, weight, d_weight);
     vector_gradient_release(p, bias, d_bias);
     weight_release(p, weight, 0);
+}
+
+void normalize(pass *p, normalizer which, matrix y, matrix x) {
+    normalize_as(p, p->model->shape.norm, which, y, x);
+}
+
+void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix x, float *sums) {
+    normalize_as_backward(p, p->model->shape.norm, which, gradient, x, sums);
 }
 
 void normalize_backward(pass *p, normalizer which, matrix gradient, matrix x) {

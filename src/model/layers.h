@@ -11,7 +11,7 @@ void project_backward(pass *p, projection which, matrix dx, bool accumulate, mat
 
 // Projections of one input whose outputs lie side by side, such as queries, keys and values.
 typedef struct {
-    projection parts[3];
+    projection parts[4];
     int count;
     int64_t outputs;
 } joined_projection;
@@ -30,6 +30,11 @@ void normalize(pass *p, normalizer which, matrix y, matrix x);
 void normalize_backward(pass *p, normalizer which, matrix gradient, matrix x);
 // For a norm of each run of columns, such as a head. `sums` has room for two floats a run.
 void normalize_runs_backward(pass *p, normalizer which, matrix gradient, matrix x, float *sums);
+
+// The same two, for a norm of another form than the architecture's.
+void normalize_as(pass *p, norm_form form, normalizer which, matrix y, matrix x);
+void normalize_as_backward(pass *p, norm_form form, normalizer which, matrix gradient, matrix x,
+                           float *sums);
 
 // project_backward for one expert of a bank, which may have no rows. Any other weight is expert 0.
 void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,

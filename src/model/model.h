@@ -6,7 +6,11 @@
 #include "plan/workload.h"
 #include "store/store.h"
 
-enum { PAGE_TOKENS = ATTENTION_BLOCK }; // of the KV cache
+enum {
+    PAGE_TOKENS = ATTENTION_BLOCK, // of the KV cache
+    DRAFT_LIMIT = 7,               // draft tokens after a row
+    SNAPSHOTS = 4,                 // recurrent states that are kept for prompts which start alike
+};
 
 typedef struct parameter {
     parameter_shape shape;
@@ -97,6 +101,15 @@ bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error);
 
 // ---- Passes, over a model that is placed ----
 
+// Where a row's state is, among those of each recurrent block. A state cannot be cut back, so it
+// takes in only the tokens that are certain, and keeps what it needs to catch up with the others.
+typedef struct {
+    int32_t index;
+    int32_t source;                      // what it starts from in this pass: itself, or a snapshot
+    int32_t position;                    // how many tokens that has taken in
+    int32_t snapshot, snapshot_position; // where and when to leave a copy; at position 0, none
+} recurrence;
+
 // Consecutive tokens of one row.
 typedef struct {
     const int32_t *ids;
@@ -111,11 +124,14 @@ typedef struct {
     // For generation: the row's KV pages, and how many of the last tokens need logits.
     const int32_t *pages;
     int32_t wanted;
+    recurrence recurrence;
 } sequence;
 
 int64_t model_kv_pages(const model *self);
-// The slowest tier that has any block's part of a page.
-tier model_kv_tier(const model *self, int64_t page);
+// One for each row of a batch, and then the snapshots; 0 if no block is recurrent.
+int64_t model_recurrent_states(const model *self);
+// The slowest tier that has any block's part of a KV page, or of a recurrent state.
+tier model_cache_tier(const model *self, state_kind kind, int64_t index);
 // How many tokens of a pass can have logits.
 int64_t model_logit_rows(const model *self);
 

@@ -177,11 +177,16 @@ int64_t model_kv_pages(const model *self) {
     return self->workspace->kv_pages;
 }
 
-tier model_kv_tier(const model *self, int64_t page) {
+int64_t model_recurrent_states(const model *self) {
+    return self->workspace->recurrent_states;
+}
+
+tier model_cache_tier(const model *self, state_kind kind, int64_t index) {
     int64_t slowest = TIER_GPU;
     for (int i = 0; i < self->shape.block_count; i++) {
         const tensor *cache = &self->workspace->blocks[i].cache;
-        slowest = cache->rows ? max64(slowest, store_tier(self->store, cache, page)) : slowest;
+        if (cache->rows && cache->kind == kind)
+            slowest = max64(slowest, store_tier(self->store, cache, index));
     }
     return (tier)slowest;
 }

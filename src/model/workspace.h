@@ -15,7 +15,7 @@ typedef struct {
 
 typedef struct {
     tensor activations; // training: a tile for each chunk
-    tensor cache;       // generation: a tile for each page
+    tensor cache;       // generation: a tile for each page, or each recurrent state
 } block_tensors;
 
 // LoRA's, in layers.c.
@@ -69,7 +69,7 @@ typedef struct workspace {
     tensor stream; // a tile for each chunk
     tensor logits; // if they are kept: a tile for each run of head_logit_columns ids
     block_tensors *blocks;
-    int64_t kv_pages;
+    int64_t kv_pages, recurrent_states;
 
     // How a pass is divided.
     chunk *chunks;

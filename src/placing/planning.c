@@ -72,13 +72,13 @@ static bool plan_draft(placed_model *self, const workload *job, int64_t budget_b
     int64_t longest = min64(job->longest, draft->loaded->model.shape.context);
     int64_t rows =
         min64(job->most_batch ? min64(job->most_batch, job->rows) : job->rows, DRAFTED_ROWS);
-    workload part = placed_workload(draft, (workload){.kind = JOB_GENERATE,
-                                                      .rows = rows,
-                                                      .tokens = min64(job->tokens, rows * longest),
-                                                      .longest = longest,
-                                                      .steps = job->steps,
-                                                      .other_bytes_per_prompt = kv_cache_bytes(
-                                                          divide_up(longest, PAGE_TOKENS))});
+    workload part =
+        placed_workload(draft, (workload){.kind = JOB_GENERATE,
+                                          .rows = rows,
+                                          .tokens = min64(job->tokens, rows * longest),
+                                          .longest = longest,
+                                          .steps = job->steps,
+                                          .other_bytes_per_prompt = kv_cache_bytes(1, longest)});
     draft->budget_bytes = budget_bytes;
     if (placed_plan(draft, &part, error))
         return true;

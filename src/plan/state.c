@@ -15,6 +15,7 @@ const state_traits state_kinds[STATE_KINDS] = {
     [STATE_ACTIVATIONS]  = {"activations",      ROLE_WORKING,   false,  false,        1},
     [STATE_LOGITS]       = {"logits",           ROLE_WORKING,   false,  false,        1},
     [STATE_KV]           = {"KV cache",         ROLE_WORKING,   false,  false,        1},
+    [STATE_RECURRENT]    = {"recurrent states", ROLE_WORKING,   false,  false,        2},
     [STATE_ROW_CACHE]    = {"embedding rows",   ROLE_CACHE,     false,  false,        2},
     [STATE_EXPERT_CACHE] = {"experts",          ROLE_CACHE,     false,  false,        2},
     [STATE_FACTOR_CACHE] = {"experts' factors", ROLE_CACHE,     false,  false,        2},

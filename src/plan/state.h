@@ -16,6 +16,7 @@ typedef enum {
     STATE_ACTIVATIONS,  // kept for the backward pass
     STATE_LOGITS,       // kept from the loss for its gradient
     STATE_KV,
+    STATE_RECURRENT,    // what recurrent blocks keep of each row in its place
     STATE_ROW_CACHE,    // the rows of embedding tables that tokens have looked up
     STATE_EXPERT_CACHE, // in generation: the experts that routers have picked
     STATE_FACTOR_CACHE, // and their LoRA factors, which are too small for the same slots

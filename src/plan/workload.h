@@ -14,6 +14,7 @@ typedef struct {
     int64_t longest;      // tokens in a row, generated ones included
     int64_t most_batch;   // generation: prompts in flight; 0 leaves it to the plan
     int64_t draft_tokens; // generation: most that follow a row in a pass
+    bool continued;       // generation: later jobs may go on from its rows
     bool evaluates;       // training: rows are also scored between steps
     int zero_stage;       // with other ranks; where the plan picks, the highest that it may
     bool picks_zero_stage;

@@ -171,6 +171,15 @@ static void weigh_experts(demand *offer, double routed, double prompt_tokens) {
     offer->states[STATE_FACTOR_CACHE].urgent = true;
 }
 
+// Each pass rewrites the state of every row in it, and seldom touches a snapshot.
+static void weigh_recurrence(demand *offer, int64_t states) {
+    state_demand *state = &offer->states[STATE_RECURRENT];
+    if (!states)
+        return;
+    state->idle_bytes = state->bytes / states * (states - offer->geometry.batch);
+    state->moved = (traffic){1, 1};
+}
+
 static void weigh_inference(const model *self, demand *offer) {
     const workload *job = &self->job;
     work_sizes sizes = measure_work(self);
@@ -186,6 +195,7 @@ static void weigh_inference(const model *self, demand *offer) {
         double usual_length = (prompted + scored / 2) / (double)job->rows;
         double room = (double)(self->workspace->kv_pages * PAGE_TOKENS);
         weigh_experts(offer, sizes.routed, prompted);
+        weigh_recurrence(offer, self->workspace->recurrent_states);
         tokens += scored;
         state_demand *kv = &offer->states[STATE_KV];
         double busy = fmin(

@@ -299,6 +299,24 @@ static void use_kv(model *self) {
     }
 }
 
+// Like activations, a state is plain bytes to the store.
+static void use_recurrent_states(model *self) {
+    workspace *space = self->workspace;
+    const bool may_share = self->job.rows > 1 || self->job.continued;
+    for (int i = 0; i < self->shape.block_count; i++) {
+        const block *each = self->shape.blocks[i];
+        if (!each->kind->state_bytes)
+            continue;
+        const int64_t pages =
+            divide_up(each->kind->state_bytes(each, self->job.compute), PAGE_BYTES);
+        space->recurrent_states = self->geometry.batch + (may_share ? SNAPSHOTS : 0);
+        space->blocks[i].cache =
+            store_new_tensor(self->store, STATE_RECURRENT, DTYPE_F32,
+                             space->recurrent_states * pages, PAGE_BYTES / sizeof(float));
+        use(self, &space->blocks[i].cache, pages, RESIDE_FRONT);
+    }
+}
+
 // ---- The whole job
 
 // Rows are packed greedily, so each chunk but the last lacks room for some row.
@@ -401,8 +419,10 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
     }
     if (cut.keeps == KEEP_LOGITS_TOO)
         use_logits(self);
-    if (self->job.kind == JOB_GENERATE)
+    if (self->job.kind == JOB_GENERATE) {
         use_kv(self);
+        use_recurrent_states(self);
+    }
 
     *set = (tensor_set){BUFFER_ITEMS(&space->placed, tensor *),
                         BUFFER_COUNT(&space->placed, tensor *), 0};

@@ -2,12 +2,23 @@
 #include "bare_model.h"
 #include "base/random.h"
 #include "generate/scheduler.h"
+#include "model/blocks/delta_net.h"
 
 enum { LONGEST = 4 * PAGE_TOKENS, NEW_TOKENS = 24 };
 
 static void add_layer(builder *parts) {
     bare_add_attention(parts, 2, 1, 16);
     bare_add_mlp(parts, 48);
+}
+
+static void add_hybrid_layer(builder *parts) {
+    const delta_net_design design = {
+        {{"z", "qkv", "b", "a"}, "taps", "rates", "biases", "inner_norm", "out"},
+        {1, 2, 8, .value_size = 8},
+        4,
+        ACTIVATION_SILU};
+    add_block(parts, &delta_net_kind, &design, (residual_names){.input_norm = "norm"}, 0);
+    add_layer(parts);
 }
 
 static void add_other_layer(builder *parts) {
@@ -22,8 +33,13 @@ typedef struct {
 static cached_model serve(served_model *self, const char *folder, block_adder *add_blocks,
                           int64_t slots) {
     bare_open(&self->bare, folder, add_blocks, DTYPE_F32);
-    workload job = {JOB_GENERATE,       DTYPE_F32, slots,
-                    slots * LONGEST,    LONGEST,   .draft_tokens = DRAFT_LIMIT,
+    workload job = {JOB_GENERATE,
+                    DTYPE_F32,
+                    slots,
+                    slots * LONGEST,
+                    LONGEST,
+                    .draft_tokens = DRAFT_LIMIT,
+                    .continued = true,
                     .steps = NEW_TOKENS};
     assert_int_equal(bare_place(&self->bare, job, 64 * MIB).batch, slots);
     OK(kv_cache_open(&self->cache, &self->bare.model, &error));
@@ -90,12 +106,12 @@ static int32_t length_of(int seed) {
     return 1 + seed * 37 % (LONGEST - NEW_TOKENS);
 }
 
-static void a_request_gets_the_same_tokens_in_any_crowd(void **state) {
+static void check_crowd(const char *folder, block_adder *add_blocks) {
     enum { REQUESTS = 16 };
     served_model target;
     ticket crowd[REQUESTS], alone;
     scheduler *self =
-        open_scheduler((scheduler_setup){.target = serve(&target, *state, add_layer, 4)}, 4);
+        open_scheduler((scheduler_setup){.target = serve(&target, folder, add_blocks, 4)}, 4);
     for (int next = 0, step = 0; next < REQUESTS; step++) {
         if (step % 3 == 0 && scheduler_free_slots(self)) {
             submit(self, &crowd[next], next, length_of(next));
@@ -122,16 +138,22 @@ static void a_request_gets_the_same_tokens_in_any_crowd(void **state) {
     stop_serving(&target);
 }
 
+static void a_request_gets_the_same_tokens_in_any_crowd(void **state) {
+    check_crowd(*state, add_layer);
+    check_crowd(*state, add_hybrid_layer);
+}
+
 static bool always(void *context) {
     return *(bool *)context;
 }
 
-static void a_stopped_pass_cancels_all_and_leaves_no_wrong_page(void **state) {
+static void check_stopped_pass(const char *folder, block_adder *add_blocks) {
     served_model target;
     ticket first, again, fresh;
     bool stop = true;
     osp_observer observer = {&stop, .should_stop = always};
-    scheduler_setup setup = {.target = serve(&target, *state, add_layer, 2), .observer = &observer};
+    scheduler_setup setup = {.target = serve(&target, folder, add_blocks, 2),
+                             .observer = &observer};
     scheduler *self = open_scheduler(setup, 2);
     submit(self, &first, 1, 2 * PAGE_TOKENS + 1);
     assert_false(scheduler_step(self, &(osp_error){0}));
@@ -144,13 +166,38 @@ static void a_stopped_pass_cancels_all_and_leaves_no_wrong_page(void **state) {
     stop_serving(&target);
 }
 
+static void a_stopped_pass_cancels_all_and_leaves_no_wrong_page(void **state) {
+    check_stopped_pass(*state, add_layer);
+    check_stopped_pass(*state, add_hybrid_layer);
+}
+
+static void a_recurrent_row_goes_on_from_its_latest_snapshot(void **state) {
+    served_model target, other;
+    ticket own, fresh;
+    scheduler *self =
+        open_scheduler((scheduler_setup){.target = serve(&target, *state, add_hybrid_layer, 2)}, 2);
+    assert_int_equal(run_alone(self, &own, 1, 2 * PAGE_TOKENS + 9), 2 * PAGE_TOKENS + 9);
+    assert_int_equal(run_alone(self, &own, 1, PAGE_TOKENS + 9),
+                     PAGE_TOKENS + 9); // pages, but no state
+    assert_int_equal(run_alone(self, &own, 1, PAGE_TOKENS + 5), 5);
+    assert_int_equal(run_alone(self, &own, 1, 3 * PAGE_TOKENS + 1), PAGE_TOKENS + 1);
+    scheduler_close(self);
+    self =
+        open_scheduler((scheduler_setup){.target = serve(&other, *state, add_hybrid_layer, 1)}, 1);
+    run_alone(self, &fresh, 1, 3 * PAGE_TOKENS + 1);
+    assert_memory_equal(own.tokens, fresh.tokens, sizeof fresh.tokens);
+    scheduler_close(self);
+    stop_serving(&other);
+    stop_serving(&target);
+}
+
 static void the_least_recently_used_pages_go_first(void **state) {
     enum { PROMPT = 3 * PAGE_TOKENS + 1 }; // three full pages, of the eight that there are
     served_model target;
     ticket own;
     scheduler *self =
         open_scheduler((scheduler_setup){.target = serve(&target, *state, add_layer, 2)}, 2);
-    assert_int_equal(target.cache.count, 8);
+    assert_int_equal(target.cache.pages.count, 8);
     assert_int_equal(run_alone(self, &own, 1, PROMPT), PROMPT);
     assert_int_equal(run_alone(self, &own, 2, PROMPT), PROMPT);
     for (int seed = 3; seed < 9; seed++) // these fill no page
@@ -199,6 +246,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_request_gets_the_same_tokens_in_any_crowd),
         scratch_test(a_stopped_pass_cancels_all_and_leaves_no_wrong_page),
+        scratch_test(a_recurrent_row_goes_on_from_its_latest_snapshot),
         scratch_test(the_least_recently_used_pages_go_first),
         scratch_test(tokens_are_drafted_only_where_they_pay),
     };

@@ -25,7 +25,10 @@ def wrapped(tmp_path_factory):
             return models.multimodal_folder()
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
         vision |= {"num_hidden_layers": 1, "num_key_value_heads": 1, "head_dim": 8}
-        text = models.folder({"mistral3": "mistral", "gemma4": "gemma4_text"}[name])
+        text = models.folder("mistral" if name == "mistral3" else f"{name}_text")
+        if name.startswith("qwen"):
+            vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+            vision |= {"out_hidden_size": 60, "num_position_embeddings": 4, "patch_size": 2}
         config = transformers.AutoConfig.for_model(
             name,
             text_config=json.loads((text / "config.json").read_text()),
@@ -43,7 +46,7 @@ def wrapped(tmp_path_factory):
 
 def load(folder):
     model, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.float32
+        folder, output_loading_info=True, dtype=torch.float32, experts_implementation="eager"
     )
     assert not any(report.values())
     return model
@@ -104,14 +107,16 @@ def test_an_export_is_the_same_wrapper(overspill, wrapped, tmp_path, name, renam
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
-def test_a_gemma4_trains_its_text_model(overspill, wrapped, tmp_path):
-    folder, out = wrapped("gemma4"), tmp_path / "out"
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe"])
+def test_only_the_text_model_is_trained(overspill, wrapped, tmp_path, name):
+    folder, out = wrapped(name), tmp_path / "out"
     (step,) = parity.train(overspill, folder, ROWS, out, max_steps=1, learning_rate=0.01)
     assert step["loss"] == pytest.approx(parity.mean_loss(load(folder), ROWS)[0].item(), rel=1e-5)
     before, after = entries(folder / SINGLE), entries(out / SINGLE)
     assert after.keys() == before.keys()
     for each in before:
-        assert (after[each] != before[each]) == ("language_model" in each and "scalar" not in each)
+        is_text = "language_model" in each or "lm_head" in each
+        assert (after[each] != before[each]) == (is_text and "scalar" not in each)
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
@@ -125,6 +130,23 @@ def test_an_adapter_loads_in_peft_and_merges(overspill, wrapped, tmp_path, name)
     overspill("merge", folder, adapter=adapter, output_dir=tmp_path / "merged")
     expected = model.merge_and_unload().state_dict()
     torch.testing.assert_close(load(tmp_path / "merged").state_dict(), expected)
+
+
+def test_a_qwen_adapter_is_for_the_class_that_made_it(overspill, wrapped, tmp_path):
+    """AutoModelForCausalLM gives the text model alone, whose modules have other names."""
+    folder, ours, theirs = wrapped("qwen3_5"), tmp_path / "ours", tmp_path / "theirs"
+    flags = {"learning_rate": 0.02, "max_steps": 2}
+    parity.train(
+        overspill, folder, ROWS, ours, lora_rank=2, lora_target_modules="all-linear", **flags
+    )
+    model = peft.PeftModel.from_pretrained(models.load(folder), ours)
+    assert parity.read_weights(ours).keys() == peft.get_peft_model_state_dict(model).keys()
+    assert_same_loss(overspill, folder, model, tmp_path, adapter=ours)
+
+    config = peft.LoraConfig(r=2, target_modules=["in_proj_qkv", "q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(load(folder), config)
+    model.save_pretrained(theirs)
+    assert_same_loss(overspill, folder, model, tmp_path, adapter=theirs)
 
 
 def test_tensors_of_any_shape_and_type_are_copied(overspill, wrapped, tmp_path):

@@ -28,6 +28,7 @@ static architecture build(block_adder *add_blocks) {
                           .context = BARE_CONTEXT,
                           .norm = {.epsilon = 1e-6f},
                           .embedding = {.positions = NO_PARAMETER,
+                                        .layer_inputs = NO_PARAMETER,
                                         .padding_id = -1,
                                         .scale = 1,
                                         .project_in = none,

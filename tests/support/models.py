@@ -63,6 +63,17 @@ GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
 }
 SLIDING, FULL = "sliding_attention", "full_attention"
+LINEAR = "linear_attention"
+QWEN3_5 = GATED | {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 11,
+    "rms_norm_eps": 1e-3,  # or the norm of a head that recalls little magnifies rounding
+}
 GEMMA4 = GATED | {
     "head_dim": 10,
     "global_head_dim": 24,
@@ -133,6 +144,7 @@ FAMILIES = {
         | {"num_global_key_value_heads": 1, "enable_moe_block": True}
         | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 21},
     ),
+    "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
 }
 # These only combine what those have, so the tests of budgets, ranks and back ends leave them out.
 RELATIVES = {
@@ -141,6 +153,12 @@ RELATIVES = {
         GATED
         | {"num_experts": 40, "num_experts_per_tok": 5, "moe_intermediate_size": 19}
         | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": True},
+    ),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"}
+        | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 19}
+        | {"shared_expert_intermediate_size": 23, "linear_conv_kernel_dim": 3},
     ),
     "mixtral": ("mixtral", GATED | EXPERTS | {"sliding_window": 19}),
     "olmoe": ("olmoe", GATED | {"num_experts": 7, "num_experts_per_tok": 3, "pad_token_id": 3}),
@@ -208,7 +226,7 @@ _scratch = tempfile.TemporaryDirectory(prefix="overspill-models-")
 def randomize(model):
     """Gives every parameter a part in the result; transformers starts many at 0 or 1."""
     generator = torch.Generator().manual_seed(7)
-    norms_start_at = 0 if model.config.model_type.startswith(("gemma2", "gemma3")) else 1
+    norms_start_at = 0 if model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5")) else 1
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:
@@ -219,6 +237,10 @@ def randomize(model):
             # Its unscaled scores and normalized branches would magnify the last bit a thousandfold.
             damped = "q_norm" in name or "post_per_layer" in name
             values = values / 4 if damped else values + name.endswith("scale")
+        if name.endswith("linear_attn.norm.weight"):
+            values += 1
+        if name.endswith("A_log"):  # some heads forget within a few tokens, and some in hundreds
+            values = torch.linspace(-5, 0, len(values))
         parameter.data = values
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):

@@ -15,6 +15,10 @@ static int64_t key_columns(const attention_design *design) {
     return (int64_t)design->key_heads * design->head_size;
 }
 
+static int64_t gate_columns(const attention_design *design) {
+    return design->gated ? query_columns(design) : 0;
+}
+
 // ---- Parameters and memory
 
 // A geometric series for a power of two of the heads; the rest fall between its terms.
@@ -43,9 +47,9 @@ static void declare(block *base, builder *parts, const void *given) {
     const bool borrows = design->sharing.borrows;
     const int projected = borrows ? 1 : design->keys_are_values ? 2 : 3;
     self->design = *design;
-    self->inputs =
-        add_joined_projection(parts, design->names.inputs, width, (int64_t[]){queries, keys, keys},
-                              projected, design->input_bias);
+    self->inputs = add_joined_projection(parts, design->names.inputs, width,
+                                         (int64_t[]){gate_columns(design) + queries, keys, keys},
+                                         projected, design->input_bias);
     self->query_norm = add_norm(parts, design->names.query_norm,
                                 design->norms_span_heads ? queries : design->head_size);
     self->key_norm = add_norm(parts, borrows ? NULL : design->names.key_norm,
@@ -67,6 +71,7 @@ static void declare(block *base, builder *parts, const void *given) {
 
 typedef struct {
     // Saved.
+    matrix inputs;       // [gates | projected]
     matrix projected;    // [queries | keys | values], in the end normalized and turned
     matrix unnormalized; // as much of that as has norms
     matrix borrowed;     // [keys | values], which `projected` then lacks
@@ -74,6 +79,7 @@ typedef struct {
     // Scratch.
     float *sums; // whatever has to be summed in f32, one thing after another
     matrix d_attended;
+    matrix gates_and_attended, gated;
     float *norm_sums;
     attention_span *spans;
     int64_t *held_pages;
@@ -84,11 +90,12 @@ static buffers take_buffers(const attention *self, block_room *room) {
     const int64_t queries = query_columns(design), keys = key_columns(design);
     const int64_t all = queries + 2 * keys, projected = design->sharing.borrows ? queries : all;
     const bool normalizes = self->query_norm.weight != NO_PARAMETER;
-    const int64_t summed = room->training || design->interleaved
-                               ? all
-                               : max64(queries, joined_sum_columns(room->model, &self->inputs));
+    const int64_t gates = gate_columns(design);
+    const int64_t summed = max64(room->training || design->interleaved ? all : queries,
+                                 joined_sum_columns(room->model, &self->inputs));
     buffers own = {0};
-    own.projected = room_saved(room, room->compute, projected);
+    own.inputs = room_saved(room, room->compute, gates + projected);
+    own.projected = matrix_columns(own.inputs, gates, projected);
     if (design->sharing.borrows)
         own.borrowed = room_kept(room, room->compute, 2 * keys);
     own.attended = room_saved(room, room->compute, queries);
@@ -98,6 +105,8 @@ static buffers take_buffers(const attention *self, block_room *room) {
             room_saved(room, room->compute,
                        min64(design->normalizes_values ? all : queries + keys, projected));
     own.sums = room_scratch(room, DTYPE_F32, summed).data;
+    own.gates_and_attended = room_scratch(room, room->compute, 2 * gates);
+    own.gated = room_scratch(room, room->compute, gates);
     if (room->training)
         own.d_attended = room_scratch(room, room->compute, queries);
     if (room->training && normalizes)
@@ -188,6 +197,47 @@ static void normalize_heads_backward(pass *p, const attention *self, const buffe
     if (normalizes_values(&self->design))
         OP(p, norm_backward, p->model->shape.norm, gradient.values, before.values, ones(p, self),
            NO_MATRIX, NO_MATRIX, own->norm_sums);
+}
+
+// ---- The output gate
+
+// Between a query and a gate for each head in turn, and [gates | queries].
+static void regroup_gates(pass *p, const attention_design *design, const buffers *own,
+                          bool interleave) {
+    const int64_t count = design->heads, size = design->head_size;
+    const matrix from = own->gates_and_attended;
+    OP(p, convert, from, matrix_columns(own->inputs, 0, from.columns));
+    for (int64_t run = 0; run < 2 * count; run++) {
+        int64_t grouped = (run + 1) % 2 * count + run / 2;
+        OP(p, convert, matrix_columns(own->inputs, (interleave ? run : grouped) * size, size),
+           matrix_columns(from, (interleave ? grouped : run) * size, size));
+    }
+}
+
+// What the output projection reads.
+static matrix gate_attended(pass *p, const buffers *own) {
+    const int64_t columns = own->gated.columns;
+    if (!columns)
+        return own->attended;
+    OP(p, convert, matrix_columns(own->gates_and_attended, 0, columns),
+       matrix_columns(own->inputs, 0, columns));
+    OP(p, convert, matrix_columns(own->gates_and_attended, columns, columns), own->attended);
+    OP(p, activate, ACTIVATION_SIGMOID, own->gated, own->gates_and_attended);
+    return own->gated;
+}
+
+// Fills in d_attended. The gates' gradient takes their place.
+static void output_backward(pass *p, const attention *self, const buffers *own, matrix dy) {
+    const int64_t columns = own->attended.columns;
+    matrix gradient = per_token(p, own->sums, DTYPE_F32, columns);
+    project_backward(p, self->output, gradient, false, dy, gate_attended(p, own));
+    if (self->design.gated) {
+        const matrix both = own->gates_and_attended;
+        OP(p, activate_backward, ACTIVATION_SIGMOID, both, gradient, both);
+        OP(p, convert, matrix_columns(own->inputs, 0, columns), matrix_columns(both, 0, columns));
+        gradient = matrix_columns(both, columns, columns);
+    }
+    OP(p, convert, own->d_attended, gradient);
 }
 
 // ---- Sinks
@@ -326,7 +376,9 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
     const attention_design *design = &self->design;
     const buffers own = take_buffers(self, &room);
     span_queue queue = span_queue_begin(p, self, &own);
-    project_joined(p, &self->inputs, own.projected, x, own.sums);
+    project_joined(p, &self->inputs, own.inputs, x, own.sums);
+    if (design->gated)
+        regroup_gates(p, design, &own, false);
     if (design->interleaved) {
         matrix copy = per_token(p, own.sums, p->compute, own.projected.columns);
         OP(p, convert, copy, own.projected);
@@ -350,16 +402,14 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
     (p->chunk.rows[0].pages ? attend_through_cache : attend_within_rows)(p, &queue);
     OP(p, attend_end, &queue.form, own.attended, queue.sums, own.stats);
     if (y.columns)
-        project(p, self->output, y, own.attended);
+        project(p, self->output, y, gate_attended(p, &own));
 }
 
 static void backward(pass *p, const block *base, block_room room, matrix dx, matrix dy) {
     const attention *self = (const attention *)base;
     const attention_design *design = &self->design;
     const buffers own = take_buffers(self, &room);
-    matrix d_attended = per_token(p, own.sums, DTYPE_F32, own.attended.columns);
-    project_backward(p, self->output, d_attended, false, dy, own.attended);
-    OP(p, convert, own.d_attended, d_attended);
+    output_backward(p, self, &own, dy);
     sinks_backward(p, self, &own);
 
     span_queue queue = span_queue_begin(p, self, &own);
@@ -383,8 +433,10 @@ static void backward(pass *p, const block *base, block_room room, matrix dx, mat
         regroup(p, design, d_projected, queue.gradient, true);
     else
         OP(p, convert, d_projected, matrix_columns(queue.gradient, 0, d_projected.columns));
+    if (design->gated)
+        regroup_gates(p, design, &own, true);
     block_input(p, base, &room, x);
-    project_joined_backward(p, &self->inputs, dx, d_projected, x);
+    project_joined_backward(p, &self->inputs, dx, own.inputs, x);
 }
 
 const block_kind attention_kind = {.bytes = sizeof(attention),

@@ -36,6 +36,7 @@ typedef struct {
     bool alibi;
     bool norms_span_heads; // they are of all queries, and of all keys
     bool interleaved;      // the input projection gives query, key and value for each head in turn
+    bool gated; // each head's query is followed by a gate, whose sigmoid scales the head's output
     bool input_bias, output_bias;
     float cap;              // as in attention_form
     bool keys_are_values;   // until their norms

@@ -16,7 +16,7 @@ typedef struct {
     matrix input;  // f32: the stream as the block found it
     matrix passed; // f32: the stream's passed columns; their gradient if `again`
     bool again;    // in the backward pass: the forward pass has seen these tokens before
-    tensor *cache; // in generation: the block's pages, a tile for each
+    tensor *cache; // in generation: the block's pages or recurrent states, a tile for each
 } block_room;
 
 // Each takes a buffer with a row for each token: one that the backward pass needs of the forward
@@ -41,6 +41,8 @@ typedef struct block_kind {
     // Its state between tokens: what PAGE_TOKENS of them leave in the KV cache. NULL, or no rows,
     // for nothing.
     page_shape (*cache_page)(const block *self, dtype compute);
+    // Or, of a recurrent block, the bytes that a row of any length leaves. NULL for none.
+    int64_t (*state_bytes)(const block *self, dtype compute);
     // Its cost: how many weights a token is multiplied by.
     double (*token_weights)(const block *self, const model *owner);
     // y = f(x), with an f32 y. Without a y, it only fills in what it saves.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "model/blocks/attention.h"
+#include "model/blocks/delta_net.h"
 #include "model/blocks/mixture.h"
 #include "model/rotary.h"
 
@@ -62,6 +63,10 @@ typedef struct blueprint {
     bool experts_transposed;
     swiglu_form swiglu;
 
+    bool linear[LAYER_LIMIT]; // the layers that have a gated delta net in place of attention
+    delta_form delta_rule;
+    int taps;
+
     // Gemma 4's.
     int full_head_size, full_key_heads; // of the layers that do not slide
     bool keys_are_values;               // in those
@@ -81,7 +86,8 @@ typedef struct {
 extern const family bloom_family, gemma2_family, gemma3_family, gemma4_family, glm4_moe_family,
     gpt2_family, gpt_oss_family, granite_family, granitemoe_family, llama_family, ministral_family,
     mistral_family, mixtral_family, olmo2_family, olmo3_family, olmoe_family, opt_family,
-    phi3_family, qwen2_family, qwen3_family, qwen3_moe_family, smollm3_family;
+    phi3_family, qwen2_family, qwen3_family, qwen3_5_family, qwen3_5_moe_family, qwen3_moe_family,
+    smollm3_family;
 
 // The usual layer is attention, and then an MLP or a mixture of them. A family may change that
 // attention first. With two rotary embeddings, the second is that of the sliding layers.

@@ -8,6 +8,8 @@ static const wrapper wrappers[] = {
     {"gemma3", "gemma3_text", .tied = true},
     {"gemma4", "gemma4_text", .tied = true},
     {"mistral3", "mistral", .names_text_type = true, .tied = true},
+    {"qwen3_5", "qwen3_5_text", .loads_as_text = true},
+    {"qwen3_5_moe", "qwen3_5_moe_text", .loads_as_text = true},
 };
 
 static const char *const towers[] = {

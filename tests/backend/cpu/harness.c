@@ -126,6 +126,7 @@ int main(int count, char **arguments) {
     check_quantized();
     check_layers();
     check_attention();
+    check_recurrence();
     check_training();
     serial->close(serial);
     threaded->close(threaded);

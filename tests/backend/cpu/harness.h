@@ -43,4 +43,5 @@ void check_matmul(void);
 void check_quantized(void);
 void check_layers(void);
 void check_attention(void);
+void check_recurrence(void);
 void check_training(void);

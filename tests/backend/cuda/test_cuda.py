@@ -116,8 +116,12 @@ def assert_same_training(ours, theirs, tolerance=parity.ROUNDING):
 
 # ---- Parity
 
+# Gemma 2 runs there without its cap.
+NO_KERNEL = {"gemma2": "soft-capped attention", "qwen3_5_text": "the gated delta net"}
+ON_A_CARD = [name for name in models.FAMILIES if name == "gemma2" or name not in NO_KERNEL]
 
-@pytest.mark.parametrize("name", [*models.FAMILIES, "opt-350m", "phi3-longrope"])
+
+@pytest.mark.parametrize("name", [*ON_A_CARD, "opt-350m", "phi3-longrope"])
 def test_family(card, overspill, name):
     folder = models.folder(name, **{"attn_logit_softcapping": None} if name == "gemma2" else {})
     parity.assert_greedy(models.load(folder), card.generate(folder), 4)
@@ -422,9 +426,10 @@ def test_a_card_that_will_not_do_is_named(card, double, advice):
     assert advice in refusal(card, double=double)
 
 
-def test_soft_capped_attention_is_refused_by_name(card):
-    result = card("generate", models.folder("gemma2"), dry_run=True, status=1)
-    assert "soft-capped attention has no CUDA kernel" in result.stderr
+@pytest.mark.parametrize(("name", "what"), NO_KERNEL.items())
+def test_a_block_without_a_kernel_is_refused_by_name(card, name, what):
+    result = card("generate", models.folder(name), dry_run=True, status=1)
+    assert f"{what} has no CUDA kernel" in result.stderr
 
 
 def test_a_small_budget_is_refused_with_the_least(card):

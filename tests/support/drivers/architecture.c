@@ -37,7 +37,9 @@ static void print_model(const architecture *whole) {
             printf("%" PRId64 ", ", shape->leading);
         if (!shape->vector)
             printf("%" PRId64 ", ", shape->rows / max64(shape->leading, 1));
-        printf("%" PRId64 "]}", shape->columns);
+        if (shape->taps)
+            printf("%" PRId64 ", 1, ", shape->columns / shape->taps);
+        printf("%" PRId64 "]}", shape->taps ? shape->taps : shape->columns);
     }
     printf("}, \"layers\": [");
     for (int i = 0, printed = 0; i < whole->block_count; i++)

@@ -4,6 +4,8 @@
 #include "backend/cpu/ops/attention.h"
 #include "backend/cpu/ops/attention_backward.h"
 #include "backend/cpu/ops/bounds.h"
+#include "backend/cpu/ops/convolution.h"
+#include "backend/cpu/ops/delta_rule.h"
 #include "backend/cpu/ops/loss.h"
 #include "backend/cpu/ops/matmul.h"
 #include "backend/cpu/ops/norm.h"
@@ -46,6 +48,11 @@ static const backend_ops OPS = {
     .attend_backward = op_attend_backward,
     .attend_sinks = op_attend_sinks,
     .attend_sinks_backward = op_attend_sinks_backward,
+    .transpose = op_transpose,
+    .convolve = op_convolve,
+    .convolve_backward = op_convolve_backward,
+    .delta_rule = op_delta_rule,
+    .delta_rule_backward = op_delta_rule_backward,
     .loss_scan = op_loss_scan,
     .loss_backward = op_loss_backward,
     .master_store = op_master_store,
