@@ -125,8 +125,8 @@ def bin_format(bench: Bench, shape: str = "1B", memory_mib: int = 256) -> Iterat
 
 @job(short={"tokens": 8}, smoke={"tokens": 3}, downloads=[GPT2])
 def drafts(bench: Bench, tokens: int = 40) -> Iterator[Figure]:
-    """The real model, streamed, on a text that a penalty keeps from repeating itself. The default
-    guesser finds nothing to guess in it, so its row shows what guessing costs."""
+    """The real model, streamed, on a text that a penalty keeps from repeating itself. The default,
+    prompt lookup, finds nothing to draft in it, so its row shows what looking costs."""
     flags: dict[str, Any] = {
         "prompt": "The history of the printing press begins in the fifteenth century, when",
         "max_new_tokens": tokens,
@@ -139,7 +139,7 @@ def drafts(bench: Bench, tokens: int = 40) -> Iterator[Figure]:
         run = bench.overspill("generate", folder, *words, **flags)
         return {"seconds": run["decode_seconds"] / run["decode_tokens"]}
 
-    own, default = "`--draft self`", "the default guesser"
+    own, default = "`--draft self`", "prompt lookup"
     runs = bench.take_turns(
         {
             "plain": partial(token, "--draft=none"),

@@ -129,7 +129,7 @@ class Bench:
         return run
 
     def generate(self, model: Model, prompts: int, length: int, tokens: int, **flags: Any) -> Run:
-        """Exactly so many new tokens for each prompt, without guesses."""
+        """Exactly so many new tokens for each prompt, without draft tokens."""
         flags |= {"input": self.rows(prompts, length, model.shape.vocab_size), "draft": "none"}
         return self.overspill(
             "generate", model.path, "--ignore-eos", max_new_tokens=tokens, **flags
