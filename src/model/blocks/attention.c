@@ -1,11 +1,10 @@
 // Causal attention: within the chunk's whole rows, or in generation through the KV cache.
 #include "model/blocks/attention.h"
 
+#include "model/blocks/spans.h"
 #include "model/weights.h"
 
 #include <math.h>
-
-enum { SPAN_LIMIT = 512 }; // in one call of the op
 
 static int64_t query_columns(const attention_design *design) {
     return (int64_t)design->heads * design->head_size;
@@ -81,8 +80,7 @@ typedef struct {
     matrix d_attended;
     matrix gates_and_attended, gated;
     float *norm_sums;
-    attention_span *spans;
-    int64_t *held_pages;
+    span_queue queue;
 } buffers;
 
 static buffers take_buffers(const attention *self, block_room *room) {
@@ -111,8 +109,7 @@ static buffers take_buffers(const attention *self, block_room *room) {
         own.d_attended = room_scratch(room, room->compute, queries);
     if (room->training && normalizes)
         own.norm_sums = room_scratch(room, DTYPE_F32, (int64_t)2 * design->heads).data;
-    own.spans = ARENA_ARRAY(&room->host_scratch, attention_span, SPAN_LIMIT);
-    own.held_pages = ARENA_ARRAY(&room->host_scratch, int64_t, SPAN_LIMIT);
+    own.queue = span_queue_carve(room);
     return own;
 }
 
@@ -263,21 +260,9 @@ static void sinks_backward(pass *p, const attention *self, const buffers *own) {
     vector_gradient_release(p, sinks, sums);
 }
 
-// ---- Attending
+// ---- The two passes
 
-// Spans wait here, with the pages that they hold, until there are enough for one call.
-typedef struct {
-    attention_form form;
-    const buffers *own;
-    heads parts;
-    matrix sums;     // forward: of the values
-    matrix gradient; // backward: of `projected`
-    tensor *cache;
-    bool borrows; // the cache is another block's, which has filled it
-    int64_t spans, pages;
-} span_queue;
-
-static span_queue span_queue_begin(const pass *p, const attention *self, const buffers *own) {
+static attention_operands operands_of(const pass *p, const attention *self, const buffers *own) {
     const attention_design *design = &self->design;
     const attention_form form = {
         .heads = design->heads,
@@ -289,93 +274,26 @@ static span_queue span_queue_begin(const pass *p, const attention *self, const b
         .dropout = dropout_at(p, design->dropout, self->output.weight, DROP_ATTENTION),
         .places = p->space->places,
         .cap = design->cap};
-    span_queue queue = {.form = form,
-                        .own = own,
-                        .parts = split(design, own->projected),
-                        .borrows = design->sharing.borrows};
-    if (queue.borrows) {
-        const int64_t keys = key_columns(design);
-        queue.parts.keys_and_values = own->borrowed;
-        queue.parts.keys = matrix_columns(own->borrowed, 0, keys);
-        queue.parts.values = matrix_columns(own->borrowed, keys, keys);
-    }
-    return queue;
+    const heads parts = split(design, own->projected);
+    const matrix both = design->sharing.borrows ? own->borrowed : parts.keys_and_values;
+    const int64_t keys = key_columns(design);
+    return (attention_operands){.form = form,
+                                .queue = own->queue,
+                                .queries = parts.queries,
+                                .keys = matrix_columns(both, 0, keys),
+                                .values = matrix_columns(both, keys, keys),
+                                .stats = own->stats,
+                                .d_attended = own->d_attended,
+                                .attended = own->attended,
+                                .cached = both,
+                                .value_column = keys,
+                                .borrows = design->sharing.borrows};
 }
-
-static void attend_now(pass *p, span_queue *queue) {
-    const buffers *own = queue->own;
-    if (queue->spans && queue->gradient.columns)
-        OP(p, attend_backward, &queue->form, queue->gradient, own->d_attended, own->attended,
-           own->stats, queue->parts.queries, own->spans, queue->spans);
-    else if (queue->spans)
-        OP(p, attend, &queue->form, queue->sums, own->stats, queue->parts.queries, own->spans,
-           queue->spans);
-    for (int64_t i = 0; i < queue->pages; i++)
-        store_release(p->store, queue->cache, own->held_pages[i]);
-    queue->spans = queue->pages = 0;
-}
-
-static void attend_soon(pass *p, span_queue *queue, attention_span span) {
-    queue->own->spans[queue->spans++] = span;
-    if (queue->spans == SPAN_LIMIT || queue->pages == store_hold_limit(p->store, STATE_KV))
-        attend_now(p, queue);
-}
-
-static void attend_within_rows(pass *p, span_queue *queue) {
-    for (int64_t i = 0, first = 0; i < p->chunk.count; first += p->chunk.rows[i++].count) {
-        int64_t count = p->chunk.rows[i].count;
-        attend_soon(p, queue,
-                    (attention_span){.first_query = first,
-                                     .queries = count,
-                                     .keys = matrix_rows(queue->parts.keys, first, count),
-                                     .values = matrix_rows(queue->parts.values, first, count)});
-    }
-    attend_now(p, queue);
-}
-
-// The row's page that starts at `position`, with its share of the `fresh` keys and values in it.
-static matrix page_acquire(pass *p, span_queue *queue, const sequence *row, int64_t position,
-                           matrix fresh) {
-    const int64_t index = row->pages[position / PAGE_TOKENS];
-    const int64_t kept = max64(row->position - position, 0);
-    const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
-    queue->own->held_pages[queue->pages++] = index;
-    if (kept >= filled || queue->borrows)
-        return store_acquire(p->store, queue->cache, index, ACCESS_READ);
-    matrix page = store_fill(p->store, queue->cache, index, kept, filled);
-    OP(p, convert, matrix_rows(page, kept, filled - kept),
-       matrix_rows(fresh, position + kept - row->position, filled - kept));
-    return page;
-}
-
-static void attend_through_cache(pass *p, span_queue *queue) {
-    const int64_t columns = queue->parts.keys.columns, window = queue->form.window;
-    for (int64_t i = 0, first = 0; i < p->chunk.count; first += p->chunk.rows[i++].count) {
-        const sequence *row = &p->chunk.rows[i];
-        matrix fresh = matrix_rows(queue->parts.keys_and_values, first, row->count);
-        int64_t oldest = window ? max64(row->position - window + 1, 0) : 0;
-        for (int64_t at = round_down(oldest, PAGE_TOKENS); at < row->position + row->count;
-             at += PAGE_TOKENS) {
-            matrix page = page_acquire(p, queue, row, at, fresh);
-            attend_soon(p, queue,
-                        (attention_span){.first_query = first,
-                                         .queries = row->count,
-                                         .query_position = row->position,
-                                         .key_position = at,
-                                         .keys = matrix_columns(page, 0, columns),
-                                         .values = matrix_columns(page, columns, columns)});
-        }
-    }
-    attend_now(p, queue);
-}
-
-// ---- The two passes
 
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
     const attention *self = (const attention *)base;
     const attention_design *design = &self->design;
     const buffers own = take_buffers(self, &room);
-    span_queue queue = span_queue_begin(p, self, &own);
     project_joined(p, &self->inputs, own.inputs, x, own.sums);
     if (design->gated)
         regroup_gates(p, design, &own, false);
@@ -384,23 +302,24 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
         OP(p, convert, copy, own.projected);
         regroup(p, design, own.projected, copy, false);
     }
-    if (design->keys_are_values && !queue.borrows)
-        OP(p, convert, queue.parts.values, queue.parts.keys);
+    attention_operands all = operands_of(p, self, &own);
+    if (design->keys_are_values && !all.borrows)
+        OP(p, convert, all.values, all.keys);
     if (own.unnormalized.columns)
         normalize_heads(p, self, &own);
-    rotate(p, design, turned_columns(design, queue.parts), false);
+    rotate(p, design, turned_columns(design, split(design, own.projected)), false);
     const bool passes = !room.again && !p->chunk.rows[0].pages;
     if (passes && design->sharing.lends)
-        OP(p, convert, shared_columns(design, &room), queue.parts.keys_and_values);
-    if (passes && queue.borrows)
+        OP(p, convert, shared_columns(design, &room), all.cached);
+    if (passes && all.borrows)
         OP(p, convert, own.borrowed, shared_columns(design, &room));
 
-    queue.sums = per_token(p, own.sums, DTYPE_F32, own.attended.columns);
-    queue.cache = queue.borrows ? &p->space->blocks[design->sharing.lender].cache : room.cache;
-    OP(p, attend_begin, queue.sums, own.stats);
+    all.sums = per_token(p, own.sums, DTYPE_F32, own.attended.columns);
+    all.cache = all.borrows ? &p->space->blocks[design->sharing.lender].cache : room.cache;
+    OP(p, attend_begin, all.sums, own.stats);
     add_sinks(p, self, &own);
-    (p->chunk.rows[0].pages ? attend_through_cache : attend_within_rows)(p, &queue);
-    OP(p, attend_end, &queue.form, own.attended, queue.sums, own.stats);
+    attend_chunk(p, &all);
+    OP(p, attend_end, &all.form, own.attended, all.sums, own.stats);
     if (y.columns)
         project(p, self->output, y, gate_attended(p, &own));
 }
@@ -412,27 +331,26 @@ static void backward(pass *p, const block *base, block_room room, matrix dx, mat
     output_backward(p, self, &own, dy);
     sinks_backward(p, self, &own);
 
-    span_queue queue = span_queue_begin(p, self, &own);
-    queue.gradient =
-        per_token(p, own.sums, DTYPE_F32, own.projected.columns + own.borrowed.columns);
-    attend_within_rows(p, &queue);
-    heads gradient = split(design, queue.gradient);
-    if (design->sharing.lends || queue.borrows) {
+    attention_operands all = operands_of(p, self, &own);
+    all.gradient = per_token(p, own.sums, DTYPE_F32, own.projected.columns + own.borrowed.columns);
+    attend_chunk(p, &all);
+    heads gradient = split(design, all.gradient);
+    if (design->sharing.lends || all.borrows) {
         const matrix shared = shared_columns(design, &room);
-        const matrix sum = queue.borrows ? shared : gradient.keys_and_values;
-        OP(p, add, sum, sum, queue.borrows ? gradient.keys_and_values : shared);
+        const matrix sum = all.borrows ? shared : gradient.keys_and_values;
+        OP(p, add, sum, sum, all.borrows ? gradient.keys_and_values : shared);
     }
     rotate(p, design, turned_columns(design, gradient), true);
     if (own.unnormalized.columns)
         normalize_heads_backward(p, self, &own, gradient);
-    if (design->keys_are_values && !queue.borrows)
+    if (design->keys_are_values && !all.borrows)
         OP(p, add, gradient.keys, gradient.keys, gradient.values);
 
     matrix d_projected = own.projected, x = dy; // each takes the place of what is used up
     if (design->interleaved)
-        regroup(p, design, d_projected, queue.gradient, true);
+        regroup(p, design, d_projected, all.gradient, true);
     else
-        OP(p, convert, d_projected, matrix_columns(queue.gradient, 0, d_projected.columns));
+        OP(p, convert, d_projected, matrix_columns(all.gradient, 0, d_projected.columns));
     if (design->gated)
         regroup_gates(p, design, &own, true);
     block_input(p, base, &room, x);
