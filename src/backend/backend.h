@@ -30,6 +30,11 @@ enum {
     GROUP_LIMIT = 32,      // products in one call of matmul_group
 };
 
+enum {
+    ROTATE_INVERSE = 1,
+    ROTATE_INTERLEAVED = 2, // pair i is the columns (2i, 2i + 1)
+};
+
 // Where a token stands in its row.
 typedef struct {
     int32_t position;
@@ -67,14 +72,19 @@ typedef struct {
 // Causal attention. Head h of a row is its columns from h * head_size, and uses key head
 // h / (heads / key_heads).
 typedef struct {
-    int heads, key_heads, head_size; // head_size is at most 512
+    int heads, key_heads, head_size; // head_size is at most 512, or 1024 on the CPU
     float scale;
     int window;          // a query sees this many positions, its own included; 0 for all
     const float *slopes; // ALiBi: adds slopes[h] * (key position - query position); or NULL
     dropout_form dropout;
     const token_place *places; // of the query rows
     float cap;                 // scaled scores go through soft_cap; 0 for none. On the CPU only
+    int value_size;            // of a head's values and output; 0 for head_size. On the CPU only
 } attention_form;
+
+static inline int attention_value_size(const attention_form *form) {
+    return form->value_size ? form->value_size : form->head_size;
+}
 
 // Some queries at consecutive positions, and some keys of the same sequence.
 typedef struct {
@@ -201,13 +211,13 @@ typedef struct {
     // In place, in every head of x: turns the pair (i, i + frequencies.columns) by the f32 product
     // of position and frequency i, or by its negative, and multiplies it by `scale`.
     void (*rotate)(backend *, matrix x, int head_size, matrix frequencies, float scale,
-                   const token_place *places, bool inverse);
+                   const token_place *places, unsigned flags);
 
     // In place; the same call serves the gradient.
     void (*dropout)(backend *, dropout_form form, matrix x, const token_place *places);
 
     // Attention is attend_begin, any number of attend calls, then attend_end. `sums` is f32 and as
-    // wide as the queries; `stats` is f32 with two columns a head. Spans with the same queries are
+    // wide as the output; `stats` is f32 with two columns a head. Spans with the same queries are
     // adjacent, with rising keys; other spans share no query. Keys may be split between spans and
     // calls at multiples of ATTENTION_BLOCK, and queries anywhere, without changing a bit.
     void (*attend_begin)(backend *, matrix sums, matrix stats);

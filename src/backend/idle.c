@@ -30,7 +30,7 @@ static void skip_swiglu_backward(backend *self, swiglu_form form, matrix x, matr
 static void skip_soft_cap(backend *self, matrix x, float cap) {}
 static void skip_soft_cap_backward(backend *self, matrix gradient, matrix y, float cap) {}
 static void skip_rotate(backend *self, matrix x, int head_size, matrix frequencies, float scale,
-                        const token_place *places, bool inverse) {}
+                        const token_place *places, unsigned flags) {}
 static void skip_dropout(backend *self, dropout_form form, matrix x, const token_place *places) {}
 static void skip_attend_begin(backend *self, matrix sums, matrix stats) {}
 static void skip_attend(backend *self, const attention_form *form, matrix sums, matrix stats,

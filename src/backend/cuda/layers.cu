@@ -226,7 +226,7 @@ static void soft_cap_backward(backend *self, matrix gradient, matrix y, float ca
 }
 
 static void rotate(backend *self, matrix x, int head_size, matrix frequencies, float scale,
-                   const token_place *places, bool inverse) {
+                   const token_place *places, unsigned flags) {
     const int64_t pairs = frequencies.columns, shares = min64(x.columns / head_size, 8);
     each_element(self, x.rows, shares * pairs, [=] __device__(int64_t row, int64_t column) {
         const int64_t i = column % pairs;
@@ -234,12 +234,14 @@ static void rotate(backend *self, matrix x, int head_size, matrix frequencies, f
         sincosf((float)places[row].position * load(frequencies, places[row].frequency_set, i),
                 &sine, &cosine);
         cosine *= scale;
-        sine *= inverse ? -scale : scale;
-        for (int64_t low = column / pairs * head_size + i; low < x.columns;
+        sine *= flags & ROTATE_INVERSE ? -scale : scale;
+        const bool interleaved = flags & ROTATE_INTERLEAVED;
+        const int64_t apart = interleaved ? 1 : pairs;
+        for (int64_t low = column / pairs * head_size + (interleaved ? 2 * i : i); low < x.columns;
              low += shares * head_size) {
-            float a = load(x, row, low), b = load(x, row, low + pairs);
+            float a = load(x, row, low), b = load(x, row, low + apart);
             store(x, row, low, a * cosine - b * sine);
-            store(x, row, low + pairs, b * cosine + a * sine);
+            store(x, row, low + apart, b * cosine + a * sine);
         }
     });
 }

@@ -155,7 +155,7 @@ static void rotate(pass *p, const attention_design *design, matrix queries_and_k
     if (rotary->pairs)
         OP(p, rotate, queries_and_keys, design->head_size,
            matrix_dense(p->space->constants + rotary->frequencies, DTYPE_F32, 2, rotary->pairs),
-           rotary->scale, p->space->places, inverse);
+           rotary->scale, p->space->places, inverse ? ROTATE_INVERSE : 0);
 }
 
 // What a block that borrows has to turn: only its queries.

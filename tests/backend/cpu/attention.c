@@ -1,6 +1,6 @@
 #include "harness.h"
 
-enum { ROW_LIMIT = 300, HEAD_LIMIT = 512 };
+enum { ROW_LIMIT = 300, HEAD_LIMIT = 1024 };
 
 // Two sequences, one after the other. `in` and `gradient` are [queries | keys | values].
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
 } outcome;
 
 static outcome blank_outcome(const problem *of) {
-    return (outcome){random_matrix(DTYPE_F32, of->in.rows, of->queries.columns, 1),
+    return (outcome){random_matrix(DTYPE_F32, of->in.rows, of->d_out.columns, 1),
                      random_matrix(DTYPE_F32, of->in.rows, 2 * of->form.heads, 1),
                      random_matrix(DTYPE_F32, of->in.rows, of->in.columns, 1)};
 }
@@ -95,7 +95,9 @@ static void add_to(matrix sums, int64_t row, int64_t column, double value) {
 static double expect_head(const problem *of, matrix out, matrix gradient, int64_t row, int head) {
     const attention_form *form = &of->form;
     const int size = form->head_size, position = form->places[row].position;
-    const int own = head * size, shared = head / (form->heads / form->key_heads) * size;
+    const int key_head = head / (form->heads / form->key_heads);
+    const int own = head * size, shared = key_head * size, value_size = attention_value_size(form);
+    const int own_out = head * value_size, shared_value = key_head * value_size;
     const int64_t start = row - position, first = form->window ? position - form->window + 1 : 0;
     double weights[ROW_LIMIT], slopes[ROW_LIMIT], bends[ROW_LIMIT], wanted[HEAD_LIMIT] = {0};
     const double sink = of->sinks.columns ? exp(get(of->sinks, 0, head)) : 0;
@@ -103,10 +105,11 @@ static double expect_head(const problem *of, matrix out, matrix gradient, int64_
     for (int64_t key = max64(first, 0); key <= position; key++) {
         double dot = 0, bias = form->slopes ? form->slopes[head] * (double)(key - position) : 0;
         slopes[key] = 0;
-        for (int j = 0; j < size; j++) {
+        for (int j = 0; j < size; j++)
             dot += get(of->queries, row, own + j) * get(of->keys, start + key, shared + j);
-            slopes[key] += get(of->d_out, row, own + j) * get(of->values, start + key, shared + j);
-        }
+        for (int j = 0; j < value_size; j++)
+            slopes[key] +=
+                get(of->d_out, row, own_out + j) * get(of->values, start + key, shared_value + j);
         slopes[key] *= of->kept.columns ? get(of->kept, row, own + key) : 1;
         const double score = form->scale * dot;
         bends[key] = form->cap > 0 ? tanh(score / form->cap) : 0;
@@ -117,16 +120,19 @@ static double expect_head(const problem *of, matrix out, matrix gradient, int64_
         double weight = weights[key] / sum * (of->kept.columns ? get(of->kept, row, own + key) : 1);
         double d_dot = form->scale * weights[key] / sum * (slopes[key] - mean_slope / sum);
         d_dot *= 1 - bends[key] * bends[key];
-        int64_t d_key = of->queries.columns + shared, d_value = d_key + of->keys.columns;
+        int64_t d_key = of->queries.columns + shared;
+        int64_t d_value = of->queries.columns + of->keys.columns + shared_value;
         for (int j = 0; j < size; j++) {
-            wanted[j] += weight * get(of->values, start + key, shared + j);
             add_to(gradient, row, own + j, d_dot * get(of->keys, start + key, shared + j));
             add_to(gradient, start + key, d_key + j, d_dot * get(of->queries, row, own + j));
-            add_to(gradient, start + key, d_value + j, weight * get(of->d_out, row, own + j));
+        }
+        for (int j = 0; j < value_size; j++) {
+            wanted[j] += weight * get(of->values, start + key, shared_value + j);
+            add_to(gradient, start + key, d_value + j, weight * get(of->d_out, row, own_out + j));
         }
     }
-    for (int j = 0; j < size; j++)
-        EXPECT_NEAR(out, row, own + j, wanted[j], 2e-6);
+    for (int j = 0; j < value_size; j++)
+        EXPECT_NEAR(out, row, own_out + j, wanted[j], 2e-6);
     return -sink / sum * mean_slope / sum;
 }
 
@@ -159,17 +165,18 @@ static void check_with(attention_form form, dtype type, int first_length, int se
     describe("attention, %d of %d heads of %d, %s", form.key_heads, form.heads, form.head_size,
              dtype_name(type));
     const int rows = first_length + second_length, width = form.heads * form.head_size;
-    const int key_width = form.key_heads * form.head_size;
+    const int key_width = form.key_heads * form.head_size, value_size = attention_value_size(&form);
     token_place places[ROW_LIMIT];
     for (int i = 0; i < rows; i++)
         places[i] = (token_place){i < first_length ? i : i - first_length, 0, (uint64_t)i};
     form.places = places;
     form.scale = 3 / sqrtf((float)form.head_size);
-    problem of = {form, .in = random_matrix(type, rows, width + 2 * key_width, 1),
-                  .d_out = random_matrix(type, rows, width, 1)};
+    problem of = {
+        form, .in = random_matrix(type, rows, width + key_width + form.key_heads * value_size, 1),
+        .d_out = random_matrix(type, rows, form.heads * value_size, 1)};
     of.queries = matrix_columns(of.in, 0, width);
     of.keys = matrix_columns(of.in, width, key_width);
-    of.values = matrix_columns(of.in, width + key_width, key_width);
+    of.values = matrix_columns(of.in, width + key_width, form.key_heads * value_size);
     for (int i = 0; i < 2; i++) {
         int first = i ? first_length : 0, length = i ? second_length : first_length;
         of.spans[i] = (attention_span){first,
@@ -219,6 +226,8 @@ void check_attention(void) {
     check_case((attention_form){2, 1, 8, .window = 1}, DTYPE_F32, 130, 1);
     check_case((attention_form){2, 1, 80, .dropout = {0.3f, 9}}, DTYPE_F32, 77, 5);
     check_case((attention_form){4, 2, 6, .window = 70, .cap = 1.5f}, DTYPE_F32, 140, 3);
+    check_case((attention_form){4, 2, 9, .value_size = 21}, DTYPE_F32, 140, 3);
+    check_case((attention_form){3, 1, 1024, .value_size = 7}, DTYPE_BF16, 25, 2);
     check_with((attention_form){19, 1, 4, .window = 9}, DTYPE_BF16, 70, 3, true);
     check_many_sequences();
 }

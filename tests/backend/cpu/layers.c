@@ -147,22 +147,25 @@ static void check_soft_cap(float cap, double range) {
     free_matrices();
 }
 
-static void check_rotate(int head_size, int pairs, bool inverse) {
+static void check_rotate(int head_size, int pairs, unsigned flags) {
+    const bool inverse = flags & ROTATE_INVERSE, interleaved = flags & ROTATE_INTERLEAVED;
     describe("rotate %d pairs of %d", pairs, head_size);
     token_place places[ROW_LIMIT];
     for (int i = 0; i < ROW_LIMIT; i++)
         places[i] = (token_place){(int32_t)random_below(1000000), i % 2, 0};
     matrix frequencies = random_matrix(DTYPE_F32, 2, pairs, 1);
     matrix x = random_matrix(random_type(), ROW_LIMIT, 3 * head_size, 1), y = copy_of(x);
-    RUN(threaded, rotate, y, head_size, frequencies, 1.25f, places, inverse);
+    RUN(threaded, rotate, y, head_size, frequencies, 1.25f, places, flags);
     for (int i = 0; i < ROW_LIMIT; i++)
         for (int j = 0; j < x.columns; j++) {
             int at = j % head_size;
-            double frequency = get(frequencies, places[i].frequency_set, at % pairs);
+            double frequency =
+                get(frequencies, places[i].frequency_set, (interleaved ? at / 2 : at) % pairs);
             double angle = (float)(places[i].position * frequency) * (inverse ? -1 : 1);
             double wanted = get(x, i, j);
             if (at < 2 * pairs) {
-                double partner = at < pairs ? -get(x, i, j + pairs) : get(x, i, j - pairs);
+                const int apart = interleaved ? 1 : pairs;
+                double partner = at / apart % 2 ? get(x, i, j - apart) : -get(x, i, j + apart);
                 wanted = 1.25 * (wanted * cos(angle) + partner * sin(angle));
             }
             EXPECT_NEAR(y, i, j, wanted, 5e-7);
@@ -216,8 +219,10 @@ void check_layers(void) {
     check_soft_cap(50, 1);
     check_soft_cap(30, 90);
     check_soft_cap(2, 1000);
-    check_rotate(64, 32, false);
-    check_rotate(50, 19, true);
-    check_rotate(2, 1, false);
+    check_rotate(64, 32, 0);
+    check_rotate(50, 19, ROTATE_INVERSE);
+    check_rotate(64, 32, ROTATE_INTERLEAVED);
+    check_rotate(51, 19, ROTATE_INTERLEAVED | ROTATE_INVERSE);
+    check_rotate(2, 1, 0);
     check_dropout();
 }

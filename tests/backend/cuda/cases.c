@@ -153,7 +153,8 @@ static void rotation_and_dropout(int variant) {
     int64_t pairs = 1 + random_below(40), size = 2 * pairs + (variant & 2), rows = random_size();
     matrix x = any_matrix(rows, size * (1 + random_below(12)), 2);
     const token_place *places = random_places(rows);
-    RUN(rotate, x, (int)size, random_matrix(DTYPE_F32, 2, pairs, 1), 1.2f, places, variant % 2);
+    RUN(rotate, x, (int)size, random_matrix(DTYPE_F32, 2, pairs, 1), 1.2f, places,
+        (unsigned)random_below(4));
     expect_close("rotate", x, ROUNDING);
     x = any_matrix(rows, random_size(), 2);
     RUN(dropout, (dropout_form){0.3f, 7}, x, places);

@@ -127,7 +127,7 @@ static void op_attend(backend *self, const attention_form *form, matrix sums, ma
 // Leaves the log of the whole sum in a head's first stat.
 static void attend_end_task(const void *context, int64_t first, int64_t end) {
     const attention_job *job = context;
-    const int64_t size = job->form->head_size;
+    const int64_t size = attention_value_size(job->form);
     for (int64_t row = first; row < end; row++)
         for (int64_t head = 0; head < job->form->heads; head++) {
             float *stats = (float *)matrix_row(job->stats, row) + 2 * head, share = 1 / stats[1];

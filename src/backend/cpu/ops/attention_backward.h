@@ -27,7 +27,7 @@ typedef struct {
 // Puts d_out . out in each head's second stat, and clears the keys' and values' gradients.
 static void prepare_task(const void *context, int64_t first, int64_t end) {
     const backward_job *job = context;
-    const int64_t size = job->form->head_size, width = job->form->heads * size;
+    const int64_t size = attention_value_size(job->form), width = job->queries.columns;
     for (int64_t row = job->spans->first_query + first; row < job->spans->first_query + end;
          row++) {
         for (int64_t head = 0; head < job->form->heads; head++) {
@@ -39,7 +39,7 @@ static void prepare_task(const void *context, int64_t first, int64_t end) {
             ((float *)matrix_row(job->stats, row))[2 * head + 1] = vec_sum(dot);
         }
         zero_matrix(matrix_columns(matrix_rows(job->gradient, row, 1), width,
-                                   2 * size * job->form->key_heads));
+                                   (job->form->head_size + size) * job->form->key_heads));
     }
 }
 
@@ -103,6 +103,7 @@ static void backward_chunk(const backward_job *job, const backward_share *share,
     if (first >= end)
         return;
     float *memory = scratch->work + 2 * SCORE_FLOATS;
+    const int64_t value_size = attention_value_size(form);
     matrix rows = matrix_rows(job->gradient, span->first_query, span->queries);
     backward_operands all = {
         gather_heads(chunk, memory, gathered_type(job->queries, span->keys), job->queries),
@@ -110,7 +111,8 @@ static void backward_chunk(const backward_job *job, const backward_share *share,
                      job->d_out),
         matrix_dense(memory + 2 * CHUNK_FLOATS, DTYPE_F32, chunk->count, size),
         matrix_columns(rows, (form->heads + share->key_head) * size, size),
-        matrix_columns(rows, (form->heads + form->key_heads + share->key_head) * size, size),
+        matrix_columns(rows, (form->heads + form->key_heads) * size + share->key_head * value_size,
+                       value_size),
     };
     if (share->for_queries)
         zero_matrix(all.d_queries);

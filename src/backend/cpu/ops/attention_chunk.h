@@ -38,7 +38,8 @@ static int64_t group_size(const attention_form *form) {
 }
 
 static int64_t most_chunk_lines(const attention_form *form) {
-    return min64(CHUNK_LINES, round_down(CHUNK_FLOATS / form->head_size, TILE_ROWS));
+    const int64_t size = max64(form->head_size, attention_value_size(form));
+    return min64(CHUNK_LINES, round_down(CHUNK_FLOATS / size, TILE_ROWS));
 }
 
 static void open_chunk(attention_chunk *chunk, const attention_form *form,
@@ -59,22 +60,21 @@ static void open_chunk(attention_chunk *chunk, const attention_form *form,
     }
 }
 
-INLINE row_view head_of(const attention_chunk *chunk, matrix whole, int64_t line) {
-    const int64_t size = chunk->form->head_size;
+INLINE row_view head_of(const attention_chunk *chunk, matrix whole, int64_t line, int64_t size) {
     return row_part(row_of(whole, chunk->lines[line].row), chunk->lines[line].head * size, size);
 }
 
 // Copies each line's head of `from` to `memory`, one after another.
 static matrix gather_heads(const attention_chunk *chunk, float *memory, dtype type, matrix from) {
-    matrix to = matrix_dense(memory, type, chunk->count, chunk->form->head_size);
+    matrix to = matrix_dense(memory, type, chunk->count, from.columns / chunk->form->heads);
     for (int64_t line = 0; line < chunk->count; line++)
-        convert_row(row_of(to, line), head_of(chunk, from, line));
+        convert_row(row_of(to, line), head_of(chunk, from, line, to.columns));
     return to;
 }
 
 static void scatter_heads(const attention_chunk *chunk, matrix to, matrix from) {
     for (int64_t line = 0; line < chunk->count; line++)
-        convert_row(head_of(chunk, to, line), row_of(from, line));
+        convert_row(head_of(chunk, to, line, from.columns), row_of(from, line));
 }
 
 // The type to gather heads in: bf16 if both operands are bf16 and the CPU multiplies pairs of it;
@@ -99,7 +99,7 @@ static int64_t end_key_row(const attention_chunk *chunk, const attention_span *s
 
 static attention_block block_at(const attention_chunk *chunk, const attention_span *span,
                                 int64_t key_row) {
-    const int64_t size = chunk->form->head_size, column = chunk->key_head * size;
+    const int64_t size = chunk->form->head_size, value_size = attention_value_size(chunk->form);
     const int64_t keys = min64(ATTENTION_BLOCK, end_key_row(chunk, span) - key_row);
     const int64_t position = span->key_position + key_row;
     int64_t first = 0, end = chunk->count;
@@ -110,8 +110,9 @@ static attention_block block_at(const attention_chunk *chunk, const attention_sp
         end--;
     return (attention_block){
         first, end - first, position,
-        matrix_columns(matrix_rows(span->keys, key_row, keys), column, size),
-        matrix_columns(matrix_rows(span->values, key_row, keys), column, size)};
+        matrix_columns(matrix_rows(span->keys, key_row, keys), chunk->key_head * size, size),
+        matrix_columns(matrix_rows(span->values, key_row, keys), chunk->key_head * value_size,
+                       value_size)};
 }
 
 // One row for each of the block's lines, one column for each of its keys.

@@ -97,7 +97,7 @@ typedef struct {
     int head_size;
     float scale;
     const token_place *places;
-    bool inverse;
+    unsigned flags;
 } rotate_job;
 
 static void rotate_task(const void *context, int64_t first, int64_t end) {
@@ -113,11 +113,19 @@ static void rotate_task(const void *context, int64_t first, int64_t end) {
             cosines[i] = cosf(angle);
         }
         for (int64_t head = 0; head < job.x.columns; head += job.head_size) {
-            row_view low = row_part(row_of(job.x, row), head, pairs);
-            row_view high = row_part(low, pairs, pairs);
+            const row_view both = row_part(row_of(job.x, row), head, 2 * pairs);
+            const row_view low = row_part(both, 0, pairs), high = row_part(both, pairs, pairs);
             for (int64_t i = 0; i < pairs; i += LANES) {
                 vec cosine = vec_load(cosines + i) * job.scale;
-                vec sine = vec_load(sines + i) * (job.inverse ? -job.scale : job.scale);
+                vec sine =
+                    vec_load(sines + i) * (job.flags & ROTATE_INVERSE ? -job.scale : job.scale);
+                if (job.flags & ROTATE_INTERLEAVED) {
+                    const column_pairs x = load_pairs(both, i);
+                    store_pairs(both, i,
+                                (column_pairs){x.even * cosine - x.odd * sine,
+                                               x.odd * cosine + x.even * sine});
+                    continue;
+                }
                 vec a = load(low, i), b = load(high, i);
                 store(low, i, a * cosine - b * sine);
                 store(high, i, b * cosine + a * sine);
@@ -127,9 +135,9 @@ static void rotate_task(const void *context, int64_t first, int64_t end) {
 }
 
 static void op_rotate(backend *self, matrix x, int head_size, matrix frequencies, float scale,
-                      const token_place *places, bool inverse) {
+                      const token_place *places, unsigned flags) {
     assert(2 * frequencies.columns <= head_size && head_size <= HEAD_SIZE_LIMIT);
-    rotate_job job = {x, frequencies, head_size, scale, places, inverse};
+    rotate_job job = {x, frequencies, head_size, scale, places, flags};
     cpu_split(self, x.rows, 1, x.columns + 32 * frequencies.columns, rotate_task, &job);
 }
 
