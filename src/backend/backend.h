@@ -209,7 +209,8 @@ typedef struct {
     void (*soft_cap_backward)(backend *, matrix gradient, matrix y, float cap);
 
     // In place, in every head of x: turns the pair (i, i + frequencies.columns) by the f32 product
-    // of position and frequency i, or by its negative, and multiplies it by `scale`.
+    // of position and frequency i, or by its negative, and multiplies it by `scale`. On the CPU, x
+    // may end right after the last head's pairs.
     void (*rotate)(backend *, matrix x, int head_size, matrix frequencies, float scale,
                    const token_place *places, unsigned flags);
 

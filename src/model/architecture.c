@@ -94,12 +94,13 @@ static void refuse_foreign_features(const fields *config) {
 
 static const family *find_family(const fields *config, const char *model_type) {
     static const family *const families[] = {
-        &bloom_family,      &gemma2_family,      &gemma3_family,    &gemma4_family,
-        &glm4_moe_family,   &gpt2_family,        &gpt_oss_family,   &granite_family,
-        &granitemoe_family, &llama_family,       &ministral_family, &mistral_family,
-        &mixtral_family,    &olmo2_family,       &olmo3_family,     &olmoe_family,
-        &opt_family,        &phi3_family,        &qwen2_family,     &qwen3_family,
-        &qwen3_5_family,    &qwen3_5_moe_family, &qwen3_moe_family, &smollm3_family,
+        &bloom_family,     &deepseek_v3_family, &gemma2_family,        &gemma3_family,
+        &gemma4_family,    &glm4_moe_family,    &glm4_moe_lite_family, &gpt2_family,
+        &gpt_oss_family,   &granite_family,     &granitemoe_family,    &llama_family,
+        &ministral_family, &mistral_family,     &mixtral_family,       &olmo2_family,
+        &olmo3_family,     &olmoe_family,       &opt_family,           &phi3_family,
+        &qwen2_family,     &qwen3_family,       &qwen3_5_family,       &qwen3_5_moe_family,
+        &qwen3_moe_family, &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;

@@ -19,7 +19,7 @@ int add_parameter(builder *self, const char *name, parameter_shape shape);
 int add_matrix(builder *self, const char *module, int64_t rows, int64_t columns);
 projection add_projection(builder *self, const char *module, int64_t inputs, int64_t outputs,
                           bool biased);
-// Spares a small projection from being quantized.
+// Spares a projection from being quantized.
 void keep_exact(builder *self, projection which);
 // It has a bias if the architecture's norms are centered.
 normalizer add_norm(builder *self, const char *module, int64_t width);

@@ -201,10 +201,22 @@ static int original_context(const rotary_form *form, const fields *values, const
     return fields_integer(config, ORIGINAL_CONTEXT, nested, 2, CONTEXT_LIMIT);
 }
 
+static const fields *values_of(const rotary_form *form) {
+    const bool scaled = form->scaling.object && json_object_object_length(form->scaling.object);
+    return scaled ? &form->scaling : &form->parameters;
+}
+
+double rotary_score_factor(const rotary_form *form) {
+    const rotary_source source = {.values = values_of(form)};
+    const double weight = fields_number(source.values, "mscale_all_dim", 0, 0, 1e6);
+    if (weight == 0 || !strcmp(fields_text(source.values, "rope_type|type", "default"), "default"))
+        return 1;
+    return pow(yarn_magnitude(required_factor(&source, "factor"), weight), 2);
+}
+
 static void read_form(rotary_table *table, const rotary_form *form, const fields *config,
                       int head_size, int64_t *context) {
-    const bool scaled = form->scaling.object && json_object_object_length(form->scaling.object);
-    const fields *values = scaled ? &form->scaling : &form->parameters;
+    const fields *values = values_of(form);
     const double theta = read_theta(&form->parameters, "rope_theta", form->theta);
     const rotary_source source = {
         .values = values,

@@ -28,6 +28,9 @@ typedef struct {
 
 double read_theta(const fields *config, const char *key, double fallback);
 
+// What DeepSeek's families multiply their attention scale by, for YaRN's mscale_all_dim.
+double rotary_score_factor(const rotary_form *form);
+
 // Raises *context to what the scaling serves. The caller frees table->frequencies, also after a
 // failure, which is recorded in `config`.
 void rotary_read(rotary_table *table, const rotary_form *form, const fields *config, int head_size,

@@ -26,6 +26,21 @@ def config(model_type, **values):
 CONFIGS = {f"{kind} defaults": {"model_type": kind} for kind, _ in models.ALL_FAMILIES.values()} | {
     "ministral defaults": config("ministral", head_dim=128),  # which transformers cannot derive
     "qwen experts in some layers": config("qwen3_moe", decoder_sparse_step=2, mlp_only_layers=[3]),
+    "deepseek as published": config(
+        "deepseek_v3",
+        max_position_embeddings=163840,
+        rope_theta=10000,
+        rope_scaling={"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+        | {"beta_fast": 32, "beta_slow": 1, ORIGINAL: 4096},
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+        moe_layer_freq=1,
+    ),
+    "deepseek with whole queries": config(
+        "deepseek_v3", q_lora_rank=None, attention_bias=True, first_k_dense_replace=1
+    ),
+    "glm lite by layer": config("glm4_moe_lite", mlp_layer_types=["sparse"] * 5 + ["dense"] * 2),
+    "glm lite ignores a key": config("glm4_moe_lite", first_k_dense_replace=3, head_dim=32),
     "olmo3 of version 4": config("olmo3", rope_theta=2e6, rope_scaling=YARN),
     "smollm3 with its list": config("smollm3", no_rope_layers=[0, 1, 1, 0, 0, 1, 1]),
     "first llama": config(
@@ -181,7 +196,11 @@ def test_config_means_what_it_means_to_transformers(read, tmp_path, name):
     }
     padding_id = model.get_input_embeddings().padding_idx
     assert ours["padding_id"] == (-1 if padding_id is None else padding_id)
-    norm = next(module for module in model.modules() if "Norm" in type(module).__name__)
+    norm = next(
+        module
+        for name, module in model.named_modules()
+        if "Norm" in type(module).__name__ and "_a_layernorm" not in name  # whose epsilon is fixed
+    )
     assert ours["epsilon"] == pytest.approx(getattr(norm, "eps", 0) or norm.variance_epsilon)
 
     attentions = [module for module in model.modules() if "Attention" in type(module).__name__]
@@ -244,6 +263,15 @@ def test_default_never_replaces_a_value_spelled_another_way(read):
         (config("olmoe", clip_qkv=8), "clip_qkv is 8: Overspill has no clipping"),
         (config("glm4_moe", n_group=3), "n_group is 3: 128 experts do not make 3 equal groups"),
         (config("glm4_moe", n_group=64, topk_group=3), "topk_group is 3: a token cannot have"),
+        (config("deepseek_v3", quantization_config={"quant_method": "fp8"}), '"fp8"'),
+        (config("deepseek_v3", num_key_value_heads=8), "a key for each of the 128 heads"),
+        (config("deepseek_v3", qk_rope_head_dim=7), "qk_rope_head_dim is 7: an odd number"),
+        (config("deepseek_v3", qk_rope_head_dim=400), "heads of at most 512 columns"),
+        (config("deepseek_v3", qk_rope_head_dim=8, head_dim=64), "head_dim is 64: in this"),
+        (config("deepseek_v3", kv_lora_rank=961), "kv_lora_rank is 961"),
+        (config("deepseek_v3", scoring_func="softmax"), "it can only be sigmoid"),
+        (config("deepseek_v3", moe_layer_freq=2), "moe_layer_freq is 2"),
+        (config("glm4_moe_lite", mlp_layer_types=[None] * 7), "neither dense nor sparse"),
         (config("llama", hidden_size="4096"), 'hidden_size is "4096": it must be a whole number'),
         (config("llama", hidden_size=10**12), "hidden_size is 1000000000000"),
         (config("llama", num_hidden_layers=10**6), "from 1 to 1024"),

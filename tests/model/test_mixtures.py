@@ -26,13 +26,14 @@ def large(dtype="f32", **changes):
 # ---- Files
 
 
-@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["granitemoe", "mixtral", "qwen3_moe", "deepseek_v3"])
 def test_experts_are_read_and_exported_in_the_layout_of_the_files(overspill, tmp_path, name):
     """transformers saves a family as it is published, and holds every family's experts fused."""
     published = models.folder(name, layout="sharded")
     fused = models.copy(models.folder(name), tmp_path / "fused")
     held = models.load(published)
-    save_file({n: p.data for n, p in held.named_parameters()}, fused / "model.safetensors")
+    biases = {n: b for n, b in held.named_buffers() if n.endswith("correction_bias")}
+    save_file({n: p.data for n, p in held.named_parameters()} | biases, fused / "model.safetensors")
     assert parity.read_weights(fused).keys() != parity.read_weights(published).keys()
 
     tuned = []

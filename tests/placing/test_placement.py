@@ -56,7 +56,16 @@ def test_lora_gives_the_same_bits(overspill, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_5_text", "bloom", "phi3-longrope"],
+    [
+        "llama",
+        "gemma3_text",
+        "gemma4_text",
+        "gpt_oss",
+        "qwen3_5_text",
+        "deepseek_v3",
+        "bloom",
+        "phi3-longrope",
+    ],
 )
 def test_output_does_not_depend_on_the_batch(overspill, tmp_path, name):
     def generate(prompts, **flags):

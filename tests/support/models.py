@@ -52,6 +52,7 @@ GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
 }
+MSCALES = {"mscale": 1.3, "mscale_all_dim": 0.8}
 GROUPED_EXPERTS = {
     "n_routed_experts": 12,
     "num_experts_per_tok": 3,
@@ -119,6 +120,22 @@ FAMILIES = {
     "glm4_moe": (
         "glm4_moe",
         GATED | GROUPED_EXPERTS | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        GATED
+        | GROUPED_EXPERTS
+        | {"num_key_value_heads": 6, "q_lora_rank": 23, "kv_lora_rank": 29, "rms_norm_eps": 0.01}
+        | {"qk_nope_head_dim": 11, "qk_rope_head_dim": 6, "v_head_dim": 14, "attention_bias": True}
+        | rope("yarn", factor=4.0, original_max_position_embeddings=64, **MSCALES),
+    ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        GATED
+        | GROUPED_EXPERTS
+        | {"num_key_value_heads": 6, "q_lora_rank": None, "kv_lora_rank": 40}
+        | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 10, "v_head_dim": 16}
+        | {"rope_interleave": False, "n_group": 1, "topk_group": 1},
     ),
     "gpt_oss": (
         "gpt_oss",

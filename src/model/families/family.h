@@ -5,6 +5,7 @@
 
 #include "model/blocks/attention.h"
 #include "model/blocks/delta_net.h"
+#include "model/blocks/latent_attention.h"
 #include "model/blocks/mixture.h"
 #include "model/rotary.h"
 
@@ -56,6 +57,8 @@ typedef struct blueprint {
     int rotary_count;
     rotary_embedding turns[2]; // what those forms come to, once the layers are added
 
+    latent_design latent; // its sizes, in a family with latent attention
+
     router_form router; // without experts in a dense model
     int expert_width, shared_width;
     bool dense[LAYER_LIMIT]; // the layers of a mixture that have a plain MLP
@@ -83,11 +86,11 @@ typedef struct {
     void (*add_layer)(builder *parts, const blueprint *design, int layer);
 } family;
 
-extern const family bloom_family, gemma2_family, gemma3_family, gemma4_family, glm4_moe_family,
-    gpt2_family, gpt_oss_family, granite_family, granitemoe_family, llama_family, ministral_family,
-    mistral_family, mixtral_family, olmo2_family, olmo3_family, olmoe_family, opt_family,
-    phi3_family, qwen2_family, qwen3_family, qwen3_5_family, qwen3_5_moe_family, qwen3_moe_family,
-    smollm3_family;
+extern const family bloom_family, deepseek_v3_family, gemma2_family, gemma3_family, gemma4_family,
+    glm4_moe_family, glm4_moe_lite_family, gpt2_family, gpt_oss_family, granite_family,
+    granitemoe_family, llama_family, ministral_family, mistral_family, mixtral_family, olmo2_family,
+    olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family, qwen3_family, qwen3_5_family,
+    qwen3_5_moe_family, qwen3_moe_family, smollm3_family;
 
 // The usual layer is attention, and then an MLP or a mixture of them. A family may change that
 // attention first. With two rotary embeddings, the second is that of the sliding layers.

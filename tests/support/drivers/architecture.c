@@ -1,6 +1,6 @@
 // Prints what a config.json describes, as JSON.
 #include "base/json.h"
-#include "model/blocks/attention.h"
+#include "model/blocks/latent_attention.h"
 
 #include <inttypes.h>
 
@@ -11,11 +11,19 @@ static void print_floats(const char *key, const float *values, int count) {
     printf("], ");
 }
 
-static void print_attention(const architecture *shape, const attention *layer) {
-    const attention_design *design = &layer->design;
+// What the two kinds have in common.
+static attention as_attention(const block *each) {
+    if (each->kind == &attention_kind)
+        return *(const attention *)each;
+    const latent_design *latent = &((const latent_attention *)each)->design;
+    return (attention){.design = {.scale = latent->scale, .rotary = latent->rotary}};
+}
+
+static void print_attention(const architecture *shape, attention layer) {
+    const attention_design *design = &layer.design;
     const rotary_embedding *rotary = &design->rotary;
     printf("{");
-    print_floats("slopes", design->alibi ? shape->constants + layer->slopes : NULL, design->heads);
+    print_floats("slopes", design->alibi ? shape->constants + layer.slopes : NULL, design->heads);
     if (rotary->pairs) {
         print_floats("short", shape->constants + rotary->frequencies, rotary->pairs);
         print_floats("long", shape->constants + rotary->frequencies + rotary->pairs, rotary->pairs);
@@ -43,9 +51,10 @@ static void print_model(const architecture *whole) {
     }
     printf("}, \"layers\": [");
     for (int i = 0, printed = 0; i < whole->block_count; i++)
-        if (whole->blocks[i]->kind == &attention_kind) {
+        if (whole->blocks[i]->kind == &attention_kind ||
+            whole->blocks[i]->kind == &latent_attention_kind) {
             fputs(printed++ ? ", " : "", stdout);
-            print_attention(whole, (const attention *)whole->blocks[i]);
+            print_attention(whole, as_attention(whole->blocks[i]));
         }
     printf("]}\n");
 }
