@@ -38,6 +38,10 @@ static void add_form(export_job *self, tensor_form form, const char *name) {
     self->bytes += tensor_bytes(&form);
 }
 
+static dtype exported_type(const export_job *self, const parameter *each) {
+    return each->shape.in_f32 ? DTYPE_F32 : self->request.type;
+}
+
 // A model is written as its source has it, so that whatever read the one reads the other.
 static void add_forms_of(export_job *self, const exported_tensor *each, bool adapter) {
     const model_source *source = &self->loaded->source;
@@ -46,7 +50,7 @@ static void add_forms_of(export_job *self, const exported_tensor *each, bool ada
         stored_name name;
         tensor_form form = adapter ? adapter_tensor_form(each->source, each->name.text)
                                    : source_tensor_form(source, shape, i, &name);
-        form.type = self->request.type;
+        form.type = exported_type(self, each->source);
         add_form(self, form, adapter ? form.name : source_exported_name(source, form.name).text);
     }
 }
@@ -143,9 +147,10 @@ static bool export_tensors(export_job *self, export_flow flow, osp_error *error)
     bool done = true;
     for (int64_t i = 0; done && i < BUFFER_COUNT(&self->tensors, exported_tensor); i++) {
         parameter *each = BUFFER_ITEMS(&self->tensors, exported_tensor)[i].source;
+        const dtype type = exported_type(self, each);
         done = may_continue(stopper_of(self), error) &&
-               export_flow_parameter(&flow, each, request->type, error);
-        progress.done += each->shape.rows * each->shape.columns * dtype_bytes(request->type);
+               export_flow_parameter(&flow, each, type, error);
+        progress.done += each->shape.rows * each->shape.columns * dtype_bytes(type);
         notify_progress(&self->runtime->observer, progress);
     }
     done = done && (!flow.output || (export_kept(self, &flow, &progress, error) &&

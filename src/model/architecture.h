@@ -22,6 +22,7 @@ typedef struct {
     bool bare;     // a matrix that is no Linear's weight, such as a router's: LoRA's modules never
                    // name it, and it is not quantized
     bool exact;    // a Linear's weight that is not quantized either
+    bool in_f32;   // whatever the model's type: it is never rounded, nor divided among ranks
     bool constant; // a buffer, or a parameter that gets no gradient: it is never trained
     // A bank stacks the same weight of so many experts, each of which is so many matrices, such as
     // gate and up. Both are 0 for any other parameter.

@@ -78,7 +78,7 @@ static void use_parameter(model *self, parameter *each) {
         model_make_room(self, each, true);
     bool uses_own = each->has_value || opened || !each->source.rows;
     bool shared = uses_own ? each->weight.shard.ranks > 0
-                           : self->geometry.zero_stage == 3 && !each->shape.vector;
+                           : self->geometry.zero_stage == 3 && is_divisible(each);
     const tensor form = {.rows = each->shape.rows,
                          .columns = each->shape.columns,
                          .section_rows = shape_section_rows(&each->shape)};

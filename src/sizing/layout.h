@@ -6,6 +6,8 @@
 
 // ---- trained_state.c
 
+// Whether ranks may each keep a part of it.
+bool is_divisible(const parameter *which);
 // A tensor with a row for each of a parameter's, or this rank's shard of one.
 tensor new_state(model *self, const parameter *owner, state_kind kind, dtype type, int64_t columns);
 

@@ -4,12 +4,17 @@
 
 // Vectors and factors are too small for 16 bits to save anything.
 bool model_splits_master(const model *self, const parameter *which) {
-    return self->split_masters && which->trainable && !which->shape.vector && !which->is_factor;
+    return self->split_masters && which->trainable && !which->shape.vector && !which->is_factor &&
+           !which->shape.in_f32;
 }
 
-// Gathering a vector would cost more than keeping it.
+// Gathering a vector would cost more than keeping it, and gathering rounds to the compute type.
+bool is_divisible(const parameter *which) {
+    return !which->shape.vector && !which->shape.in_f32;
+}
+
 bool model_shards(const model *self, const parameter *which) {
-    return self->shards_state && which->trainable && !which->shape.vector;
+    return self->shards_state && which->trainable && is_divisible(which);
 }
 
 tensor new_state(model *self, const parameter *owner, state_kind kind, dtype type,

@@ -66,6 +66,30 @@ def test_an_expert_that_does_not_fit_is_named(overspill, tmp_path, change, messa
     assert message in overspill("eval", folder, data=rows, status=1).stderr
 
 
+def test_a_sigmoid_router_is_never_rounded(overspill, on, tmp_path):
+    """transformers holds its weight and its bias in f32, also in a bf16 model."""
+    source, folder = models.folder("glm4_moe"), tmp_path / "model"
+    transformers.AutoModelForCausalLM.from_pretrained(source, dtype="bfloat16").save_pretrained(
+        folder
+    )
+    stored = parity.read_weights(folder)
+    exact = {name: tensor for name, tensor in stored.items() if tensor.dtype == torch.float32}
+    assert len(exact) == 2
+    flags = {"dtype": "bf16", "save_dtype": "bf16", "max_steps": 1, "learning_rate": 0}
+    (step,) = parity.train(on(2), folder, ROWS, tmp_path / "out", **flags)
+    exported = parity.read_weights(tmp_path / "out")
+    assert all(exported[name].dtype == tensor.dtype for name, tensor in stored.items())
+    assert parity.distance(exported, stored) == 0
+
+    loss = parity.evaluate(overspill, folder, ROWS, tmp_path, dtype="bf16")["loss"]
+    assert step["loss"] == pytest.approx(loss, rel=1e-7)
+    name = "model.layers.1.mlp.gate.weight"
+    models.edit_tensors(folder / "model.safetensors", lambda t: t | {name: t[name].bfloat16()})
+    assert loss != pytest.approx(
+        parity.evaluate(overspill, folder, ROWS, tmp_path, dtype="bf16")["loss"], rel=1e-6
+    )
+
+
 # ---- The budget
 
 

@@ -20,9 +20,12 @@ static void declare(block *base, builder *parts, const void *given) {
     const mixture_design *design = given;
     const mixture_names *names = &design->names;
     const int64_t width = parts->shape->width, count = design->router.experts;
-    self->router.weight = add_parameter(
-        parts, names->router,
-        (parameter_shape){.rows = count, .columns = width, .decayed = true, .bare = true});
+    self->router.weight = add_parameter(parts, names->router,
+                                        (parameter_shape){.rows = count,
+                                                          .columns = width,
+                                                          .decayed = true,
+                                                          .bare = true,
+                                                          .in_f32 = design->router.sigmoid});
     self->router.bias = add_parameter(
         parts, names->router_bias, (parameter_shape){.rows = 1, .columns = count, .vector = true});
     self->experts =
@@ -67,11 +70,20 @@ static void carve(const block *base, block_room *room) {
     take_buffers((const mixture *)base, room);
 }
 
+// A product rounds its weight to the type of its input.
+static matrix router_input(pass *p, const mixture *self, const buffers *own, matrix x) {
+    if (!parameter_at(p, self->router.weight)->shape.in_f32)
+        return x;
+    const matrix wide = per_token(p, own->experts.sums, DTYPE_F32, x.columns);
+    OP(p, convert, wide, x);
+    return wide;
+}
+
 // The shared expert is computed while the routed ones are being read.
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
     const mixture *self = (const mixture *)base;
     buffers own = take_buffers(self, &room);
-    project(p, self->router, own.experts.logits, x);
+    project(p, self->router, own.experts.logits, router_input(p, self, &own, x));
     experts_route(p, &self->experts, &own.experts, &room);
     if (has_shared(self))
         mlp_forward(p, &self->shared, own.shared,

@@ -25,8 +25,11 @@ static int add_bank(builder *parts, const char *name, const experts_design *desi
 
 experts add_experts(builder *parts, const experts_design *design) {
     const int64_t width = parts->shape->width, inner = design->inner_width;
-    const parameter_shape for_each = {
-        .rows = 1, .columns = design->router.experts, .vector = true, .constant = true};
+    const parameter_shape for_each = {.rows = 1,
+                                      .columns = design->router.experts,
+                                      .vector = true,
+                                      .in_f32 = true,
+                                      .constant = true};
     experts self = {.design = *design};
     self.choice_bias = add_parameter(parts, design->names.choice_bias, for_each);
     self.gate_up = add_bank(parts, design->names.gate_up, design, width, 2 * inner, 2);
