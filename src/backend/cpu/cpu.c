@@ -62,8 +62,9 @@ backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *
 }
 
 static const cpu_level *choose_level(const char *wanted, osp_error *error) {
-    static const cpu_level *const best_first[] = {&cpu_level_avx512, &cpu_level_avx2,
-                                                  &cpu_level_neon, &cpu_level_portable};
+    static const cpu_level *const best_first[] = {&cpu_level_avx512, &cpu_level_avx512_vnni,
+                                                  &cpu_level_avx2, &cpu_level_neon,
+                                                  &cpu_level_portable};
     bool any = !wanted || !*wanted;
     for (int i = 0; i < COUNT_OF(best_first); i++) {
         const cpu_level *level = best_first[i];
@@ -79,7 +80,8 @@ static const cpu_level *choose_level(const char *wanted, osp_error *error) {
         }
     }
     error_set(error, OSP_ERROR_USAGE,
-              "OVERSPILL_CPU is '%s', which is not portable, avx2, avx512 or neon", wanted);
+              "OVERSPILL_CPU is '%s', which is not portable, avx2, avx512-vnni, avx512 or neon",
+              wanted);
     return NULL;
 }
 

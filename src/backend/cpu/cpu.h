@@ -21,7 +21,8 @@ typedef struct {
     double thread_flops[DTYPES]; // nominal, by type
 } cpu_level;
 
-extern const cpu_level cpu_level_portable, cpu_level_avx2, cpu_level_avx512, cpu_level_neon;
+extern const cpu_level cpu_level_portable, cpu_level_avx2, cpu_level_avx512_vnni, cpu_level_avx512,
+    cpu_level_neon;
 
 backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *error);
 

@@ -13,6 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
   return()
 endif()
 add_check(ops_avx2 check_ops avx2)
+add_check(ops_avx512_vnni check_ops avx512-vnni)
 add_check(ops_avx512 check_ops avx512)
 
 # Its cpu_level_avx512 keeps the linker from taking the real one.

@@ -24,7 +24,7 @@ static void test_a_named_level_is_used(void **state) {
 
 static void test_the_default_is_the_best_level_that_opens(void **state) {
     (void)state;
-    static const char *const best_first[] = {"avx512", "avx2", "neon", "portable"};
+    static const char *const best_first[] = {"avx512", "avx512-vnni", "avx2", "neon", "portable"};
     osp_error error = {0};
     backend *best = NULL, *chosen = open_level("", &error);
     for (int i = 0; !best && i < COUNT_OF(best_first); i++)

@@ -286,6 +286,8 @@ static void multiply_direct(product job, cpu_scratch *scratch) {
     for (int64_t first = 0; first < job.b.rows; first += self.job.b.rows) {
         const int64_t left = job.b.rows - first;
         self.run = row_bytes < SHORTEST_RUN_BYTES ? 1 : max64(left / lanes, 1);
+        // Streams a power of two apart meet in one set of the caches, and 32 overflow it.
+        self.run -= LANES == 16 && self.run % 2 == 0;
         self.job = product_columns(job, first, min64(self.run * lanes, left));
         self.in_place = readable && left >= lanes ? round_down(job.b.columns, line) : 0;
         if (self.in_place == job.b.columns && lanes > LANES && row_bytes >= 2 * LAG_BYTES)
