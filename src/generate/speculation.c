@@ -127,8 +127,10 @@ bool speculate(scheduler *self, osp_error *error) {
     int64_t decoding = 0;
     for (int64_t i = 0; i < self->active_count; i++)
         decoding += is_decoding(self->active[i]);
-    // One more token slows a pass by its compute time, in which every row would have made progress.
-    double cost = (double)decoding * model_token_seconds(target.model) / self->decode_seconds;
+    // One more token slows a pass by its compute time and by the experts that only it uses. In that
+    // time every row would have made progress.
+    double cost = (double)decoding * (model_token_seconds(target.model) / self->decode_seconds +
+                                      model_token_growth(target.model, max64(decoding, 1)));
     int64_t spare_logits = model_logit_rows(target.model) - self->slot_count;
     for (int64_t i = 0; decoding; i++) {
         sequence_slot *row = self->active[i];

@@ -102,6 +102,7 @@ static void report_run(const placed_model *placed, const training_session *train
     if (experts.uses) {
         add_integer(text, "expert_tile_uses", experts.uses);
         add_integer(text, "expert_tile_reads", experts.reads);
+        add_integer(text, "expert_tile_vain_reads", experts.vain_reads);
         add_real(text, "expert_cache_hit_rate", 1 - (double)experts.reads / (double)experts.uses);
     }
     if (trained->trainer.steps)

@@ -12,6 +12,8 @@ enum {
     SNAPSHOTS = 4,                 // recurrent states that are kept for prompts which start alike
 };
 
+#define DISK_SLOWDOWN 6.0 // roughly, against reading weights from RAM
+
 typedef struct parameter {
     parameter_shape shape;
     bool trainable;

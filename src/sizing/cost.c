@@ -16,6 +16,7 @@
 typedef struct {
     double blocks, head; // that a token is multiplied by
     double stored;       // in the blocks, with all their experts
+    double in_banks;     // of those
     double routed;       // the share of the experts that a token uses
     double outputs;      // of the blocks' weights
     double trained;      // share of them
@@ -26,7 +27,6 @@ static work_sizes measure_work(const model *self) {
     const parameter *head = &self->parameters[self->shape.head.weight];
     work_sizes sizes = {.head = (double)(head->shape.rows * head->shape.columns),
                         .trained = head->trainable};
-    double in_banks = 0;
     for (int i = 0; i < self->shape.block_count; i++) {
         const block *each = self->shape.blocks[i];
         int64_t tiles = 12; // its vectors and factors, at most
@@ -37,7 +37,7 @@ static work_sizes measure_work(const model *self) {
             if (weight->shape.vector)
                 continue;
             sizes.stored += count;
-            in_banks += weight->shape.experts ? count : 0;
+            sizes.in_banks += weight->shape.experts ? count : 0;
             sizes.outputs += (double)parameter_outputs(weight);
             tiles += parameter_tiles(weight);
             if (is_adapted_bank(weight))
@@ -45,7 +45,7 @@ static work_sizes measure_work(const model *self) {
         }
         sizes.block_tiles = max64(sizes.block_tiles, tiles);
     }
-    sizes.routed = in_banks > 0 ? 1 - (sizes.stored - sizes.blocks) / in_banks : 0;
+    sizes.routed = sizes.in_banks > 0 ? 1 - (sizes.stored - sizes.blocks) / sizes.in_banks : 0;
     return sizes;
 }
 
@@ -71,6 +71,16 @@ double model_token_weights(const model *self) {
 
 double model_token_seconds(const model *self) {
     return 2 * model_token_weights(self) / nominal_flops(self);
+}
+
+// As if tokens chose their experts at random. If the cache has no room, nor have the other weights.
+double model_token_growth(const model *self, int64_t tokens) {
+    const work_sizes sizes = measure_work(self);
+    const double cached = store_cache_share(self->store, STATE_EXPERT_CACHE);
+    const double experts = sizes.in_banks * (cached > 0 ? 1 + (1 - cached) * DISK_SLOWDOWN : 1);
+    const double others = sizes.stored - sizes.in_banks + sizes.head;
+    const double untouched = pow(1 - sizes.routed, (double)tokens);
+    return experts * untouched * sizes.routed / (others + experts * (1 - untouched));
 }
 
 // A rank sends its rows of a tile to each of the others, and their rows of a gradient.

@@ -5,8 +5,9 @@
 // 1. It is not among the tiles that are being asked for.
 // 2. Its group holds more than an even share of the slots. A pass goes through the layers in a
 //    circle, so without shares each layer would evict just what the next is about to ask for.
-// 3. It has the fewest uses. A use counts half as much after HALF_LIFE_RUNS runs.
-// 4. It was asked for longest ago.
+// 3. It is of the newcomer's group, or else of the nearest before that, which is needed last.
+// 4. It has the fewest uses. A use counts half as much after HALF_LIFE_RUNS runs.
+// 5. It was asked for longest ago.
 #include "base/random.h"
 #include "store/gpu_tier.h"
 
@@ -14,13 +15,16 @@
 #include <math.h>
 
 #define HALF_LIFE_RUNS 8.0f
+#define LARGEST_USE_WEIGHT 0x1p40f
 enum { CHOSEN_READS = TRANSFERS - 8 };
 
 typedef struct cache_entry {
-    tile tile;                // of no tensor while the slot is empty
-    struct cache_entry *next; // in its bucket
+    tile tile;                   // of no tensor while the slot is empty
+    struct cache_entry *next;    // in its bucket, or among the emptied
+    struct cache_entry *sibling; // the next in its group
     int64_t asked_at;
     float uses;
+    bool expected; // it was read on a guess, and has not been used since
 } cache_entry;
 
 // ---- Placement
@@ -57,18 +61,20 @@ void cache_measure(tensor_set set, demand *sizes) {
 
 void cache_carve(tile_cache *self, state_kind kind, arena *memory, tensor_set set,
                  const plan *chosen) {
-    *self = (tile_cache){0};
+    *self = (tile_cache){.use_weight = 1};
     for (int64_t i = 0; i < set.count; i++)
         if (is_served_by(set.tensors[i], kind))
-            self->groups = max64(self->groups, set.tensors[i]->chosen.group + 1);
-    if (!self->groups)
+            self->group_count = max64(self->group_count, set.tensors[i]->chosen.group + 1);
+    if (!self->group_count)
         return;
     if (chosen) {
         int64_t tile_bytes = chosen->demand.states[kind].tile_bytes;
         self->slots = chosen->states[kind].slots + chosen->states[kind].resident_bytes / tile_bytes;
         self->slot_bytes = tile_bytes - SLOT_OVERHEAD_BYTES;
+        self->share = (double)chosen->states[kind].resident_bytes /
+                      (double)max64(chosen->demand.states[kind].bytes, 1);
     }
-    self->group_slots = ARENA_ARRAY(memory, int32_t, self->groups);
+    self->groups = ARENA_ARRAY(memory, cache_group, self->group_count);
     self->entries = ARENA_ARRAY(memory, cache_entry, self->slots);
     self->buckets = arena_take(memory, self->slots * (int64_t)sizeof(void *), sizeof(void *));
     // Counted without a plan, this leaves room for the alignment that any number of slots needs.
@@ -128,41 +134,64 @@ static void evict(store *self, cache_entry *entry) {
     while (*link != entry)
         link = &(*link)->next;
     *link = entry->next;
-    cache->group_slots[piece->whole->chosen.group]--;
-    *entry = (cache_entry){0};
+    cache_group *group = &cache->groups[piece->whole->chosen.group];
+    for (link = &group->first; *link != entry;)
+        link = &(*link)->sibling;
+    *link = entry->sibling;
+    group->slots--;
+    *entry = (cache_entry){.next = cache->emptied};
+    cache->emptied = entry;
 }
 
-// Rules 1 and 2, as a number: the lower, the sooner it goes. The newcomer counts to its group.
-static int protection(const tile_cache *cache, const cache_entry *entry, int group, int64_t now) {
-    int own = entry->tile.whole->chosen.group;
-    bool within_share = (cache->group_slots[own] + (own == group)) * cache->groups <= cache->slots;
-    return 2 * (entry->asked_at == now) + within_share;
-}
-
-// An empty slot, or the tile to replace. NULL if all are claimed.
-static cache_entry *choose_victim(const tile_cache *cache, int group, int64_t now) {
-    cache_entry *victim = NULL;
-    int lowest = 0;
-    for (cache_entry *each = cache->entries; each < cache->entries + cache->slots; each++) {
-        if (!each->tile.whole)
-            return each;
-        int level = protection(cache, each, group, now);
-        bool sooner = !victim || (level != lowest              ? level < lowest
-                                  : each->uses != victim->uses ? each->uses < victim->uses
-                                                               : each->asked_at < victim->asked_at);
-        if (sooner && !each->tile.claims)
-            victim = each, lowest = level;
+// Rules 4 and 5, among the unclaimed tiles that were asked for before `since`.
+static cache_entry *least_used(const cache_group *group, int64_t since) {
+    cache_entry *least = NULL;
+    for (cache_entry *each = group->first; each; each = each->sibling) {
+        bool less = !least || (each->uses != least->uses ? each->uses < least->uses
+                                                         : each->asked_at < least->asked_at);
+        if (less && !each->tile.claims && each->asked_at < since)
+            least = each;
     }
-    return victim;
+    return least;
 }
 
-static cache_entry *admit(store *self, tile_choice choice, int64_t now) {
+// Rules 2 and 3. The newcomer counts to its group.
+static cache_entry *choose_victim(const tile_cache *cache, int64_t own, int64_t since) {
+    const int64_t count = cache->group_count;
+    for (int64_t step = 0; step < 2 * count; step++) {
+        const int64_t index = (own + 2 * count - step) % count;
+        const bool has_more = (cache->groups[index].slots + (index == own)) * count > cache->slots;
+        cache_entry *victim =
+            has_more == (step < count) ? least_used(&cache->groups[index], since) : NULL;
+        if (victim)
+            return victim;
+    }
+    return NULL;
+}
+
+// NULL if every tile is claimed, or was asked for at `since` or later.
+static cache_entry *take_slot(store *self, tile_choice choice, int64_t since) {
     tile_cache *cache = cache_of(self, choice.whole);
-    cache_entry *entry = choose_victim(cache, choice.whole->chosen.group, now);
-    if (!entry)
+    if (!cache->emptied && cache->used_slots < cache->slots)
+        return &cache->entries[cache->used_slots++];
+    if (!cache->emptied) {
+        cache_entry *victim = choose_victim(cache, choice.whole->chosen.group, since);
+        if (!victim)
+            return NULL;
+        evict(self, victim);
+    }
+    cache_entry *entry = cache->emptied;
+    cache->emptied = entry->next;
+    return entry;
+}
+
+// Only a tile that is `needed` replaces another that is being asked for.
+static cache_entry *admit(store *self, tile_choice choice, int64_t now, bool needed) {
+    tile_cache *cache = cache_of(self, choice.whole);
+    cache_group *group = &cache->groups[choice.whole->chosen.group];
+    cache_entry *entry = take_slot(self, choice, now);
+    if (!entry && !(needed && (entry = take_slot(self, choice, now + 1))))
         return NULL;
-    if (entry->tile.whole)
-        evict(self, entry);
     int32_t index = (int32_t)(entry - cache->entries), first_row = first_row_of(choice);
     cache_entry **bucket = bucket_of(self, cache, choice.whole, first_row);
     *entry = (cache_entry){.tile = {.whole = choice.whole,
@@ -172,26 +201,35 @@ static cache_entry *admit(store *self, tile_choice choice, int64_t now) {
                                     .filled_rows = rows_of(choice),
                                     .changed_row = UNCHANGED},
                            .next = *bucket,
-                           .asked_at = now};
-    cache->group_slots[choice.whole->chosen.group]++;
-    return *bucket = entry;
+                           .sibling = group->first,
+                           .asked_at = now,
+                           .expected = !needed};
+    group->slots++;
+    return *bucket = group->first = entry;
 }
 
 void cache_forget(store *self, const tile *changed) {
     const tensor *whole = changed->whole;
     tile_cache *cache = cache_of(self, whole);
-    for (cache_entry *each = cache->entries; each < cache->entries + cache->slots; each++)
+    for (cache_entry *each = cache->groups[whole->chosen.group].first, *next; each; each = next) {
+        next = each->sibling;
         if (each->tile.whole == whole &&
             tensor_tile_at(whole, each->tile.first_row) == changed - whole->tiles)
             evict(self, each);
+    }
 }
 
 void cache_age(tile_cache *self) {
-    const float decay = exp2f(-1 / HALF_LIFE_RUNS);
-    for (int64_t i = 0; i < self->slots; i++) {
-        float uses = self->entries[i].uses * decay;
-        self->entries[i].uses = uses < 0x1p-20f ? 0 : uses; // subnormal numbers are slow
-    }
+    self->use_weight *= exp2f(1 / HALF_LIFE_RUNS);
+    if (self->use_weight < LARGEST_USE_WEIGHT)
+        return;
+    for (cache_entry *each = self->entries; each < self->entries + self->used_slots; each++)
+        each->uses = each->uses < 1 ? 0 : each->uses / self->use_weight; // never subnormal
+    self->use_weight = 1;
+}
+
+double store_cache_share(const store *self, state_kind cache) {
+    return self->caches[cache].share;
 }
 
 // ---- Handing tiles out
@@ -226,7 +264,7 @@ static bool claim(store *self, tile_choice choice, int64_t now, bool sparing) {
     cache_entry *entry = find(self, choice);
     if (!entry && sparing && self->reads_in_flight >= CHOSEN_READS)
         return false;
-    if (!entry && !(entry = admit(self, choice, now)))
+    if (!entry && !(entry = admit(self, choice, now, true)))
         return false;
     if (!entry->tile.loaded && choice.access != ACCESS_REPLACE)
         load(self, &entry->tile, scheduled);
@@ -234,18 +272,38 @@ static bool claim(store *self, tile_choice choice, int64_t now, bool sparing) {
     return true;
 }
 
-int64_t store_choose(store *self, const tile_choice *choices, int64_t count) {
+// Rule 1. Returns the time of asking.
+static int64_t ask_for(store *self, const tile_choice *choices, int64_t count) {
     assert(self->turn == TURN_RUN);
-    int64_t now = ++self->clock, granted = 0;
+    const int64_t now = ++self->clock;
     collect_finished(self);
     for (int64_t i = 0; i < count; i++) {
         cache_entry *hit = find(self, choices[i]);
         if (hit)
             hit->asked_at = now;
     }
+    return now;
+}
+
+int64_t store_choose(store *self, const tile_choice *choices, int64_t count) {
+    int64_t now = ask_for(self, choices, count), granted = 0;
     while (granted < count && claim(self, choices[granted], now, granted))
         granted++;
     return granted;
+}
+
+void store_expect(store *self, const tile_choice *choices, int64_t count, int64_t likely,
+                  int64_t most_reads) {
+    const int64_t now = ask_for(self, choices, count);
+    for (int64_t i = 0; i < likely && most_reads && self->reads_in_flight < CHOSEN_READS; i++) {
+        assert(!is_resident(scheduled_tile(choices[i])) && !self->above);
+        cache_entry *entry = find(self, choices[i]) ? NULL : admit(self, choices[i], now, false);
+        if (!entry)
+            continue;
+        load(self, &entry->tile, scheduled_tile(choices[i]));
+        self->cache_usage[choices[i].whole->chosen.cache].vain_reads++;
+        most_reads--;
+    }
 }
 
 bool store_has_chosen(store *self, tile_choice choice) {
@@ -266,7 +324,9 @@ static matrix acquire_chosen_in_ram(store *self, tile_choice choice) {
     int32_t first_row = first_row_of(choice);
     if (!is_resident(holder)) {
         cache_entry *entry = find(self, choice);
-        entry->uses++;
+        entry->uses += cache_of(self, whole)->use_weight;
+        self->cache_usage[whole->chosen.cache].vain_reads -= entry->expected;
+        entry->expected = false;
         holder = &entry->tile;
     }
     if (choice.access == ACCESS_READ) {

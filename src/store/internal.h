@@ -66,11 +66,20 @@ typedef struct {
 } slot_pool;
 
 typedef struct {
+    struct cache_entry *first;
+    int64_t slots;
+} cache_group;
+
+typedef struct {
     struct cache_entry *entries, **buckets; // one of each for a slot
     char *memory;
     int64_t slots, slot_bytes;
-    int32_t *group_slots; // how many each group holds
-    int64_t groups;
+    int64_t used_slots;          // the others have never held a tile
+    struct cache_entry *emptied; // a list of those that no longer do
+    cache_group *groups;
+    int64_t group_count;
+    float use_weight; // of a use now; it grows, so that earlier ones need not shrink
+    double share;     // as store_cache_share
 } tile_cache;
 
 typedef struct {

@@ -240,6 +240,12 @@ typedef struct {
 // Returns how many: as many as there are slots and requests to the disk for, and at least one if
 // none is claimed. The others are spared from being replaced, as far as possible.
 int64_t store_choose(store *self, const tile_choice *choices, int64_t count);
+// For tiles that may soon be chosen, none resident or under a GPU. Of the first `likely`, starts to
+// read at most so many that are not in memory. They replace none of the others, and get no claim.
+void store_expect(store *self, const tile_choice *choices, int64_t count, int64_t likely,
+                  int64_t most_reads);
+// The share of its tiles that a cache has room for, beyond the slots that reading ahead takes.
+double store_cache_share(const store *self, state_kind cache);
 // Whether the tile is in memory, so that acquiring it would not wait for the disk.
 bool store_has_chosen(store *self, tile_choice choice);
 // Waits for a claimed tile, and returns its rows from the chosen one on.
@@ -260,7 +266,8 @@ double store_waited_seconds(const store *self);
 int64_t store_moved_bytes(const store *self, state_kind kind);
 
 typedef struct {
-    int64_t uses, reads; // of tiles; one that was read ahead in vain counts as a read
+    int64_t uses, reads; // of tiles
+    int64_t vain_reads;  // those of the reads that were expected, and never used
 } cache_usage;
 
 cache_usage store_cache_usage(const store *self, state_kind cache);

@@ -7,7 +7,7 @@ import parity
 import pytest
 import torch
 import transformers
-from placement import Job
+from placement import AMPLE, Job
 from safetensors.torch import save_file
 
 MIB = 1 << 20
@@ -109,6 +109,30 @@ def test_the_budget_changes_no_bit(overspill, tmp_path, command, flags):
     if command == "generate":
         ample, tight, _ = (report["expert_cache_hit_rate"] for report in reports)
         assert ample > 0.3 and tight < 0.1
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gemma4-mixed"])
+def test_nor_does_reading_experts_on_a_guess(overspill, tmp_path, name):
+    sizes = {"num_experts": 96, "moe_intermediate_size": 256}
+    flags = {"rows": models.rows([2]), "max_new_tokens": 40, "temperature": 9, "top_k": 0}
+    job = Job(overspill, tmp_path, "generate", models.folder(name, **sizes), **flags)
+    expected, ample = job.bits(memory=AMPLE), job.report
+    half = ample["planned_memory_bytes"] - ample["state"]["experts"]["bytes"] // 2
+    assert job.bits(memory=half) == expected
+    assert ample["expert_tile_vain_reads"] == 0 < job.report["expert_tile_vain_reads"]
+
+
+def test_a_draft_token_must_repay_the_experts_that_it_adds(overspill, tmp_path):
+    """Here it adds nearly as much as the first token costs, and a lookup is seldom right."""
+    rows = [{"input_ids": list(range(3, models.VOCABULARY))}]  # any token has been seen
+
+    def guesses(**experts):
+        folder = large(**experts)
+        job = Job(overspill, tmp_path, "generate", folder, rows=rows, temperature=9)
+        job.run(memory=job.minimum(threads=1), threads=1)
+        return job.report["guesses"]
+
+    assert guesses(num_experts_per_tok=2) == 0 < guesses(num_experts_per_tok=12)
 
 
 def large_transposed():

@@ -125,12 +125,41 @@ static void a_group_keeps_its_share_whatever_the_others_ask_for(void **state) {
     close_bench(&self);
 }
 
+static void uses_keep_their_order_through_a_long_run(void **state) {
+    bench self;
+    open_bench(&self, *state, 1, 3);
+    for (int run = 0; run < 2000; run++) {
+        assert_int_equal(misses(&self, 0, "001"), run ? 0 : 2);
+        assert_int_equal(misses(&self, 0, run % 2 ? "2" : "3"), 1);
+        pass_runs(&self, 1);
+    }
+    close_bench(&self);
+}
+
+static void an_expected_tile_is_read_early_and_counts_as_vain_until_it_is_used(void **state) {
+    bench self;
+    open_bench(&self, *state, 1, 3);
+    misses(&self, 0, "1114");
+    tile_choice choices[5];
+    for (int i = 0; i < COUNT_OF(choices); i++)
+        choices[i] = (tile_choice){&self.groups[0], i, ACCESS_READ};
+    store_expect(self.tiles, choices, 5, 3, 1);
+    assert_int_equal(store_cache_usage(self.tiles, STATE_ROW_CACHE).vain_reads, 1);
+    store_expect(self.tiles, choices, 5, 3, 3); // 2 could only replace one of the others
+    assert_int_equal(misses(&self, 0, "014"), 0);
+    assert_int_equal(store_cache_usage(self.tiles, STATE_ROW_CACHE).reads, 3);
+    assert_int_equal(store_cache_usage(self.tiles, STATE_ROW_CACHE).vain_reads, 0);
+    close_bench(&self);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(as_many_are_claimed_and_read_together_as_there_are_slots),
         scratch_test(a_tile_that_is_being_asked_for_stays),
         scratch_test(the_least_used_goes_and_old_uses_fade),
         scratch_test(a_group_keeps_its_share_whatever_the_others_ask_for),
+        scratch_test(uses_keep_their_order_through_a_long_run),
+        scratch_test(an_expected_tile_is_read_early_and_counts_as_vain_until_it_is_used),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

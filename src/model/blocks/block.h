@@ -49,6 +49,9 @@ typedef struct block_kind {
     void (*forward)(pass *p, const block *self, block_room room, matrix y, matrix x);
     // Gives the f32 dx, and adds to its parameters' gradients. It may write over dy.
     void (*backward)(pass *p, const block *self, block_room room, matrix dx, matrix dy);
+    // Optional, in generation: starts to read what `forward` is likely to choose. It is given one
+    // token, which has yet to pass the block before, and be multiplied by its `weights`.
+    void (*expect)(pass *p, const block *self, block_room room, matrix x, double weights);
 } block_kind;
 
 // The cost of a dense block, in which every token meets every weight. It leaves banks out.

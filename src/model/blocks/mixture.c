@@ -79,6 +79,13 @@ static matrix router_input(pass *p, const mixture *self, const buffers *own, mat
     return wide;
 }
 
+static void expect(pass *p, const block *base, block_room room, matrix x, double weights) {
+    const mixture *self = (const mixture *)base;
+    buffers own = take_buffers(self, &room);
+    project(p, self->router, own.experts.logits, router_input(p, self, &own, x));
+    experts_expect(p, &self->experts, &own.experts, weights);
+}
+
 // The shared expert is computed while the routed ones are being read.
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
     const mixture *self = (const mixture *)base;
@@ -135,4 +142,5 @@ const block_kind mixture_kind = {.bytes = sizeof(mixture),
                                  .carve = carve,
                                  .token_weights = token_weights,
                                  .forward = forward,
-                                 .backward = backward};
+                                 .backward = backward,
+                                 .expect = expect};

@@ -1,6 +1,7 @@
 // What every kind of block shares: the norms and the dropout around it, its sum with the stream,
 // and the tile that keeps its activations.
 #include "model/blocks/block.h"
+#include "model/experts/experts.h"
 #include "model/weights.h"
 
 static matrix take_rows(arena *memory, dtype type, int64_t rows, int64_t columns) {
@@ -127,10 +128,27 @@ static void scale_sum(pass *p, const block *self, matrix stream) {
     weight_release(p, factor, 0);
 }
 
+// A block changes the stream only a little, so the one after it can guess its experts beforehand.
+static void expect_next(pass *p, int index, matrix stream) {
+    const block *const *blocks = (const block *const *)p->model->shape.blocks + index;
+    if (index + 1 == p->model->shape.block_count || !blocks[1]->kind->expect ||
+        !experts_are_awaited(p))
+        return;
+    pass first = *p;
+    first.chunk.tokens = 1;
+    block_room room = frame_acquire(&first, index + 1, false).room;
+    room.input = matrix_rows(stream, 0, 1);
+    const matrix x = per_token(&first, p->space->operand, p->compute, p->model->shape.width);
+    block_input(&first, blocks[1], &room, x);
+    blocks[1]->kind->expect(&first, blocks[1], room, x,
+                            blocks[0]->kind->token_weights(blocks[0], p->model));
+}
+
 void block_forward(pass *p, int index) {
     const block *self = p->model->shape.blocks[index];
     const matrix whole = stream_acquire(p, ACCESS_UPDATE);
     matrix stream = matrix_columns(whole, 0, p->model->shape.width);
+    expect_next(p, index, stream);
     frame own = frame_acquire(p, index, false);
     own.room.passed = passed_columns(p, whole);
     if (p->training)

@@ -59,13 +59,25 @@ static void carve(const block *base, block_room *room) {
     take_buffers((const side_by_side *)base, room);
 }
 
+static void score_experts(pass *p, const side_by_side *self, matrix logits, matrix x,
+                          matrix input) {
+    normalize(p, self->before_router, x, input);
+    project(p, self->router, logits, x);
+    OP(p, scale, logits, logits, self->router_scale);
+}
+
+static void expect(pass *p, const block *base, block_room room, matrix x, double weights) {
+    const side_by_side *self = (const side_by_side *)base;
+    buffers own = take_buffers(self, &room);
+    score_experts(p, self, own.experts.logits, x, room.input);
+    experts_expect(p, &self->experts, &own.experts, weights);
+}
+
 // The MLP is computed while the experts are being read. Each part's input takes the place of x.
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
     const side_by_side *self = (const side_by_side *)base;
     buffers own = take_buffers(self, &room);
-    normalize(p, self->before_router, x, room.input);
-    project(p, self->router, own.experts.logits, x);
-    OP(p, scale, own.experts.logits, own.experts.logits, self->router_scale);
+    score_experts(p, self, own.experts.logits, x, room.input);
     experts_route(p, &self->experts, &own.experts, &room);
     normalize(p, self->before_mlp, x, room.input);
     mlp_forward(p, &self->mlp, own.mlp, own.of_mlp, x);
@@ -121,4 +133,5 @@ const block_kind side_by_side_kind = {.bytes = sizeof(side_by_side),
                                       .carve = carve,
                                       .token_weights = token_weights,
                                       .forward = forward,
-                                      .backward = backward};
+                                      .backward = backward,
+                                      .expect = expect};

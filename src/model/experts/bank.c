@@ -97,6 +97,17 @@ void bank_walk_begin(pass *p, bank_walk *self, parameter *const banks[2], int64_
     claim_ahead(p, self);
 }
 
+void bank_expect(pass *p, bank_walk *self, parameter *const banks[2], const int32_t *experts,
+                 int count, int likely, int most_reads) {
+    const int64_t tiles = expert_tiles(banks[0]) + expert_tiles(banks[1]);
+    tile_choice *next = self->choices;
+    for (int i = 0; i < count; i++)
+        for (parameter *const *bank = banks; bank < banks + 2; bank++)
+            for (int64_t tile = 0; tile < expert_tiles(*bank); tile++)
+                *next++ = choice_of(p, *bank, experts[i] * expert_tiles(*bank) + tile);
+    store_expect(p->store, self->choices, count * tiles, likely * tiles, most_reads * tiles);
+}
+
 // ---- Multiplying
 
 bool bank_is_divided(const model *owner, const parameter *bank) {

@@ -32,6 +32,11 @@ bank_walk bank_walk_carve(const parameter *const banks[2], int64_t rows, arena *
 void bank_walk_begin(pass *p, bank_walk *self, parameter *const banks[2], int64_t most_rows,
                      int64_t enough_rows);
 
+// Before a walk, in its memory: expects these experts, the first `likely` of them enough to read up
+// to `most_reads` that are not in memory.
+void bank_expect(pass *p, bank_walk *self, parameter *const banks[2], const int32_t *experts,
+                 int count, int likely, int most_reads);
+
 // Whether this process holds only a part of each expert, so that bank_multiply gives a partial sum.
 bool bank_is_divided(const model *owner, const parameter *bank);
 // Whether the y of bank_multiply has to be f32.

@@ -5,6 +5,8 @@
 #include "model/parallelism.h"
 #include "model/weights.h"
 
+#include <math.h>
+
 // A wave of so many rows keeps the threads busy, and its buffers still fit the caches.
 enum { WAVE_ROWS = 256 };
 
@@ -213,6 +215,28 @@ void experts_route(pass *p, const experts *self, expert_buffers *own, const bloc
     }
     bank_walk_begin(p, &own->walk, banks, own->gathered.rows,
                     are_divided(self, p->model) ? rows : WAVE_ROWS);
+}
+
+// The weights that every token uses get memory first, so a cache with any room means that they fit.
+// A GPU or other ranks would have to be waited for.
+bool experts_are_awaited(const pass *p) {
+    const double share = store_cache_share(p->store, STATE_EXPERT_CACHE);
+    return share > 0 && share < 1 && !p->model->device->gpu && p->space->parallelism == &on_its_own;
+}
+
+// A wrong guess holds up the right reads, so only the better half of the choices is read.
+void experts_expect(pass *p, const experts *self, expert_buffers *own, double weights) {
+    const router_form *router = &self->design.router;
+    parameter *const banks[] = {parameter_at(p, self->gate_up), parameter_at(p, self->down)};
+    const float *bias = fetch_vector(p, own, self->choice_bias, own->host_choice_bias);
+    if (!is_running(p))
+        return;
+    download(p, own->host_logits, own->logits);
+    router_choose(router, own->host_logits, bias, own->routes);
+    const double arriving =
+        router->per_token * weights / experts_token_weights(self, p->model) / DISK_SLOWDOWN;
+    bank_expect(p, &own->walk, banks, own->routes.experts, router->per_token,
+                (router->per_token + 1) / 2, (int)fmin(ceil(arriving), router->per_token));
 }
 
 // ---- Forward

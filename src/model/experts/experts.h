@@ -62,6 +62,12 @@ expert_buffers experts_carve(const experts *self, block_room *room);
 // How many of their weights a token is multiplied by.
 double experts_token_weights(const experts *self, const model *owner);
 
+// Whether guessing the experts can pay: some are on a disk that has nothing else to read.
+bool experts_are_awaited(const pass *p);
+// Starts to read the likeliest by own->logits, which are a guess for one token: as many as arrive
+// while that is multiplied by `weights` others.
+void experts_expect(pass *p, const experts *self, expert_buffers *own, double weights);
+
 // Both passes begin with this, once own->logits is filled in. It starts to read the experts.
 void experts_route(pass *p, const experts *self, expert_buffers *own, const block_room *room);
 // y is f32. Without one, it only fills in what it saves.
