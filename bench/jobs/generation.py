@@ -25,7 +25,7 @@ def cached_bytes(bench: Bench, *paths: object) -> int:
 
 def run_llama(bench: Bench, model: Model, passes: Passes, in_memory: bool) -> Run:
     path = bench.folder / "model.gguf"
-    LLAMA.run(bench, "write_gguf", path, model.shape)
+    LLAMA.run(bench, "bench.peers.gguf_files:write_random", path, model.shape)
     run = LLAMA.run(bench, "generate", path, passes, in_memory)
     return run if in_memory else run | {"cached": cached_bytes(bench, path)}
 

@@ -38,7 +38,8 @@ def flops(model: Model, tokens: int, seconds: float) -> float:
 def balanced_step_tokens(bench: Bench, model: Model) -> int:
     """As many as take three times as long to compute as their state takes to move."""
     moving_seconds = STATE_BYTES_MOVED / (2 * disk_copy_rate(bench, model))  # for a parameter
-    tokens = 3 * moving_seconds * 0.8 * matrix_rate(bench) / 6
+    sparsity = model.shape.parameters / model.shape.multiplied if model.shape.experts else 1
+    tokens = 3 * moving_seconds * 0.8 * matrix_rate(bench) / 6 * sparsity
     return max(round(tokens / ROW_TOKENS), 1) * ROW_TOKENS
 
 
@@ -46,6 +47,12 @@ def against_ample_memory(what: str, tokens: int, tight: Run, ample: Run) -> Figu
     against = f"ourselves in {size(ample['peak'])}: {rate(tokens, ample['seconds'])}"
     ratio = ample["seconds"] / tight["seconds"]
     return Figure(what, rate(tokens, tight["seconds"]), against, ratio, 0.9)
+
+
+def state_moved(what: str, model: Model, run: Run) -> Figure:
+    moved = run["last_step_state_bytes"] / model.shape.parameters
+    measured = f"{moved:.1f} bytes of state a parameter"
+    return Figure(what, measured, str(STATE_BYTES_MOVED), moved / STATE_BYTES_MOVED, at_most=1)
 
 
 @job(short={"tokens": 256}, smoke={"shape": "toy", "tokens": 16}, peers=[PYTORCH, DEEPSPEED])
@@ -117,9 +124,7 @@ def train_1b(
     )
     what = f"Fine-tune {shape} in {size(memory)}, {tokens} tokens a step"
     yield against_ample_memory(what, tokens, runs["tight"], runs["ample"])
-    moved = runs["tight"]["last_step_state_bytes"] / model.shape.parameters
-    measured = f"{moved:.1f} bytes of state a parameter"
-    yield Figure(what, measured, str(STATE_BYTES_MOVED), moved / STATE_BYTES_MOVED, at_most=1)
+    yield state_moved(what, model, runs["tight"])
     seconds, theirs = runs["tight"]["seconds"], run_deepspeed(bench, model, tokens, True)
     peer = against_peer(what, tokens, seconds, "DeepSpeed stage 3 on NVMe", theirs, 2)
     cores = against_matrix_rate(what, flops(model, tokens, seconds), runs["cores"], 0.8)

@@ -2,53 +2,14 @@
 
 import statistics
 import time
-from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 
-from bench.support import shapes
 from bench.support.machine import THREADS
 
-
-def write_gguf(path: str, fields: list[Any]) -> None:
-    """The values that shapes.write_model writes, laid out as llama.cpp's converter does."""
-    shape = shapes.Shape(*fields)
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(shape.num_hidden_layers)
-    writer.add_context_length(shapes.CONTEXT)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_hidden_layers)
-    for name, sizes in shape.tensors():
-        width, kind = (4, "F32") if len(sizes) == 1 else (2, "BF16")
-        writer.add_tensor_info(
-            names.get_name(name, try_suffixes=[".weight"]),
-            sizes,
-            np.dtype(f"f{width}"),
-            width * int(np.prod(sizes)),
-            gguf.GGMLQuantizationType[kind],
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    pairs = shape.hidden_size // shape.num_attention_heads // 2
-    for name, sizes, pieces in shapes.tensor_pieces(shape):
-        values = np.concatenate(pieces)
-        if len(sizes) == 1:
-            values = values.astype(np.uint32) << 16
-        elif "q_proj" in name or "k_proj" in name:  # its rotation pairs neighbouring rows
-            values = values.reshape(-1, 2, pairs, sizes[1]).swapaxes(1, 2).copy()
-        writer.write_tensor_data(values)
-    writer.close()
-    shapes.drop_from_page_cache(Path(path))
+ATTENTIONS = [llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED]
 
 
 class Session:
@@ -79,25 +40,47 @@ class Session:
         return np.ctypeslib.as_array(logits, (rows, self.vocabulary)).argmax(1, keepdims=True)
 
 
-def pass_seconds(model: Any, rows: int, length: int, passes: int, flash_attention: int) -> float:
-    session = Session(model, rows, length + passes, flash_attention)
-    ids = np.random.default_rng(1).integers(3, session.vocabulary, (rows, length))
+def pass_times(model: Any, ids: np.ndarray, passes: int, flash_attention: int) -> list[float]:
+    """The seconds of each pass of continuing these rows greedily."""
+    session = Session(model, len(ids), ids.shape[1] + passes, flash_attention)
     times = [time.perf_counter()]
     for _ in range(passes):
         ids = session.extend(ids)
         times.append(time.perf_counter())
     llama.llama_free(session.context)
-    return statistics.median(np.diff(times))
+    return list(np.diff(times))
+
+
+def pass_seconds(model: Any, rows: int, length: int, passes: int, flash_attention: int) -> float:
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+    ids = np.random.default_rng(1).integers(3, vocabulary, (rows, length))
+    return statistics.median(pass_times(model, ids, passes, flash_attention))
+
+
+def load(path: str) -> Any:
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    if not model:
+        raise RuntimeError(f"{path} did not load")
+    pass_seconds(model, 1, 1, 1, ATTENTIONS[0])
+    return model
 
 
 def generate(path: str, cases: list[tuple[int, int, int]], in_memory: bool) -> list[float]:
     """The seconds of a pass, for each case of rows, their length and passes. In memory, the faster
     of its two attentions."""
-    llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
-    attentions = [llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED]
-    pass_seconds(model, 1, 1, 1, attentions[0])
+    model = load(path)
     return [
-        min(pass_seconds(model, *case, attention) for attention in attentions[: 1 + in_memory])
+        min(pass_seconds(model, *case, attention) for attention in ATTENTIONS[: 1 + in_memory])
         for case in cases
     ]
+
+
+def continue_rows(path: str, batches: list[list[list[int]]], steps: int) -> list[float]:
+    """For each batch of prompts, the seconds of their pass and then of a step of decoding, each
+    with the faster of its two attentions."""
+    model, seconds = load(path), []
+    for ids in batches:
+        runs = [pass_times(model, np.array(ids), 1 + steps, each) for each in ATTENTIONS]
+        seconds += [min(run[0] for run in runs), min(statistics.mean(run[1:]) for run in runs)]
+    return seconds

@@ -60,15 +60,33 @@ def load(folder: str, dtype: torch.dtype, **settings: Any) -> Any:
 
 
 @torch.inference_mode()
-def pass_seconds(model: Any, rows: int, length: int, passes: int) -> float:
-    ids, cache = torch.randint(3, model.config.vocab_size, (rows, length)), None
-    times = []
+def pass_times(model: Any, ids: torch.Tensor, passes: int) -> list[float]:
+    """The seconds of each pass of continuing these rows greedily."""
+    cache, times = None, []
     for _ in range(passes):
         start = time.perf_counter()
         output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
         ids, cache = output.logits.argmax(-1), output.past_key_values
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times
+
+
+def pass_seconds(model: Any, rows: int, length: int, passes: int) -> float:
+    ids = torch.randint(3, model.config.vocab_size, (rows, length))
+    return statistics.median(pass_times(model, ids, passes))
+
+
+def continue_rows(folder: str, batches: list[list[list[int]]]) -> list[float]:
+    """For each batch of prompts, the seconds of their pass and then of a step of decoding, each in
+    the faster type."""
+    by_type = []
+    for dtype in [torch.bfloat16, torch.float32]:
+        model = load(folder, dtype)
+        pass_seconds(model, 1, 32, 1)
+        runs = [pass_times(model, torch.tensor(ids), 6) for ids in batches]
+        by_type.append([x for run in runs for x in (run[0], statistics.median(run[1:]))])
+        del model
+    return list(map(min, *by_type))
 
 
 def generate(folder: str, cases: Passes) -> list[float]:
@@ -100,10 +118,15 @@ def step_ids(model: Any, tokens: int) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, (rows, tokens // rows))
 
 
-def train(folder: str, tokens: int) -> dict[str, float]:
+def train(folder: str, tokens: int, lora_rank: int = 0) -> dict[str, float]:
     """The seconds of a step with fused AdamW: the faster of a row at a time and all at once. Also
     the peak memory of the former, which is the lower."""
     model = load(folder, torch.float32).train()
+    if lora_rank:
+        import peft
+
+        targets = [f"{x}_proj" for x in "qkvo"]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora_rank, target_modules=targets))
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0, fused=True)
 
     def step(parts: Sequence[torch.Tensor]) -> None:
