@@ -37,33 +37,44 @@ static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matr
     p->space->parallelism->multiply(p, weight, y, accumulate, x);
 }
 
-void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,
-                              matrix dy, matrix x) {
+weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
+                                      matrix dx, bool accumulate, matrix dy) {
+    if (rows_are_inputs(weight))
+        return (weight_product){matrix_columns(dx, row, w.codes.rows), dy, w,
+                                MATMUL_TRANSPOSE_B | accumulating(accumulate)};
+    return (weight_product){dx, matrix_columns(dy, row, w.codes.rows), w,
+                            accumulating(accumulate || row)};
+}
+
+void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matrix x) {
+    if (!weight->trainable)
+        return;
     // The gradient's rows go with the columns of one operand, and its columns with the other.
     matrix by_row = rows_are_inputs(weight) ? x : dy, by_column = rows_are_inputs(weight) ? dy : x;
     // A sequence gives an expert any number of tokens, and not only an even one.
     const unsigned summing = MATMUL_TRANSPOSE_A | (weight->shape.experts ? MATMUL_UNPAIRED : 0);
+    const portion span = weight_tile_span(p->model, weight, tile);
+    matrix sums = gradient_acquire(p, weight, tile);
+    if (dy.rows)
+        OP(p, matmul, sums, matrix_columns(by_row, span.first, span.count), by_column,
+           summing | accumulating(!p->first));
+    else if (p->first)
+        OP(p, zero, sums);
+    gradient_release(p, weight, tile, sums);
+}
+
+// The expert may have no rows. A weight that is not a bank is expert 0.
+static void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx,
+                                     bool accumulate, matrix dy, matrix x) {
     const int64_t tiles = expert_tiles(weight);
     for (int64_t tile = expert * tiles, row = 0; tile < (expert + 1) * tiles; tile++) {
-        weight_view w = weight_acquire(p, weight, tile);
-        int64_t rows = w.codes.rows;
-        if (dy.rows && rows_are_inputs(weight))
-            OP(p, matmul_weight, matrix_columns(dx, row, rows), dy, w,
-               MATMUL_TRANSPOSE_B | accumulating(accumulate));
-        else if (dy.rows)
-            OP(p, matmul_weight, dx, matrix_columns(dy, row, rows), w,
-               accumulating(accumulate || row));
+        const weight_view w = weight_acquire(p, weight, tile);
+        const weight_product back = input_gradient_product(weight, w, row, dx, accumulate, dy);
+        if (dy.rows)
+            OP(p, matmul_weight, back.c, back.a, back.b, back.flags);
         weight_release(p, weight, tile);
-        if (weight->trainable) {
-            matrix sums = gradient_acquire(p, weight, tile);
-            if (dy.rows)
-                OP(p, matmul, sums, matrix_columns(by_row, row, rows), by_column,
-                   summing | accumulating(!p->first));
-            else if (p->first)
-                OP(p, zero, sums);
-            gradient_release(p, weight, tile, sums);
-        }
-        row += rows;
+        add_tile_gradient(p, weight, tile, dy, x);
+        row += w.codes.rows;
     }
 }
 

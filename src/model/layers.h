@@ -36,10 +36,11 @@ void normalize_as(pass *p, norm_form form, normalizer which, matrix y, matrix x)
 void normalize_as_backward(pass *p, norm_form form, normalizer which, matrix gradient, matrix x,
                            float *sums);
 
-// project_backward for one expert of a bank, which may have no rows. Any other weight is expert 0.
-void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx, bool accumulate,
-                              matrix dy, matrix x);
-// The same for that expert's LoRA factors, which have no dropout. It adds to dx.
+// The two halves of project_backward for one tile, which starts at `row` of its weight or expert.
+weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
+                                      matrix dx, bool accumulate, matrix dy);
+void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matrix x);
+// project_backward for one expert's LoRA factors, which have no dropout. It adds to dx.
 void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x);
 
 // The `multiply` of a process on its own.

@@ -1,5 +1,6 @@
 #include "model/experts/bank.h"
 
+#include "model/layers.h"
 #include "model/parallelism.h"
 #include "model/weights.h"
 
@@ -124,6 +125,7 @@ typedef struct {
     parameter *bank;
     weight_product products[GROUP_LIMIT];
     int64_t tiles[GROUP_LIMIT];
+    int turns[GROUP_LIMIT]; // products that add to the same outputs have to take turns
     int count, limit;
 } product_queue;
 
@@ -138,7 +140,14 @@ static int hold_limit(const pass *p, const parameter *bank) {
 
 static void multiply_now(pass *p, product_queue *queue) {
     bank_walk *walk = queue->walk;
-    OP(p, matmul_group, queue->products, queue->count);
+    weight_product group[GROUP_LIMIT];
+    for (int round = 0, left = queue->count, count; left; round++, left -= count) {
+        count = 0;
+        for (int i = 0; i < queue->count; i++)
+            if (queue->turns[i] == round)
+                group[count++] = queue->products[i];
+        OP(p, matmul_group, group, count);
+    }
     for (int i = 0; i < queue->count; i++)
         if (queue->bank->is_chosen)
             store_release_chosen(p->store, walk->choices[walk->done++]);
@@ -146,6 +155,18 @@ static void multiply_now(pass *p, product_queue *queue) {
             weight_release(p, queue->bank, queue->tiles[i]);
     queue->count = 0;
     claim_ahead(p, walk);
+}
+
+static void enqueue(pass *p, product_queue *queue, int64_t tile, weight_product product) {
+    const int64_t tiles = expert_tiles(queue->bank);
+    const int at = queue->count++;
+    const bool follows =
+        at && product.flags & MATMUL_ACCUMULATE && queue->tiles[at - 1] / tiles == tile / tiles;
+    queue->products[at] = product;
+    queue->tiles[at] = tile;
+    queue->turns[at] = follows ? queue->turns[at - 1] + 1 : 0;
+    if (queue->count == queue->limit)
+        multiply_now(p, queue);
 }
 
 // What is at hand is multiplied first, if the next tile would have to be waited for.
@@ -168,14 +189,16 @@ static void multiply_soon(pass *p, product_queue *queue, int64_t tile, matrix y,
         return;
     weight_view w = acquire_next(p, queue, tile);
     w.codes.rows = span.count;
-    queue->tiles[queue->count] = tile;
-    queue->products[queue->count++] =
-        rows_are_inputs(bank)
-            ? (weight_product){y, matrix_columns(x, span.first, span.count), w, MATMUL_ACCUMULATE}
-            : (weight_product){matrix_columns(y, span.first, span.count), x, w, MATMUL_TRANSPOSE_B};
-    // Runs of one expert's inputs add to the same outputs, so they have to take turns.
-    if (queue->count == queue->limit || (rows_are_inputs(bank) && (tile + 1) % expert_tiles(bank)))
-        multiply_now(p, queue);
+    enqueue(p, queue, tile,
+            rows_are_inputs(bank) ? (weight_product){y, matrix_columns(x, span.first, span.count),
+                                                     w, MATMUL_ACCUMULATE}
+                                  : (weight_product){matrix_columns(y, span.first, span.count), x,
+                                                     w, MATMUL_TRANSPOSE_B});
+}
+
+// Of a matrix that has the wave's rows.
+static matrix rows_of_expert(const bank_walk *self, wave part, int expert, matrix all) {
+    return matrix_rows(all, self->first_rows[expert] - part.first_row, rows_of(self, expert));
 }
 
 void bank_multiply(pass *p, bank_walk *self, parameter *bank, wave part, matrix y, matrix x) {
@@ -185,9 +208,37 @@ void bank_multiply(pass *p, bank_walk *self, parameter *bank, wave part, matrix 
         OP(p, zero, y);
     for (int i = part.first; i < part.end; i++) {
         const int expert = self->order[i];
-        const int64_t row = self->first_rows[expert] - part.first_row, rows = rows_of(self, expert);
         for (int64_t tile = expert * tiles; tile < (expert + 1) * tiles; tile++)
-            multiply_soon(p, &queue, tile, matrix_rows(y, row, rows), matrix_rows(x, row, rows));
+            multiply_soon(p, &queue, tile, rows_of_expert(self, part, expert, y),
+                          rows_of_expert(self, part, expert, x));
     }
+    multiply_now(p, &queue);
+}
+
+// Only the products for dx wait. A weight's gradient is large enough for all threads whatever its
+// rows, and to hold it back would make the order of the tiles depend on the routing.
+static void expert_backward(pass *p, product_queue *queue, int expert, matrix dx, matrix dy,
+                            matrix x) {
+    parameter *bank = queue->bank;
+    const int64_t tiles = expert_tiles(bank);
+    for (int64_t tile = expert * tiles; tile < (expert + 1) * tiles; tile++) {
+        const int64_t row = weight_tile_span(p->model, bank, tile).first;
+        enqueue(p, queue, tile,
+                input_gradient_product(bank, weight_acquire(p, bank, tile), row, dx, false, dy));
+        add_tile_gradient(p, bank, tile, dy, x);
+    }
+    if (bank->down) {
+        multiply_now(p, queue);
+        expert_factors_backward(p, bank, expert, dx, dy, x);
+    }
+}
+
+void bank_backward(pass *p, bank_walk *self, parameter *bank, wave part, matrix dx, matrix dy,
+                   matrix x) {
+    product_queue queue = {self, bank, .limit = hold_limit(p, bank)};
+    for (int expert = part.first; expert < part.end; expert++)
+        expert_backward(p, &queue, expert, rows_of_expert(self, part, expert, dx),
+                        rows_of_expert(self, part, expert, dy),
+                        rows_of_expert(self, part, expert, x));
     multiply_now(p, &queue);
 }

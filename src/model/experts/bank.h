@@ -43,3 +43,6 @@ bool bank_is_divided(const model *owner, const parameter *bank);
 bool bank_sums_in_steps(const model *owner, const parameter *bank);
 // y = x W', with each row's own expert. Both have the wave's rows.
 void bank_multiply(pass *p, bank_walk *self, parameter *bank, wave part, matrix y, matrix x);
+// dx = dy W in f32, with LoRA's term, and adds to the gradients. x is read only if there are any.
+void bank_backward(pass *p, bank_walk *self, parameter *bank, wave part, matrix dx, matrix dy,
+                   matrix x);

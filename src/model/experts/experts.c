@@ -348,24 +348,10 @@ void experts_forward(pass *p, const experts *self, expert_buffers *own, matrix y
     }
 }
 
-// ---- Backward, an expert at a time
+// ---- Backward
 
-static wave rows_of_expert(const expert_buffers *own, int expert) {
-    const int32_t *first_rows = own->walk.first_rows;
-    return (wave){.first_row = first_rows[expert],
-                  .rows = first_rows[expert + 1] - first_rows[expert]};
-}
-
-static void bank_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x) {
-    multiply_expert_backward(p, bank, expert, dx, false, dy, x);
-    if (bank->down)
-        expert_factors_backward(p, bank, expert, dx, dy, x);
-}
-
-static void down_backward(pass *p, const experts *self, expert_buffers *own, int expert,
-                          matrix dy) {
+static void down_backward(pass *p, const experts *self, expert_buffers *own, wave part, matrix dy) {
     parameter *bank = parameter_at(p, self->down);
-    const wave part = rows_of_expert(own, expert);
     const matrix projected = rows_in(own->projected, part), weights = rows_in(own->weights, part);
     const matrix activated = matrix_rows(own->activated, 0, part.rows);
     const matrix weighted = matrix_rows(own->weighted, 0, part.rows);
@@ -373,7 +359,7 @@ static void down_backward(pass *p, const experts *self, expert_buffers *own, int
     activate(p, self, activated, projected);
     if (bank->trainable || bank->down)
         OP(p, scale_runs, weighted, activated, weights);
-    bank_backward(p, bank, expert, gradient, gather_tokens(p, own, part, dy), weighted);
+    bank_backward(p, &own->walk, bank, part, gradient, gather_tokens(p, own, part, dy), weighted);
     OP(p, dot_runs, rows_in(own->d_weights, part), gradient, activated);
     OP(p, scale_runs, gradient, gradient, weights);
     if (self->design.swiglu.limit > 0)
@@ -430,8 +416,8 @@ static void route_backward(pass *p, const experts *self, expert_buffers *own) {
 }
 
 void experts_backward_from(pass *p, const experts *self, expert_buffers *own, matrix dy) {
-    for (int expert = 0; expert < self->design.router.experts; expert++)
-        down_backward(p, self, own, expert, dy);
+    for (int i = 0; i < own->walk.wave_count; i++)
+        down_backward(p, self, own, own->walk.waves[i], dy);
     if (has_biases(self)) {
         project_backward(p, self->down_bias, own->by_expert, false, dy, own->all_weights);
         biases_backward(p, parameter_at(p, self->gate_up_bias), own->walk.first_rows,
@@ -444,12 +430,12 @@ void experts_backward_from(pass *p, const experts *self, expert_buffers *own, ma
 
 void experts_backward_to(pass *p, const experts *self, expert_buffers *own, matrix dx, matrix x) {
     parameter *bank = parameter_at(p, self->gate_up);
-    for (int expert = 0; expert < self->design.router.experts; expert++) {
-        const wave part = rows_of_expert(own, expert);
+    for (int i = 0; i < own->walk.wave_count; i++) {
+        const wave part = own->walk.waves[i];
         const matrix sums = sums_of(own, part, dx.columns);
         const matrix inputs =
             bank->trainable || bank->down ? gather_tokens(p, own, part, x) : own->gathered;
-        bank_backward(p, bank, expert, sums, rows_in(own->projected, part), inputs);
+        bank_backward(p, &own->walk, bank, part, sums, rows_in(own->projected, part), inputs);
         OP(p, scatter_add_rows, dx, sums, own->tokens + part.first_row);
     }
 }
