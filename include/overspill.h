@@ -221,6 +221,48 @@ bool osp_resize_vocabulary(osp_engine *engine, int64_t tokens, osp_error *error)
 const char *osp_plan_summary(osp_engine *engine);
 const char *osp_report(osp_engine *engine);
 
+// ---- A DeepSpeed configuration, for the training loop of another framework ----
+
+typedef enum { OSP_F32, OSP_BF16, OSP_F16 } osp_type;
+
+typedef struct osp_deepspeed osp_deepspeed;
+
+// All that a checkpoint has to keep of the loss scale, which is 1 unless the type is f16.
+typedef struct {
+    double scale;
+    int64_t hysteresis_left, clean_steps, skipped_in_a_row;
+} osp_loss_scale;
+
+typedef struct {
+    const char *offload_dir; // "" for the default; valid until the configuration closes
+    bool has_type;           // otherwise the model keeps its own
+    osp_type type;
+    bool casts_inputs; // fp16.auto_cast
+    int zero_stage;
+
+    // Only to train.
+    int64_t micro_batch_rows, accumulation_steps;
+    bool steps_at_every_call; // managed_gradient_accumulation is false
+    double max_grad_norm;     // 0: no clipping
+    bool has_optimizer, has_scheduler;
+    double learning_rate, beta1, beta2, epsilon, weight_decay;
+    osp_loss_scale loss_scale; // of the first step
+} osp_deepspeed_settings;
+
+// Reads the option "deepspeed", and merges it with the others as an engine does, for a job on so
+// many `ranks`. It refuses what osp_optimizer_step, or sums in the model's type, would not obey.
+osp_deepspeed *osp_deepspeed_open(const osp_options *options, bool to_train, int ranks,
+                                  const osp_observer *observer, osp_error *error);
+void osp_deepspeed_close(osp_deepspeed *config);
+osp_deepspeed_settings osp_deepspeed_describe(const osp_deepspeed *config);
+// Changes *rate from a parameter group's own to the scheduler's, for applied update number `update`
+// (from 1). `run_steps` stands for "auto", and is 0 if unknown.
+bool osp_deepspeed_schedule(const osp_deepspeed *config, int64_t update, int64_t run_steps,
+                            double *rate, osp_error *error);
+// Once after every step. Fails with OSP_ERROR_DIVERGED when skipping steps can no longer help.
+bool osp_deepspeed_rescale(const osp_deepspeed *config, osp_loss_scale *state, bool skipped,
+                           osp_error *error);
+
 // ---- A heap under a budget, for the tensors of another framework ----
 //
 // A heap holds arrays of bytes, which together may be far larger than its budget. Each has a fixed
@@ -231,8 +273,6 @@ const char *osp_report(osp_engine *engine);
 
 typedef struct osp_heap osp_heap;
 typedef struct osp_array osp_array;
-
-typedef enum { OSP_F32, OSP_BF16, OSP_F16 } osp_type;
 
 // Heeds the options "memory", "offload-dir" and "threads", and the observer's notices. The default
 // budget leaves room for the caller, and is divided among the `ranks_on_host` that open one.

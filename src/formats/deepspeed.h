@@ -19,6 +19,8 @@ typedef enum {
 } deepspeed_scheduler;
 typedef enum { DEEPSPEED_LOG, DEEPSPEED_LINEAR } deepspeed_warmup;
 typedef enum { DEEPSPEED_NONE, DEEPSPEED_CPU, DEEPSPEED_NVME } deepspeed_device;
+// Each has several names, so a key's value is one of these modulo DEEPSPEED_TYPES.
+typedef enum { DEEPSPEED_F16, DEEPSPEED_F32, DEEPSPEED_BF16, DEEPSPEED_TYPES } deepspeed_type;
 
 typedef struct {
     deepspeed_key device, pin_memory;
@@ -37,11 +39,13 @@ typedef struct {
     deepspeed_key zero_stage;
     const char *only_for_one_rank; // a key that would change the result on several, or NULL
     deepspeed_offload offload_optimizer, offload_param;
+    deepspeed_key inference_type, gradient_type, auto_cast, managed_accumulation; // for a module
 } deepspeed_config;
 
 // `source` is a path, or the text itself if it starts with a brace. Unless `training`, keys that
 // concern only training stay missing and are not checked. One notice names the keys not needed.
-bool deepspeed_read(deepspeed_config *config, const char *source, bool training,
+// A few keys matter only `for_module`, where another framework runs the passes.
+bool deepspeed_read(deepspeed_config *config, const char *source, bool training, bool for_module,
                     const osp_observer *observer, osp_error *error);
 
 // What messages call the source.

@@ -4,7 +4,6 @@
 #include "base/decimal.h"
 #include "base/range.h"
 #include "base/sizes.h"
-#include "formats/deepspeed.h"
 
 #include <math.h>
 
@@ -186,6 +185,17 @@ static void merge_scheduler_type(merger *self, schedule *result) {
     result->kind = types[type].kind;
 }
 
+void settings_follow_rate(schedule *rates, const deepspeed_config *file, double optimizer_rate) {
+    if (rates->kind == SCHEDULE_WARMUP_COSINE_LR) {
+        rates->peak_rate = optimizer_rate;
+        rates->first_rate = optimizer_rate * key_or(file->warmup_min_ratio, 0);
+        rates->last_rate = optimizer_rate * key_or(file->cos_min_ratio, 1e-4);
+    } else if (rates->kind == SCHEDULE_WARMUP_LR ? file->warmup_max_lr.state != KEY_SET
+                                                 : file->warmup_max_lr.state == KEY_AUTO) {
+        rates->peak_rate = optimizer_rate;
+    }
+}
+
 static void merge_scheduler(merger *self, schedule *result) {
     const deepspeed_config *file = self->file;
     merge_scheduler_type(self, result);
@@ -193,8 +203,7 @@ static void merge_scheduler(merger *self, schedule *result) {
     result->logarithmic = key_or(file->warmup_type, DEEPSPEED_LOG) == DEEPSPEED_LOG;
     result->steps_ahead = (int64_t)key_or(file->last_batch_iteration, -1) + 1;
     if (result->kind == SCHEDULE_WARMUP_COSINE_LR) {
-        result->first_rate = result->peak_rate * key_or(file->warmup_min_ratio, 0);
-        result->last_rate = result->peak_rate * key_or(file->cos_min_ratio, 1e-4);
+        settings_follow_rate(result, file, result->peak_rate);
         return;
     }
     flag rate = FLAG(self, learning_rate);
@@ -209,13 +218,17 @@ static void merge_scheduler(merger *self, schedule *result) {
                source_name(self), decimal_format(result->peak_rate).text);
 }
 
+static double merge_rate(merger *self) {
+    return merge_or(self, self->file->lr, FLAG(self, learning_rate),
+                    self->file->optimizer.state ? 1e-3 : self->options->learning_rate);
+}
+
 static schedule merge_schedule(merger *self) {
     const osp_options *options = self->options;
     schedule result = {
         .kind = OPTION_GIVEN(options, lr_scheduler_type) ? options->lr_scheduler_type
                                                          : SCHEDULE_DEFAULT,
-        .peak_rate = merge_or(self, self->file->lr, FLAG(self, learning_rate),
-                              self->file->optimizer.state ? 1e-3 : options->learning_rate),
+        .peak_rate = merge_rate(self),
     };
     merge_warmup(self, &result);
     if (self->file->scheduler.state)
@@ -286,6 +299,20 @@ static void merge_placement(merger *self, settings *result) {
     memcpy(result->offload_dir, folder, strlen(folder) + 1);
 }
 
+bool settings_merge(settings *self, const osp_options *options, const deepspeed_config *file,
+                    settings_purpose purpose, const osp_observer *observer, osp_error *error) {
+    bool training = purpose == SETTINGS_FOR_TRAINING;
+    merger state = {.options = options, .file = file, .observer = observer, .error = error};
+    *self = (settings){0};
+    merge_precision(&state, training, self);
+    merge_placement(&state, self);
+    if (training) {
+        merge_recipe(&state, self->dtype, &self->recipe);
+        self->optimizer_rate = merge_rate(&state);
+    }
+    return !state.failed;
+}
+
 bool settings_resolve(settings *self, const osp_options *options, settings_purpose purpose,
                       const osp_observer *observer, osp_error *error) {
     bool training = purpose == SETTINGS_FOR_TRAINING;
@@ -294,12 +321,7 @@ bool settings_resolve(settings *self, const osp_options *options, settings_purpo
     if (!trainer_arguments_review(options, observer, error))
         return false;
     if (*options->deepspeed &&
-        !deepspeed_read(&file, options->deepspeed, training, observer, error))
+        !deepspeed_read(&file, options->deepspeed, training, false, observer, error))
         return false;
-    merger state = {.options = options, .file = &file, .observer = observer, .error = error};
-    merge_precision(&state, training, self);
-    merge_placement(&state, self);
-    if (training)
-        merge_recipe(&state, self->dtype, &self->recipe);
-    return !state.failed;
+    return settings_merge(self, options, &file, purpose, observer, error);
 }

@@ -2,6 +2,7 @@
 // generation defaults.
 #pragma once
 
+#include "formats/deepspeed.h"
 #include "generate/sampling.h"
 #include "settings/options.h"
 
@@ -16,8 +17,9 @@ typedef struct {
     bool optimizer_on_disk;              // master weights and moments, whatever the budget allows
     bool parameters_on_disk;
     bool optimizer_off_gpu, parameters_off_gpu, unpinned;
-    int zero_stage; // or ZERO_STAGE_BY_PLAN
-    recipe recipe;  // zeroed for inference; else ready for recipe_settle
+    int zero_stage;        // or ZERO_STAGE_BY_PLAN
+    double optimizer_rate; // which a DeepSpeed scheduler may replace
+    recipe recipe;         // zeroed for inference; else ready for recipe_settle
 } settings;
 
 // "auto" and missing keys come from the options; a value in the file replaces an option's default
@@ -25,6 +27,11 @@ typedef struct {
 // training are never an error. Keys that were not needed are named in one notice.
 bool settings_resolve(settings *self, const osp_options *options, settings_purpose purpose,
                       const osp_observer *observer, osp_error *error);
+// The same, for a file that has been read.
+bool settings_merge(settings *self, const osp_options *options, const deepspeed_config *file,
+                    settings_purpose purpose, const osp_observer *observer, osp_error *error);
+// Where the file's scheduler takes its rates from the optimizer's, gives it another such rate.
+void settings_follow_rate(schedule *rates, const deepspeed_config *file, double optimizer_rate);
 
 // Options over generation_config.json over config.json. Either file may be NULL, and `self` borrows
 // its lists from them. A key that would change the tokens, and that is not applied, is an error.

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+enum { SKIPPED_STEP_LIMIT = 10 };
+
 loss_scale loss_scale_begin(const loss_scale_settings *settings) {
     return (loss_scale){.scale = settings->initial, .hysteresis_left = settings->hysteresis};
 }
@@ -34,4 +36,20 @@ bool loss_scale_update(loss_scale *self, const loss_scale_settings *settings, bo
 
 bool loss_scale_can_fall(const loss_scale *self, const loss_scale_settings *settings) {
     return settings->dynamic && self->scale > settings->minimum;
+}
+
+bool loss_scale_judge(loss_scale *self, const loss_scale_settings *settings, bool skipped,
+                      int64_t *skipped_in_a_row, osp_error *error) {
+    bool excused = loss_scale_can_fall(self, settings);
+    *skipped_in_a_row = skipped && !excused ? *skipped_in_a_row + 1 : 0;
+    if (!loss_scale_update(self, settings, skipped))
+        return FAIL(error, OSP_ERROR_DIVERGED,
+                    "the gradients overflow even at the lowest loss scale; train in bf16, or "
+                    "lower the learning rate");
+    if (*skipped_in_a_row >= SKIPPED_STEP_LIMIT)
+        return FAIL(error, OSP_ERROR_DIVERGED,
+                    "the gradients were not finite in %d steps in a row; check the model's "
+                    "weights, or lower the learning rate",
+                    SKIPPED_STEP_LIMIT);
+    return true;
 }

@@ -1,8 +1,7 @@
 // DeepSpeed's loss scale for fp16: as large as it can be without overflowing the gradients.
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/error.h"
 
 typedef struct {
     bool dynamic;
@@ -25,3 +24,6 @@ loss_scale loss_scale_begin(const loss_scale_settings *settings);
 bool loss_scale_update(loss_scale *self, const loss_scale_settings *settings, bool overflowed);
 // Whether a later step may yet succeed with a lower scale, so that a skip is no sign of divergence.
 bool loss_scale_can_fall(const loss_scale *self, const loss_scale_settings *settings);
+// loss_scale_update, which also counts such skips and fails once training has diverged.
+bool loss_scale_judge(loss_scale *self, const loss_scale_settings *settings, bool skipped,
+                      int64_t *skipped_in_a_row, osp_error *error);

@@ -4,7 +4,6 @@
 
 #include <math.h>
 
-enum { SKIPPED_STEP_LIMIT = 10 };
 enum { RANDOM_FOR_DROPOUT, RANDOM_FOR_FACTORS };
 
 trainer trainer_begin(const recipe *how) {
@@ -53,20 +52,9 @@ bool trainer_initialize_factors(const trainer *self, model *trained, osp_error *
 }
 
 static bool judge_divergence(trainer *self, bool skipped, osp_error *error) {
-    const loss_scale_settings *settings = &self->recipe.loss_scale;
-    bool excused = loss_scale_can_fall(&self->scale, settings);
-    self->skipped_in_a_row = skipped && !excused ? self->skipped_in_a_row + 1 : 0;
-    if (!loss_scale_update(&self->scale, settings, skipped))
-        return FAIL(error, OSP_ERROR_DIVERGED,
-                    "step %lld: the gradients overflow even at the lowest loss scale; train in "
-                    "bf16, or lower the learning rate",
-                    (long long)self->steps);
-    if (self->skipped_in_a_row >= SKIPPED_STEP_LIMIT)
-        return FAIL(error, OSP_ERROR_DIVERGED,
-                    "step %lld: the gradients were not finite in %d steps in a row; check the "
-                    "model's weights, or lower the learning rate",
-                    (long long)self->steps, SKIPPED_STEP_LIMIT);
-    return true;
+    return loss_scale_judge(&self->scale, &self->recipe.loss_scale, skipped,
+                            &self->skipped_in_a_row, error) ||
+           FAIL_WITHIN(error, "step %lld", (long long)self->steps);
 }
 
 static int64_t state_bytes_moved(const model *trained) {

@@ -6,6 +6,8 @@ static const char *const optimizers[] = {"Adam", "AdamW", NULL};
 static const char *const schedulers[] = {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", NULL};
 static const char *const warmups[] = {"log", "linear", NULL};
 static const char *const devices[] = {"none", "cpu", "nvme", NULL};
+static const char *const types[] = {"fp16",     "fp32", "bf16",  "float16", "float32",
+                                    "bfloat16", "half", "float", NULL};
 
 // clang-format off
 #define FIELD(as, field) .role = (as), .offset = offsetof(deepspeed_config, field)
@@ -17,9 +19,19 @@ static const char *const devices[] = {"none", "cpu", "nvme", NULL};
 #define REFUSED .role = KEY_REFUSED
 #define REFUSED_IF_ON .role = KEY_REFUSED_IF_ON
 #define ALWAYS .for_inference = true
+#define MODULE .for_module = true
 #define ZERO "zero_optimization."
 
 const key_rule deepspeed_keys[] = {
+    {"dtype", CHOICE(inference_type, types), ALWAYS, MODULE},
+    {"quant", REFUSED_IF_ON, ALWAYS, MODULE},
+    {"fp16.auto_cast", SWITCH(auto_cast), ALWAYS, MODULE},
+    {"managed_gradient_accumulation", SWITCH(managed_accumulation), MODULE},
+    {"data_types", BLOCK, MODULE},
+    {"data_types.grad_accum_dtype", CHOICE(gradient_type, types), MODULE},
+    {"data_types.param_dtype", UNNEEDED, MODULE},
+    {"data_types.buffer_dtype", REFUSED, MODULE},
+
     {"train_batch_size", NUMBER(train_batch_size, RANGE_COUNT)},
     {"train_micro_batch_size_per_gpu", NUMBER(micro_batch_size, RANGE_COUNT)},
     {"gradient_accumulation_steps", NUMBER(accumulation_steps, RANGE_COUNT)},

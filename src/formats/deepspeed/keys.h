@@ -26,6 +26,7 @@ typedef struct {
     const char *path;
     key_role role;
     bool for_inference; // otherwise only training looks at it
+    bool for_module;    // only for another framework's model; it goes before a rule for all
     size_t offset;
     range range;
     const char *const *choices; // in the order of their enum, then NULL

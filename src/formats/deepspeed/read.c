@@ -15,7 +15,7 @@ enum { FILE_LIMIT_BYTES = 64 * 1024, PATH_BYTES = 160, LISTED_BYTES = 1500 };
 
 typedef struct {
     deepspeed_config *config;
-    bool training;
+    bool training, for_module;
     buffer unneeded, unknown, remarks; // parts of the notice
     osp_error *error;
 } reader;
@@ -223,6 +223,8 @@ static bool has_type(const char *block) {
 static bool read_member(reader *self, const char *block, const char *name, json_object *value) {
     spelling suggestion = {.typed = modern_spelling(block, name)};
     for (const key_rule *rule = deepspeed_keys; rule->path; rule++) {
+        if (rule->for_module && !self->for_module)
+            continue;
         const char *known = name_within(rule->path, block);
         if (known && !strcmp(known, suggestion.typed))
             return !value || read_known(self, rule, name, value);
@@ -323,10 +325,11 @@ static const char *key_for_one_rank(json_object *root) {
                : NULL;
 }
 
-bool deepspeed_read(deepspeed_config *config, const char *source, bool training,
+bool deepspeed_read(deepspeed_config *config, const char *source, bool training, bool for_module,
                     const osp_observer *observer, osp_error *error) {
     *config = (deepspeed_config){0};
-    reader self = {.config = config, .training = training, .error = error};
+    reader self = {
+        .config = config, .training = training, .for_module = for_module, .error = error};
     buffer text = {0};
     json_object *root = NULL;
     bool ok = (is_inline(source) || read_text(source, &text, error)) &&
