@@ -68,8 +68,9 @@ class Engine:
     ) -> None:
         if not isinstance(model, str | os.PathLike):
             raise UsageError(
-                f"the model is a folder or a hub name, and not a {type(model).__name__}; to train "
-                "a PyTorch module, use overspill.torch.OffloadAdamW"
+                f"the model is a folder or a hub name, and not a {type(model).__name__}; for a "
+                "PyTorch module, use overspill.torch, which has initialize, init_inference and "
+                "OffloadAdamW"
             )
         if config is not None:
             if options.get("deepspeed") is not None:

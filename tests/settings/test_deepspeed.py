@@ -6,16 +6,12 @@ runs DeepSpeed's own Adam, which takes minutes to compile.
 
 import json
 import os
-import pickle
 import random
-import subprocess
-import sys
-from pathlib import Path
 
 import models
 import pytest
 import recipes
-from command import ROOT, read_until
+from command import read_until
 
 STEPS = 10
 # Rows of one length, since DeepSpeed alone takes a mean of the micro-batches' means.
@@ -144,20 +140,6 @@ def model():
     return models.folder("llama")
 
 
-def ask_deepspeed(jobs, folder, ranks=1):
-    (folder / "jobs").write_bytes(pickle.dumps(jobs))
-    script = ROOT / "tests/support/deepspeed_reference.py"
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # for ninja
-    settings = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
-    line = [sys.executable, script, folder / "jobs", folder / "results"]
-    processes = [
-        subprocess.Popen([*line, str(rank), str(ranks)], env=os.environ | settings | {"PATH": path})
-        for rank in range(ranks)
-    ]
-    assert [process.wait() for process in processes] == [0] * ranks
-    return pickle.loads((folder / "results").read_bytes())
-
-
 @pytest.fixture(scope="module")
 def reference(model, tmp_path_factory):
     jobs = {}
@@ -170,7 +152,7 @@ def reference(model, tmp_path_factory):
     for name, keys in AUTO_CONFIGS.items():
         arguments = {"model": model, "rows": UNEVEN_ROWS, "config": keys, "flags": AUTO_FLAGS}
         jobs[name] = "train_with_trainer", arguments
-    return ask_deepspeed(jobs, tmp_path_factory.mktemp("deepspeed"))
+    return recipes.ask_deepspeed(jobs, tmp_path_factory.mktemp("deepspeed"))
 
 
 def write_config(folder, keys):
@@ -197,7 +179,7 @@ def test_two_ranks_match_deepspeed_on_two(on, model, tmp_path):
     }
     arguments = {"model": model, "rows": ROWS, "steps": STEPS}
     jobs = {stage: ("train", arguments | {"config": keys}) for stage, keys in configs.items()}
-    for stage, theirs in ask_deepspeed(jobs, tmp_path, ranks=2).items():
+    for stage, theirs in recipes.ask_deepspeed(jobs, tmp_path, ranks=2).items():
         folder = tmp_path / str(stage)
         folder.mkdir()
         flags = {"deepspeed": write_config(folder, configs[stage]), "max_steps": STEPS}

@@ -12,7 +12,6 @@ import tempfile
 from pathlib import Path
 
 import deepspeed
-import models
 import recipes
 import torch
 from deepspeed.runtime import lr_schedules
@@ -28,31 +27,12 @@ def full_weights(model):
     return {name: full(parameter) for name, parameter in model.named_parameters()}
 
 
-def train(model, rows, config, steps):
-    """The loop of DeepSpeed's tutorial."""
-    model = models.load(model).train()
-    engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=list(model.parameters()), config=config
-    )
-    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    own = rows[rank::ranks]
-    batches = iter(
-        torch.utils.data.BatchSampler(own, engine.train_micro_batch_size_per_gpu(), True)
-    )
-    log = []
-    for _ in range(steps):
-        rate, losses = engine.get_lr()[0], []
-        for _ in range(engine.gradient_accumulation_steps()):
-            loss = engine(**recipes.pad(next(batches))).loss
-            losses.append(loss.item())
-            engine.backward(loss)
-            engine.step()
-        mean = torch.tensor(sum(losses) / len(losses) / ranks, dtype=torch.float64)
-        torch.distributed.all_reduce(mean)
-        log.append({"learning_rate": rate, "loss": mean.item()})
-        if (norm := engine.get_global_grad_norm()) is not None:
-            log[-1]["grad_norm"] = float(norm)
-    return recipes.Run(log, full_weights(model))
+def train(**arguments):
+    return recipes.run_engine(deepspeed, full_weights, **arguments)
+
+
+def train_with_own_parts(**arguments):
+    return recipes.run_engine_with_own_parts(deepspeed, full_weights, **arguments)
 
 
 def train_with_trainer(model, rows, config, flags):

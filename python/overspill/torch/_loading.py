@@ -9,7 +9,7 @@ import json
 import os
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..errors import InputError, UnsupportedError
 from ._heap import Heap, Source
 from ._model import choose_heap, place
 from ._saving import TYPE_NAMES, converting
+from ._scopes import scopes
 from ._storage import Storage
 from ._tensor import gather, is_offloaded, wrap
 
@@ -71,6 +72,31 @@ def _read_torch_file(heap: Heap, path: str) -> dict[str, Tensor]:
     return tensors
 
 
+def _read_files(heap: Heap, paths: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path in map(os.fsdecode, paths):
+        read = _read_safetensors if path.endswith(".safetensors") else _read_torch_file
+        tensors |= read(heap, path)
+    return tensors
+
+
+def read_weights(model: Module, paths: Iterable[str | os.PathLike[str]]) -> dict[str, Tensor]:
+    """A state dict for an offloaded model, whose tensors are left in their files."""
+    return _read_files(choose_heap(None, model, None, None, None), paths)
+
+
+@contextlib.contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """After its TrainingArguments for stage 3, transformers would hand the model to DeepSpeed."""
+    from transformers.integrations import deepspeed
+
+    before, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = before
+
+
 @contextlib.contextmanager
 def _weights_left_in_files(heap: Heap) -> Iterator[None]:
     """transformers has no hook between finding a checkpoint's files and reading them."""
@@ -91,10 +117,7 @@ def _weights_left_in_files(heap: Heap) -> Iterator[None]:
         if load_config.hf_quantizer is not None:
             raise UnsupportedError("a quantized model cannot be offloaded; load its original")
         if state_dict is None:
-            state_dict = {}
-            for path in map(os.fspath, checkpoint_files):
-                read = _read_safetensors if path.endswith(".safetensors") else _read_torch_file
-                state_dict |= read(heap, path)
+            state_dict = _read_files(heap, checkpoint_files)
         with converting(heap):
             loaded = stock(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         for module in model.modules():
@@ -104,7 +127,7 @@ def _weights_left_in_files(heap: Heap) -> Iterator[None]:
                     module._buffers[name]._is_hf_initialized = True
         return loaded
 
-    with _one_at_a_time:
+    with _one_at_a_time, _without_deepspeed(), scopes.entered(None):
         stock = PreTrainedModel._load_pretrained_model
         PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[method-assign]
         try:
@@ -143,6 +166,8 @@ def from_pretrained(
     """
     import transformers
 
+    if (scope := scopes.current()) and scope.dtype:
+        options["dtype"] = scope.dtype
     device = _device_of(options.pop("device_map", None))
     heap = choose_heap(None, share, memory, offload_dir, threads, gpu_memory)
     with _weights_left_in_files(heap):

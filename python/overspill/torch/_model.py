@@ -21,7 +21,9 @@ from ._card import set_gpu_memory
 from ._fetching import cuts, is_dense, is_large, is_whole
 from ._gradients import keep_gradient, watch
 from ._heap import Heap, check_options_fit, foresee, heap_options
+from ._mapped import Evictor
 from ._saving import save_pretrained
+from ._scopes import scopes
 from ._storage import Storage
 from ._tensor import as_ordinary, become, expert_length, is_offloaded, make, stored_copy, wrap
 
@@ -59,6 +61,8 @@ def choose_heap(
         if found not in (None, shared := _heap_of_model(share)):
             raise UsageError("the module is already under another budget than the one to share")
         found = shared
+    if not found and (scope := scopes.current()):
+        found = scope.heap
     if found:
         check_options_fit(found, options)
     set_gpu_memory(heap := found or Heap(options, on_host), gpu_memory)
@@ -83,14 +87,34 @@ def _move_in(parameters: list[Parameter], heap: Heap) -> None:
     sharers = collections.defaultdict(list)
     for each in parameters:
         sharers[each.untyped_storage().data_ptr()].append(each)
+    evictor = None
     for group in sharers.values():
         if len(group) == 1:
-            become(group[0], stored_copy(group[0].detach(), heap))
+            become(group[0], stored_copy(plain := group[0].detach(), heap))
+            if plain.is_cpu and not plain.untyped_storage().resizable():
+                # Perhaps transformers has mapped it from a file, whose pages would pile up.
+                evictor = evictor or Evictor()
+                evictor.evict(plain, 0, plain.numel())
             continue
         memory = group[0].detach().new_empty(0).set_(group[0].untyped_storage())
         stored = stored_copy(memory, heap)._stored
         for each in group:
             become(each, wrap(stored, each))
+
+
+def take_in(parameter: Parameter, heap: Heap, dtype: torch.dtype | None) -> bool:
+    """For one that is being built. False while another tensor could still write to its memory."""
+    with as_ordinary(), torch.no_grad():
+        if not _can_move(parameter):
+            return True
+        users = torch._C._storage_Use_Count(parameter.untyped_storage()._cdata)
+        if users > 2 or parameter._use_count() > 1:  # the two are it, and the storage's object
+            return False
+        heap.require(bytes_to_pin(parameter))
+        _move_in([parameter], heap)
+    if parameter.is_floating_point() and dtype not in (None, parameter.dtype):
+        parameter.data = parameter.data.to(dtype)
+    return True
 
 
 def _settle(parameter: Any, sharers: int) -> None:
@@ -202,6 +226,11 @@ def place(model: Module, heap: Heap) -> None:
                 raise UnsupportedError(
                     f"{name} is on the meta device, so it has no value to offload; "
                     "overspill.torch.from_pretrained loads a model that is too large"
+                )
+            if hasattr(each, "ds_id"):
+                raise UsageError(
+                    f"DeepSpeed itself has partitioned {name}; import zero, HfDeepSpeedConfig and "
+                    "TrainingArguments from overspill.torch and overspill.torch.trainer"
                 )
             if _can_move(each) and each._use_count() > 1:
                 raise UsageError(

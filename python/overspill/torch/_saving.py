@@ -8,12 +8,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
-from ..errors import UnsupportedError, UsageError
+from ..errors import OverspillError, ResourceError, UnsupportedError, UsageError
 from ._fetching import narrow
 from ._heap import Heap
 from ._mapped import UncachedWriter, require_disk
@@ -43,17 +43,29 @@ def converting(heap: Heap) -> Iterator[None]:
         heap.converting = before
 
 
-def _runs(tensor: Tensor) -> Iterator[Tensor]:
-    """Its elements in row-major order."""
+def runs_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Small views of its elements, in row-major order."""
     if tensor.nbytes <= _RUN_BYTES:
-        yield gather(tensor.cpu()).contiguous()
+        yield tensor
     elif tensor.shape[0] == 1:
-        yield from _runs(tensor[0])
+        yield from runs_of(tensor[0])
     else:
         count = tensor.shape[0]
         step = max(1, _RUN_BYTES * count // tensor.nbytes)
         for start in range(0, count, step):
-            yield from _runs(narrow(tensor, 0, start, min(start + step, count)))
+            yield from runs_of(narrow(tensor, 0, start, min(start + step, count)))
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Python's own error would not say which file it could not write."""
+    try:
+        with path.open("wb") as file:
+            yield file
+    except OSError as error:
+        if isinstance(error, OverspillError):
+            raise
+        raise ResourceError(f"cannot write {path}: {error.strerror or error}") from error
 
 
 def _write(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str] | None) -> None:
@@ -69,16 +81,16 @@ def _write(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     require_disk(path.parent, len(text) + end, "the weights' file")
-    with path.open("wb") as file, torch.no_grad(), as_ordinary():
+    with writing(path) as file, torch.no_grad(), as_ordinary():
         file.write(len(text).to_bytes(8, "little") + text)
         writer = UncachedWriter(file)
         for name in names:
-            for run in _runs(tensors[name]):
-                writer.write(run)
+            for run in runs_of(tensors[name]):
+                writer.write(gather(run.cpu()).contiguous())
         writer.sync()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -87,7 +99,7 @@ def _sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def staging(folder: Path) -> Iterator[Path]:
     """A new folder within `folder`, which is gone afterwards."""
     staged = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder))
     try:
@@ -103,10 +115,10 @@ def save_file(
 ) -> None:
     """`safetensors.torch.save_file` within the budget. The file is whole, or as it was."""
     path = Path(filename)
-    with _staging(path.parent) as staged:
+    with staging(path.parent) as staged:
         _write(tensors, staged / path.name, metadata)
         (staged / path.name).replace(path)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def _tensors_to_save(model: Any, given: Mapping[str, Tensor] | None, original: bool) -> Any:
@@ -158,11 +170,11 @@ def _index_name(stem: str) -> str:
     return f"model.safetensors.index{stem.removeprefix('model')}.json"
 
 
-def _publish(staged: Path, folder: Path, stem: str, entry: str) -> None:
+def publish(staged: Path, folder: Path, stem: str, entry: str) -> None:
     """The entry goes last. Old and new shards share names, so an old index goes first."""
     names = sorted(os.listdir(staged), key=entry.__eq__)
     for name in names:
-        _sync(staged / name)
+        sync(staged / name)
     if entry == _index_name(stem):
         (folder / entry).unlink(missing_ok=True)
     for name in names:
@@ -171,7 +183,7 @@ def _publish(staged: Path, folder: Path, stem: str, entry: str) -> None:
     for name in os.listdir(folder):
         if name not in names and re.fullmatch(weights, name):
             (folder / name).unlink()
-    _sync(folder)
+    sync(folder)
 
 
 def save_pretrained(
@@ -200,10 +212,10 @@ def save_pretrained(
         return
     folder.mkdir(parents=True, exist_ok=True)
     stem = f"model.{variant}" if variant else "model"
-    with _staging(folder) as staged:
+    with staging(folder) as staged:
         stock(self, staged, state_dict={}, **options)  # the configurations
         for empty_weights in staged.glob("*.safetensors*"):
             empty_weights.unlink()
         tensors = _tensors_to_save(self, state_dict, save_original_format)
         entry = _write_shards(tensors, staged, stem, max_shard_size, self.num_parameters())
-        _publish(staged, folder, stem, entry)
+        publish(staged, folder, stem, entry)

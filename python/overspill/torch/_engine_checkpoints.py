@@ -1,0 +1,158 @@
+"""The checkpoints of `initialize`'s engine: a folder for each tag, and a file `latest`."""
+
+import argparse
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from pathlib import Path, PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import InputError, UsageError
+from ._checkpoints import save_pickle, together, whole_folder
+from ._config import notify
+from ._loading import read_weights
+from ._mapped import load_mapped
+from ._model import offload
+from ._saving import TYPE_NAMES, save_file, staging, sync
+
+VERSION = 1
+_WEIGHTS, _STATE, _CLIENT, _LATEST = "module.safetensors", "engine.pt", "client_{}.pt", "latest"
+_COUNTERS = "global_steps", "global_samples", "skipped_steps"
+
+
+def _folder(parent: str | os.PathLike[str], tag: object) -> Path:
+    if Path(str(tag)).name in ("", "..") or str(tag) == _LATEST:
+        raise UsageError(f"{tag!r} cannot be a checkpoint's tag")
+    return Path(parent, str(tag))
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in TYPE_NAMES and value.layout == torch.strided
+
+
+def _write(engine: Any, folder: Path, exclude_frozen: bool) -> None:
+    module = engine.module_state_dict(exclude_frozen)
+    arrays = {name: each for name, each in module.items() if _is_array(each)}
+    save_file(arrays, folder / _WEIGHTS, {"format": "pt"})
+    state = {name: getattr(engine, name) for name in _COUNTERS} | {
+        "version": VERSION,
+        "module": {name: each for name, each in module.items() if name not in arrays},
+        "excluded": sorted(engine.module.state_dict().keys() - module.keys()),
+    }
+    for name in "optimizer", "lr_scheduler", "scaler":
+        if hasattr(part := getattr(engine, name), "state_dict"):
+            state[name] = part.state_dict()
+    save_pickle(state, folder / _STATE)
+
+
+def _name_as_latest(parent: Path, tag: str) -> None:
+    with staging(parent) as staged:
+        (staged / _LATEST).write_text(tag)
+        sync(staged / _LATEST)
+        (staged / _LATEST).replace(parent / _LATEST)
+    sync(parent)
+
+
+def save(
+    engine: Any,
+    save_dir: str | os.PathLike[str],
+    tag: object = None,
+    client_state: Mapping[str, Any] | None = None,
+    save_latest: bool = True,
+    exclude_frozen_parameters: bool = False,
+) -> bool:
+    """Writes `save_dir/tag`, whole or not at all. The tag is `global_stepN` by default."""
+    tag, rank = f"global_step{engine.global_steps}" if tag is None else tag, engine.global_rank
+    with whole_folder(_folder(save_dir, tag), not rank, _CLIENT.format(r"\d+")) as staged:
+        if not rank:
+            _write(engine, staged, exclude_frozen_parameters)
+        if client_state:
+            save_pickle(dict(client_state), staged / _CLIENT.format(rank))
+    with together():
+        if save_latest and not rank:
+            _name_as_latest(Path(save_dir), str(tag))
+    return True
+
+
+def _load_pickle(path: Path) -> Any:
+    """It runs no code. Scripts keep their arguments and NumPy's random state in `client_state`."""
+    arrays = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
+    arrays += {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace, PosixPath, *arrays]):  # type: ignore[list-item]
+            return load_mapped(path)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        raise InputError(f"cannot load {path}: {error}") from error
+
+
+def _find(parent: Path, tag: object) -> Path | None:
+    if tag is None and (parent / _LATEST).is_file():
+        tag = (parent / _LATEST).read_text(encoding="utf-8-sig").strip()
+    if tag is None or not (folder := _folder(parent, tag)).exists():
+        notify(f"there is no checkpoint to load: {parent / str(tag or _LATEST)} is missing")
+        return None
+    if any(folder.glob("*_model_states.pt")):
+        raise InputError(
+            f"{folder} is DeepSpeed's own checkpoint; export its weights with zero_to_fp32.py"
+        )
+    if missing := [name for name in (_STATE, _WEIGHTS) if not (folder / name).is_file()]:
+        raise InputError(f"{folder} is not a checkpoint: it has no {missing[0]}")
+    return folder
+
+
+def _check_fits(module: Any, saved: Mapping[str, Any], excluded: list[str], strict: bool) -> None:
+    """`load_state_dict` would find out only after it had changed the other weights."""
+    own = module.state_dict()
+    if strict and (odd := (own.keys() - set(excluded)) ^ saved.keys()):
+        raise InputError(f"only one of the module and the checkpoint has {min(odd)}")
+    for name, each in module.named_parameters():
+        if name in saved and saved[name].shape != each.shape:
+            shapes = list(saved[name].shape), list(each.shape)
+            raise InputError("{} is {} in the checkpoint, and {} here".format(name, *shapes))
+
+
+def load(
+    engine: Any,
+    load_dir: str | os.PathLike[str],
+    tag: object = None,
+    load_module_strict: bool = True,
+    load_optimizer_states: bool = True,
+    load_lr_scheduler_states: bool = True,
+    load_module_only: bool = False,
+    custom_load_fn: Callable[..., object] | None = None,
+) -> tuple[str, dict[str, Any]] | tuple[None, None]:
+    """Returns the checkpoint's path and its `client_state`, or two Nones if there is none."""
+    with together():
+        if folder := _find(Path(load_dir), tag):
+            state = _load_pickle(folder / _STATE)
+            if (version := state.get("version")) != VERSION:
+                raise InputError(f"{folder} has version {version}; this Overspill reads only 1")
+            clients = (folder / _CLIENT.format(rank) for rank in (engine.global_rank, 0))
+            client_state: Any = next((_load_pickle(each) for each in clients if each.exists()), {})
+            weights = read_weights(engine.module, [folder / _WEIGHTS]) | state["module"]
+            if not custom_load_fn:
+                _check_fits(engine.module, weights, state["excluded"], load_module_strict)
+    if not folder:
+        return None, None
+    wanted = {
+        "optimizer": load_optimizer_states,
+        "lr_scheduler": load_lr_scheduler_states,
+        "scaler": load_optimizer_states,
+    }
+    for name, is_wanted in () if load_module_only else wanted.items():
+        if is_wanted and name in state and (part := getattr(engine, name)) is not None:
+            part.load_state_dict(state[name])
+    if custom_load_fn:
+        custom_load_fn(src=weights, dst=engine.module)
+    else:
+        engine.module.load_state_dict(weights, strict=False)
+    offload(engine.module)  # ranks agree on the new weights
+    engine.zero_grad()
+    if not load_module_only:
+        vars(engine).update({name: state[name] for name in _COUNTERS})
+        engine.micro_steps = engine.global_steps * engine.gradient_accumulation_steps()
+    return str(folder), client_state

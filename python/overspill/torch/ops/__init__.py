@@ -1,0 +1,5 @@
+"""DeepSpeed's `ops`."""
+
+from . import adam
+
+__all__ = ["adam"]
