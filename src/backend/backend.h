@@ -69,6 +69,14 @@ typedef struct {
     uint64_t site;
 } dropout_form;
 
+// Sparse attention. Keys form groups of group_size positions, which divides ATTENTION_BLOCK. A
+// query that has more whole groups than `groups` has columns sees only those in its row, and the
+// unfinished one. They are f32 numbers, in rising order.
+typedef struct {
+    int group_size; // 0: every query sees all
+    matrix groups;
+} key_choice;
+
 // Causal attention. Head h of a row is its columns from h * head_size, and uses key head
 // h / (heads / key_heads).
 typedef struct {
@@ -80,6 +88,7 @@ typedef struct {
     const token_place *places; // of the query rows
     float cap;                 // scaled scores go through soft_cap; 0 for none. On the CPU only
     int value_size;            // of a head's values and output; 0 for head_size. On the CPU only
+    key_choice choice;         // not with a cap. On the CPU only
 } attention_form;
 
 static inline int attention_value_size(const attention_form *form) {
@@ -237,7 +246,14 @@ typedef struct {
     // as attend_end left it.
     void (*attend_sinks_backward)(backend *, matrix dots, matrix stats, matrix sinks);
 
-    // These five are NULL but on the CPU. First, to = from', in f32.
+    // These are NULL but on the CPU. First, for queries from `position` on, whose f32 `dots` with
+    // the groups from first_group on have a row for each head: keeps each query's best whole
+    // groups, by the sum of the positive dots, and the earlier of equals. Groups come in rising
+    // order, split anywhere. `scores` is f32 and as wide as choice.groups, which is ready after a
+    // query's last.
+    void (*choose_groups)(backend *, key_choice choice, matrix scores, matrix dots,
+                          int64_t first_group, int64_t position);
+    // to = from', in f32.
     void (*transpose)(backend *, matrix to, matrix from);
     // y[t] = the sum of taps[i] * x[t - (taps.rows - 1 - i)], column by column. x may start with
     // more rows than y has; those before its first are zero.

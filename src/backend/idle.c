@@ -42,6 +42,8 @@ static void skip_attend_backward(backend *self, const attention_form *form, matr
                                  const attention_span *host_spans, int64_t span_count) {}
 static void skip_attend_sinks(backend *self, matrix stats, matrix sinks) {}
 static void skip_attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {}
+static void skip_choose_groups(backend *self, key_choice choice, matrix scores, matrix dots,
+                               int64_t first_group, int64_t position) {}
 static void skip_transpose(backend *self, matrix to, matrix from) {}
 static void skip_convolve(backend *self, matrix y, matrix x, matrix taps) {}
 static void skip_convolve_backward(backend *self, matrix x, matrix dy, matrix taps, matrix d_taps) {}
@@ -98,6 +100,7 @@ const backend idle_backend = {
             .attend_backward = skip_attend_backward,
             .attend_sinks = skip_attend_sinks,
             .attend_sinks_backward = skip_attend_sinks_backward,
+            .choose_groups = skip_choose_groups,
             .transpose = skip_transpose,
             .convolve = skip_convolve,
             .convolve_backward = skip_convolve_backward,

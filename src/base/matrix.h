@@ -25,6 +25,12 @@ static inline matrix matrix_rows(matrix whole, int64_t first, int64_t count) {
     return (matrix){matrix_row(whole, first), whole.type, count, whole.columns, whole.stride_bytes};
 }
 
+// The rows first, first + step and so on, where first is less than step.
+static inline matrix matrix_every(matrix whole, int64_t first, int64_t step) {
+    return (matrix){matrix_row(whole, first), whole.type, (whole.rows - first + step - 1) / step,
+                    whole.columns, step * whole.stride_bytes};
+}
+
 static inline matrix matrix_columns(matrix whole, int64_t first, int64_t count) {
     return (matrix){(char *)whole.data + first * dtype_bytes(whole.type), whole.type, whole.rows,
                     count, whole.stride_bytes};

@@ -67,7 +67,8 @@ static stored_name stem_of(const stored_tensor *stored, const char *ending) {
 // A head that is not stored goes where transformers would look for it.
 static void find_stems(loaded_model *self, const weights *index) {
     model_source *source = &self->source;
-    const char *name = self->model.parameters[self->model.shape.head.norm.weight].shape.name;
+    const char *name =
+        self->model.shape.parameters[self->model.shape.blocks[0]->first_parameter].name;
     const stored_tensor *head = weights_first(index, HEAD_NAME);
     source->text_stem = stem_of(weights_first(index, name), name + strlen("model."));
     source->head_stem = stem_of(head, HEAD_NAME);

@@ -100,7 +100,7 @@ static const family *find_family(const fields *config, const char *model_type) {
         &ministral_family, &mistral_family,     &mixtral_family,       &olmo2_family,
         &olmo3_family,     &olmoe_family,       &opt_family,           &phi3_family,
         &qwen2_family,     &qwen3_family,       &qwen3_5_family,       &qwen3_5_moe_family,
-        &qwen3_moe_family, &smollm3_family,
+        &qwen3_moe_family, &qwen4_family,       &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;
@@ -165,6 +165,8 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     self->balance_coefficient = design.balance_coefficient;
     builder parts = {self, .transposed = design.transposed, .branch_scale = design.branch_scale};
     add_rotaries(&parts, &design, &text);
+    if (design.check)
+        design.check(&design, &text);
     if (fields_ok(&whole))
         add_parts(&parts, kind, &design);
     if (builder_finish(&parts, error) && fields_ok(&whole))

@@ -48,13 +48,14 @@ typedef struct {
 //   stream += dropout(branch_scale * branch_norm(f(input_norm(stream))))
 //   stream = sum_scale * sum_norm(stream)
 //
-// Each kind has a struct of its own, which starts with this one.
+// Without a skip, the first is `=`. Each kind has a struct of its own, which starts with this one.
 typedef struct {
     const struct block_kind *kind;
     int first_parameter, end_parameter; // all of the block's lie between these
     normalizer input_norm, branch_norm, sum_norm;
     int sum_scale; // a constant parameter of one element
     float branch_scale, dropout;
+    bool skipless;   // it then has no sum_norm
     int last_weight; // its index keeps the block's dropout apart from that of others
 } block;
 

@@ -49,6 +49,11 @@ void keep_exact(builder *self, projection which) {
         BUFFER_ITEMS(&self->parameters, parameter_shape)[which.weight].exact = true;
 }
 
+void keep_constant(builder *self, int index) {
+    if (!self->parameters.failed)
+        BUFFER_ITEMS(&self->parameters, parameter_shape)[index].constant = true;
+}
+
 normalizer add_norm(builder *self, const char *module, int64_t width) {
     const int weight = add_vector(self, module, "weight", width);
     const char *biased = self->shape->norm.centered ? module : NULL;
@@ -76,6 +81,7 @@ void add_block(builder *self, const block_kind *kind, const void *design, residu
     const int64_t width = self->shape->width;
     added->kind = kind;
     added->dropout = dropout;
+    added->skipless = around.skipless;
     added->branch_scale = self->branch_scale != 0 ? self->branch_scale : 1;
     added->first_parameter = parameter_count(self);
     added->input_norm = add_norm(self, around.input_norm, width);

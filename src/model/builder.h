@@ -21,6 +21,8 @@ projection add_projection(builder *self, const char *module, int64_t inputs, int
                           bool biased);
 // Spares a projection from being quantized.
 void keep_exact(builder *self, projection which);
+// For a parameter that gets no gradient.
+void keep_constant(builder *self, int index);
 // It has a bias if the architecture's norms are centered.
 normalizer add_norm(builder *self, const char *module, int64_t width);
 // Returns where they start in architecture.constants.
@@ -29,6 +31,7 @@ int64_t add_constants(builder *self, const float *values, int64_t count);
 // The norms and the scale around a block, as in `block`; NULL for those that it lacks.
 typedef struct {
     const char *input_norm, *branch_norm, *sum_norm, *sum_scale;
+    bool skipless;
 } residual_names;
 
 // `design` is of the type that the kind's header gives.

@@ -183,6 +183,25 @@ void project(pass *p, projection which, matrix y, matrix x) {
     project_through(p, which, y, x, NULL);
 }
 
+void project_from(pass *p, projection which, matrix y, matrix x, int64_t first) {
+    parameter *weight = parameter_at(p, which.weight);
+    if (p->space->parallelism != &on_its_own || sums_in_steps(p->model, which) ||
+        weight->is_quantized || weight->trainable) {
+        project(p, which, y, x);
+        return;
+    }
+    for (int64_t tile = 0; tile < parameter_tiles(weight); tile++) {
+        const portion span = weight_tile_span(p->model, weight, tile);
+        const int64_t skipped = max64(first - span.first, 0), rows = span.count - skipped;
+        if (rows <= 0)
+            continue;
+        const weight_view w = weight_acquire(p, weight, tile);
+        OP(p, matmul_weight, matrix_columns(y, span.first + skipped, rows), x,
+           weight_rows(w, skipped, rows), MATMUL_TRANSPOSE_B);
+        weight_release(p, weight, tile);
+    }
+}
+
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     multiply_backward(p, weight, dx, accumulate, dy, x);

@@ -6,6 +6,8 @@
 
 // y = x W' + bias, with LoRA's term if the weight has factors. y is f32.
 void project(pass *p, projection which, matrix y, matrix x);
+// The same, where only the outputs from `first` on are wanted. The others may be left as they are.
+void project_from(pass *p, projection which, matrix y, matrix x, int64_t first);
 // dx is f32, and is added to if `accumulate`.
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x);
 

@@ -78,6 +78,7 @@ void model_adapt(model *self, parameter *weight, int rank, float scale) {
     const int experts = weight->shape.experts;
     weight->down = add_factor(self, experts, parameter_inputs(weight), rank, false);
     weight->up = add_factor(self, experts, rank, parameter_outputs(weight), experts);
+    weight->down->shape.constant = weight->up->shape.constant = weight->shape.constant;
     weight->lora_scale = scale;
 }
 

@@ -112,3 +112,31 @@ void vector_gradient_release(pass *p, parameter *self, matrix sums) {
     if (sums.columns)
         gradient_release(p, self, 0, sums);
 }
+
+// ---- Copies of vectors
+
+static matrix as_one_row(matrix dense) {
+    return matrix_dense(dense.data, dense.type, 1, dense.rows * dense.columns);
+}
+
+void vector_fetch(pass *p, int index, matrix to) {
+    OP(p, convert, as_one_row(to), weight_acquire(p, parameter_at(p, index), 0).codes);
+    weight_release(p, parameter_at(p, index), 0);
+}
+
+void vector_gradient_fetch(pass *p, int index, matrix to) {
+    parameter *vector = parameter_at(p, index);
+    if (!vector->trainable || p->first) {
+        OP(p, zero, to);
+        return;
+    }
+    OP(p, convert, as_one_row(to), store_acquire(p->store, &vector->gradient, 0, ACCESS_READ));
+    store_release(p->store, &vector->gradient, 0);
+}
+
+void vector_gradient_store(pass *p, int index, matrix from) {
+    const matrix sums = vector_gradient_acquire(p, parameter_at(p, index));
+    if (sums.columns)
+        OP(p, convert, sums, as_one_row(from));
+    vector_gradient_release(p, parameter_at(p, index), sums);
+}

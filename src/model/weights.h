@@ -42,6 +42,12 @@ matrix vector_gradient_acquire(pass *p, parameter *self);
 void vector_gradient_release(pass *p, parameter *self, matrix sums);
 square_sums *squares_of(const pass *p, const parameter *self);
 
+// For an op that wants a vector in a dense matrix of its own. Its gradient's sums go on from row to
+// row there, so those of earlier chunks are fetched first.
+void vector_fetch(pass *p, int index, matrix to);
+void vector_gradient_fetch(pass *p, int index, matrix to);
+void vector_gradient_store(pass *p, int index, matrix from);
+
 // ---- The same in the process's own store, for the tables of parallelism.h ----
 
 matrix own_value_acquire(pass *p, parameter *self, int64_t index);

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import struct
 
 import models
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 ROWS = parity.mask_prompts(models.rows([20, 5], vocabulary=200))
 SINGLE = "model.safetensors"
 PROCESSORS = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"]
+CONSTANT = r"layer_scalar|\.indexer\.|layer_multipliers|ngram_heads_"
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +109,7 @@ def test_an_export_is_the_same_wrapper(overspill, wrapped, tmp_path, name, renam
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe", "qwen4"])
 def test_only_the_text_model_is_trained(overspill, wrapped, tmp_path, name):
     folder, out = wrapped(name), tmp_path / "out"
     (step,) = parity.train(overspill, folder, ROWS, out, max_steps=1, learning_rate=0.01)
@@ -116,7 +118,7 @@ def test_only_the_text_model_is_trained(overspill, wrapped, tmp_path, name):
     assert after.keys() == before.keys()
     for each in before:
         is_text = "language_model" in each or "lm_head" in each
-        assert (after[each] != before[each]) == (is_text and "scalar" not in each)
+        assert (after[each] != before[each]) == (is_text and not re.search(CONSTANT, each))
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 

@@ -75,6 +75,14 @@ QWEN3_5 = GATED | {
     "linear_value_head_dim": 11,
     "rms_norm_eps": 1e-3,  # or the norm of a head that recalls little magnifies rounding
 }
+QWEN4 = QWEN3_5 | {
+    "hc_count": 3,
+    "hc_lowrank": 13,
+    "indexer_n_heads": 19,  # with few, groups tie at zero, and torch.topk takes any of those
+    "indexer_head_dim": 20,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
 GEMMA4 = GATED | {
     "head_dim": 10,
     "global_head_dim": 24,
@@ -162,6 +170,7 @@ FAMILIES = {
         | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 21},
     ),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
+    "qwen4_text": ("qwen4_text", QWEN4 | {"output_gate_type": "sigmoid"}),
 }
 # These only combine what those have, so the tests of budgets, ranks and back ends leave them out.
 RELATIVES = {
@@ -243,7 +252,8 @@ _scratch = tempfile.TemporaryDirectory(prefix="overspill-models-")
 def randomize(model):
     """Gives every parameter a part in the result; transformers starts many at 0 or 1."""
     generator = torch.Generator().manual_seed(7)
-    norms_start_at = 0 if model.config.model_type.startswith(("gemma2", "gemma3", "qwen3_5")) else 1
+    add_one = ("gemma2", "gemma3", "qwen3_5", "qwen4")
+    norms_start_at = 0 if model.config.model_type.startswith(add_one) else 1
     for name, parameter in model.named_parameters():
         values = torch.randn(parameter.shape, generator=generator)
         if parameter.dim() > 1:

@@ -54,7 +54,11 @@ def torch_gradients(model, rows, autocast=None):
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
         loss, _ = mean_loss(model, rows)
     loss.backward()
-    return loss.item(), {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return loss.item(), {
+        name: torch.zeros_like(p) if ".indexer." in name and p.grad is None else p.grad
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
 
 
 def train(overspill, folder, rows, output, **flags):

@@ -74,6 +74,7 @@ typedef struct {
     matrix projected;    // [queries | keys | values], in the end normalized and turned
     matrix unnormalized; // as much of that as has norms
     matrix borrowed;     // [keys | values], which `projected` then lacks
+    matrix chosen;       // f32: each query's groups of keys
     matrix attended, stats;
     // Scratch.
     float *sums; // whatever has to be summed in f32, one thing after another
@@ -96,6 +97,8 @@ static buffers take_buffers(const attention *self, block_room *room) {
     own.projected = matrix_columns(own.inputs, gates, projected);
     if (design->sharing.borrows)
         own.borrowed = room_kept(room, room->compute, 2 * keys);
+    if (job_may_select(room->model, &design->selection))
+        own.chosen = room_kept(room, DTYPE_F32, design->selection.groups);
     own.attended = room_saved(room, room->compute, queries);
     own.stats = room_saved(room, DTYPE_F32, (int64_t)2 * design->heads);
     if (normalizes)
@@ -150,12 +153,16 @@ static void regroup(pass *p, const attention_design *design, matrix to, matrix f
     }
 }
 
-static void rotate(pass *p, const attention_design *design, matrix queries_and_keys, bool inverse) {
-    const rotary_embedding *rotary = &design->rotary;
+void rotate_at(pass *p, const rotary_embedding *rotary, matrix x, int head_size,
+               const token_place *places, bool inverse) {
     if (rotary->pairs)
-        OP(p, rotate, queries_and_keys, design->head_size,
+        OP(p, rotate, x, head_size,
            matrix_dense(p->space->constants + rotary->frequencies, DTYPE_F32, 2, rotary->pairs),
-           rotary->scale, p->space->places, inverse ? ROTATE_INVERSE : 0);
+           rotary->scale, places, inverse ? ROTATE_INVERSE : 0);
+}
+
+static void rotate(pass *p, const attention_design *design, matrix queries_and_keys, bool inverse) {
+    rotate_at(p, &design->rotary, queries_and_keys, design->head_size, p->space->places, inverse);
 }
 
 // What a block that borrows has to turn: only its queries.
@@ -273,7 +280,8 @@ static attention_operands operands_of(const pass *p, const attention *self, cons
         .slopes = design->alibi ? p->space->constants + self->slopes : NULL,
         .dropout = dropout_at(p, design->dropout, self->output.weight, DROP_ATTENTION),
         .places = p->space->places,
-        .cap = design->cap};
+        .cap = design->cap,
+        .choice = {own->chosen.columns ? design->selection.group_size : 0, own->chosen}};
     const heads parts = split(design, own->projected);
     const matrix both = design->sharing.borrows ? own->borrowed : parts.keys_and_values;
     const int64_t keys = key_columns(design);
@@ -308,6 +316,9 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
     if (own.unnormalized.columns)
         normalize_heads(p, self, &own);
     rotate(p, design, turned_columns(design, split(design, own.projected)), false);
+    if (own.chosen.columns && !room.again)
+        OP(p, convert, own.chosen,
+           matrix_columns(room.passed, design->selection.column, own.chosen.columns));
     const bool passes = !room.again && !p->chunk.rows[0].pages;
     if (passes && design->sharing.lends)
         OP(p, convert, shared_columns(design, &room), all.cached);

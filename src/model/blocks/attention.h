@@ -27,6 +27,22 @@ typedef struct {
     int64_t column; // the first of those columns
 } key_sharing;
 
+// As in key_choice. An indexer leaves each query's groups in the stream's passed columns.
+typedef struct {
+    int groups, group_size; // no groups: attention is not sparse
+    int64_t column;         // the first of those columns
+} key_selection;
+
+// Queries before this position see every key.
+static inline int64_t selection_limit(const key_selection *self) {
+    return (int64_t)(self->groups + 1) * self->group_size - 1;
+}
+
+// Padding or draft tokens may follow the job's longest row.
+static inline bool job_may_select(const model *owner, const key_selection *selection) {
+    return selection->groups && owner->job.longest + 1 + DRAFT_LIMIT > selection_limit(selection);
+}
+
 typedef struct {
     attention_names names;
     int heads, key_heads, head_size;
@@ -42,6 +58,7 @@ typedef struct {
     bool keys_are_values;   // until their norms
     bool normalizes_values; // each head, without a weight
     key_sharing sharing;
+    key_selection selection;
 } attention_design;
 
 typedef struct {
@@ -56,3 +73,7 @@ typedef struct {
 } attention;
 
 extern const block_kind attention_kind;
+
+// In place, in every head of x.
+void rotate_at(pass *p, const rotary_embedding *rotary, matrix x, int head_size,
+               const token_place *places, bool inverse);

@@ -25,6 +25,8 @@ matrix room_saved(block_room *room, dtype type, int64_t columns);
 matrix room_scratch(block_room *room, dtype type, int64_t columns);
 // As room_saved, for what cannot be computed again, such as a copy of passed columns.
 matrix room_kept(block_room *room, dtype type, int64_t columns);
+// Scratch memory of any shape.
+matrix room_rows(block_room *room, dtype type, int64_t rows, int64_t columns);
 
 typedef struct {
     dtype type;

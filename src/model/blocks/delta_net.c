@@ -101,10 +101,6 @@ typedef struct {
     float *norm_sums;
 } buffers;
 
-static matrix take_rows(block_room *room, dtype type, int64_t rows, int64_t columns) {
-    return matrix_dense(take_elements(&room->scratch, type, rows * columns), type, rows, columns);
-}
-
 static buffers take_buffers(const delta_net *self, block_room *room) {
     const delta_form *rule = &self->design.rule;
     const int64_t values = value_columns(self), columns = convolved_columns(self);
@@ -119,19 +115,19 @@ static buffers take_buffers(const delta_net *self, block_room *room) {
                             max64(joined_sum_columns(room->model, &self->inputs),
                                   room->training ? 3 * values : 0))
                    .data;
-    own.vectors = take_rows(room, DTYPE_F32, 4, rule->value_heads);
-    own.flat_taps = take_rows(room, DTYPE_F32, columns, self->design.taps);
-    own.taps = take_rows(room, DTYPE_F32, self->design.taps, columns);
-    own.d_taps = take_rows(room, DTYPE_F32, room->training ? self->design.taps : 0, columns);
+    own.vectors = room_rows(room, DTYPE_F32, 4, rule->value_heads);
+    own.flat_taps = room_rows(room, DTYPE_F32, columns, self->design.taps);
+    own.taps = room_rows(room, DTYPE_F32, self->design.taps, columns);
+    own.d_taps = room_rows(room, DTYPE_F32, room->training ? self->design.taps : 0, columns);
     own.state = take_elements(
         &room->scratch, DTYPE_F32,
         max64(rule_floats(self), room->training ? delta_scratch_floats(rule, longest) : 0));
     own.raw =
-        take_rows(room, room->compute, generates ? recent_rows(self) + longest + DRAFT_LIMIT : 0,
+        room_rows(room, room->compute, generates ? recent_rows(self) + longest + DRAFT_LIMIT : 0,
                   raw_columns(self));
-    own.mixed = take_rows(room, DTYPE_F32, at_once, columns);
-    own.convolved = room->training ? take_rows(room, DTYPE_F32, at_once, columns) : own.mixed;
-    own.outputs = take_rows(room, DTYPE_F32, at_once, room->training ? columns : values);
+    own.mixed = room_rows(room, DTYPE_F32, at_once, columns);
+    own.convolved = room->training ? room_rows(room, DTYPE_F32, at_once, columns) : own.mixed;
+    own.outputs = room_rows(room, DTYPE_F32, at_once, room->training ? columns : values);
     own.norm_sums = room_scratch(room, DTYPE_F32, room->training ? 2 * rule->value_heads : 0).data;
     return own;
 }
@@ -142,20 +138,11 @@ static void carve(const block *base, block_room *room) {
 
 // ---- The rule, over some tokens of one row
 
-static matrix as_one_row(matrix dense) {
-    return matrix_dense(dense.data, dense.type, 1, dense.rows * dense.columns);
-}
-
-static void fetch_vector(pass *p, int index, matrix to) {
-    OP(p, convert, as_one_row(to), weight_acquire(p, parameter_at(p, index), 0).codes);
-    weight_release(p, parameter_at(p, index), 0);
-}
-
 static delta_form fetch_vectors(pass *p, const delta_net *self, const buffers *own) {
     delta_form rule = self->design.rule;
-    fetch_vector(p, self->biases, matrix_rows(own->vectors, 1, 1));
-    fetch_vector(p, self->log_rates, matrix_rows(own->vectors, 0, 1));
-    fetch_vector(p, self->convolution, own->flat_taps);
+    vector_fetch(p, self->biases, matrix_rows(own->vectors, 1, 1));
+    vector_fetch(p, self->log_rates, matrix_rows(own->vectors, 0, 1));
+    vector_fetch(p, self->convolution, own->flat_taps);
     OP(p, transpose, own->taps, own->flat_taps);
     rule.log_rates = matrix_row(own->vectors, 0);
     rule.biases = matrix_row(own->vectors, 1);
@@ -286,7 +273,7 @@ static void gate_outputs(pass *p, const delta_net *self, const buffers *own) {
        matrix_columns(own->projected, 0, columns));
     normalize_as(p, output_norm(p), self->norm,
                  matrix_columns(own->gate_and_norm, columns, columns), own->recalled);
-    OP(p, activate, ACTIVATION_SILU, own->gated, own->gate_and_norm);
+    OP(p, activate, self->design.gate, own->gated, own->gate_and_norm);
 }
 
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
@@ -330,29 +317,11 @@ static void row_backward(pass *p, const delta_net *self, const buffers *own, con
        parameter_at(p, self->convolution)->trainable ? own->d_taps : NO_MATRIX);
 }
 
-// The sums go on from row to row in the scratch memory, so earlier chunks' are fetched there first.
-static void fetch_gradient(pass *p, int index, matrix to) {
-    parameter *vector = parameter_at(p, index);
-    if (!vector->trainable || p->first) {
-        OP(p, zero, to);
-        return;
-    }
-    OP(p, convert, as_one_row(to), store_acquire(p->store, &vector->gradient, 0, ACCESS_READ));
-    store_release(p->store, &vector->gradient, 0);
-}
-
-static void store_gradient(pass *p, int index, matrix from) {
-    const matrix sums = vector_gradient_acquire(p, parameter_at(p, index));
-    if (sums.columns)
-        OP(p, convert, sums, as_one_row(from));
-    vector_gradient_release(p, parameter_at(p, index), sums);
-}
-
 static void rule_backward(pass *p, const delta_net *self, const buffers *own, matrix d_recalled) {
     const delta_form rule = fetch_vectors(p, self, own);
-    fetch_gradient(p, self->log_rates, matrix_rows(own->vectors, 2, 1));
-    fetch_gradient(p, self->biases, matrix_rows(own->vectors, 3, 1));
-    fetch_gradient(p, self->convolution, own->flat_taps);
+    vector_gradient_fetch(p, self->log_rates, matrix_rows(own->vectors, 2, 1));
+    vector_gradient_fetch(p, self->biases, matrix_rows(own->vectors, 3, 1));
+    vector_gradient_fetch(p, self->convolution, own->flat_taps);
     OP(p, transpose, own->d_taps, own->flat_taps);
     for (int64_t i = 0, first = 0; i < p->chunk.count; first += p->chunk.rows[i++].count) {
         const int64_t count = p->chunk.rows[i].count;
@@ -360,9 +329,9 @@ static void rule_backward(pass *p, const delta_net *self, const buffers *own, ma
                      matrix_rows(d_recalled, first, count));
     }
     OP(p, transpose, own->flat_taps, own->d_taps);
-    store_gradient(p, self->log_rates, matrix_rows(own->vectors, 2, 1));
-    store_gradient(p, self->biases, matrix_rows(own->vectors, 3, 1));
-    store_gradient(p, self->convolution, own->flat_taps);
+    vector_gradient_store(p, self->log_rates, matrix_rows(own->vectors, 2, 1));
+    vector_gradient_store(p, self->biases, matrix_rows(own->vectors, 3, 1));
+    vector_gradient_store(p, self->convolution, own->flat_taps);
 }
 
 // The gradient of `projected` takes its place.
@@ -375,7 +344,7 @@ static void backward(pass *p, const block *base, block_room room, matrix dx, mat
     const matrix d_recalled = matrix_columns(sums, columns, columns);
     gate_outputs(p, self, &own);
     project_backward(p, self->output, d_gated, false, dy, own.gated);
-    OP(p, activate_backward, ACTIVATION_SILU, matrix_columns(sums, 0, 2 * columns), d_gated,
+    OP(p, activate_backward, self->design.gate, matrix_columns(sums, 0, 2 * columns), d_gated,
        own.gate_and_norm);
     OP(p, convert, matrix_columns(own.projected, 0, columns), matrix_columns(sums, 0, columns));
     normalize_as_backward(p, output_norm(p), self->norm, d_recalled, own.recalled, own.norm_sums);

@@ -1,7 +1,7 @@
 // A gated delta net: linear attention, whose state has one size however long a row grows.
 //
 //   queries, keys, values = activation(convolve(inputs(x)))
-//   f(x) = output(norm(delta_rule(queries, keys, values, gates(x))) * silu(output_gate(x)))
+//   f(x) = output(norm(delta_rule(queries, keys, values, gates(x))) * gate(output_gate(x)))
 #pragma once
 
 #include "model/blocks/block.h"
@@ -19,7 +19,7 @@ typedef struct {
     delta_net_names names;
     delta_form rule; // without its pointers
     int taps;
-    activation function;
+    activation function, gate;
 } delta_net_design;
 
 extern const block_kind delta_net_kind;

@@ -21,6 +21,10 @@ matrix room_kept(block_room *room, dtype type, int64_t columns) {
     return take_rows(room->training ? &room->saved : &room->scratch, type, room->tokens, columns);
 }
 
+matrix room_rows(block_room *room, dtype type, int64_t rows, int64_t columns) {
+    return take_rows(&room->scratch, type, rows, columns);
+}
+
 double all_block_weights(const block *self, const model *owner) {
     double weights = 0;
     for (int i = self->first_parameter; i < self->end_parameter; i++) {
@@ -119,7 +123,14 @@ static matrix compute_branch(pass *p, const block *self, const frame *own, bool 
     return branch;
 }
 
-// The same serves the gradient.
+// This and the next serve the gradient too.
+static void join(pass *p, const block *self, matrix stream, matrix branch) {
+    if (self->skipless)
+        OP(p, convert, stream, branch);
+    else
+        OP(p, add, stream, stream, branch);
+}
+
 static void scale_sum(pass *p, const block *self, matrix stream) {
     parameter *factor = parameter_at(p, self->sum_scale);
     if (!factor)
@@ -129,10 +140,11 @@ static void scale_sum(pass *p, const block *self, matrix stream) {
 }
 
 // A block changes the stream only a little, so the one after it can guess its experts beforehand.
+// Without a skip, the stream tells nothing of what comes next.
 static void expect_next(pass *p, int index, matrix stream) {
     const block *const *blocks = (const block *const *)p->model->shape.blocks + index;
     if (index + 1 == p->model->shape.block_count || !blocks[1]->kind->expect ||
-        !experts_are_awaited(p))
+        blocks[0]->skipless || !experts_are_awaited(p))
         return;
     pass first = *p;
     first.chunk.tokens = 1;
@@ -159,7 +171,7 @@ void block_forward(pass *p, int index) {
     if (has(self->sum_norm))
         normalize(p, self->sum_norm, stream, own.sum);
     else
-        OP(p, add, stream, stream, branch);
+        join(p, self, stream, branch);
     scale_sum(p, self, stream);
     frame_release(p, index);
     stream_release(p);
@@ -194,7 +206,7 @@ void block_backward(pass *p, int index) {
     matrix dx = per_token(p, p->space->branch, DTYPE_F32, gradient.columns);
     self->kind->backward(p, self, own.room, dx, branch_backward(p, self, &own, gradient));
     normalize_backward(p, self->input_norm, dx, own.room.input);
-    OP(p, add, gradient, gradient, dx);
+    join(p, self, gradient, dx);
     frame_release(p, index);
     stream_release(p);
 }

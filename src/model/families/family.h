@@ -69,6 +69,14 @@ typedef struct blueprint {
     bool linear[LAYER_LIMIT]; // the layers that have a gated delta net in place of attention
     delta_form delta_rule;
     int taps;
+    activation delta_gate;
+
+    // Qwen4's.
+    int streams, stream_rank;
+    int index_heads, index_head_size;
+    key_selection selection;
+    // For what only shows once the rotary embeddings are known; or NULL.
+    void (*check)(const struct blueprint *design, const fields *config);
 
     // Gemma 4's.
     int full_head_size, full_key_heads; // of the layers that do not slide
@@ -90,7 +98,7 @@ extern const family bloom_family, deepseek_v3_family, gemma2_family, gemma3_fami
     glm4_moe_family, glm4_moe_lite_family, gpt2_family, gpt_oss_family, granite_family,
     granitemoe_family, llama_family, ministral_family, mistral_family, mixtral_family, olmo2_family,
     olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family, qwen3_family, qwen3_5_family,
-    qwen3_5_moe_family, qwen3_moe_family, smollm3_family;
+    qwen3_5_moe_family, qwen3_moe_family, qwen4_family, smollm3_family;
 
 // The usual layer is attention, and then an MLP or a mixture of them. A family may change that
 // attention first. With two rotary embeddings, the second is that of the sliding layers.
@@ -132,6 +140,11 @@ void read_one_rotary(blueprint *self, const fields *config);
 // Both of those, and the activation.
 void read_llama_stack(blueprint *self, const fields *config);
 void read_attention_bias(blueprint *self, const fields *config);
+// What Qwen3.5 and its successors share. `other_name` may stand for full_attention, or is NULL.
+void read_hybrid_stack(blueprint *self, const fields *config, const char *other_name);
+void read_hybrid_experts(blueprint *self, const fields *config);
+// A gated delta net, or attention with an output gate.
+void add_hybrid_attention(builder *parts, const blueprint *design, int layer);
 // What all Gemmas share. Unless the config lists them, every `period`th layer is a full one.
 void read_gemma_layers(blueprint *self, const fields *config, int period);
 // A soft cap, for which null means none and gives 0.
@@ -180,3 +193,11 @@ float read_cap(const fields *config, const char *key, float fallback);
             routed                                                                                 \
         }                                                                                          \
     }
+#define HYBRID_DEFAULTS                                                                            \
+    .vocabulary = 248320, .heads = 16, .head_size = 256, .context = 32768,                         \
+    .norm = {.epsilon = 1e-6f, .weight_offset = 1}, .function = ACTIVATION_SILU
+#define HYBRID_MIXTURE                                                                             \
+    USUAL_MIXTURE,                                                                                 \
+        .shared = {{"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"},                   \
+                   "mlp.shared_expert.down_proj"},                                                 \
+        .shared_gate = "mlp.shared_expert_gate"

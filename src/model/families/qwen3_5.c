@@ -16,13 +16,15 @@ static void read_delta_net(blueprint *self, const fields *config) {
                       rule->value_heads);
 }
 
-static void read_linear_layers(blueprint *self, const fields *config) {
+static void read_linear_layers(blueprint *self, const fields *config, const char *other_name) {
     const int period = fields_integer(config, "full_attention_interval", 4, 1, LAYER_LIMIT);
     json_object *types = fields_list(config, "layer_types", self->layers);
     for (int layer = 0; layer < self->layers; layer++) {
         const char *type =
             !types ? (layer + 1) % period ? "linear_attention" : "full_attention"
                    : json_object_get_string(json_object_array_get_idx(types, (size_t)layer));
+        if (type && other_name && !strcmp(type, other_name))
+            continue;
         self->linear[layer] = type && !strcmp(type, "linear_attention");
         if (!self->linear[layer] && (!type || strcmp(type, "full_attention") != 0))
             fields_reject(
@@ -32,21 +34,29 @@ static void read_linear_layers(blueprint *self, const fields *config) {
     }
 }
 
-static void read_qwen3_5(blueprint *self, const fields *config) {
+void read_hybrid_stack(blueprint *self, const fields *config, const char *other_name) {
     read_llama_stack(self, config);
     read_attention_bias(self, config);
     read_delta_net(self, config);
-    read_linear_layers(self, config);
+    read_linear_layers(self, config, other_name);
 }
 
-static void read_qwen3_5_moe(blueprint *self, const fields *config) {
-    read_qwen3_5(self, config);
+void read_hybrid_experts(blueprint *self, const fields *config) {
     read_experts(self, config, "moe_intermediate_size");
     self->shared_width =
         fields_integer(config, "shared_expert_intermediate_size", 512, 1, INNER_WIDTH_LIMIT);
 }
 
-static void add_qwen3_5_layer(builder *parts, const blueprint *design, int layer) {
+static void read_qwen3_5(blueprint *self, const fields *config) {
+    read_hybrid_stack(self, config, NULL);
+}
+
+static void read_qwen3_5_moe(blueprint *self, const fields *config) {
+    read_qwen3_5(self, config);
+    read_hybrid_experts(self, config);
+}
+
+void add_hybrid_attention(builder *parts, const blueprint *design, int layer) {
     const delta_net_design linear = {
         .names = {.inputs = {"linear_attn.in_proj_z", "linear_attn.in_proj_qkv",
                              "linear_attn.in_proj_b", "linear_attn.in_proj_a"},
@@ -57,29 +67,26 @@ static void add_qwen3_5_layer(builder *parts, const blueprint *design, int layer
                   .output = "linear_attn.out_proj"},
         .rule = design->delta_rule,
         .taps = design->taps,
-        .function = design->function};
+        .function = design->function,
+        .gate = design->delta_gate};
     attention_design full = usual_attention(design, layer);
     full.gated = true;
+    full.selection = design->selection;
     if (design->linear[layer])
         add_block(parts, &delta_net_kind, &linear, design->names.around_attention, 0);
     else
         add_block(parts, &attention_kind, &full, design->names.around_attention, 0);
+}
+
+static void add_qwen3_5_layer(builder *parts, const blueprint *design, int layer) {
+    add_hybrid_attention(parts, design, layer);
     add_feed_forward(parts, design, layer);
 }
 
-#define QWEN3_5_DEFAULTS                                                                           \
-    .vocabulary = 248320, .heads = 16, .head_size = 256, .context = 32768,                         \
-    .norm = {.epsilon = 1e-6f, .weight_offset = 1}, .function = ACTIVATION_SILU,                   \
-    .rotaries = {{.turned_share = 0.25}}
-#define QWEN3_5_MIXTURE                                                                            \
-    USUAL_MIXTURE,                                                                                 \
-        .shared = {{"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"},                   \
-                   "mlp.shared_expert.down_proj"},                                                 \
-        .shared_gate = "mlp.shared_expert_gate"
-
 static const blueprint qwen3_5 = {
     .names = LLAMA_NAMES(LLAMA_ATTENTION, LLAMA_HEAD_NORMS),
-    QWEN3_5_DEFAULTS,
+    HYBRID_DEFAULTS,
+    .rotaries = {{.turned_share = 0.25}},
     .width = 4096,
     .inner_width = 12288,
     .layers = 32,
@@ -88,8 +95,9 @@ static const blueprint qwen3_5 = {
 
 static const blueprint qwen3_5_moe = {
     .names = {LLAMA_STACK, LLAMA_NORMS, .attention = {LLAMA_ATTENTION, LLAMA_HEAD_NORMS},
-              .mixture = {QWEN3_5_MIXTURE}},
-    QWEN3_5_DEFAULTS,
+              .mixture = {HYBRID_MIXTURE}},
+    HYBRID_DEFAULTS,
+    .rotaries = {{.turned_share = 0.25}},
     .width = 2048,
     .inner_width = 512,
     .layers = 40,

@@ -10,6 +10,7 @@ static const wrapper wrappers[] = {
     {"mistral3", "mistral", .names_text_type = true, .tied = true},
     {"qwen3_5", "qwen3_5_text", .loads_as_text = true},
     {"qwen3_5_moe", "qwen3_5_moe_text", .loads_as_text = true},
+    {"qwen4", "qwen4_text", .loads_as_text = true},
 };
 
 static const char *const towers[] = {

@@ -90,6 +90,16 @@ static void add_to(matrix sums, int64_t row, int64_t column, double value) {
     put(sums, row, column, get(sums, row, column) + value);
 }
 
+static bool is_chosen(const key_choice *choice, int64_t row, int64_t position, int64_t key) {
+    if (!choice->group_size)
+        return true;
+    const int64_t whole = (position + 1) / choice->group_size, group = key / choice->group_size;
+    bool chosen = whole <= choice->groups.columns || group == whole;
+    for (int64_t i = 0; i < choice->groups.columns; i++)
+        chosen |= get(choice->groups, row, i) == (double)group;
+    return chosen;
+}
+
 // Checks one head of one query's output, and adds its part of every gradient. Returns that of
 // its sink's.
 static double expect_head(const problem *of, matrix out, matrix gradient, int64_t row, int head) {
@@ -113,6 +123,8 @@ static double expect_head(const problem *of, matrix out, matrix gradient, int64_
         slopes[key] *= of->kept.columns ? get(of->kept, row, own + key) : 1;
         const double score = form->scale * dot;
         bends[key] = form->cap > 0 ? tanh(score / form->cap) : 0;
+        if (!is_chosen(&form->choice, row, position, key))
+            bias = -INFINITY;
         sum += weights[key] = exp((form->cap > 0 ? form->cap * bends[key] : score) + bias);
         mean_slope += weights[key] * slopes[key];
     }
@@ -198,6 +210,45 @@ static void check_case(attention_form form, dtype type, int first_length, int se
     check_with(form, type, first_length, second_length, false);
 }
 
+// Whole numbers add up exactly, and often tie.
+static double score_of(matrix dots, int heads, int64_t row, int64_t group) {
+    double score = 0;
+    for (int head = 0; head < heads; head++)
+        score += fmax(get(dots, row * heads + head, group), 0);
+    return score;
+}
+
+// The groups that a sequence's queries choose, by random dot products that come in pieces.
+static key_choice checked_choice(int rows, int group_size, int count) {
+    enum { HEADS = 3 };
+    describe("choosing %d groups of %d", count, group_size);
+    const int groups = rows / group_size;
+    const matrix dots = random_matrix(DTYPE_F32, (int64_t)rows * HEADS, groups, 0);
+    const matrix scores = random_matrix(DTYPE_F32, rows, count, 1);
+    const key_choice choice = {group_size, copy_of(scores)};
+    for (int64_t i = 0; i < dots.rows * groups; i++)
+        put(dots, i / groups, i % groups, (double)(random_below(9) - 4));
+    for (int64_t first = 0, some; first < groups; first += some) {
+        some = 1 + random_below(groups - first);
+        RUN(threaded, choose_groups, choice, scores, matrix_columns(dots, first, some), first, 0);
+    }
+    for (int row = 0; row < rows; row++)
+        for (int group = 0, whole = (row + 1) / group_size, found = 0; group < whole; group++) {
+            int better = 0;
+            for (int other = 0; other < whole; other++)
+                better += score_of(dots, HEADS, row, other) + (other < group ? 0.5 : 0) >
+                          score_of(dots, HEADS, row, group);
+            if (better < count)
+                EXPECT(get(choice.groups, row, found++) == group);
+        }
+    return choice;
+}
+
+static void check_sparse(attention_form form, dtype type, int length, int group_size, int count) {
+    form.choice = checked_choice(length + 1, group_size, count);
+    check_case(form, type, length, 1);
+}
+
 // More sequences than one batch of tasks holds. A lone key's value comes out unchanged.
 static void check_many_sequences(void) {
     describe("attention, many sequences");
@@ -229,5 +280,8 @@ void check_attention(void) {
     check_case((attention_form){4, 2, 9, .value_size = 21}, DTYPE_F32, 140, 3);
     check_case((attention_form){3, 1, 1024, .value_size = 7}, DTYPE_BF16, 25, 2);
     check_with((attention_form){19, 1, 4, .window = 9}, DTYPE_BF16, 70, 3, true);
+    check_sparse((attention_form){4, 2, .head_size = 6}, DTYPE_F32, 200, 4, 7);
+    check_sparse((attention_form){3, 1, .head_size = 33}, DTYPE_BF16, 90, 1, 5);
+    check_sparse((attention_form){1, 1, .head_size = 2}, DTYPE_BF16, 200, 64, 1);
     check_many_sequences();
 }

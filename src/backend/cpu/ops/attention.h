@@ -57,17 +57,53 @@ INLINE void weigh_line(float *weights, row_view sums, const attention_form *form
                   vec_load(weights + i) * attention_dropout(form, line, block->key_position + i));
 }
 
+// The keys worth multiplying by: all, or if its lines have chosen few, the pairs that hold those.
+// The others have the weight zero, so leaving them out changes no bit.
+static uint64_t needed_keys(const attention_chunk *chunk, const attention_block *block) {
+    const uint64_t even = ALL_KEYS / 3;
+    uint64_t keys = chunk->form->choice.group_size ? 0 : ALL_KEYS;
+    for (int64_t i = block->first; keys != ALL_KEYS && i < block->first + block->count; i++) {
+        if (i == block->first || chunk->lines[i].row != chunk->lines[i - 1].row)
+            keys |= chosen_keys(&chunk->form->choice, &chunk->lines[i], block->key_position);
+        if (__builtin_popcountll(keys) > ATTENTION_BLOCK / 2)
+            keys = ALL_KEYS;
+    }
+    return ((keys | keys >> 1) & even) * 3 & ALL_KEYS >> (ATTENTION_BLOCK - block->keys.rows);
+}
+
+// Takes the first run of keys out of a set.
+static portion take_run(uint64_t *keys) {
+    const uint64_t rest = *keys & (*keys + (*keys & -*keys));
+    const portion run = {__builtin_ctzll(*keys), __builtin_popcountll(*keys ^ rest)};
+    *keys = rest;
+    return run;
+}
+
 static void attend_block(const attention_chunk *chunk, const attention_block *block, matrix sums,
                          matrix queries, cpu_scratch *scratch) {
     const attention_form form = *chunk->form;
+    const uint64_t needed = needed_keys(chunk, block);
+    if (!needed)
+        return;
     matrix weights = score_matrix(scratch->work, block);
     sums = block_lines(block, sums);
-    multiply((product){weights, block_lines(block, queries), block->keys, MATMUL_TRANSPOSE_B},
-             scratch);
+    for (uint64_t left = needed; left;) {
+        const portion run = take_run(&left);
+        multiply((product){matrix_columns(weights, run.first, run.count),
+                           block_lines(block, queries),
+                           matrix_rows(block->keys, run.first, run.count), MATMUL_TRANSPOSE_B},
+                 scratch);
+    }
+    apply_choice(weights, chunk, block);
     for (int64_t i = 0; i < block->count; i++)
         weigh_line(matrix_row(weights, i), row_of_floats(matrix_row(sums, i), sums.columns), &form,
                    &chunk->lines[block->first + i], block);
-    multiply((product){sums, weights, block->values, MATMUL_ACCUMULATE}, scratch);
+    for (uint64_t left = needed; left;) {
+        const portion run = take_run(&left);
+        multiply((product){sums, matrix_columns(weights, run.first, run.count),
+                           matrix_rows(block->values, run.first, run.count), MATMUL_ACCUMULATE},
+                 scratch);
+    }
 }
 
 // One chunk against all keys of its run. The late chunks, which see the most keys, go first.

@@ -78,6 +78,7 @@ static void backward_block(const attention_chunk *chunk, const attention_block *
     matrix queries = block_lines(block, all->queries), d_out = block_lines(block, all->d_out);
     multiply((product){weights, queries, block->keys, MATMUL_TRANSPOSE_B}, scratch);
     multiply((product){slopes, d_out, block->values, MATMUL_TRANSPOSE_B}, scratch);
+    apply_choice(weights, chunk, block);
     for (int64_t i = 0; i < block->count; i++)
         differentiate_line(matrix_row(weights, i), matrix_row(slopes, i), &form,
                            &chunk->lines[block->first + i], block);

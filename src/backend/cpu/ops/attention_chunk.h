@@ -33,6 +33,9 @@ typedef struct {
     matrix keys, values;
 } attention_block;
 
+_Static_assert(ATTENTION_BLOCK == 64, "a word has a bit for each key of a block");
+#define ALL_KEYS UINT64_MAX
+
 static int64_t group_size(const attention_form *form) {
     return form->heads / form->key_heads;
 }
@@ -97,6 +100,33 @@ static int64_t end_key_row(const attention_chunk *chunk, const attention_span *s
     return min64(chunk->lines[chunk->count - 1].position + 1 - span->key_position, span->keys.rows);
 }
 
+// Which keys of the block at `key_position` a line's query has chosen, were it to see so far.
+static uint64_t chosen_keys(const key_choice *choice, const attention_line *line,
+                            int64_t key_position) {
+    const int64_t size = choice->group_size, count = choice->groups.columns;
+    const int64_t whole = (line->position + 1) / size, first = key_position / size;
+    if (whole <= count)
+        return ALL_KEYS;
+    const float *groups = matrix_row(choice->groups, line->row);
+    int64_t at = 0;
+    for (int64_t end = count; at < end;) {
+        const int64_t middle = (at + end) / 2;
+        if ((int64_t)groups[middle] < first)
+            at = middle + 1;
+        else
+            end = middle;
+    }
+    const int64_t unfinished = (whole - first) * size;
+    uint64_t keys = unfinished < ATTENTION_BLOCK ? ALL_KEYS << max64(unfinished, 0) : 0;
+    for (; at < count; at++) {
+        const uint64_t key = (uint64_t)(((int64_t)groups[at] - first) * size);
+        if (key >= ATTENTION_BLOCK)
+            break;
+        keys |= ALL_KEYS >> (ATTENTION_BLOCK - size) << key;
+    }
+    return keys;
+}
+
 static attention_block block_at(const attention_chunk *chunk, const attention_span *span,
                                 int64_t key_row) {
     const int64_t size = chunk->form->head_size, value_size = attention_value_size(chunk->form);
@@ -122,6 +152,22 @@ static matrix score_matrix(float *memory, const attention_block *block) {
 
 static matrix block_lines(const attention_block *block, matrix gathered) {
     return matrix_rows(gathered, block->first, block->count);
+}
+
+static void hide_unchosen(float *dots, uint64_t chosen) {
+    for (uint64_t hidden = ~chosen; hidden; hidden &= hidden - 1)
+        dots[__builtin_ctzll(hidden)] = -INFINITY;
+}
+
+// Makes the dot products of keys that a line has not chosen minus infinity.
+static void apply_choice(matrix dots, const attention_chunk *chunk, const attention_block *block) {
+    const attention_line *lines = chunk->lines + block->first;
+    uint64_t chosen = ALL_KEYS;
+    for (int64_t i = 0; chunk->form->choice.group_size && i < block->count; i++) {
+        if (!i || lines[i].row != lines[i - 1].row)
+            chosen = chosen_keys(&chunk->form->choice, &lines[i], block->key_position);
+        hide_unchosen(matrix_row(dots, i), chosen);
+    }
 }
 
 // Scales, caps and biases a line's dot products. Keys that it must not see get minus infinity.

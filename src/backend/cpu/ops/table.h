@@ -14,6 +14,7 @@
 #include "backend/cpu/ops/pointwise.h"
 #include "backend/cpu/ops/product_weight.h"
 #include "backend/cpu/ops/rows.h"
+#include "backend/cpu/ops/selection.h"
 
 static const backend_ops OPS = {
     .upload = op_copy,
@@ -48,6 +49,7 @@ static const backend_ops OPS = {
     .attend_backward = op_attend_backward,
     .attend_sinks = op_attend_sinks,
     .attend_sinks_backward = op_attend_sinks_backward,
+    .choose_groups = op_choose_groups,
     .transpose = op_transpose,
     .convolve = op_convolve,
     .convolve_backward = op_convolve_backward,
