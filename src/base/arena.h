@@ -17,6 +17,12 @@ bool arena_map(arena *memory, int64_t bytes, osp_error *error);
 bool arena_map_sparse(arena *memory, int64_t bytes, bool huge, osp_error *error);
 // Gives back the RAM of whole pages, which then read as zeros.
 void arena_release(arena *memory, int64_t offset, int64_t bytes);
+// The same, and the run's mapping can join its neighbours' again after arena_move has split them.
+void arena_renew(arena *memory, int64_t offset, int64_t bytes, bool huge);
+// Moves the RAM of whole pages, with no copy, between sparse arenas. The place that it leaves reads
+// as zeros. False where the system cannot.
+bool arena_move(arena *from, int64_t from_offset, arena *to, int64_t to_offset, int64_t bytes,
+                bool huge);
 void arena_unmap(arena *memory);
 // For an arena that fills slowly: a huge page would make 2 MiB resident at the first touch.
 void arena_use_small_pages(arena *memory);

@@ -139,11 +139,11 @@ osp_array *array_new(osp_heap *heap, const osp_array_form *form, osp_error *erro
     heap->references++;
     heap->page_count += count;
     heap->table_bytes += table_bytes;
+    heap_note_growth(heap);
     heap->array_bytes += round_up(self->bytes, IO_ALIGNMENT);
     if (self->use == OSP_ACTIVATIONS)
         join_activations(self);
-    bool huge = page_bytes == HUGE_PAGE_BYTES && self->bytes >= HUGE_PAGE_BYTES;
-    if (arena_map_sparse(&self->memory, self->bytes, huge, error) &&
+    if (arena_map_sparse(&self->memory, self->bytes, array_has_huge_pages(self), error) &&
         take_sources(self, form, error))
         return self;
     array_release(self);

@@ -87,6 +87,7 @@ static void destroy(osp_heap *self) {
         self->device->close(self->device);
     io_close(self->io);
     arena_unmap(&self->staging);
+    arena_unmap(&self->idle.memory);
     free(self->history.entries);
     free(self->resident);
     pthread_mutex_destroy(&self->lock);
@@ -118,6 +119,8 @@ osp_heap *heap_open(heap_settings given, const osp_observer *observer, const io_
         (*given.folder || default_offload_folder(&self->folder, error)) &&
         arena_map(&self->staging, layout.staging_slots * (layout.page_bytes + IO_ALIGNMENT),
                   error) &&
+        arena_map_sparse(&self->idle.memory, IDLE_FRAMES * layout.page_bytes,
+                         layout.page_bytes == HUGE_PAGE_BYTES, error) &&
         (self->io = io_open(calls, &keeper, error)) &&
         (self->device = cpu_backend_open((int)self->threads, error)))
         return self;
@@ -169,7 +172,7 @@ bool osp_heap_borrow(osp_heap *heap, int64_t bytes) {
     if (fits) {
         heap->borrowed_bytes += bytes;
         heap->repaid_bytes = max64(heap->repaid_bytes - bytes, 0);
-        heap->peak_bytes = max64(heap->peak_bytes, heap_used_bytes(heap));
+        heap_note_growth(heap);
     }
     heap_unlock(heap);
     return fits;
@@ -190,8 +193,8 @@ osp_heap_usage osp_heap_measure(osp_heap *heap) {
                              untouched_slots * (layout.page_bytes + IO_ALIGNMENT);
     osp_heap_usage usage = {.offload_dir = heap->folder.text,
                             .budget_bytes = heap->budget_bytes,
-                            .memory_bytes =
-                                standing_bytes + heap_used_bytes(heap) - heap->repaid_bytes,
+                            .memory_bytes = standing_bytes + heap_used_bytes(heap) +
+                                            heap->idle.bytes - heap->repaid_bytes,
                             .peak_memory_bytes = standing_bytes + heap->peak_bytes,
                             .array_bytes = heap->array_bytes,
                             .disk_read_bytes = io_bytes_read(heap->io),

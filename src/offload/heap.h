@@ -25,7 +25,7 @@
 
 #include <pthread.h>
 
-enum { HEAP_TRANSFERS = 48, ARRAY_USES = OSP_ACTIVATIONS + 1 };
+enum { HEAP_TRANSFERS = 48, IDLE_FRAMES = 64, ARRAY_USES = OSP_ACTIVATIONS + 1 };
 enum { FIRST_MOMENT, SECOND_MOMENT, MASTER_WEIGHTS, STATE_PARTS };
 
 typedef enum { HOME_ZEROS, HOME_SOURCES, HOME_SPILL } page_home;
@@ -46,6 +46,7 @@ typedef struct page {
     int32_t pins, transfers;
     uint8_t home, next_use;
     bool dirty, stale, leaving, unread; // `leaving`: being written; `unread`: a read of it failed
+    bool moved;                         // its RAM was another page's
 } page;
 
 typedef struct source_file {
@@ -120,6 +121,13 @@ typedef struct {
     bool backwards; // the caller is undoing that pass, as a first backward pass does
 } pin_history;
 
+// RAM that pages have left, kept in room that invariant 6 does not need.
+typedef struct {
+    arena memory; // slots of a page's size
+    int64_t slot_bytes[IDLE_FRAMES], bytes;
+    int hand;
+} idle_frames;
+
 // How a budget is divided.
 typedef struct {
     int64_t page_bytes, staging_slots, history_entries;
@@ -147,6 +155,8 @@ struct osp_heap {
 
     page **resident;
     int64_t resident_count, resident_capacity, hand;
+    idle_frames idle;
+    int64_t moved_frames; // resident pages that are `moved`
     pin_history history;
     osp_array *latest_activation;
     source_file *files;
@@ -166,6 +176,10 @@ static inline dtype dtype_of(osp_type type) {
 // An f32 tensor is its own master.
 static inline int state_parts(dtype type) {
     return type == DTYPE_F32 ? MASTER_WEIGHTS : STATE_PARTS;
+}
+
+static inline bool array_has_huge_pages(const osp_array *self) {
+    return self->page_bytes == HUGE_PAGE_BYTES && self->bytes >= HUGE_PAGE_BYTES;
 }
 
 static inline int64_t page_offset(const page *self) {
@@ -278,6 +292,14 @@ bool heap_make_room(osp_heap *self, int64_t bytes, urgency when);
 void heap_note_copied(osp_heap *self, int64_t bytes);
 // Starts to write what will soon have to leave.
 void heap_write_behind(osp_heap *self);
+
+// ---- frames.c
+
+void frame_give_up(page *dropped);
+// The page then holds anything, so all of it must be overwritten.
+void frame_take_over(page *admitted);
+// After more of the capacity is used: idle frames give way, and the peak is noted.
+void heap_note_growth(osp_heap *self);
 
 // ---- history.c
 

@@ -16,7 +16,7 @@ void page_drop(page *resident) {
     resident->place = -1;
     resident->unread = false;
     heap->resident_bytes -= page_footprint(resident);
-    arena_release(&resident->array->memory, page_offset(resident), page_footprint(resident));
+    frame_give_up(resident);
 }
 
 // Pages that read-ahead has in sight go only for an urgent need, and after all others.
@@ -105,7 +105,9 @@ bool page_admit(page *absent, urgency when, bool replaced) {
     absent->place = (int32_t)heap->resident_count;
     heap->resident[heap->resident_count++] = absent;
     heap->resident_bytes += page_footprint(absent);
-    heap->peak_bytes = max64(heap->peak_bytes, heap_used_bytes(heap));
+    if (replaced || absent->home != HOME_ZEROS)
+        frame_take_over(absent);
+    heap_note_growth(heap);
     if (!replaced)
         transfer_read(array, page_offset(absent), page_length(absent),
                       array->memory.base + page_offset(absent), absent);

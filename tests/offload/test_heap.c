@@ -7,6 +7,7 @@
 #include "offload/heap.h"
 
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #define TIGHT_BYTES (3 * MIB + POOL_STACK_BYTES)
 
@@ -202,6 +203,37 @@ static void a_pass_that_repeats_is_read_ahead_and_keeps_what_fits(void **state) 
     }
 }
 
+static int64_t page_faults(void) {
+    struct rusage usage;
+    assert_int_equal(getrusage(RUSAGE_SELF, &usage), 0);
+    return usage.ru_minflt;
+}
+
+static void pages_that_stream_reuse_each_others_ram(void **state) {
+    osp_heap *heap = open_in(*state, 8 * MIB + POOL_STACK_BYTES, &io_system_calls);
+    osp_array *layers[LAYERS];
+    make_layers(heap, *state, layers, 0);
+    int64_t faults_before = 0, read_before = 0;
+    for (int pass = 0; pass < 8; pass++) {
+        if (pass == 4)
+            faults_before = page_faults(), read_before = osp_heap_measure(heap).disk_read_bytes;
+        for (int i = 0; i < LAYERS; i++)
+            touch(span_of_all(layers[i]));
+    }
+    int64_t pages_read = (osp_heap_measure(heap).disk_read_bytes - read_before) / PAGE_BYTES;
+    int64_t faults_since = page_faults() - faults_before;
+    bool can_move = heap->moved_frames > 0;
+    free_all(heap, layers, LAYERS);
+    arena probe;
+    OK(arena_map(&probe, 2 * (int64_t)HUGE_PAGE_BYTES, &error));
+    assert_int_equal(can_move,
+                     arena_move(&probe, 0, &probe, HUGE_PAGE_BYTES, HUGE_PAGE_BYTES, true));
+    arena_unmap(&probe);
+    if (!can_move) // Linux before 5.7
+        skip();
+    assert_in_range(faults_since, 0, pages_read / 4);
+}
+
 static void only_chosen_parts_and_asked_rows_are_read(void **state) {
     osp_heap *heap = open_in(*state, 12 * MIB + POOL_STACK_BYTES, &io_system_calls);
     osp_array *layers[LAYERS];
@@ -278,6 +310,7 @@ int main(void) {
         scratch_test(arrays_hold_their_values_through_pressure_and_faults),
         scratch_test(sources_are_converted_as_they_are_read),
         scratch_test(a_pass_that_repeats_is_read_ahead_and_keeps_what_fits),
+        scratch_test(pages_that_stream_reuse_each_others_ram),
         scratch_test(only_chosen_parts_and_asked_rows_are_read),
         scratch_test(a_refused_budget_names_one_that_does),
         scratch_test(deferred_steps_give_the_bits_of_immediate_ones),
