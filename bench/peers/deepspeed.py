@@ -33,7 +33,7 @@ def nvme_settings(scratch: str) -> dict[str, Any]:
     }
 
 
-def train(folder: str, tokens: int, scratch: str, nvme: bool) -> float:
+def train(folder: str, tokens: int, scratch: str, nvme: bool, bf16: bool = HAS_BF16) -> float:
     """The seconds of a step, after a short one. On NVMe, memory allows a row at a time."""
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # one rank needs none
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", GLOO_SOCKET_IFNAME="lo")
@@ -44,14 +44,14 @@ def train(folder: str, tokens: int, scratch: str, nvme: bool) -> float:
         rank=0,
         world_size=1,
     )
-    model = load(folder, torch.bfloat16 if HAS_BF16 else torch.float32).train()
+    model = load(folder, torch.bfloat16 if bf16 else torch.float32).train()
     ids = step_ids(model, tokens)
     parts = ids.split(1) if nvme else [ids]
     config = {
         "train_micro_batch_size_per_gpu": len(parts[0]),
         "gradient_accumulation_steps": len(parts),
         "gradient_clipping": 1.0,
-        "bf16": {"enabled": HAS_BF16},
+        "bf16": {"enabled": bf16},
     }
     recipe, optimizer = {"lr": 5e-5, "weight_decay": 0}, None
     if nvme:
