@@ -102,8 +102,10 @@ static bool pin(osp_heap *heap, osp_span *spans, size_t count, osp_error *error)
         spans[i].held = true;
         spans[i].array->references++;
     }
-    if (heap->resident_count < heap->page_count)
+    if (heap->resident_count < heap->page_count) {
+        read_gradient_ahead(spans[0]);
         read_history_ahead(heap);
+    }
     return true;
 }
 

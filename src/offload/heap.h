@@ -312,6 +312,8 @@ int64_t history_distance(const osp_heap *heap, const page *resident);
 // False if it did not get to the end of them.
 bool read_spans_ahead(const osp_span *spans, size_t count);
 void read_history_ahead(osp_heap *heap);
+// A gradient is swept from its start to its end.
+void read_gradient_ahead(osp_span pinned);
 void read_activations_ahead(osp_array *latest);
 
 // ---- access.c

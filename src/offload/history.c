@@ -76,6 +76,12 @@ void history_note(osp_span pinned) {
         note_choice(self, pinned);
         return;
     }
+    if (pinned.array->use == OSP_GRADIENTS) { // new in every step, so it would only break the echo
+        FOR_EACH_PAGE (each, pinned) {
+            each->used_at = self->now;
+        }
+        return;
+    }
     if (run.first == run.end || page_at(self, self->now - 1) == run.first)
         return;
     bool in_order;
@@ -186,6 +192,13 @@ void read_history_ahead(osp_heap *heap) {
              !want_with_update((page_run){entry->first, entry->first + entry->pages}, &left_bytes)))
             return;
     }
+}
+
+void read_gradient_ahead(osp_span pinned) {
+    osp_array *array = pinned.array;
+    int64_t end = pinned.first + pinned.bytes;
+    if (array->use == OSP_GRADIENTS)
+        (void)read_spans_ahead(&(osp_span){array, end, .bytes = array->bytes - end}, 1);
 }
 
 void read_activations_ahead(osp_array *latest) {

@@ -182,6 +182,15 @@ static void free_all(osp_heap *heap, osp_array **arrays, int count) {
         osp_array_free(arrays[i]);
 }
 
+// More than a pass may leave out and still echo the last.
+static void touch_new_gradients(osp_heap *heap) {
+    for (int i = 0; i < 10; i++) {
+        osp_array *gradient = new_array(heap, (osp_array_form){1, .use = OSP_GRADIENTS});
+        touch(span_of_all(gradient));
+        osp_array_free(gradient);
+    }
+}
+
 // Least-recently-used eviction would read every layer in every forward pass.
 static void a_pass_that_repeats_is_read_ahead_and_keeps_what_fits(void **state) {
     for (int turns = 1; turns <= 2; turns++) {
@@ -201,6 +210,29 @@ static void a_pass_that_repeats_is_read_ahead_and_keeps_what_fits(void **state) 
         assert_true(after.read_ahead_bytes - before.read_ahead_bytes > read * 3 / 4);
         free_all(heap, layers, LAYERS);
     }
+}
+
+static void gradients_between_weights_do_not_stop_the_reading_ahead(void **state) {
+    enum { PIECES = 4, PIECE_BYTES = LAYER_BYTES / PIECES };
+    osp_heap *heap = open_in(*state, 8 * MIB + POOL_STACK_BYTES, &io_system_calls);
+    osp_array *layers[LAYERS];
+    make_layers(heap, *state, layers, 0);
+    osp_heap_usage before = {0};
+    for (int pass = 0; pass < 4; pass++)
+        for (int i = 0; i < 2 * LAYERS; i++) {
+            if (i == LAYERS)
+                before = osp_heap_measure(heap);
+            osp_array *layer = layers[i < LAYERS ? i : 2 * LAYERS - 1 - i];
+            for (int64_t piece = 0; piece < PIECES; piece++)
+                touch((osp_span){layer, piece * PIECE_BYTES, .bytes = PIECE_BYTES});
+            if (i >= LAYERS)
+                touch_new_gradients(heap);
+        }
+    osp_heap_usage after = osp_heap_measure(heap);
+    int64_t read = after.disk_read_bytes - before.disk_read_bytes;
+    assert_in_range(read, MIB, LAYERS * LAYER_BYTES);
+    assert_in_range(after.read_ahead_bytes - before.read_ahead_bytes, read * 9 / 10, read);
+    free_all(heap, layers, LAYERS);
 }
 
 static int64_t page_faults(void) {
@@ -310,6 +342,7 @@ int main(void) {
         scratch_test(arrays_hold_their_values_through_pressure_and_faults),
         scratch_test(sources_are_converted_as_they_are_read),
         scratch_test(a_pass_that_repeats_is_read_ahead_and_keeps_what_fits),
+        scratch_test(gradients_between_weights_do_not_stop_the_reading_ahead),
         scratch_test(pages_that_stream_reuse_each_others_ram),
         scratch_test(only_chosen_parts_and_asked_rows_are_read),
         scratch_test(a_refused_budget_names_one_that_does),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._card import Card, Run, Upload
-from ._heap import Heap, Pin
+from ._heap import Heap, Pin, prefetch
 from ._storage import WEIGHTS
 from ._tensor import OffloadedTensor, is_offloaded, make, meta_like, over, stored_copy
 
@@ -89,6 +89,12 @@ def pieces(tensors: Sequence[Tensor], limit_bytes: int) -> Iterator[Sequence[Ten
     dim = next(dim for dim in in_memory_order(widest) if widest.shape[dim] > 1)
     for start, stop in cuts(widest, dim, limit_bytes):
         yield from pieces([narrow(each, dim, start, stop) for each in tensors], limit_bytes)
+
+
+def read_ahead(value: object) -> None:
+    """Asks the disk for a tensor that an op will soon want."""
+    if is_offloaded(value) and (array := value._stored._array):
+        prefetch([array.span(0, array.length)])
 
 
 def run_of(tensor: OffloadedTensor) -> tuple[Run, list[torch.dtype]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._copying import copy
-from ._fetching import Fetched, cuts, is_large, is_whole, narrow
+from ._fetching import Fetched, cuts, is_large, is_whole, narrow, read_ahead
 from ._products import is_routed_product, routed
 from ._storage import GRADIENTS
 from ._tensor import OffloadedTensor, as_ordinary, is_offloaded, meta_like, stored_copy, zeros
@@ -58,6 +58,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.leaf = weight if weight.is_leaf else None
         return F.linear(inputs, weight, bias)
 
     @staticmethod
@@ -67,6 +68,8 @@ class _Linear(torch.autograd.Function):
         with as_ordinary(), torch.autocast(slopes.device.type, enabled=False):
             of_inputs = slopes @ weight if needed[0] else None
             of_weight = _blank_gradient(weight) if needed[1] else None
+            if ctx.leaf is not None:
+                read_ahead(ctx.leaf.grad)  # to which autograd will add
             for start, stop in cuts(weight, 0) if of_weight is not None else ():
                 copy(narrow(of_weight, 0, start, stop), slopes[:, start:stop].t() @ inputs)  # type: ignore[arg-type]
         return of_inputs, of_weight, slopes.sum(0) if needed[2] else None
