@@ -42,6 +42,7 @@ READS = {
     "equal": lambda w: torch.tensor([w.equal(w.clone()), w.equal(-w), w.isnan().any()]),
     "factories": lambda w: torch.zeros_like(w) + torch.ones_like(w) + w.new_full((160,), 2),
     "lists": lambda w: torch.stack(torch._foreach_norm([w, w[3]])),
+    "norms": lambda w: F.layer_norm(w[:9], [160], w[0], bias=w[1]) * w[2] + F.linear(w[0], w)[:160],
     "in place view": lambda w: w.detach().t_().unsqueeze_(0) + 0,
 }
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from . import _copying, _elementwise, _gradients, _products
+from . import _copying, _decoding, _elementwise, _gradients, _products
 from ._fetching import run_whole, written_by
 from ._tensor import FUNCTIONS, RULES, Handler, is_offloaded, make, on_meta, wrap
 
@@ -119,7 +119,8 @@ def _takes_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def install() -> None:
     RULES[:] = _by_name, _by_kind, lambda op: run_whole
     FUNCTIONS[torch._has_compatible_shallow_copy_type] = _takes_data
-    FUNCTIONS[F.linear] = _gradients.linear
+    FUNCTIONS.update(dict.fromkeys(_decoding.READERS, _decoding.directly))
+    FUNCTIONS[F.linear] = _decoding.linear
     FUNCTIONS[F.embedding] = _gradients.embedding
     if hasattr(torch, "_grouped_mm"):
         FUNCTIONS[torch._grouped_mm] = _gradients.grouped_product

@@ -117,6 +117,8 @@ class Source(NamedTuple):
 class Array:
     """Elements of one type. `flat` is over their fixed address, and valid only where pinned."""
 
+    latest_view: Any = None  # kept by _decoding.py
+
     def __init__(
         self,
         heap: Heap,

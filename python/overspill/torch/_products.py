@@ -20,10 +20,10 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     if right.stride(1) >= right.stride(0):
         biases = bias if bias is None else bias.expand(result.shape)
         for start, stop in cuts(right, 1):
-            op, operands = aten.mm.default, (left, narrow(right, 1, start, stop))
+            op, operands = aten.mm.out, (left, narrow(right, 1, start, stop))
             if biases is not None:
-                op, operands = aten.addmm.default, (narrow(biases, 1, start, stop), *operands)  # type: ignore[assignment]
-            result[:, start:stop] = run_whole(op, operands, {})
+                op, operands = aten.addmm.out, (narrow(biases, 1, start, stop), *operands)  # type: ignore[assignment]
+            run_whole(op, operands, {"out": result[:, start:stop]})
         return result
     total = result.to(torch.promote_types(result.dtype, torch.float32)).zero_()
     for start, stop in cuts(right, 0):
