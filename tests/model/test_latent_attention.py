@@ -73,9 +73,8 @@ def test_guesses_and_shared_prefixes_change_no_bit(paced, tmp_path):
 
 
 def test_the_cache_holds_the_latent_and_the_shared_key(overspill, tmp_path):
-    transformers.DeepseekV3Config(dtype="bfloat16", num_hidden_layers=2).save_pretrained(
-        tmp_path / "model"
-    )
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "vocab_size": models.VOCABULARY}
+    transformers.DeepseekV3Config(dtype="bfloat16", **sizes).save_pretrained(tmp_path / "model")
     job = Job(overspill, tmp_path, "generate", tmp_path / "model", rows=models.rows([4090]))
     job.run(dry_run=True, memory="4GiB")
     assert job.report["state"]["KV cache"]["bytes"] == 2 * 4096 * (512 + 64) * 2
