@@ -15,13 +15,20 @@ enum { PAIR_BYTES = 12 }; // of two \u escapes
 
 // ---- Whole texts
 
+// Where the string that starts at text[i] has its last quote. Anything else ends where it starts.
+static size_t skip_string(const char *text, size_t bytes, size_t i) {
+    const char quote = text[i];
+    if (quote == '"' || quote == '\'') // json-c takes keys in single quotes
+        for (i++; i < bytes && text[i] != quote; i++)
+            i += text[i] == '\\';
+    return i;
+}
+
 int64_t json_tree_bytes(const char *text, size_t bytes) {
     int64_t cost = JSON_ITEM_BYTES;
     for (size_t i = 0; i < bytes; i++) {
         char c = text[i];
-        if (c == '"' || c == '\'') // json-c takes keys in single quotes
-            for (i++; i < bytes && text[i] != c; i++)
-                i += text[i] == '\\';
+        i = skip_string(text, bytes, i);
         cost += c == ',' ? JSON_ITEM_BYTES : c == ':' ? JSON_KEY_BYTES : 0;
         cost += c == '{'   ? JSON_OBJECT_BYTES + JSON_ITEM_BYTES
                 : c == '[' ? JSON_ARRAY_BYTES + JSON_ITEM_BYTES
@@ -104,14 +111,37 @@ static const char *parse_once(const char *text, size_t bytes, json_object **valu
     return unexpected ? explain_unexpected(text, bytes, *offset) : json_tokener_error_desc(outcome);
 }
 
+static int64_t members_written(const char *text, size_t bytes) {
+    int64_t count = 0;
+    for (size_t i = 0; i < bytes; i = skip_string(text, bytes, i) + 1)
+        count += text[i] == ':';
+    return count;
+}
+
+static int64_t members_held(json_object *value) {
+    int64_t count = 0;
+    json_object_iter member;
+    if (json_object_is_type(value, json_type_object))
+        json_object_object_foreachC(value, member) count += 1 + members_held(member.val);
+    if (json_object_is_type(value, json_type_array))
+        for (size_t i = 0; i < json_object_array_length(value); i++)
+            count += members_held(json_object_array_get_idx(value, i));
+    return count;
+}
+
 // Returns NULL, or what is wrong at text[*offset]. When json-c 0.16 runs out of memory, only errno
-// says so. A malloc that succeeds by a second means sets that too, but not twice running.
+// says so. A malloc that succeeds by a second means sets that too, but not twice running. And
+// reading a number clears it, so members are counted as well: only repeated keys make them fall
+// short in the same way twice.
 const char *json_try_parse(const char *text, size_t bytes, json_object **value, size_t *offset) {
-    for (int tries = 0; tries < 2; tries++) {
+    int64_t held_before = -1;
+    for (int tries = 0; tries < 3; tries++) {
         errno = 0;
         const char *fault = parse_once(text, bytes, value, offset);
-        if (errno != ENOMEM)
+        const int64_t held = errno == ENOMEM ? -1 : members_held(*value);
+        if (held >= 0 && (fault || held == held_before || held == members_written(text, bytes)))
             return fault;
+        held_before = held;
         json_object_put(*value);
         *value = NULL;
     }

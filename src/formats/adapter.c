@@ -241,10 +241,9 @@ static void refuse_variants(const fields *config) {
                                              "ensure_weight_tying",
                                              "merge_weights",
                                              NULL};
-    // Values of init_lora_weights. Any other makes PEFT rewrite the base model's weights on
+    // Texts of init_lora_weights. Any other makes PEFT rewrite the base model's weights on
     // loading.
-    static const char *const harmless_starts[] = {"true", "false",      "gaussian",
-                                                  "eva",  "orthogonal", NULL};
+    static const char *const harmless_starts[] = {"gaussian", "eva", "orthogonal", NULL};
     // These turn their variant on even when they are empty.
     static const char *const switches[] = {"arrow_config", "kasa_config",   "monteclora_config",
                                            "use_bdlora",   "velora_config", NULL};
@@ -258,7 +257,8 @@ static void refuse_variants(const fields *config) {
     if (strcmp(fields_text(config, "bias", "none"), "none") != 0)
         fields_reject(config, "bias", OSP_ERROR_UNSUPPORTED, "%s", remedy);
     json_object *start = fields_value(config, "init_lora_weights");
-    if (start && !is_among(json_object_get_string(start), harmless_starts))
+    if (start && !json_object_is_type(start, json_type_boolean) &&
+        !is_among(fields_text(config, "init_lora_weights", ""), harmless_starts))
         fields_reject(config, "init_lora_weights", OSP_ERROR_UNSUPPORTED, "%s", remedy);
     // layer 0 counts as set
     if (json_object_is_type(fields_value(config, "layers_to_transform"), json_type_int))
@@ -300,7 +300,8 @@ static bool read_object(adapter_config *self, json_object *object, osp_error *er
     self->dropout = fields_number(&config, "lora_dropout", 0, 0, 0.99);
     self->rank_stabilized = fields_flag(&config, "use_rslora", false);
     json_object *targets = fields_value(&config, "target_modules");
-    self->all_linear = targets && strcasecmp(json_object_get_string(targets), "all-linear") == 0;
+    self->all_linear = json_object_is_type(targets, json_type_string) &&
+                       strcasecmp(json_object_get_string(targets), "all-linear") == 0;
     if (!self->all_linear)
         read_modules(&self->targets, &config, "target_modules");
     read_modules(&self->exclusions, &config, "exclude_modules");

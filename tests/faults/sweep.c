@@ -82,9 +82,9 @@ static const char *place_in_json_c(const void *code) {
     return place.dli_sname ? place.dli_sname : "";
 }
 
-// json-c 0.16 crashes without its parser's copy of a key, goes on without a member or a piece of
+// json-c 0.16 crashes without its parser's copy of a key, goes on without a piece of
 // text that it found no memory for, and leaks when it gives up. So it gets that copy, memory stays
-// out after the others, and the heap is not counted.
+// out after a text could not grow, and the heap is not counted.
 static bool strike_memory(void *context, const char *name, const void *caller) {
     trial *self = context;
     if (self->what->strikes)
@@ -97,11 +97,10 @@ static bool strike_memory(void *context, const char *name, const void *caller) {
     const char *place = place_in_json_c(caller);
     if (!place)
         return true;
-    bool copies = !strcmp(name, "strdup");
-    if (copies && !strcmp(place, "json_tokener_parse_ex"))
+    if (!strcmp(name, "strdup") && !strcmp(place, "json_tokener_parse_ex"))
         return false;
     self->may_leak = true;
-    self->lasts = self->lasts || copies || !strcmp(name, "realloc");
+    self->lasts = self->lasts || !strcmp(name, "realloc");
     return true;
 }
 
