@@ -17,6 +17,8 @@ time_t time(time_t *now) { // NOLINT(readability-inconsistent-declaration-parame
     return now ? *now = 1700000000 : 1700000000;
 }
 
+enum { WIDTH = 16, VOCABULARY = 50 };
+
 static const char *const inputs[][2] = {
     {"model/generation_config.json", "{\"do_sample\": true, \"top_k\": 5, \"eos_token_id\": [5]}"},
     {"model/tokenizer.json",
@@ -49,7 +51,7 @@ int jobs_prepare(void **state) {
     const char *folder = *state;
     // However the folder "model" fails, it must not be looked for on a hub.
     assert_false(setenv("HF_HUB_OFFLINE", "1", 1) || setenv("HF_HOME", folder, 1));
-    toy_make(folder, 16, 50, DTYPE_BF16);
+    toy_make(folder, WIDTH, VOCABULARY, DTYPE_BF16);
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
         put_text(folder, inputs[i][0], inputs[i][1]);
     return 0;
@@ -57,6 +59,7 @@ int jobs_prepare(void **state) {
 
 // ---- The jobs
 
+#define ADAPTER "work/adapter"
 #define RESULTS "work/results.jsonl"
 
 static bool fit(osp_engine *engine, outcome *result) {
@@ -92,31 +95,53 @@ static bool generate_file(osp_engine *engine, outcome *result) {
                              &result->error);
 }
 
+static bool step_and_export_adapter(osp_engine *engine, outcome *result) {
+    return osp_train_batch(engine, TOY_ROWS(0, 1), &(osp_step){0}, &result->error) &&
+           osp_save_pretrained(engine, ADAPTER, &result->error);
+}
+
+static bool merge(osp_engine *engine, outcome *result) {
+    return osp_merge(engine, OUT, &result->error);
+}
+
 #define RECIPE                                                                                     \
     "max-steps=3 per-device-train-batch-size=1 save-steps=1 save-total-limit=1 resume=true "
-static const job training = {
-    "train", RECIPE "deepspeed=resident.json", fit, NULL, "config.json", "model.safetensors", true};
+#define MODEL_FILES .config_name = "config.json", .weights_name = "model.safetensors"
+#define ADAPTER_FILES                                                                              \
+    .config_name = "adapter_config.json", .weights_name = "adapter_model.safetensors"
+static const job training = {"train", RECIPE "deepspeed=resident.json", fit, MODEL_FILES,
+                             .logs = true};
 static const job resuming = {
-    "resume", RECIPE "deepspeed=offload.json", fit, &training, "config.json", "model.safetensors",
-    true};
-static const job finishing = {"finished",    RECIPE "deepspeed=resident.json",
-                              fit,           &training,
-                              "config.json", "model.safetensors",
-                              true};
-static const job saving = {"save",
-                           "lora-rank=2 lora-target-modules=q_proj quantize=int8",
-                           step_and_save,
-                           NULL,
-                           "adapter_config.json",
-                           "adapter_model.safetensors",
-                           false};
+    "resume", RECIPE "deepspeed=offload.json", fit, &training, MODEL_FILES, .logs = true};
+static const job finishing = {
+    "finished", RECIPE "deepspeed=resident.json", fit, &training, MODEL_FILES, .logs = true};
+static const job saving = {"save", "lora-rank=2 lora-target-modules=q_proj quantize=int8",
+                           step_and_save, ADAPTER_FILES};
 static const job generating = {
     .name = "generate", .options = "max-new-tokens=3 deepspeed=offload.json", .run = generate};
 static const job writing = {.name = "write", .options = "max-new-tokens=3", .run = generate_file};
 static const job appending = {
     .name = "append", .options = "max-new-tokens=3", .run = generate_file, .after = &writing};
-const job *const all_jobs[] = {&training,   &resuming, &finishing, &saving,
-                               &generating, &writing,  &appending, NULL};
+
+#define ON_EXPERTS                                                                                 \
+    "lora-rank=2 lora-target-modules=kv_b_proj lora-target-parameters=gate_up_proj,down_proj "
+static const job mixture_training = {"mixture-train", "deepspeed=offload.json", step_and_save,
+                                     MODEL_FILES, .mixture = true};
+static const job mixture_adapting = {"mixture-lora", ON_EXPERTS "quantize=int8", step_and_save,
+                                     ADAPTER_FILES, .mixture = true};
+// It only leaves an adapter for the next two.
+static const job mixture_preparing = {"mixture-adapter", ON_EXPERTS, step_and_export_adapter,
+                                      .mixture = true};
+static const job mixture_generating = {"mixture-generate",
+                                       "max-new-tokens=3 deepspeed=offload.json adapter=" ADAPTER,
+                                       generate, &mixture_preparing, .mixture = true};
+static const job mixture_merging = {"mixture-merge",    "adapter=" ADAPTER, merge,
+                                    &mixture_preparing, MODEL_FILES,        .mixture = true};
+
+const job *const all_jobs[] = {
+    &training,        &resuming,  &finishing,        &saving,           &generating,
+    &writing,         &appending, &mixture_training, &mixture_adapting, &mixture_generating,
+    &mixture_merging, NULL};
 
 static void hear(void *context, const char *text) {
     static const char saved[] = "Saved " OUT "/checkpoint-";
@@ -160,6 +185,7 @@ static void tear_last_row(void) {
 void baseline_measure(baseline *self, const job *of) {
     *self = (baseline){.of = of};
     OK(path_remove("work", &error) && folder_make("work", &error));
+    (of->mixture ? toy_write_mixture : toy_write_llama)(WIDTH, VOCABULARY, DTYPE_BF16);
     if (of->after)
         self->told_at_start.saved_step = run_cleanly(of->after).told.saved_step;
     if (of == &resuming) // then the run does not know that it is done, and exports over the first

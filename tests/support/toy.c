@@ -17,12 +17,37 @@ PRINTF_LIKE(2) static void write_text(const char *path, const char *format, ...)
     va_end(arguments);
 }
 
-static void write_weights(osp_engine *engine, dtype type) {
-    tensor_form forms[32];
+enum { EXPERTS = 4, TENSOR_LIMIT = 32 };
+
+// Returns how many there are.
+static int list_tensors(osp_engine *engine, dtype type, tensor_form *forms) {
+    static char names[TENSOR_LIMIT][96];
     int count = 0;
-    for (osp_parameter each; osp_parameter_at(engine, (size_t)count, &each); count++)
-        forms[count] =
-            (tensor_form){each.name, type, each.dimensions, each.rows, .columns = each.columns};
+    osp_parameter each;
+    for (size_t i = 0; osp_parameter_at(engine, i, &each); i++) {
+        const char *bank = strstr(each.name, ".experts.");
+        const int sections = strstr(each.name, "gate_up") ? 2 : 1;
+        const int parts = bank ? EXPERTS * sections : 1;
+        for (int part = 0; part < parts; part++, count++) {
+            assert_true(count < TENSOR_LIMIT);
+            if (bank)
+                snprintf(names[count], sizeof names[count], "%.*s.experts.%d.%s_proj.weight",
+                         (int)(bank - each.name), each.name, part / sections,
+                         sections == 1 ? "down"
+                         : part % 2    ? "up"
+                                       : "gate");
+            forms[count] = (tensor_form){bank ? names[count] : each.name, type, each.dimensions,
+                                         each.rows / parts, .columns = each.columns};
+        }
+    }
+    return count;
+}
+
+static void write_weights(dtype type) {
+    OK(path_remove("model/model.safetensors", &error));
+    osp_engine *engine = toy_open("");
+    tensor_form forms[TENSOR_LIMIT];
+    const int count = list_tensors(engine, type, forms);
     safetensors_writer *writer;
     OK(writer = safetensors_writer_open(engine->runtime.io, "model/model.safetensors", forms, count,
                                         MIB, &error));
@@ -37,23 +62,38 @@ static void write_weights(osp_engine *engine, dtype type) {
         }
     OK(safetensors_writer_finish(writer, NULL, &error));
     safetensors_writer_close(writer);
+    osp_close(engine);
 }
 
-void toy_make(const char *folder, int width, int vocabulary, dtype type) {
-    assert_int_equal(chdir(folder), 0);
-    OK(folder_make("model", &error));
+void toy_write_llama(int width, int vocabulary, dtype type) {
     write_text("model/config.json",
                "{\"model_type\": \"llama\", \"vocab_size\": %d, \"hidden_size\": %d, "
                "\"intermediate_size\": %d, \"num_hidden_layers\": 1, \"num_attention_heads\": 2, "
                "\"attention_dropout\": 0.1}",
                vocabulary, width, 2 * width + 3);
+    write_weights(type);
+}
+
+void toy_write_mixture(int width, int vocabulary, dtype type) {
+    write_text("model/config.json",
+               "{\"model_type\": \"deepseek_v3\", \"vocab_size\": %d, \"hidden_size\": %d, "
+               "\"num_hidden_layers\": 1, \"num_attention_heads\": 2, \"attention_dropout\": 0.1, "
+               "\"q_lora_rank\": 7, \"kv_lora_rank\": 9, \"qk_nope_head_dim\": 16, "
+               "\"qk_rope_head_dim\": 4, \"v_head_dim\": 16, \"first_k_dense_replace\": 0, "
+               "\"n_routed_experts\": %d, \"num_experts_per_tok\": 2, \"n_group\": 1, "
+               "\"topk_group\": 1, \"moe_intermediate_size\": 11}",
+               vocabulary, width, EXPERTS);
+    write_weights(type);
+}
+
+void toy_make(const char *folder, int width, int vocabulary, dtype type) {
+    assert_int_equal(chdir(folder), 0);
+    OK(folder_make("model", &error));
     write_text("resident.json", "{\"bf16\": {\"enabled\": true}}");
     write_text("offload.json", "{\"bf16\": {\"enabled\": true}, \"zero_optimization\": {\"stage\": "
                                "3, \"offload_param\": {\"device\": \"nvme\"}, "
                                "\"offload_optimizer\": {\"device\": \"nvme\"}}}");
-    osp_engine *engine = toy_open("");
-    write_weights(engine, type);
-    osp_close(engine);
+    toy_write_llama(width, vocabulary, type);
 }
 
 int toy_leave(void **state) {

@@ -1,5 +1,5 @@
-// A random Llama with dropout, and random rows, for tests of the whole engine. Any failure of
-// theirs fails the test.
+// A random Llama or mixture with dropout, and random rows, for tests of the whole engine. Any
+// failure of theirs fails the test.
 #pragma once
 
 #include "base/number.h"
@@ -12,6 +12,10 @@ int toy_leave(void **state);
 // Enters `folder`, and writes "model" and two DeepSpeed configs: "offload.json", which puts all
 // state on disk, and "resident.json".
 void toy_make(const char *folder, int width, int vocabulary, dtype type);
+// Each replaces the config and the weights in "model". The mixture has latent attention, and a
+// tensor for each matrix of each expert.
+void toy_write_llama(int width, int vocabulary, dtype type);
+void toy_write_mixture(int width, int vocabulary, dtype type);
 // `options` are "name=value" words.
 osp_engine *toy_try_open(const char *options, const osp_observer *observer, const io_calls *calls,
                          osp_error *error);
