@@ -1,6 +1,7 @@
 """Whatever the model, the job, the budget and the threads: the budget holds, and no bit changes.
 
-Each seed draws one case. $OVERSPILL_DRAWS says how many to run.
+Each seed draws one case, of each family in turn. $OVERSPILL_DRAWS says how many to run; without it,
+every family gets one.
 """
 
 import json
@@ -13,8 +14,9 @@ import parity
 import pytest
 
 MIB = 1 << 20
-SEEDS = range(int(os.environ.get("OVERSPILL_DRAWS", "12")))
 NAMES = sorted([*models.ALL_FAMILIES, "opt-350m", "llama-biased", "llama-yarn"])
+SEEDS = range(int(os.environ.get("OVERSPILL_DRAWS", len(NAMES))))
+COMMANDS = ["train", "generate", "train", "eval", "generate"]
 
 
 def spread(draw, least, most):
@@ -23,8 +25,11 @@ def spread(draw, least, most):
 
 
 def draw_model(draw, name, scratch):
-    key_heads, group = draw.randint(1, 3), draw.randint(1, 3)
-    head_size, layers = 2 * spread(draw, 2, 32), draw.randint(1, 3)
+    """Returns the size of its vocabulary, and whether it has experts."""
+    usual = models.MODELS[name][1]
+    key_heads, group = draw.randint(1, 3), 1 if "kv_lora_rank" in usual else draw.randint(1, 3)
+    head_size = 2 * spread(draw, 2, 32)
+    layers = draw.randint(1 + usual.get("first_k_dense_replace", 0), 3)
     heads, width = key_heads * group, key_heads * group * head_size
     drawn = {
         **dict.fromkeys(["hidden_size", "n_embd"], width),
@@ -34,25 +39,32 @@ def draw_model(draw, name, scratch):
         "num_key_value_heads": key_heads,
         "head_dim": 2 * spread(draw, 2, 32),
         "sliding_window": spread(draw, 2, 200),
-        "layer_types": [models.SLIDING, models.FULL, models.SLIDING][:layers],
+        "layer_types": (3 * usual.get("layer_types", []))[:layers],
+        **{key: spread(draw, 5, 500) for key in ("moe_intermediate_size", "kv_lora_rank")},
+        **{
+            key: draw.choice([16, 48, spread(draw, 2, 90)])
+            for key in ("qk_nope_head_dim", "v_head_dim")
+        },
     }
-    shape = {key: value for key, value in drawn.items() if key in models.MODELS[name][1]}
+    shape = {key: value for key, value in drawn.items() if key in usual}
     shape |= {"vocab_size": spread(draw, 50, 20_000), "tie_word_embeddings": draw.random() < 0.5}
-    if name == "gemma4_text":  # whose last layers need those before them
+    if "num_kv_shared_layers" in usual:  # the last layers need those before them
         del shape["num_hidden_layers"], shape["layer_types"]
         shape["vocab_size_per_layer_input"] = shape["vocab_size"]
     stored = draw.choice(list(models.DTYPES))
     print(name, stored, shape)
     model = models.build(name, **shape | dict.fromkeys(models.DROPOUTS, draw.choice([0.0, 0.1])))
     model.to(models.DTYPES[stored]).save_pretrained(scratch / "model")
-    return shape["vocab_size"]
+    return shape["vocab_size"], any(".experts." in key for key in model.state_dict())
 
 
-def draw_flags(draw, command):
+def draw_flags(draw, command, has_experts):
     flags = {"dtype": draw.choice(list(models.DTYPES))}
     quantized = {"quantize": draw.choice(["int8", "int4"])}
     if command == "train":
         lora = {"lora_rank": draw.randint(1, 9)}
+        if has_experts and draw.random() < 0.7:
+            lora["lora_target_parameters"] = draw.choice(["down_proj", "gate_up_proj,down_proj"])
         flags |= {
             "max_steps": 3,
             "save_steps": 2,
@@ -86,11 +98,12 @@ def draw_placement(draw, command, scratch):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_budget_holds_and_changes_no_bit(paced, seed):
     draw, scratch = random.Random(seed), paced.cache / f"draw-{seed}"
-    command = ["train", "generate", "train", "eval", "generate"][seed % 5]
-    vocabulary = draw_model(draw, NAMES[seed % len(NAMES)], scratch)
+    turn, family = divmod(seed, len(NAMES))
+    command = COMMANDS[(family + turn) % len(COMMANDS)]
+    vocabulary, has_experts = draw_model(draw, NAMES[family], scratch)
     lengths = [spread(draw, 2, 200) for _ in range(draw.randint(1, 9))]
     rows = models.write_rows(scratch / "rows.jsonl", models.rows(lengths, seed, vocabulary))
-    job = draw_flags(draw, command)
+    job = draw_flags(draw, command, has_experts)
     words = [command, scratch / "model", "--input" if command == "generate" else "--data", rows]
     output, report = scratch / "out", scratch / "report.json"
     if command == "train":
