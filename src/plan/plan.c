@@ -18,7 +18,7 @@ enum { OVERLAP_SLOTS = 1, QUEUE_SLOTS = 4, DEEP_SLOTS = 16 };
 #define DEEP_BYTES (64 * MIB)
 
 static int64_t held_bytes(const state_demand *state, placement place) {
-    return place.resident_bytes + place.slots * state->tile_bytes;
+    return place.resident_bytes + place.slots * (state->tile_bytes + SLOT_RECORD_BYTES);
 }
 
 static bool is_whole(const state_demand *state, placement place) {

@@ -55,6 +55,8 @@ typedef struct {
     double passes;
 } demand;
 
+enum { SLOT_RECORD_BYTES = 16 }; // that a slot in RAM takes beside its buffer
+
 typedef struct {
     int64_t resident_bytes; // a cache makes more slots of them
     int64_t slots;          // buffers of tile_bytes that the rest streams through

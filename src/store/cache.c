@@ -315,7 +315,7 @@ bool store_has_chosen(store *self, tile_choice choice) {
         holder = entry ? &entry->tile : NULL;
     }
     return holder && holder->loaded &&
-           (!holder->transfer || io_is_done(&holder->transfer->request));
+           (!holder->transfer || io_is_done(&transfer_of(self, holder)->request));
 }
 
 static matrix acquire_chosen_in_ram(store *self, tile_choice choice) {

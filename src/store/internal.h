@@ -29,15 +29,16 @@ enum {
     UNCHANGED = INT32_MAX,
 };
 
+// The smallest budget has one of these for every tile of every expert, so it is kept small.
 typedef struct tile {
     tensor *whole;
     char *memory;
-    struct transfer *transfer;
     int32_t slot; // -1 if it has none
     int32_t claims;
     int32_t first_row; // in the tensor
     int32_t filled_rows;
     int32_t changed_row; // the first that differs from its home, or UNCHANGED
+    uint8_t transfer;    // one more than the index of the one in flight; 0 if none is
     bool loaded;         // `memory` holds its value, or is being read into
     bool consumed;
 } tile;
@@ -52,6 +53,7 @@ typedef struct {
     tile *tile;
     int64_t used_at;
 } slot;
+_Static_assert(sizeof(slot) <= SLOT_RECORD_BYTES, "the plan counts a slot");
 
 typedef struct {
     io_file *file;
@@ -118,6 +120,10 @@ struct store {
     bool on_host;
     gpu_usage gpu_usage;
 };
+
+static inline transfer *transfer_of(store *self, const tile *piece) {
+    return &self->transfers[piece->transfer - 1];
+}
 
 static inline bool has_failed(const store *self) {
     return self->failure.status != OSP_OK;

@@ -16,9 +16,11 @@ static int64_t all_tile_bytes(const tensor *whole) {
            (last * tile_bytes(whole, 0) + tile_bytes(whole, last));
 }
 
-// Of all kinds together. No plan has use for more.
-static int64_t most_slots(const store *self) {
-    return min64(self->tile_count, self->visit_capacity);
+static int64_t planned_slots(const plan *chosen) {
+    int64_t slots = 0;
+    for (int kind = 0; kind < STATE_KINDS; kind++)
+        slots += chosen->states[kind].slots;
+    return slots;
 }
 
 // Without a plan, it counts the fixed bytes.
@@ -32,7 +34,9 @@ static void carve_tables(store *self, arena *memory, tensor_set set, const plan 
     self->visit_capacity = 2 * stage_visits + VISITS_AHEAD;
     self->tiles = ARENA_ARRAY(memory, tile, self->tile_count);
     self->visits = ARENA_ARRAY(memory, visit, self->visit_capacity);
-    self->slots = ARENA_ARRAY(memory, slot, most_slots(self));
+    // The plan pays for these records, which may push what follows on to the next disk block.
+    self->slots = ARENA_ARRAY(
+        memory, slot, chosen ? planned_slots(chosen) : IO_ALIGNMENT / (int64_t)sizeof(slot));
     if (self->device->gpu)
         gpu_tier_carve(self, memory, set);
     for (int kind = 0; kind < STATE_KINDS; kind++)
@@ -173,7 +177,7 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         for (int order = 0; order < RESIDE_NEVER; order++)
             room_bytes = choose_resident(self, set, kind, order, true, room_bytes, keep_in_ram);
     }
-    assert(slots <= self->slots + most_slots(self));
+    assert(slots <= self->slots + planned_slots(chosen));
     if (self->above)
         gpu_tier_pin(self);
     return true;

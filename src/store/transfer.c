@@ -52,18 +52,18 @@ static void finish(store *self, transfer *moving) {
                     (size_t)(piece->filled_rows * piece->whole->stride_bytes));
     }
     self->transfers_in_flight--;
-    piece->transfer = NULL;
+    piece->transfer = 0;
     moving->tile = NULL;
 }
 
 void wait_for_tile(store *self, tile *piece) {
     if (piece->transfer)
-        finish(self, piece->transfer);
+        finish(self, transfer_of(self, piece));
 }
 
 void wait_for_read(store *self, tile *piece) {
-    if (piece->transfer && !piece->transfer->request.write)
-        finish(self, piece->transfer);
+    if (piece->transfer && !transfer_of(self, piece)->request.write)
+        finish(self, transfer_of(self, piece));
 }
 
 void wait_for_oldest(store *self) {
@@ -122,7 +122,7 @@ static void start(store *self, tile *piece, int64_t first_row, bool write) {
         moving++;
     *moving = (transfer){request, piece, .serial = self->clock++};
     self->moved_bytes[whole->kind] += request.bytes;
-    piece->transfer = moving;
+    piece->transfer = (uint8_t)(moving - self->transfers + 1);
     self->transfers_in_flight++;
     self->reads_in_flight += !write;
     io_submit(self->io, &moving->request);

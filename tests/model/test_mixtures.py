@@ -166,7 +166,7 @@ def test_the_smallest_budget_hardly_grows_with_the_experts(overspill, tmp_path, 
         return Job(overspill, tmp_path, command, tmp_path / "model").minimum(threads=1)
 
     added_bytes = 144 * 4 * 3 * 2048 * 768 * 4  # which only lengthen the table of tiles
-    assert least(160) - least(16) < added_bytes / 1000
+    assert least(160) - least(16) < added_bytes / 1800
 
 
 # ---- Training

@@ -29,7 +29,7 @@ static plan planned(const demand *offer, int64_t budget_bytes) {
 static void the_minimum_is_exact(void **state) {
     (void)state;
     demand offer = two_states();
-    int64_t minimum = 30 * MIB + 4 * MIB * 4;
+    int64_t minimum = 30 * MIB + 4 * (4 * MIB + SLOT_RECORD_BYTES);
     plan tight = planned(&offer, minimum), refused = planned(&offer, minimum - 1);
     assert_true(plan_fits(&tight));
     assert_false(plan_fits(&refused));
@@ -85,7 +85,7 @@ static void random_demands_stay_within_the_budget_and_use_it(void **state) {
         int64_t held = offer.fixed_bytes;
         for (int kind = 0; kind < STATE_KINDS; kind++)
             held += best.states[kind].resident_bytes +
-                    best.states[kind].slots * offer.states[kind].tile_bytes;
+                    best.states[kind].slots * (offer.states[kind].tile_bytes + SLOT_RECORD_BYTES);
         assert_int_equal(held, best.memory_bytes);
         assert_in_range(held, min64(budget, total) - 4 * MIB, budget);
     }
