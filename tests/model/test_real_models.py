@@ -1,4 +1,4 @@
-"""The real GPT-2 and SmolLM2, from the hub, under budgets far below their size."""
+"""The real GPT-2, SmolLM2 and Granite, from the hub, under budgets far below their size."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import huggingface_hub
 import models
 import parity
+import peft
 import pytest
 import torch
 import transformers
@@ -98,3 +99,32 @@ def test_a_chat_model_answers_a_prompt(overspill):
     name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?"
     answer = overspill("generate", name, prompt=question, max_new_tokens=12).stdout
     assert answer.startswith("The capital of France is Paris")
+
+
+def test_a_mixture_generates_and_learns_in_a_tenth_of_its_size(overspill, tmp_path):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    patterns = ["*.json", "model.safetensors"]
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    rows = [{"input_ids": transformers.AutoTokenizer.from_pretrained(folder).encode(TEXTS[0])}]
+    model = models.load(folder)
+    parity.assert_greedy(
+        model, parity.generate(overspill, folder, rows, tmp_path, 3, memory="250MiB"), 3
+    )
+
+    # The gradient of the first layer has come back through all the others.
+    torch.manual_seed(0)
+    banks = [f"layers.12.block_sparse_moe.experts.{bank}" for bank in ("gate_up_proj", "down_proj")]
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=["layers.0.self_attn.v_proj"],
+        target_parameters=banks,
+        init_lora_weights=False,
+    )
+    model, adapter = peft.get_peft_model(model, config), tmp_path / "adapter"
+    model.save_pretrained(adapter)
+    loss, gradients = parity.torch_gradients(model, rows)
+    our_loss, ours = parity.our_gradients(
+        overspill, folder, rows, tmp_path / "out", start=adapter, adapter=adapter, memory="250MiB"
+    )
+    assert our_loss == pytest.approx(loss, rel=parity.ROUNDING)
+    parity.assert_tensors_agree(ours, {n.replace(".default", ""): g for n, g in gradients.items()})
