@@ -217,7 +217,8 @@ bool checkpoint_check_replaceable(const run_state *run, const char *folder, osp_
     for (int file = 0; file < FILE_COUNT; file++) {
         path_text path = path_join(folder, file_names[file]);
         if (path_exists(path.text))
-            return FAIL(error, OSP_ERROR_USAGE,
+            return path_check(path.text, error) &&
+                   FAIL(error, OSP_ERROR_USAGE,
                         "%s is no part of a whole Overspill checkpoint; choose another folder",
                         path.text);
     }
