@@ -54,6 +54,7 @@ typedef enum {
     ACTIVATION_GELU_TANH,
     ACTIVATION_RELU,
     ACTIVATION_SIGMOID,
+    ACTIVATION_ROOT_SIGMOID, // of sign(x) * sqrt(max(|x|, 1e-6)). On the CPU only
 } activation;
 
 // gpt-oss's: (u + 1) * g * sigmoid(alpha * g), where g = min(gate, limit), and u is up, clamped to

@@ -132,6 +132,26 @@ static void access_tile(void *context, int64_t stage) {
         master_release(&p, target, tile);
 }
 
+// For a table that is never read on a schedule. Each rank has all of it.
+static bool read_chosen_rows(access_run *run, tensor *table) {
+    const row_transfer *request = run->request;
+    pass p = pass_begin(run->model);
+    const int64_t end = request->first_row + request->rows;
+    for (int64_t row = request->first_row, count; row < end && !run->failed; row += count) {
+        const tile_choice choice = {table, row, ACCESS_READ};
+        store_choose(p.store, &choice, 1);
+        const matrix held = store_acquire_chosen(p.store, choice);
+        count = min64(held.rows, end - row);
+        if (!store_has_failed(p.store))
+            read_rows(&p, run, comm_rank(run->model->comm),
+                      (master){.weight = matrix_rows(held, 0, count)},
+                      matrix_dense(p.space->host_scratch.base, request->type, count, held.columns),
+                      row);
+        store_release_chosen(p.store, choice);
+    }
+    return !run->failed && store_run(p.store, 0, access_tile, run, NULL, run->error); // any failure
+}
+
 static bool has_failed(void *context) {
     return ((access_run *)context)->failed;
 }
@@ -153,6 +173,8 @@ static bool transfer(model *self, const row_transfer *request, bool write, bool 
     run.travels = self->comm && (run.shared || write);
     if (!run.travels && !to_all && comm_rank(self->comm))
         return true;
+    if (plain_tensor(&run) && plain_tensor(&run)->residence == RESIDE_CACHED)
+        return read_chosen_rows(&run, plain_tensor(&run));
     int64_t end_row = run.fresh ? target->shape.rows : request->first_row + request->rows;
     int64_t end = end_row ? tensor_tile_at(run.layout, end_row - 1) + 1 : 0;
     run.first_tile = run.fresh ? 0 : min64(tensor_tile_at(run.layout, request->first_row), end);

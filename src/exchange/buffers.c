@@ -31,7 +31,9 @@ int64_t most_rows_looked_up(const model *self, table_kind kind) {
     int64_t tokens = job->kind == JOB_TRAIN ? job->tokens : self->geometry.chunk_tokens;
     if (job->kind != JOB_GENERATE)
         tokens *= comm_ranks(self->comm);
-    return table_of(self, kind) ? min64(tokens + IDLE_TOKENS, table_of(self, kind)->shape.rows) : 0;
+    return table_of(self, kind) ? min64((tokens + IDLE_TOKENS) * table_heads(self, kind),
+                                        table_of(self, kind)->shape.rows)
+                                : 0;
 }
 
 // A tile, with every rank's part as large as the largest.
@@ -74,7 +76,8 @@ void exchange_carve(const model *owner) {
         tiles += parameter_tiles(&owner->parameters[i]);
     self->gathers = ARENA_ARRAY(host, tile_name, gathers ? 2 * tiles : 0);
     for (table_kind kind = 0; kind < TABLES; kind++)
-        if (table_of(owner, kind))
+        if (table_of(owner, kind) &&
+            current_value(owner, table_of(owner, kind))->residence != RESIDE_CACHED)
             table_rows = max64(table_rows, table_of(owner, kind)->shape.rows);
     for (int i = 0; i < 2; i++)
         self->row_sets[i] = ARENA_ARRAY(host, uint8_t, divide_up(table_rows, 8));

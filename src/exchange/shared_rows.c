@@ -7,8 +7,10 @@
 
 static void mark_rows(const model *self, table_kind kind, const sequence *row, uint8_t *set) {
     for (int32_t token = 0; token < row->count; token++) {
-        int32_t used = table_row(self, kind, row, token);
-        set[used / 8] |= (uint8_t)(1 << used % 8);
+        for (int head = 0; head < table_heads(self, kind); head++) {
+            int32_t used = table_row(self, kind, head, row, token);
+            set[used / 8] |= (uint8_t)(1 << used % 8);
+        }
     }
 }
 
@@ -48,8 +50,9 @@ static slice slice_at(const pass *p, const tensor *table, const int32_t *rows, i
 }
 
 static bool owns(const pass *p, int rank, const tensor *table, int32_t row) {
-    portion rows = tensor_share(table, row / table->tile_rows, rank, ranks_of(p));
-    return row % table->tile_rows >= rows.first && row % table->tile_rows < rows.first + rows.count;
+    const int64_t tile = tensor_tile_at(table, row), within = row - tensor_first_row(table, tile);
+    const portion rows = tensor_share(table, tile, rank, ranks_of(p));
+    return within >= rows.first && within < rows.first + rows.count;
 }
 
 // Lists a rank's rows of the slice, if `rows` is not NULL, and uploads an index: for each row of

@@ -53,6 +53,13 @@ stored_name stored_section_name(const stored_naming *self, const char *bank, int
     return result;
 }
 
+stored_name stored_part_name(const char *table, int64_t part) {
+    stored_name result;
+    snprintf(result.text, sizeof result.text, "%.*s.shard_%lld.weight",
+             (int)(strrchr(table, '.') - table), table, (long long)part);
+    return result;
+}
+
 const stored_naming *stored_naming_find(const weights *index, const char *bank) {
     for (int i = 0; i < COUNT_OF(namings) && !weights_has(index, bank); i++) {
         const stored_naming *each = &namings[i];

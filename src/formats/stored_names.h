@@ -18,3 +18,5 @@ bool stored_naming_splits(const stored_naming *self);
 stored_name stored_name_of(const stored_naming *self, const char *name);
 // Where it splits: the `section`th matrix of a bank, counted over all its experts.
 stored_name stored_section_name(const stored_naming *self, const char *bank, int64_t section);
+// A table of n-grams may lie in parts, each of some of its rows.
+stored_name stored_part_name(const char *table, int64_t part);

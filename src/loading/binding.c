@@ -3,6 +3,7 @@
 #include "formats/hub.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
+#include "model/embedding.h"
 
 #include <stdlib.h>
 
@@ -39,7 +40,6 @@ static bool is_draft_tensor(const architecture *shape, const char *name) {
 static bool keep_unused(loaded_model *self, weight_files from, osp_error *error) {
     const architecture *shape = &self->model.shape;
     model_source *source = &self->source;
-    kept_free(&source->kept);
     for (int64_t i = 0; i < weights_count(from.index); i++) {
         const stored_tensor *stored = weights_at(from.index, i);
         const char *name = stored->form.name;
@@ -100,12 +100,23 @@ static const stored_naming *find_naming(const architecture *shape, const weights
     return NULL;
 }
 
+// The first part tells the size of all.
+static void find_parts(model *whole, const weights *index) {
+    for (table_kind kind = TABLE_NGRAMS; kind < TABLES && table_of(whole, kind); kind++) {
+        parameter_shape *shape = &table_of(whole, kind)->shape;
+        const stored_tensor *first = weights_first(index, stored_part_name(shape->name, 0).text);
+        const int64_t least = divide_up(shape->rows, max64(weights_count(index), 1));
+        shape->part_rows = first ? min64(max64(first->form.rows, least), shape->rows) : 0;
+    }
+}
+
 static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
     weight_files from;
     if (!source_open_files(&self->source, index, &from, error) ||
         !untie_own_head(self, from, error))
         return false;
     self->source.naming = find_naming(&self->model.shape, index);
+    find_parts(&self->model, index);
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         parameter *each = &self->model.parameters[i];
         // Of two tied tensors, some writers keep only the head.
@@ -117,7 +128,9 @@ static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
     }
     if (self->model.shape.wrapper)
         find_stems(self, index);
-    return keep_unused(self, from, error) && name_unused(self, index, error);
+    kept_free(&self->source.kept);
+    return loaded_read_ngram_hashes(self, from, error) && keep_unused(self, from, error) &&
+           name_unused(self, index, error);
 }
 
 // Only a dry run does without weights.

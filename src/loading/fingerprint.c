@@ -11,10 +11,12 @@ typedef struct {
 
 static bool hash_samples(io_queue *queue, const tensor *source, sample_pattern pattern,
                          char *blocks, uint64_t *hash, osp_error *error) {
-    int64_t section_bytes = tensor_section_rows(source) * source->stride_bytes;
-    int64_t bytes = min64(pattern.bytes, section_bytes), steps = max64(pattern.count - 1, 1);
+    int64_t steps = max64(pattern.count - 1, 1);
     for (int i = 0; i < pattern.count; i++) {
-        file_place section = tensor_section_home(source, (tensor_sections(source) - 1) * i / steps);
+        int64_t index = (tensor_sections(source) - 1) * i / steps;
+        int64_t section_bytes = tensor_rows_in(source, index) * source->stride_bytes;
+        int64_t bytes = min64(pattern.bytes, section_bytes);
+        file_place section = tensor_section_home(source, index);
         int64_t start = section.offset + (section_bytes - bytes) * i / steps;
         int64_t lead = start % IO_ALIGNMENT;
         io_request read = {section.file, blocks, start - lead, round_up(lead + bytes, IO_ALIGNMENT),

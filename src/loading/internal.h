@@ -16,6 +16,10 @@ bool loaded_untie(loaded_model *self, osp_error *error);
 
 bool loaded_bind_weights(loaded_model *self, osp_error *error);
 
+// ---- ngram_hashes.c
+
+bool loaded_read_ngram_hashes(loaded_model *self, weight_files from, osp_error *error);
+
 // ---- adapter.c
 
 // That of --adapter, or one beside the model, whose base may then become the model.

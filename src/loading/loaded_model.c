@@ -80,6 +80,10 @@ bool loaded_reshape(loaded_model *self, json_object *section, const char *key, j
     if (!model_open(&self->model, &shape, self->store, self->runtime->device, error))
         return loaded_give_up(self, error);
     self->model.comm = earlier->comm;
+    memcpy(self->model.shape.embedding.ngrams, earlier->shape.embedding.ngrams,
+           sizeof earlier->shape.embedding.ngrams);
+    for (int i = 0; i < min64(self->model.parameter_count, earlier->parameter_count); i++)
+        self->model.parameters[i].shape.part_rows = earlier->parameters[i].shape.part_rows;
     for (int i = 0; i < self->model.parameter_count; i++)
         self->model.parameters[i].source =
             earlier->parameters[i < earlier->parameter_count ? i : earlier->shape.head.weight]

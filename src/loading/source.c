@@ -87,11 +87,11 @@ bool source_bind(const model_source *self, weight_files from, const char *name, 
 }
 
 static bool is_split(const model_source *self, const parameter_shape *shape) {
-    return shape->experts && stored_naming_splits(self->naming);
+    return shape->part_rows || (shape->experts && stored_naming_splits(self->naming));
 }
 
 int64_t source_tensor_count(const model_source *self, const parameter_shape *shape) {
-    return is_split(self, shape) ? (int64_t)shape->experts * shape->expert_sections : 1;
+    return is_split(self, shape) ? divide_up(shape->rows, shape_section_rows(shape)) : 1;
 }
 
 tensor_form source_tensor_form(const model_source *self, const parameter_shape *shape,
@@ -100,8 +100,10 @@ tensor_form source_tensor_form(const model_source *self, const parameter_shape *
         *name = stored_name_of(self->naming, shape->name);
         return parameter_form(shape, name->text);
     }
-    *name = stored_section_name(self->naming, shape->name, index);
-    return (tensor_form){name->text, DTYPE_UNKNOWN, 2, shape_section_rows(shape),
+    const int64_t rows = shape_section_rows(shape);
+    *name = shape->part_rows ? stored_part_name(shape->name, index)
+                             : stored_section_name(self->naming, shape->name, index);
+    return (tensor_form){name->text, DTYPE_UNKNOWN, 2, min64(rows, shape->rows - index * rows),
                          .columns = shape->columns};
 }
 

@@ -100,7 +100,8 @@ static const family *find_family(const fields *config, const char *model_type) {
         &ministral_family, &mistral_family,     &mixtral_family,       &olmo2_family,
         &olmo3_family,     &olmoe_family,       &opt_family,           &phi3_family,
         &qwen2_family,     &qwen3_family,       &qwen3_5_family,       &qwen3_5_moe_family,
-        &qwen3_moe_family, &qwen4_family,       &smollm3_family,
+        &qwen3_moe_family, &qwen4_family,       &qwen4_exp_family,     &qwen4_moe_family,
+        &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;

@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "model/families/wrappers.h"
+#include "model/ngram_hash.h"
 
 struct json_object;
 
@@ -27,11 +28,12 @@ typedef struct {
     // A bank stacks the same weight of so many experts, each of which is so many matrices, such as
     // gate and up. Both are 0 for any other parameter.
     int experts, expert_sections;
+    int64_t part_rows; // of a table that its files hold in parts: in each but the last; or 0
 } parameter_shape;
 
-// The rows of one matrix of a bank; 0 for any other parameter.
+// The rows of one matrix of a bank, or of one part of a table; 0 for any other parameter.
 static inline int64_t shape_section_rows(const parameter_shape *self) {
-    return self->experts ? self->rows / self->experts / self->expert_sections : 0;
+    return self->experts ? self->rows / self->experts / self->expert_sections : self->part_rows;
 }
 
 // y = x weight' + bias. Either index may be NO_PARAMETER.
@@ -86,6 +88,7 @@ typedef struct architecture {
         // The first passed columns = layer_input_scale * layer_inputs[id]
         int layer_inputs;
         float layer_input_scale;
+        ngram_hash ngrams[NGRAM_TABLE_LIMIT];
     } embedding;
 
     // logits = soft_cap(scale * project_out(norm(stream)) weight'). A tied head has the weight

@@ -7,7 +7,15 @@
 
 #include <stdlib.h>
 
+// NULL for a table of any other kind.
+static const ngram_hash *hash_of(const model *self, table_kind kind) {
+    return kind < TABLE_NGRAMS ? NULL : &self->shape.embedding.ngrams[kind - TABLE_NGRAMS];
+}
+
 parameter *table_of(const model *self, table_kind kind) {
+    const ngram_hash *hash = hash_of(self, kind);
+    if (hash)
+        return hash->heads ? &self->parameters[hash->table] : NULL;
     const int index = kind == TABLE_TOKENS      ? self->shape.embedding.tokens
                       : kind == TABLE_POSITIONS ? self->shape.embedding.positions
                                                 : self->shape.embedding.layer_inputs;
@@ -25,7 +33,25 @@ bool is_lookup_only(const model *self, const parameter *which) {
     return false;
 }
 
-int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token) {
+bool is_ngram_table(const model *self, const parameter *which) {
+    for (table_kind kind = TABLE_NGRAMS; kind < TABLES; kind++)
+        if (which == table_of(self, kind))
+            return true;
+    return false;
+}
+
+int table_heads(const model *self, table_kind kind) {
+    return hash_of(self, kind) ? hash_of(self, kind)->heads : 1;
+}
+
+int most_table_heads(const model *self) {
+    return (int)max64(table_heads(self, TABLE_NGRAMS), 1); // all tables of n-grams are alike
+}
+
+int32_t table_row(const model *self, table_kind kind, int head, const sequence *row,
+                  int32_t token) {
+    if (hash_of(self, kind))
+        return ngram_row(hash_of(self, kind), head, row->ids + token, row->position + token);
     return kind != TABLE_POSITIONS ? row->ids[token]
                                    : row->position + token + self->shape.embedding.position_offset;
 }
@@ -39,7 +65,8 @@ int64_t list_table_rows(const model *self, table_kind kind, const sequence *rows
     int64_t total = 0, distinct = 0;
     for (int64_t i = 0; i < count; i++)
         for (int32_t token = 0; token < rows[i].count; token++)
-            listed[total++] = table_row(self, kind, &rows[i], token);
+            for (int head = 0; head < table_heads(self, kind); head++)
+                listed[total++] = table_row(self, kind, head, &rows[i], token);
     qsort(listed, (size_t)total, sizeof *listed, compare_rows);
     for (int64_t i = 0; i < total; i++)
         if (!distinct || listed[i] != listed[distinct - 1])
@@ -62,9 +89,13 @@ int64_t operand_columns(const model *self) {
 }
 
 table_buffers table_carve(const model *owner, arena *memory) {
-    const parameter *inputs = table_of(owner, TABLE_LAYER_INPUTS);
-    const parameter *trained = inputs && inputs->trainable ? inputs : table_of(owner, TABLE_TOKENS);
-    const int64_t columns = max64(operand_columns(owner), inputs ? inputs->shape.columns : 0);
+    const parameter *trained = table_of(owner, TABLE_TOKENS);
+    int64_t columns = operand_columns(owner);
+    for (table_kind kind = TABLE_LAYER_INPUTS; kind < TABLES; kind++) {
+        const parameter *table = table_of(owner, kind);
+        columns = max64(columns, table ? table->shape.columns * table_heads(owner, kind) : 0);
+        trained = table && table->trainable ? table : trained;
+    }
     const int64_t elements = owner->geometry.chunk_tokens * columns;
     table_buffers own = {0};
     own.values = take_elements(memory, DTYPE_F32, elements);
@@ -89,17 +120,19 @@ static float table_scale(const model *self, table_kind kind) {
 
 // Where a table's rows go in the stream, and where their gradient comes back.
 static matrix table_columns(const pass *p, table_kind kind, matrix stream) {
-    return matrix_columns(kind == TABLE_LAYER_INPUTS ? passed_columns(p, stream) : stream, 0,
-                          table_of(p->model, kind)->shape.columns);
+    const ngram_hash *hash = hash_of(p->model, kind);
+    return matrix_columns(kind >= TABLE_LAYER_INPUTS ? passed_columns(p, stream) : stream,
+                          hash ? hash->column : 0,
+                          table_of(p->model, kind)->shape.columns * table_heads(p->model, kind));
 }
 
 // For each of the chunk's tokens, where its table row is in `rows`; -1 if absent or `left_out`.
-static const int32_t *index_among(pass *p, table_kind kind, const int32_t *rows, int64_t count,
-                                  int32_t left_out) {
+static const int32_t *index_among(pass *p, table_kind kind, int head, const int32_t *rows,
+                                  int64_t count, int32_t left_out) {
     int32_t *next = p->space->host_index;
     for (int64_t i = 0; i < p->chunk.count && is_running(p); i++) {
         for (int32_t token = 0; token < p->chunk.rows[i].count; token++) {
-            int32_t row = table_row(p->model, kind, &p->chunk.rows[i], token);
+            int32_t row = table_row(p->model, kind, head, &p->chunk.rows[i], token);
             const int32_t *found = bsearch(&row, rows, (size_t)count, sizeof row, compare_rows);
             *next++ = found && row != left_out ? (int32_t)(found - rows) : -1;
         }
@@ -114,7 +147,9 @@ static void look_up(pass *p, table_kind kind, matrix to) {
     int32_t *rows = p->space->host_rows;
     int64_t count = list_table_rows(p->model, kind, p->chunk.rows, p->chunk.count, rows);
     matrix values = p->space->parallelism->look_up(p, kind, rows, count);
-    OP(p, gather_rows, to, values, index_among(p, kind, rows, count, -1));
+    for (int head = 0; head < table_heads(p->model, kind); head++)
+        OP(p, gather_rows, matrix_columns(to, head * values.columns, values.columns), values,
+           index_among(p, kind, head, rows, count, -1));
     if (table_scale(p->model, kind) != 1)
         OP(p, scale, to, to, table_scale(p->model, kind));
 }
@@ -158,8 +193,9 @@ void embedding_forward(pass *p) {
     drop(p, embedding_dropout(p), stream);
     if (p->model->shape.passed_columns)
         OP(p, zero, passed_columns(p, whole));
-    if (table_of(p->model, TABLE_LAYER_INPUTS))
-        look_up(p, TABLE_LAYER_INPUTS, table_columns(p, TABLE_LAYER_INPUTS, whole));
+    for (table_kind kind = TABLE_LAYER_INPUTS; kind < TABLES; kind++)
+        if (table_of(p->model, kind))
+            look_up(p, kind, table_columns(p, kind, whole));
     stream_release(p);
 }
 
@@ -201,22 +237,34 @@ void embedding_backward_to_tokens(pass *p) {
     stream_release(p);
 }
 
+// Adds the chunk's gradient to the sums of the listed rows. Few heads have any of those.
+static void add_to_listed(pass *p, table_kind kind, row_list listed, matrix sums) {
+    const ngram_hash *hash = hash_of(p->model, kind);
+    const int32_t *rows = listed.host_rows;
+    const int32_t padding =
+        kind != TABLE_POSITIONS && !hash ? p->model->shape.embedding.padding_id : -1;
+    const matrix gradient = table_columns(p, kind, stream_acquire(p, ACCESS_READ));
+    for (int head = 0; head < table_heads(p->model, kind); head++)
+        if (!hash || (rows[0] < hash->offsets[head] + hash->sizes[head] &&
+                      rows[listed.count - 1] >= hash->offsets[head]))
+            OP(p, scatter_add_rows, sums,
+               matrix_columns(gradient, head * sums.columns, sums.columns),
+               index_among(p, kind, head, rows, listed.count, padding));
+    stream_release(p);
+}
+
 // The stored rows hold zeros, or a tied head's gradient. The squares of that have been counted
 // already, so they are taken back before the sum's are counted.
 void table_backward(pass *p, table_kind kind, int64_t part) {
-    const architecture *shape = &p->model->shape;
     const row_list listed = listed_part(p->model, kind, part);
     const int32_t *rows = listed.host_rows;
-    const int64_t count = listed.count;
     parameter *table = table_of(p->model, kind);
-    int32_t padding = kind != TABLE_POSITIONS ? shape->embedding.padding_id : -1;
-    matrix sums = matrix_dense(p->space->table.other, DTYPE_F32, count, table->shape.columns);
+    matrix sums =
+        matrix_dense(p->space->table.other, DTYPE_F32, listed.count, table->shape.columns);
     OP(p, zero, sums);
     for (int64_t i = 0; i < p->space->chunk_count; i++) {
         pass_enter_chunk(p, i);
-        matrix gradient = table_columns(p, kind, stream_acquire(p, ACCESS_READ));
-        OP(p, scatter_add_rows, sums, gradient, index_among(p, kind, rows, count, padding));
-        stream_release(p);
+        add_to_listed(p, kind, listed, sums);
     }
     if (table_scale(p->model, kind) != 1)
         OP(p, scale, sums, sums, table_scale(p->model, kind));

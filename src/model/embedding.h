@@ -8,7 +8,11 @@ parameter *table_of(const model *self, table_kind kind);
 bool table_is_trained(const model *self, table_kind kind);
 // Whether it is a table that is only ever read a few rows at a time, unlike a tied one.
 bool is_lookup_only(const model *self, const parameter *which);
-int32_t table_row(const model *self, table_kind kind, const sequence *row, int32_t token);
+bool is_ngram_table(const model *self, const parameter *which);
+// How many rows a token looks up, in one table and at most in any; and the row of one such head.
+int table_heads(const model *self, table_kind kind);
+int most_table_heads(const model *self);
+int32_t table_row(const model *self, table_kind kind, int head, const sequence *row, int32_t token);
 // Lists the distinct rows that some sequences look up, in rising order, and returns how many.
 int64_t list_table_rows(const model *self, table_kind kind, const sequence *rows, int64_t count,
                         int32_t *listed);

@@ -114,7 +114,7 @@ typedef struct {
 
 // Consecutive tokens of one row.
 typedef struct {
-    const int32_t *ids;
+    const int32_t *ids; // the row's earlier ones lie before them
     int32_t count;
     int32_t position; // of the first
     int32_t length;   // of the whole row so far, on which some rotary frequencies depend. Any token

@@ -116,13 +116,23 @@ static void into_tokens(pass *p, program *whole, int64_t stage) {
     table_backward(p, TABLE_TOKENS, stage);
 }
 
-static void into_layer_inputs(pass *p, program *whole, int64_t stage) {
-    (void)whole;
-    table_backward(p, TABLE_LAYER_INPUTS, stage);
-}
-
 static int64_t trained_parts(const model *self, table_kind kind) {
     return table_is_trained(self, kind) ? listed_parts(self, kind) : 0;
+}
+
+// The tables whose rows go into the passed columns, one after another.
+static void into_passed_tables(pass *p, program *whole, int64_t stage) {
+    table_kind kind = TABLE_LAYER_INPUTS;
+    for (; stage >= trained_parts(whole->model, kind); kind++)
+        stage -= trained_parts(whole->model, kind);
+    table_backward(p, kind, stage);
+}
+
+static int64_t passed_table_parts(const model *self) {
+    int64_t parts = 0;
+    for (table_kind kind = TABLE_LAYER_INPUTS; kind < TABLES; kind++)
+        parts += trained_parts(self, kind);
+    return parts;
 }
 
 // ---- Dividing the work
@@ -252,7 +262,7 @@ bool model_differentiate(model *self, const sequence *rows, int64_t count, doubl
         {score, whole.head_groups},
         {balance, self->workspace->balance.experts > 0},
         {backward, blocks * chunks},
-        {into_layer_inputs, trained_parts(self, TABLE_LAYER_INPUTS)},
+        {into_passed_tables, passed_table_parts(self)},
         {back_to_positions, chunks},
         {into_positions, trained_parts(self, TABLE_POSITIONS)},
         {back_to_tokens, chunks},

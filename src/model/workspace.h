@@ -40,7 +40,13 @@ typedef struct {
     void *low_half, *moments[2], *gradient; // in training, to update those rows on the side
 } table_buffers;
 
-typedef enum { TABLE_TOKENS, TABLE_POSITIONS, TABLE_LAYER_INPUTS, TABLES } table_kind;
+typedef enum {
+    TABLE_TOKENS,
+    TABLE_POSITIONS,
+    TABLE_LAYER_INPUTS,
+    TABLE_NGRAMS, // the first of those
+    TABLES = TABLE_NGRAMS + NGRAM_TABLE_LIMIT
+} table_kind;
 
 // The distinct rows of a table that a whole pass looks up, in rising order.
 typedef struct {

@@ -61,6 +61,14 @@ static void use_quantized(model *self, parameter *each) {
         use_as_if_16_bit(self, &each->source, RESIDE_NEVER);
 }
 
+// A table of n-grams can be far larger than the rest of the model. With one tile for each of its
+// parts, and none of them ever in memory, its size costs nothing.
+static void use_by_rows_only(model *self, tensor *source) {
+    source->kind = STATE_FROZEN;
+    source->shard = (shard){0};
+    use(self, source, round_up(tensor_section_rows(source), TILE_ROW_UNIT), RESIDE_CACHED);
+}
+
 static void use_parameter(model *self, parameter *each) {
     each->accumulator = NULL;
     each->is_chosen = each->shape.experts && self->job.kind == JOB_GENERATE;
@@ -71,6 +79,10 @@ static void use_parameter(model *self, parameter *each) {
     }
     bool trained = self->job.kind == JOB_TRAIN && each->trainable;
     bool opened = trained || self->job.kind == JOB_ACCESS;
+    if (!opened && !each->has_value && is_ngram_table(self, each)) {
+        use_by_rows_only(self, &each->source);
+        return;
+    }
     residence order = each->shape.rows * each->shape.columns <= SMALL_ELEMENTS ? RESIDE_FIRST
                       : !trained && is_lookup_only(self, each)                 ? RESIDE_LAST
                                                                                : RESIDE_SPREAD;

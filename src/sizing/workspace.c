@@ -72,12 +72,13 @@ static void carve_host(workspace *self, arena *memory, const model *owner) {
     int64_t tokens = owner->geometry.chunk_tokens;
     int64_t step_tokens = owner->job.kind == JOB_TRAIN ? owner->job.tokens : 0;
     self->host_places = ARENA_ARRAY(memory, token_place, tokens);
-    self->host_index = ARENA_ARRAY(memory, int32_t, tokens);
-    self->host_rows = ARENA_ARRAY(memory, int32_t, tokens);
+    self->host_index = ARENA_ARRAY(memory, int32_t, tokens * most_table_heads(owner));
+    self->host_rows = ARENA_ARRAY(memory, int32_t, tokens * most_table_heads(owner));
     for (table_kind kind = 0; kind < TABLES; kind++)
-        self->looked_up[kind].host_rows = ARENA_ARRAY(
-            memory, int32_t,
-            model_is_in_lockstep(owner) ? most_rows_looked_up(owner, kind) : step_tokens);
+        self->looked_up[kind].host_rows =
+            ARENA_ARRAY(memory, int32_t,
+                        model_is_in_lockstep(owner) ? most_rows_looked_up(owner, kind)
+                                                    : step_tokens * table_heads(owner, kind));
     self->balance = balance_carve(owner, memory);
     self->chunks = ARENA_ARRAY(memory, chunk, self->chunk_limit);
     self->head_groups = ARENA_ARRAY(memory, int64_t, self->chunk_limit + 1);

@@ -10,10 +10,15 @@ static int64_t tile_bytes(const tensor *whole, int64_t index) {
            (tensor_is_aligned(whole) ? 0 : IO_ALIGNMENT);
 }
 
+// Of the tiles [first, last] of one section.
+static int64_t section_bytes(const tensor *whole, int64_t first, int64_t last) {
+    return (last - first) * tile_bytes(whole, first) + tile_bytes(whole, last);
+}
+
 static int64_t all_tile_bytes(const tensor *whole) {
-    int64_t last = tensor_section_tiles(whole) - 1;
-    return tensor_tiles(whole) / (last + 1) *
-           (last * tile_bytes(whole, 0) + tile_bytes(whole, last));
+    const int64_t full = tensor_sections(whole) - 1, each = tensor_section_tiles(whole);
+    return full * section_bytes(whole, 0, each - 1) +
+           section_bytes(whole, full * each, tensor_tiles(whole) - 1);
 }
 
 static int64_t planned_slots(const plan *chosen) {

@@ -52,7 +52,7 @@ typedef struct {
     int64_t offset;
     bool written; // its home holds its value
     // A stack of matrices, such as a layer's experts, is cut into tiles one section at a time.
-    int64_t section_rows; // 0: it is one section
+    int64_t section_rows; // 0: it is one section. The last may have fewer
     const file_place
         *sections; // borrowed: where each lies, unless they follow each other in `file`
 
@@ -73,15 +73,21 @@ static inline int64_t tensor_section_rows(const tensor *self) {
 }
 
 static inline int64_t tensor_sections(const tensor *self) {
-    return self->section_rows ? self->rows / self->section_rows : 1;
+    return self->section_rows ? divide_up(self->rows, self->section_rows) : 1;
 }
 
 static inline int64_t tensor_section_tiles(const tensor *self) {
     return divide_up(tensor_section_rows(self), self->tile_rows);
 }
 
+static inline int64_t tensor_rows_in(const tensor *self, int64_t section) {
+    return min64(tensor_section_rows(self), self->rows - section * self->section_rows);
+}
+
 static inline int64_t tensor_tiles(const tensor *self) {
-    return tensor_sections(self) * tensor_section_tiles(self);
+    const int64_t last = tensor_sections(self) - 1;
+    return last * tensor_section_tiles(self) +
+           divide_up(tensor_rows_in(self, last), self->tile_rows);
 }
 
 // Where a tile starts in its section, and in the tensor.
@@ -102,7 +108,8 @@ static inline int64_t tensor_tile_at(const tensor *self, int64_t row) {
 
 // Over all ranks.
 static inline int64_t tensor_tile_rows(const tensor *self, int64_t index) {
-    return min64(self->tile_rows, tensor_section_rows(self) - tensor_row_in_section(self, index));
+    return min64(self->tile_rows, tensor_rows_in(self, index / tensor_section_tiles(self)) -
+                                      tensor_row_in_section(self, index));
 }
 
 // The rows of a tile that are one rank's, or would be if the tensor were shared.
@@ -226,9 +233,10 @@ void store_leave_host(store *self);
 
 // ---- Tiles that data chooses ----
 //
-// They are not rehearsed, and need no run. Those of a RESIDE_CACHED tensor are whole tiles, are
-// only read, and come in the back end's memory. Others are in RAM, also under a GPU, which must not
-// have changed them. No row is held as part of a chosen tile and of a scheduled one at once.
+// They are not rehearsed, and need no run. Those of a RESIDE_CACHED tensor are only read, and come
+// in the back end's memory; under a GPU they are whole tiles. Others are in RAM, also under a GPU,
+// which must not have changed them. No row is held as part of a chosen tile and of a scheduled one
+// at once.
 
 typedef struct {
     tensor *whole;

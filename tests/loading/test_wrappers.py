@@ -109,7 +109,7 @@ def test_an_export_is_the_same_wrapper(overspill, wrapped, tmp_path, name, renam
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe", "qwen4"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"])
 def test_only_the_text_model_is_trained(overspill, wrapped, tmp_path, name):
     folder, out = wrapped(name), tmp_path / "out"
     (step,) = parity.train(overspill, folder, ROWS, out, max_steps=1, learning_rate=0.01)

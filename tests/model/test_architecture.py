@@ -135,6 +135,7 @@ CONFIGS = {f"{kind} defaults": {"model_type": kind} for kind, _ in models.ALL_FA
         },
     ),
     "gemma4 with layers alike": config("gemma4_text", per_layer_config={}),
+    "qwen4 with n-grams": config("qwen4_moe_text", ple_layer_ids=[5, 2, 2], eos_token_id=7),
     "gemma with vision": {"model_type": "gemma3", "text_config": config("gemma3_text")},
     "gpt2 by common names": config(
         "gpt2", hidden_size=320, num_attention_heads=5, max_position_embeddings=77, n_inner=99
@@ -169,7 +170,8 @@ def assert_last_bits(ours, theirs):
 
 def stored_buffers(model):
     stored = model.state_dict()
-    return [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+    buffers = model.named_buffers()
+    return [(name, each) for name, each in buffers if name in stored and each.is_floating_point()]
 
 
 def check_rotary(layer, config, rotary, layer_type):

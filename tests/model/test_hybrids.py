@@ -5,7 +5,7 @@ import parity
 import pytest
 from placement import Job
 
-NAMES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_text"]
+NAMES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"]
 ROWS = parity.mask_prompts(models.rows([150, 2, 33]))
 
 
@@ -40,7 +40,7 @@ def test_drafts_change_no_bit(paced, tmp_path, name, draft):
     assert job.report["right_guesses"] or draft != "self"
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen4_moe_text"])
 @pytest.mark.parametrize("batch", [1, 6])
 def test_a_shared_start_is_computed_twice_at_most(overspill, tmp_path, name, batch):
     """The second row finds where the rows part, and leaves a snapshot there."""

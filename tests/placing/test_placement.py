@@ -62,7 +62,7 @@ def test_lora_gives_the_same_bits(overspill, tmp_path):
         "gemma4_text",
         "gpt_oss",
         "qwen3_5_text",
-        "qwen4_text",
+        "qwen4_moe_text",
         "deepseek_v3",
         "bloom",
         "phi3-longrope",

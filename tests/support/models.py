@@ -171,6 +171,13 @@ FAMILIES = {
     ),
     "qwen3_5_text": ("qwen3_5_text", QWEN3_5),
     "qwen4_text": ("qwen4_text", QWEN4 | {"output_gate_type": "sigmoid"}),
+    "qwen4_moe_text": (
+        "qwen4_moe_text",
+        {key: value for key, value in QWEN4.items() if key != "intermediate_size"}
+        | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 19}
+        | {"shared_expert_intermediate_size": 23, "ple_layer_ids": [1], "ple_embed_dim": 54}
+        | {"heads_per_ngram": 3, "ngram_vocab_size_base": 50, "split_ngram_parts": 5},
+    ),
 }
 # These only combine what those have, so the tests of budgets, ranks and back ends leave them out.
 RELATIVES = {
@@ -249,6 +256,16 @@ SMALL = [name for name in MODELS if name != "large"]
 _scratch = tempfile.TemporaryDirectory(prefix="overspill-models-")
 
 
+def keep_gates_from_zero(model):
+    """An n-gram layer takes the root of key . stream, whose slope has no bound near zero. In the
+    first layer, a common part of all keys and embeddings keeps that far away, on either side."""
+    layer, width = model.layers[0].ple, model.config.hidden_size
+    for module in (model.embed_tokens, layer.ple_embedding.ngram_embedding):
+        module.weight.data += module.weight.data.std()
+    layer.key_proj.weight.data += 2 / layer.key_proj.in_features
+    layer.norm_key.weight.data[:width] -= 2
+
+
 def randomize(model):
     """Gives every parameter a part in the result; transformers starts many at 0 or 1."""
     generator = torch.Generator().manual_seed(7)
@@ -269,6 +286,8 @@ def randomize(model):
         if name.endswith("A_log"):  # some heads forget within a few tokens, and some in hundreds
             values = torch.linspace(-5, 0, len(values))
         parameter.data = values
+    if 1 in getattr(model.config, "ple_layer_ids", ()):
+        keep_gates_from_zero(model.model)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.1, generator=generator)

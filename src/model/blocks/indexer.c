@@ -194,10 +194,10 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
         return;
     const buffers own = take_buffers(self, &room);
     const int64_t queries = query_columns(self);
-    const bool chooses = any_selects(p, self);
-    const bool caches = p->chunk.rows[0].pages && job_may_select(p->model, &design->selection);
+    const bool chooses = any_selects(p, self), caches = p->chunk.rows[0].pages;
+    const bool alone = p->space->parallelism == &on_its_own; // other ranks may have longer rows
     OP(p, zero, y);
-    if (!chooses && !caches && p->space->parallelism == &on_its_own) // or other ranks may choose
+    if (!job_may_select(p->model, &design->selection) || (!chooses && !caches && alone))
         return;
     project_from(p, self->projection, own.projected, x, chooses ? 0 : queries);
     OP(p, convert, own.keys, matrix_columns(own.projected, queries, design->head_size));

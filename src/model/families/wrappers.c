@@ -11,6 +11,8 @@ static const wrapper wrappers[] = {
     {"qwen3_5", "qwen3_5_text", .loads_as_text = true},
     {"qwen3_5_moe", "qwen3_5_moe_text", .loads_as_text = true},
     {"qwen4", "qwen4_text", .loads_as_text = true},
+    {"qwen4_exp", "qwen4_exp_text", .loads_as_text = true},
+    {"qwen4_moe", "qwen4_moe_text", .loads_as_text = true},
 };
 
 static const char *const towers[] = {

@@ -104,6 +104,26 @@ static void check_activation(activation function, bool gated, dtype type, double
     free_matrices();
 }
 
+// Its slope grows without bound towards zero, so it is checked against the formula's own.
+static void check_root_sigmoid(double range) {
+    describe("sigmoid of a root, up to %g", range);
+    const matrix x = random_matrix(DTYPE_F32, 9, 21, range),
+                 dy = random_matrix(DTYPE_F32, 9, 21, 1);
+    const matrix y = copy_of(dy), dx = copy_of(dy);
+    put(x, 0, 0, 0);
+    RUN(threaded, activate, ACTIVATION_ROOT_SIGMOID, y, x);
+    RUN(threaded, activate_backward, ACTIVATION_ROOT_SIGMOID, dx, dy, x);
+    for (int i = 0; i < x.rows; i++)
+        for (int j = 0; j < x.columns; j++) {
+            const double given = get(x, i, j), root = sqrt(fmax(fabs(given), 1e-6));
+            const double value = 1 / (1 + exp(-root * ((given > 0) - (given < 0))));
+            const double slope = fabs(given) < 1e-6 ? 0 : value * (1 - value) / (2 * root);
+            EXPECT_NEAR(y, i, j, value, 4e-7);
+            EXPECT_NEAR(dx, i, j, get(dy, i, j) * slope, 4e-7 / root);
+        }
+    free_matrices();
+}
+
 static double clamped_swiglu(swiglu_form form, double gate, double up) {
     gate = fmin(gate, form.limit);
     return (fmax(fmin(up, form.limit), -form.limit) + 1) * gate / (1 + exp(-form.alpha * gate));
@@ -204,6 +224,8 @@ static void check_dropout(void) {
 }
 
 void check_layers(void) {
+    check_root_sigmoid(3e-6);
+    check_root_sigmoid(30);
     for (int i = 0; i < 4; i++) {
         norm_form form = {i % 2, 1e-3f, i < 2 ? 0 : 1};
         check_norm(form, 9, 3, 7);

@@ -119,7 +119,7 @@ def assert_same_training(ours, theirs, tolerance=parity.ROUNDING):
 # Gemma 2 runs there without its cap.
 NO_KERNEL = {"gemma2": "soft-capped attention", "qwen3_5_text": "the gated delta net"}
 NO_KERNEL |= dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], "latent attention")
-NO_KERNEL["qwen4_text"] = "the gated residual"
+NO_KERNEL |= dict.fromkeys(["qwen4_text", "qwen4_moe_text"], "the gated residual")
 ON_A_CARD = [name for name in models.FAMILIES if name == "gemma2" or name not in NO_KERNEL]
 
 

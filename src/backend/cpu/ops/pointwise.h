@@ -30,6 +30,14 @@ INLINE activated exact_gelu(vec x) {
     return (activated){x * below, below + x * bell * 0.39894228f};
 }
 
+INLINE activated root_sigmoid(vec x) {
+    const vec_bits clamped = (vec_bits)(vec_abs(x) < 1e-6f);
+    const vec root = vec_sqrt(vec_select(clamped, vec_splat(1e-6f), vec_abs(x)));
+    const vec sigmoid =
+        vec_sigmoid(vec_select((vec_bits)(x < 0.0f), -root, vec_keep((vec_bits)(x != 0.0f), root)));
+    return (activated){sigmoid, vec_keep(~clamped, sigmoid * (1.0f - sigmoid) * 0.5f / root)};
+}
+
 INLINE activated activate(activation function, vec x) {
     const float linear = 2 * 0.79788456f, cubic = linear * 0.044715f; // tanh(u) = 2 sigmoid(2u) - 1
     if (function == ACTIVATION_SILU)
@@ -40,6 +48,8 @@ INLINE activated activate(activation function, vec x) {
         return exact_gelu(x);
     if (function == ACTIVATION_SIGMOID)
         return (activated){vec_sigmoid(x), vec_sigmoid(x) * (1.0f - vec_sigmoid(x))};
+    if (function == ACTIVATION_ROOT_SIGMOID)
+        return root_sigmoid(x);
     vec_bits open = ~(vec_bits)(x <= 0.0f);
     return (activated){vec_keep(open, x), vec_keep(open, vec_splat(1))};
 }
