@@ -141,9 +141,10 @@ def test_a_model_that_has_gone_unused_gives_way():
     assert passes[0] == LAYERS * LAYER_BYTES and passes[-1] == 0
 
 
-@pytest.mark.parametrize("kept", [0, 8])
-def test_the_card_holds_no_more_than_its_budget_for_the_backward_pass(kept):
-    plain, model, rows = stack().to(CARD), offloaded_stack(kept), inputs(256)
+@pytest.mark.parametrize(("kept", "count"), [(0, 768), (8, 256)])
+def test_the_card_holds_no_more_than_its_budget_for_the_backward_pass(kept, count):
+    """768 rows are larger than the whole budget."""
+    plain, model, rows = stack().to(CARD), offloaded_stack(kept), inputs(count)
     plain(rows).sum().backward()
     gc.collect()
     before = torch.card.memory_allocated()

@@ -51,7 +51,7 @@ class _Bytes:
             self.array.read([first - self.first + start], len(run), run)
 
         if self.card:
-            return self.card.upload(end - first, torch.uint8, fill).ready()
+            return self.card.temporary(end - first, torch.uint8, fill)
         fill(0, run := empty(end - first, torch.uint8))
         return run
 

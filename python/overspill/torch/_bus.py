@@ -22,7 +22,8 @@ class Bus:
 
     def allocate(self, length: int, dtype: torch.dtype) -> Tensor:
         """Room for an upload. Ops that are still queued may be using the same memory."""
-        room = torch.empty(length, dtype=dtype, device=self._device)
+        with torch.inference_mode(False):  # it may be kept beyond that mode
+            room = torch.empty(length, dtype=dtype, device=self._device)
         self._uploads.wait_stream(self._runtime.current_stream(self._device))
         return room
 

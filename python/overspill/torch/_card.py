@@ -51,9 +51,9 @@ class Upload:
 
     _tensor: Tensor | None = None
 
-    def __init__(self, card: "Card", length: int, dtype: torch.dtype, fill: Filler) -> None:
+    def __init__(self, card: "Card", run: Run, fill: Filler) -> None:
         self._card, self._was_used, self.used_at = card, False, 0
-        self._tensor = card.bus.allocate(length, dtype)
+        self._tensor = card.bus.allocate(run.length, run.dtype)
         card.count(self._tensor.nbytes)
         self._arrival = card.ring.send(self._tensor, fill)
 
@@ -149,7 +149,8 @@ class Card:
     def borrow(self, count: int) -> bool:
         """Counts a saved activation against the budget, if weights can make room for it."""
         with self._lock:
-            if count > self._spare_bytes() + sum(run.nbytes for run in list(self._kept)):
+            lacking_bytes = count - self._spare_bytes()
+            if lacking_bytes > 0 and lacking_bytes > sum(run.nbytes for run in list(self._kept)):
                 return False
             while count > self._spare_bytes() and self._drop_idlest(self._clock):
                 pass
@@ -170,25 +171,36 @@ class Card:
 
     # ---- Uploading
 
-    def upload(self, length: int, dtype: torch.dtype, fill: Filler) -> Upload:
-        count = length * dtype.itemsize
+    def temporary(self, length: int, dtype: torch.dtype, fill: Filler) -> Tensor:
+        """For what the model computes with, which is outside the budget."""
         with self._lock:
-            while self._held_bytes + count > self.budget_bytes and self._drop_idlest(self._clock):
-                pass
-            self._require(max(self._held_bytes + count, self._reserved_bytes))
-            self._sent_bytes += count
-            return Upload(self, length, dtype, fill)
+            tensor = self.bus.allocate(length, dtype)
+            try:
+                self.ring.send(tensor, fill)
+            finally:
+                self.bus.finish_uploads()
+            self._sent_bytes += tensor.nbytes
+            return tensor
 
-    def upload_run(self, run: Run) -> Upload:
+    def _make_room(self, count: int) -> None:
+        while self._held_bytes + count > self.budget_bytes:
+            if not self._drop_idlest(self._clock):
+                for run in list(self._ahead):
+                    self._drop(run)
+                break
+        self._require(max(self._held_bytes + count, self._reserved_bytes))
+
+    def upload(self, run: Run) -> Upload:
         """A copy of the caller's own, which it may change."""
         array = run.array()
         assert array
         pin = Pin(self.heap, [run.span()])
         try:
             source = array.flat[run.first : run.first + run.length]
-            return self.upload(
-                run.length, run.dtype, lambda at, slot: slot.copy_(source[at : at + len(slot)])
-            )
+            with self._lock:
+                self._make_room(run.nbytes)
+                self._sent_bytes += run.nbytes
+                return Upload(self, run, lambda at, slot: slot.copy_(source[at : at + len(slot)]))
         finally:
             pin.release()
 
@@ -198,7 +210,7 @@ class Card:
             fits = self._held_bytes + run.nbytes <= self.budget_bytes
             # Whoever has an array's address may change it unseen.
             if array and run not in array.uploads and fits and not self.heap.exposed:
-                array.uploads[run] = self._ahead[run] = self.upload_run(run)
+                array.uploads[run] = self._ahead[run] = self.upload(run)
                 self._sent_ahead_bytes += run.nbytes
 
     def prepare(self, chosen: Sequence[Run]) -> None:
@@ -238,7 +250,7 @@ class Card:
             if upload := self._kept.pop(run, None):
                 self._kept[run], upload.used_at = upload, self._clock
                 return upload
-            upload = self._ahead.get(run) or self.upload_run(run)
+            upload = self._ahead.get(run) or self.upload(run)
             self._drop(run)
             if self._has_room_to_keep(run) and (array := run.array()):
                 array.uploads[run] = self._kept[run] = upload

@@ -147,7 +147,7 @@ class Fetched:
                 return fetch.in_ram(tensor).to(card.device)
         run, casts = run_of(tensor)
         if write or stored.use != WEIGHTS:
-            self._uploads.append(card.upload_run(run))
+            self._uploads.append(card.upload(run))
         else:
             chosen = bool(stored.part_length) and run.length < stored.length
             self._uploads.append(card.fetch(run, chosen))
