@@ -338,6 +338,12 @@ void osp_prefetch(const osp_span *spans, size_t count);
 // Gives the order in which spans will probably be pinned, for a first pass.
 void osp_foresee(const osp_span *spans, size_t count);
 
+// An array without sources can be a cache of a value that is kept elsewhere, such as on other
+// ranks. Pin a span for reading, fill what osp_unfilled gives, and say so. It leaves RAM with no
+// write.
+osp_span osp_unfilled(osp_span pinned); // whole pages, or no bytes
+void osp_set_filled(osp_span span, bool filled);
+
 // Copies `count` runs of `bytes` each, such as rows, to lie end to end. It needs no room in the
 // budget, and reads no more than the disk blocks that hold them.
 bool osp_array_read(osp_array *array, const int64_t *firsts, size_t count, int64_t bytes, void *to,

@@ -145,6 +145,34 @@ void osp_prefetch(const osp_span *spans, size_t count) {
     heap_unlock(heap);
 }
 
+// ---- Caching
+
+osp_span osp_unfilled(osp_span pinned) {
+    osp_span unfilled = {.array = pinned.array};
+    if (!span_is_valid(pinned))
+        return unfilled;
+    heap_lock(pinned.array->heap);
+    FOR_EACH_PAGE (each, pinned) {
+        if (each->filled)
+            continue;
+        unfilled.first = unfilled.bytes ? unfilled.first : page_offset(each);
+        unfilled.bytes = page_offset(each) + page_length(each) - unfilled.first;
+    }
+    heap_unlock(pinned.array->heap);
+    return unfilled;
+}
+
+void osp_set_filled(osp_span span, bool filled) {
+    if (!span_is_valid(span))
+        return;
+    heap_lock(span.array->heap);
+    FOR_EACH_PAGE (each, span) {
+        each->filled =
+            filled && page_is_resident(each) && (each->filled || span_covers(span, each));
+    }
+    heap_unlock(span.array->heap);
+}
+
 // ---- Copying
 
 // The part of a span that lies in one of its pages.

@@ -47,6 +47,7 @@ typedef struct page {
     uint8_t home, next_use;
     bool dirty, stale, leaving, unread; // `leaving`: being written; `unread`: a read of it failed
     bool moved;                         // its RAM was another page's
+    bool filled;                        // by the caller, since it came into RAM
 } page;
 
 typedef struct source_file {

@@ -14,7 +14,7 @@ void page_drop(page *resident) {
     page *last = heap->resident[--heap->resident_count];
     heap->resident[last->place = resident->place] = last;
     resident->place = -1;
-    resident->unread = false;
+    resident->unread = resident->filled = false;
     heap->resident_bytes -= page_footprint(resident);
     frame_give_up(resident);
 }

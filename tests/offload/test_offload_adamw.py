@@ -11,7 +11,6 @@ import re
 import runpy
 import signal
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -24,7 +23,8 @@ import recipes
 import torch
 import torch.distributed as dist
 import transformers
-from command import PATIENCE_SECONDS, ROOT
+from command import ROOT
+from forked import on_ranks
 from offloading import assert_equal
 from torch.nn import Parameter
 
@@ -360,31 +360,6 @@ def test_the_example_trains_and_resumes(folder, monkeypatch, capsys):
 
 
 # ---- Ranks ----
-
-
-def as_rank(work, rank, size, meeting):
-    torch.set_num_threads(1)  # a forked process has none of OpenMP's threads
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    names |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    os.environ.update({name: str(value) for name, value in names.items()})
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
-    work()
-
-
-def on_ranks(size, work):
-    """Forked, which spares each rank the imports."""
-    if size == 1:
-        work()
-        return
-    with tempfile.TemporaryDirectory() as meeting:
-        fork = multiprocessing.get_context("fork").Process
-        ranks = [fork(target=as_rank, args=(work, i, size, meeting + "/file")) for i in range(size)]
-        for each in ranks:
-            each.start()
-        for each in ranks:
-            each.join(PATIENCE_SECONDS)
-            each.kill()
-    assert [each.exitcode for each in ranks] == [0] * size
 
 
 def test_ranks_share_the_state_and_resume_on_another_count(folder, monkeypatch):

@@ -3,10 +3,8 @@
 import contextlib
 import math
 import os
-import signal
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, overload
 
 import torch
@@ -14,11 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from ..errors import InputError, UnsupportedError, UsageError
-from . import _ranks
-from ._heap import TYPES, Heap, check_options_fit, heap_options
+from . import _ranks, _roster, _sharing
+from ._heap import TYPES, check_options_fit, heap_options
+from ._interrupts import uninterrupted
 from ._model import heap_of
 from ._optimizer import PARTS
 from ._state import Place, Saved, State
+from ._stepping import ShardedState
+from ._team import Business
 from ._tensor import as_ordinary, is_offloaded
 
 STATE_DICT_VERSION = 1
@@ -51,23 +52,6 @@ def _flaw(tensor: Tensor) -> str | None:
     if not is_offloaded(tensor) and type(tensor.data) is not Tensor:
         return f"that is a {type(tensor.data).__name__}"
     return None
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, so that what a handler saves is not half stepped."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])
 
 
 class OffloadAdamW(torch.optim.Optimizer):
@@ -111,13 +95,16 @@ class OffloadAdamW(torch.optim.Optimizer):
             raise UsageError(f"{negative[0]} must not be negative")
         self._options = heap_options(memory, offload_dir, threads)
         self._shard, self._process_group = shard, process_group
-        self._start_empty()
         super().__init__(params, defaults | {"amsgrad": amsgrad, "maximize": maximize})
+        self._start_empty()
 
     def _start_empty(self) -> None:
         self._kept: State | None = None
         self._places: dict[Tensor, Place] = {}
+        self._sharded: ShardedState | None = None  # in the place of those two
         self._closed = False
+        if self._shard:
+            _roster.optimizers.add(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         _settings_of(self.defaults | param_group)
@@ -133,20 +120,29 @@ class OffloadAdamW(torch.optim.Optimizer):
         if self._closed:
             raise UsageError("the optimizer is closed")
 
-    def _check_shareable(self, heap: Heap) -> None:
-        check_options_fit(heap, self._options)
-        if self._shard and _ranks.count(self._process_group) > 1:
-            raise UnsupportedError(
-                "ranks cannot share the state of an offloaded model; pass shard=False"
-            )
+    def _among_ranks(self) -> ShardedState | None:
+        """For a model that ranks share."""
+        self._check_open()
+        if self._shard and not (self._kept or self._sharded):
+            heap = heap_of(self._parameters())
+            if heap and (team := _sharing.team_of(heap)):
+                check_options_fit(heap, self._options)
+                if _ranks.count(self._process_group) not in (1, team.size):
+                    raise UnsupportedError(
+                        "all ranks share an offloaded model, not a process_group"
+                    )
+                self._sharded = ShardedState(team)
+                heap.optimizers.add(self)
+        return self._sharded
 
     def _open(self) -> State:
         """Late, since ranks, devices and types are often settled after the optimizer is made."""
         self._check_open()
         if not self._kept:
             if shared := heap_of(self._parameters()):
-                self._check_shareable(shared)
-            ranks = _ranks.meet(self._process_group) if self._shard else _ranks.Alone()
+                check_options_fit(shared, self._options)
+            together = self._shard and not shared
+            ranks = _ranks.meet(self._process_group) if together else _ranks.Alone()
             self._kept = State(self._options, shared, ranks)
             if shared:
                 shared.optimizers.add(self)
@@ -178,7 +174,9 @@ class OffloadAdamW(torch.optim.Optimizer):
             raise UnsupportedError(f"OffloadAdamW cannot use a gradient {flaw}")
         if gradient.shape != parameter.shape or gradient.device != parameter.device:
             raise UsageError("a gradient differs from its parameter in shape or device")
-        if not self._is_placed(parameter) and self._steps_of(parameter):
+        if self._sharded and (flaw := _flaw(parameter)):
+            raise UnsupportedError(f"OffloadAdamW cannot step a parameter {flaw}")
+        if not (self._sharded or self._is_placed(parameter)) and self._steps_of(parameter):
             raise UsageError(
                 f"a parameter has changed to {parameter.dtype} of shape {list(parameter.shape)} "
                 "since it got its state; `del optimizer.state[parameter]` starts it afresh"
@@ -198,24 +196,34 @@ class OffloadAdamW(torch.optim.Optimizer):
             self._step()
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _step(self) -> None:
-        work = {}  # a parameter that is listed twice is stepped once
+    def _work(self) -> dict[Tensor, tuple[float, ...]]:
+        """The settings of each parameter that has a gradient, even if it is listed twice."""
+        work = {}
         for group in self.param_groups:
             settings = _settings_of(group)
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     self._check_stepped(parameter, gradient)
-                    work[parameter] = gradient, self._steps_of(parameter) + 1, settings
+                    work[parameter] = settings
+        return work
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        if sharded := self._among_ranks():
+            _sharing.agree_on_weights(self._parameters(), Business.BEFORE_STEP)
+            sharded.step(self._parameters(), self.state, self._work)
+            return
+        work = self._work()
         kept = self._open()
         kept.ranks.agree(
             "which parameters have gradients",
             lambda: [each in work for each in self._parameters()],
         )
-        with _uninterrupted():
+        with uninterrupted():
             self._place(list(work))
-            kept.step([(self._places[each], each, *rest) for each, rest in work.items()])
-            for parameter, (_, step, _) in work.items():
+            steps = {each: self._steps_of(each) + 1 for each in work}
+            kept.step([(self._places[p], p, p.grad, steps[p], work[p]) for p in work])  # type: ignore[misc]
+            for parameter, step in steps.items():
                 self.state[parameter]["step"] = step
                 torch.autograd.graph.increment_version(parameter)
 
@@ -226,6 +234,8 @@ class OffloadAdamW(torch.optim.Optimizer):
         their own share.
         """
         self._check_open()
+        if _sharing.is_open() and (sharded := self._among_ranks()):
+            sharded.show_steps(self._parameters(), self.state)
         with self.register_state_dict_post_hook(OffloadAdamW._add_state, prepend=True):
             return super().state_dict()
 
@@ -236,16 +246,23 @@ class OffloadAdamW(torch.optim.Optimizer):
         packed["overspill"] = {"version": STATE_DICT_VERSION}
         if not stepped:
             return
-        saved = self._kept.save([self._places[each] for each in stepped.values()])
+        if self._sharded:
+            rank = self._sharded.team.rank
+            saved = self._sharded.save(list(stepped.values()))
+        else:
+            rank = self._kept.ranks.rank
+            saved = self._kept.save([self._places[each] for each in stepped.values()])
         for (key, parameter), (parts, elements) in zip(stepped.items(), saved, strict=True):
             step = torch.tensor(self._steps_of(parameter), dtype=torch.float32, device="cpu")
-            share = {"share": (elements.start, elements.stop)} if self._kept.ranks.rank else {}
+            share = {"share": (elements.start, elements.stop)} if rank else {}
             packed["state"][key] = self.state[parameter] | {"step": step} | parts | share
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Takes its own, from any number of ranks, or `torch.optim.AdamW`'s. All ranks call it."""
         self._check_open()
-        with _uninterrupted(), self.register_load_state_dict_pre_hook(OffloadAdamW._take_state):
+        # Ranks that share a model may wait long for each other, and then hold Ctrl-C back.
+        guard = contextlib.nullcontext() if self._among_ranks() else uninterrupted()
+        with guard, self.register_load_state_dict_pre_hook(OffloadAdamW._take_state):
             super().load_state_dict(state_dict)
 
     def _take_state(self: Any, packed: StateDict) -> StateDict:
@@ -265,12 +282,17 @@ class OffloadAdamW(torch.optim.Optimizer):
 
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         light, saved = dict(packed["state"]), {}
-        for key, parameter in dict(zip(keys, self._parameters(), strict=True)).items():
+        for key, parameter in (named := dict(zip(keys, self._parameters(), strict=True))).items():
             if entry := light.get(key):
                 saved[parameter] = _read_entry(key, entry, parameter)
                 light[key] = {name: entry[name] for name in entry.keys() - {*PARTS, "share"}}
                 light[key]["step"] = int(entry["step"])
-        if saved or self._kept:
+        if self._sharded:
+            if saved or self._sharded.share:
+                steps = {each: light[key]["step"] for key, each in named.items() if each in saved}
+                _sharing.agree_on_weights(self._parameters())
+                self._sharded.load(self._parameters(), saved, steps)
+        elif saved or self._kept:
             kept = self._open()
             kept.ranks.agree("their state dicts", lambda: [key for key in keys if light.get(key)])
             self._place(list(saved))
@@ -280,16 +302,21 @@ class OffloadAdamW(torch.optim.Optimizer):
     def usage(self) -> dict[str, Any]:
         """The budget, and the bytes that this rank may hold and has moved. Empty before a step."""
         self._check_open()
+        if self._sharded:
+            return self._sharded.usage()
         return self._kept.native.usage() if self._kept else {}
 
     def close(self) -> None:
         """Gives back memory, threads and disk, as dropping it also does. All ranks call it."""
+        if self._sharded:
+            self._sharded.close()
         if self._kept:
             if self._kept.is_shared:  # a step that is put off would keep its state
                 self._kept.native.settle()
             self._leave()
             self._kept.ranks.linger()
         self._start_empty()
+        _roster.optimizers.discard(self)
         self.state.clear()
         self._closed = True
 

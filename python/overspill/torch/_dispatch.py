@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import UnsupportedError
-from . import _copying, _decoding, _elementwise, _gradients, _products
+from . import _copying, _decoding, _elementwise, _gradients, _products, _reducing
 from ._fetching import run_whole, written_by
 from ._tensor import FUNCTIONS, RULES, Handler, is_offloaded, make, on_meta, wrap
 
@@ -70,6 +70,7 @@ _BY_NAME: dict[str, Handler] = {
     "index_select": _products.index_select,
     "index.Tensor": _products.index,
     "_grouped_mm": _products.grouped_product,
+    "add_.Tensor": _reducing.put_off_addition,
     "mul_.Tensor": _elementwise.scale_,
     "linalg_vector_norm": _elementwise.vector_norm,
     "equal": _elementwise.equal,

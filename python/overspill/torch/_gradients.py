@@ -4,6 +4,7 @@ A finished gradient is moved into the heap. That of a large weight is made there
 time. The op that would make it whole never sees the weight, so it is replaced above autograd.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,6 +18,9 @@ from ._products import is_routed_product, routed
 from ._storage import GRADIENTS
 from ._tensor import OffloadedTensor, as_ordinary, is_offloaded, meta_like, stored_copy, zeros
 
+# Each is told of a parameter whose gradient has grown, and says whether it takes care of that.
+OBSERVERS: list[Callable[[Tensor], bool]] = []
+
 
 def is_kept_for(parameter: OffloadedTensor, gradient: Tensor) -> bool:
     """Whether a gradient is one array, beside its parameter's and laid out like it."""
@@ -25,17 +29,23 @@ def is_kept_for(parameter: OffloadedTensor, gradient: Tensor) -> bool:
     return is_whole(gradient) and gradient._stored.use == GRADIENTS
 
 
+def _move_gradient(parameter: Tensor) -> OffloadedTensor | None:
+    gradient = parameter.grad
+    if not is_offloaded(parameter) or gradient is None:
+        return None
+    if gradient.requires_grad or gradient.layout != torch.strided:
+        return None  # it is part of a graph, or small
+    if not is_kept_for(parameter, gradient):
+        gradient = parameter.grad = stored_copy(gradient, parameter._stored.heap, GRADIENTS)
+    gradient._stored.own_array()  # type: ignore[attr-defined]
+    return gradient  # type: ignore[return-value]
+
+
 def keep_gradient(parameter: Tensor) -> None:
     with as_ordinary():
-        gradient = parameter.grad
-        if not is_offloaded(parameter) or gradient is None:
-            return
-        if gradient.requires_grad or gradient.layout != torch.strided:
-            return  # it is part of a graph, or small
-        if not is_kept_for(parameter, gradient):
-            gradient = parameter.grad = stored_copy(gradient, parameter._stored.heap, GRADIENTS)
-        gradient._stored.own_array()  # type: ignore[attr-defined]
-        torch.linalg.vector_norm(gradient)  # which it remembers
+        gradient = _move_gradient(parameter)
+        if not any(each(parameter) for each in OBSERVERS) and gradient is not None:
+            torch.linalg.vector_norm(gradient)  # which it remembers
 
 
 def watch(parameter: Tensor) -> None:

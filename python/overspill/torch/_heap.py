@@ -53,6 +53,7 @@ class Heap:
         self.copy_bytes = min(max(self.budget_bytes // 32, 64 << 10), 8 << 20)
         # While transformers converts a checkpoint, whatever is made of weights is kept here too.
         self.converting = False
+        self.is_alone = False  # its models are this rank's own, whatever other ranks there are
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.exposed: weakref.WeakSet[Pin] = weakref.WeakSet()  # pins of addresses given out
         self.recently_exposed: list[Pin] = []
@@ -118,6 +119,7 @@ class Array:
     """Elements of one type. `flat` is over their fixed address, and valid only where pinned."""
 
     latest_view: Any = None  # kept by _decoding.py
+    is_sharded = False
 
     def __init__(
         self,
@@ -131,6 +133,7 @@ class Array:
         self._handle = None
         self.heap, self.dtype, self.length = heap, dtype, length
         self.uploads: dict[Any, Any] = {}  # its copies on a GPU
+        self.use, self.part_length = use, part_length
         size = self._size = dtype.itemsize
         paths = {each.path: ffi.new("char[]", each.path) for each in sources}
         listed = ffi.new(
@@ -142,6 +145,8 @@ class Array:
         self.flat = self._tensor_at(lib.osp_array_address(self._handle))
 
     def _tensor_at(self, address: Any) -> Tensor:
+        if not self.length:
+            return torch.empty(0, dtype=self.dtype, device="cpu")
         with torch.inference_mode(False):
             return torch.frombuffer(ffi.buffer(address, self.length * self._size), dtype=self.dtype)
 
@@ -172,6 +177,20 @@ class Array:
         source = ffi.cast("void *", run.data_ptr())
         call(lib.osp_array_write, self.handle, first * self._size, run.nbytes, source)
 
+    def unfilled(self, first: int, end: int) -> tuple[int, int]:
+        """For an array that is a cache: the bounds of what some pinned elements' pages lack."""
+        span = lib.osp_unfilled(self.span(first, end))
+        return span.first // self._size, (span.first + span.bytes) // self._size
+
+    def set_filled(self, first: int, end: int, filled: bool) -> None:
+        lib.osp_set_filled(self.span(first, end), filled)
+
+
+class CachedSpan(tuple[Any, int, int, bool]):
+    """An `osp_span` that has to be filled once it is pinned."""
+
+    fill: Callable[[], None]
+
 
 class Pin:
     """Keeps spans in RAM until it is released or dropped, so that Ctrl-C cannot leak one."""
@@ -182,6 +201,9 @@ class Pin:
         self._heap = heap
         self._spans = ffi.new("osp_span[]", spans)
         call(lib.osp_pin, self._spans, len(spans))
+        for each in spans:
+            if type(each) is CachedSpan:
+                each.fill()
 
     @property
     def nbytes(self) -> int:

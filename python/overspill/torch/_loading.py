@@ -155,6 +155,7 @@ def from_pretrained(
     offload_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     share: Module | None = None,
+    shard: bool = True,
     **options: Any,
 ) -> Any:
     """`offload(model_class.from_pretrained(name, **options))`, but never whole in RAM.
@@ -162,14 +163,14 @@ def from_pretrained(
     Args:
         name: a folder, or a name on the hub. Its files must not change while the model is in use.
         model_class: an auto class or a model's own. By default, `AutoModelForCausalLM`.
-        memory, gpu_memory, offload_dir, threads, share: as for `offload`.
+        memory, gpu_memory, offload_dir, threads, share, shard: as for `offload`.
     """
     import transformers
 
     if (scope := scopes.current()) and scope.dtype:
         options["dtype"] = scope.dtype
     device = _device_of(options.pop("device_map", None))
-    heap = choose_heap(None, share, memory, offload_dir, threads, gpu_memory)
+    heap = choose_heap(None, share, memory, offload_dir, threads, gpu_memory, shard)
     with _weights_left_in_files(heap):
         loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
     place(model := loaded[0] if isinstance(loaded, tuple) else loaded, heap)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..errors import UnsupportedError, UsageError
-from . import _dispatch, _fetching
+from . import _dispatch, _fetching, _sharing
 from ._activations import Saver
 from ._card import set_gpu_memory
 from ._fetching import cuts, is_dense, is_large, is_whole
@@ -54,6 +54,7 @@ def choose_heap(
     offload_dir: str | os.PathLike[str] | None,
     threads: int | None,
     gpu_memory: int | str | None = None,
+    shard: bool = True,
 ) -> Heap:
     options = heap_options(memory, offload_dir, threads)
     on_host = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -66,6 +67,8 @@ def choose_heap(
     if found:
         check_options_fit(found, options)
     set_gpu_memory(heap := found or Heap(options, on_host), gpu_memory)
+    if not shard:
+        _sharing.keep_alone(heap)
     return heap
 
 
@@ -170,6 +173,7 @@ def _outermost_pass(model: Module, heap: Heap) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.is_grad_enabled():
             adopt(model, heap)
+            _sharing.before_pass(model, heap)
             # The caller's own hooks, such as those of gradient checkpointing, come first.
             autograd: Any = torch._C._autograd
             enabled = autograd._saved_tensors_hooks_is_enabled()
@@ -242,6 +246,7 @@ def place(model: Module, heap: Heap) -> None:
         sharers = collections.Counter(each._stored for each in held)
         for each in held:
             _settle(each, sharers[each._stored])
+        _sharing.share_model(model, heap)
         adopt(model, heap)
         _foresee(model)
     for module in _entrances(model):
@@ -260,6 +265,7 @@ def offload(
     offload_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     share: Module | None = None,
+    shard: bool = True,
 ) -> AnyModule:
     """Puts a module's parameters, their gradients and its saved activations under one budget.
 
@@ -274,9 +280,11 @@ def offload(
         offload_dir: where the rest goes. By default, under the user's cache folder.
         threads: for the optimizer's step. By default, `torch.get_num_threads()`.
         share: an offloaded model, whose budget this one joins.
+        shard: whether the ranks of `torch.distributed`, which must then all make this call, train
+            one model and each keep a share of it.
     """
     found = heap_of(module.parameters())
-    place(module, choose_heap(found, share, memory, offload_dir, threads, gpu_memory))
+    place(module, choose_heap(found, share, memory, offload_dir, threads, gpu_memory, shard))
     return module
 
 

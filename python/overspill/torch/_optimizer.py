@@ -15,7 +15,7 @@ from .._native import call, ffi, lib
 from ..errors import StoppedError, UsageError
 from . import _flat
 from ._fetching import is_whole
-from ._heap import TYPES, Heap, fields_of
+from ._heap import TYPES, Array, Heap, fields_of
 from ._storage import GRADIENTS
 from ._tensor import is_offloaded, stored_copy
 
@@ -44,6 +44,16 @@ class Update(NamedTuple):
     gradient: Tensor
     step: int
     settings: tuple[float, ...]  # osp_update's, from the learning rate to the gradient's scale
+
+
+class ArrayUpdate(NamedTuple):
+    """Of a piece whose weights and gradient are each a whole array."""
+
+    piece: Piece
+    weights: Array
+    gradient: Array
+    step: int
+    settings: tuple[float, ...]
 
 
 def _view(pointer: Any, elements: int, dtype: torch.dtype) -> Tensor:
@@ -135,25 +145,27 @@ class Optimizer:
 
     def step(self, updates: Sequence[Update]) -> None:
         held = [_is_array_of(each.weights, self._heap) for each in updates]
-        self._step_arrays(list(itertools.compress(updates, held)))
+        self.step_arrays(list(map(self._in_arrays, itertools.compress(updates, held))))
         self._step_elsewhere([each for each, here in zip(updates, held, strict=True) if not here])
 
-    def _step_arrays(self, updates: Sequence[Any]) -> None:
+    def _in_arrays(self, update: Any) -> ArrayUpdate:
+        piece, parameter, given, step, (*settings, sign) = update
+        kept = _is_array_of(given, self._heap) and not given._stored.is_sharded
+        stored = (given if kept else stored_copy(given.contiguous(), self._heap, GRADIENTS))._stored
+        scale = sign if stored.scale is None else sign * float(stored.scale)
+        gradient = stored.own_array()
+        return ArrayUpdate(piece, parameter._stored.writable(), gradient, step, (*settings, scale))
+
+    def step_arrays(self, updates: Sequence[ArrayUpdate]) -> None:
         """The library may put these off until the weights are next used."""
-        described, weights, gradients = [], [], []
-        for piece, parameter, given, step, (*settings, sign) in updates:
-            kept = _is_array_of(given, self._heap)
-            gradient = given if kept else stored_copy(given.contiguous(), self._heap, GRADIENTS)
-            stored = gradient._stored
-            scale = sign if stored.scale is None else sign * float(stored.scale)
-            described.append(
-                (piece.number, step, *settings, scale, ffi.NULL, ffi.NULL, TYPES[gradient.dtype])
-            )
-            gradients.append(stored.own_array())
-            weights.append(parameter._stored.writable())
-        handles = ([each.handle for each in arrays] for arrays in (weights, gradients))
+        described = [
+            (piece.number, step, *settings, ffi.NULL, ffi.NULL, TYPES[gradient.dtype])
+            for piece, _, gradient, step, settings in updates
+        ]
+        weights = [each.weights.handle for each in updates]
+        gradients = [each.gradient.handle for each in updates]
         with self._opened() as handle:
-            call(lib.osp_optimizer_step_arrays, handle, described, *handles, len(described))
+            call(lib.osp_optimizer_step_arrays, handle, described, weights, gradients, len(updates))
 
     def settle(self) -> None:
         with self._opened() as handle:

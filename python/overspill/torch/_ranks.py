@@ -23,11 +23,11 @@ from torch import Tensor
 
 from ..errors import ResourceError, UsageError
 from . import _flat
+from ._line import FOREVER, open_gloo
 from ._optimizer import Visitor
 
 _MESSAGE_ELEMENTS = 256 << 10
 _BROADCAST_ELEMENTS = 16 << 20
-_FOREVER = datetime.timedelta(days=3650)
 _LINGER_SECONDS = 60  # for rank 0's last save, after this rank is done
 _GOODBYE_TIMEOUT = datetime.timedelta(seconds=5)
 _GOODBYE = _DONE = -1
@@ -81,13 +81,7 @@ class Ranks(Alone):
         self.rank, self.size = group.rank(), group.size()
         self._group = group
         self._process = os.getpid()
-        # A line of our own: it carries CPU tensors beside NCCL, and outlives the user's group.
-        store = group.get_group_store()
-        prefix = f"overspill/{store.add(f'overspill/opened/{self.rank}', 1)}"
-        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
-        self._line: Any = dist.ProcessGroupGloo(
-            store, self.rank, self.size, dist.default_pg_timeout
-        )
+        self._line: Any = open_gloo(group)
         hosts = self._gather(zlib.crc32(socket.gethostname().encode()))
         self.on_host = hosts.count(hosts[self.rank])
 
@@ -97,10 +91,10 @@ class Ranks(Alone):
         return [int(each) for each in numbers]
 
     def _send(self, rank: int, message: Tensor) -> None:
-        self._line.send([message], rank, 0).wait(_FOREVER)
+        self._line.send([message], rank, 0).wait(FOREVER)
 
     def _receive(self, rank: int, message: Tensor) -> Tensor:
-        self._line.recv([message], rank, 0).wait(_FOREVER)
+        self._line.recv([message], rank, 0).wait(FOREVER)
         return message
 
     def agree(self, subject: str, describe: Callable[[], object]) -> None:

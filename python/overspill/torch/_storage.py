@@ -26,6 +26,17 @@ def _nothing() -> Any:
     """In the place of a weak reference."""
 
 
+def sources_within(sources: Sequence[Source], first: int, length: int) -> list[Source]:
+    found = []
+    for path, offset, count, dtype in sources:
+        if first < count and length:
+            taken = min(count - first, length)
+            found.append(Source(path, offset + first * dtype.itemsize, taken, dtype))
+            length -= taken
+        first = max(first - count, 0)
+    return found
+
+
 class Storage:
     card: Card | None = None  # where ops get its elements, if not on the CPU
 
@@ -44,6 +55,7 @@ class Storage:
         self.part_length = part_length  # of an expert
         self.scale: Tensor | float | None = None
         self.norm: Tensor | None = None
+        self.addends: tuple[Tensor, ...] = ()  # to a sharded gradient, for the ranks to reduce
         self._sources, self._origin = sources, origin
         self._array: Array | None = None
         self._copies: weakref.WeakSet[Storage] | None = None
@@ -76,14 +88,7 @@ class Storage:
                 unconverted = all(each.dtype == origin.dtype for each in found)
                 return found if unconverted and {origin.dtype, self.dtype} <= TYPES.keys() else None
             return found
-        found = []
-        for path, offset, count, dtype in self._sources:
-            if first < count and length:
-                taken = min(count - first, length)
-                found.append(Source(path, offset + first * dtype.itemsize, taken, dtype))
-                length -= taken
-            first = max(first - count, 0)
-        return found or None
+        return sources_within(self._sources, first, length) or None
 
     def become_weights(self, part_length: int) -> None:
         """Makes a cast now, which would otherwise be made again for every op."""
@@ -115,12 +120,14 @@ class Storage:
 
     def _apply_scale(self) -> None:
         """Into a new array, so that a failure midway changes nothing."""
-        if self.scale is None:
-            return
+        if self.scale is not None:
+            self._move_to_new_array()
+
+    def _move_to_new_array(self) -> None:
         old, new = self.own_array(), Array(self.heap, self.dtype, self.length, self.use)
         for first, length in self._runs():
             old.read([first], length, run := empty(length, self.dtype))
-            new.write(first, run.mul_(self.scale))
+            new.write(first, run if self.scale is None else run.mul_(self.scale))
         self._array, self.scale, self._sources = new, None, ()
 
     def will_change(self) -> None:
@@ -145,12 +152,30 @@ class Storage:
         """Makes all of it zeros with no I/O, unless its address is known."""
         if self._exposure():
             return False
+        self.become(None)
+        return True
+
+    def become(self, array: Array | None) -> None:
+        """Takes an array's value for its own. An address that was given out keeps the old one."""
         self.will_change()
         if self._origin and self._origin[0]._copies:
             self._origin[0]._copies.discard(self)
-        self._array = self._origin = self.scale = None
-        self._sources = ()
-        return True
+        self._array, self._origin, self.scale = array, None, None
+        self._sources, self.addends, self._exposure = (), (), _nothing
+
+    # ---- Among ranks
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._array is not None and self._array.is_sharded
+
+    def is_still(self, home: Array | Sequence[Source]) -> bool:
+        """Whether its value is that of an array, or of some runs of files."""
+        return self._array is home or (bool(self._sources) and self._sources == home)
+
+    def settled_sources(self) -> Sequence[Source]:
+        self.own_array()
+        return self._sources
 
     # ---- Access
 
@@ -159,10 +184,11 @@ class Storage:
         return self._array or self.own_array()
 
     def writable(self) -> Array:
-        array = self.readable()
+        if self.readable().is_sharded:  # the change is this rank's, until the ranks next meet
+            self._move_to_new_array()
         self.will_change()
         self._sources = ()
-        return array
+        return self.readable()
 
     def resolve(self, first: int) -> tuple[Array, int, list[torch.dtype]]:
         """The array that has an element, its place there, and the casts that then make it."""
