@@ -64,6 +64,11 @@ static double seconds_for(const model *self, double multiplications, double chun
     return 2 * multiplications * slowdown / nominal_flops(self);
 }
 
+// How many of a chunk's tokens a weight meets on average, since an expert gets only some.
+static double product_rows(const work_sizes *sizes, double chunk_tokens) {
+    return sizes->in_banks > 0 ? chunk_tokens * sizes->blocks / sizes->stored : chunk_tokens;
+}
+
 double model_token_weights(const model *self) {
     work_sizes sizes = measure_work(self);
     return sizes.blocks + sizes.head;
@@ -131,7 +136,8 @@ static void weigh_training(const model *self, demand *offer) {
     offer->passes = (double)max64(job->steps, 1);
     offer->multiplications = tokens * ((sweeps + sizes.trained) * sizes.blocks +
                                        (head_sweeps + sizes.trained) * sizes.head);
-    offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / chunks);
+    offer->compute_seconds =
+        seconds_for(self, offer->multiplications, product_rows(&sizes, tokens / chunks));
 
     double reads = (sweeps * chunks * sizes.stored + 2 * groups * sizes.head) / all;
     double held_reads = (2 * sizes.stored + 2 * groups * sizes.head) / all;
@@ -144,6 +150,8 @@ static void weigh_training(const model *self, demand *offer) {
         states[kind].holding_slots = sweeps * chunks > 2 ? sizes.block_tiles + 4 : 0;
     }
     states[STATE_MASTER].moved = states[STATE_MOMENTS].moved = (traffic){1, 1};
+    // A block is updated in its first chunk. For experts, that alone is too short to hide it.
+    states[STATE_MASTER].urgent = states[STATE_MOMENTS].urgent = sizes.in_banks > 0 && chunks > 1;
 
     // Sums go from chunk to chunk in the accumulators, or else in f32 gradients themselves.
     state_demand *carrier =
