@@ -57,13 +57,14 @@ def second_call(folder: str, first: Ids, second: Ids, steps: int, options: dict[
         before, start = engine.report(), time.perf_counter()
         engine.generate(second)
         seconds, after = time.perf_counter() - start, engine.report()
-    decoding, passes = (after[key] - before[key] for key in ("decode_seconds", "decode_passes"))
-    return {"prompt": seconds - decoding, "seconds": decoding / passes}
+    added = {key: after[key] - before[key] for key in after if key.startswith(("decode", "expert"))}
+    decoding = added["decode_seconds"]
+    return added | {"prompt": seconds - decoding, "seconds": decoding / added["decode_passes"]}
 
 
-def in_memory(bench: Bench, model: Model, first: Ids, second: Ids, steps: int, **flags: Any) -> Run:
-    """The seconds of the `prompt`, and those of the mean step."""
-    options = flags | {"memory": ample_memory()}
+def warm_run(bench: Bench, model: Model, first: Ids, second: Ids, steps: int, **flags: Any) -> Run:
+    """The seconds of the `prompt` and of the mean step, with the report's counts of experts."""
+    options = {"memory": ample_memory()} | flags
     run = bench.python(f"{__name__}:second_call", model.path, first, second, steps, options)
     return dict(run["result"])
 
@@ -76,7 +77,7 @@ def against_peers(
     prompts = [prompt_ids(model, rows, length // rows) for rows in batches]
     ours = {
         f"decoding at batch {rows}": partial(
-            in_memory, bench, model, prompt_ids(model, rows, length // rows, 20), ids, steps
+            warm_run, bench, model, prompt_ids(model, rows, length // rows, 20), ids, steps
         )
         for rows, ids in zip(batches, prompts, strict=True)
     }
@@ -146,7 +147,7 @@ def generate_granite(
 ) -> Iterator[Figure]:
     """The real model continues the same prose on each side: one prompt, and eight of an eighth of
     its length. Each side has its weights loaded. Our time for the prompt is that of a whole call,
-    less its decoding."""
+    less its decoding. transformers has its faster type, and eager or grouped experts."""
     yield from against_peers(bench, shape, length, (1, 8), steps, 1.2)
 
 
@@ -168,12 +169,13 @@ def generate_35b(
     bench: Bench,
     shape: str = "Qwen3.5-35B-A3B",
     memory_mib: int = 6144,
-    steps: int = 96,
+    steps: int = 48,
     disk_gb: int = 25,
 ) -> Iterator[Figure]:
-    """One sampled answer, from as many layers as fit 25 GB of the disk. The bound is the longer of
-    two times: the disk's for the experts that the cache lacked, and the memory's for all weights
-    that a token meets."""
+    """The second of two sampled answers, from as many layers as fit 25 GB of the disk. The bound is
+    the longer of two times: the disk's for the experts that the cache lacked, and the memory's for
+    all weights that a token meets. The next token's experts are unknown until the head is done,
+    so the second row adds the head's time to the disk's."""
     bench.delete_models()
     room = min(disk_gb * 10**9, bench.free_disk_bytes() - 2 * GIB)
     layers = shapes.SHAPES[shape].num_hidden_layers
@@ -184,21 +186,23 @@ def generate_35b(
         "disk": partial(disk_read_rate, bench, model),
         "memory": partial(memory_read_rate, bench),
     }
-    step = partial(bench.decode_step, model, 1, steps, memory=memory, **SAMPLED)
+    prompts = [prompt_ids(model, 1, 1, index) for index in range(2)]
+    step = partial(warm_run, bench, model, *prompts, steps, memory=memory, **SAMPLED)
     runs = bench.take_turns({"decoding": step}, beside, repeats=2)
     run = runs["decoding"]
     missed = (run["expert_tile_reads"] - run["expert_tile_vain_reads"]) / run["expert_tile_uses"]
     read = missed * 2 * model.shape.experts_per_token * model.shape.expert_parameters
-    seconds, against = max(
-        (
-            read / runs["disk"],
-            f"{read / 1e6:.0f} MB from the disk at {runs['disk'] / 1e9:.2f} GB/s",
-        ),
-        (2 * model.shape.multiplied / runs["memory"], f"memory at {runs['memory'] / 1e9:.0f} GB/s"),
-    )
+    on_disk, in_memory = read / runs["disk"], 2 * model.shape.multiplied / runs["memory"]
+    in_head = 2 * model.shape.vocab_size * model.shape.hidden_size / runs["memory"]
+    limits = f"{read / 1e6:.0f} MB at {runs['disk'] / 1e9:.2g} GB/s"
+    limits += f", and memory at {runs['memory'] / 1e9:.0f} GB/s"
     what = f"{shape} with {layers} layers, {size(model.weight_bytes)}, in {size(memory)}"
-    against = f"the bound of {against}: {rate(1, seconds)}"
-    yield Figure(what, rate(1, run["seconds"]), against, seconds / run["seconds"], 0.8)
+    for name, seconds, target in [
+        (f"the bound of {limits}", max(on_disk, in_memory), 0.8),
+        ("with no reads during the head", max(on_disk + in_head, in_memory), None),
+    ]:
+        against = f"{name}: {rate(1, seconds)}"
+        yield Figure(what, rate(1, run["seconds"]), against, seconds / run["seconds"], target)
 
 
 @job(short={"layers": 2, "steps": 32}, smoke={"shape": "toy mixture", "steps": 2}, disk_gb=8)
@@ -212,7 +216,7 @@ def many_experts(
     for experts in (few, 10 * few):
         model = bench.model(shape, num_hidden_layers=layers, vocab_size=4096, experts=experts)
         ids = prompt_ids(model, 1, 2)
-        ours[f"{experts} experts"] = partial(in_memory, bench, model, ids, ids, steps, **SAMPLED)
+        ours[f"{experts} experts"] = partial(warm_run, bench, model, ids, ids, steps, **SAMPLED)
     small, large = (run["seconds"] for run in bench.take_turns(ours).values())
     what = f"{layers} layers of {shape}'s shape with {10 * few} experts, in memory"
     against = f"with {few}: {1e3 * small:.1f} ms"
@@ -227,7 +231,7 @@ def many_experts(
 )
 def lora_granite(bench: Bench, shape: str = "Granite", tokens: int = 1024) -> Iterator[Figure]:
     """Rank 16, on attention's four projections. One run each. Ours is the fourth step, and theirs
-    the faster of a row at a time and all at once."""
+    the fastest of a row at a time and all at once, with eager and with grouped experts."""
     model = open_model(bench, shape)
 
     def fourth_step() -> Run:
@@ -235,9 +239,9 @@ def lora_granite(bench: Bench, shape: str = "Granite", tokens: int = 1024) -> It
         return {"seconds": run["log"][3]["seconds"]}
 
     seconds = bench.take_turns({"in memory": fourth_step}, repeats=1)["in memory"]["seconds"]
-    theirs = PYTORCH.run(bench, "train", model.path, tokens, 16)
+    theirs = PYTORCH.run(bench, "train_mixture", model.path, tokens, 16)
     what = f"LoRA on {shape} in memory, {tokens} tokens a step"
-    yield against_peer(what, tokens, seconds, "PEFT", theirs | theirs["result"], 1.3)
+    yield against_peer(what, tokens, seconds, "PEFT", theirs | {"seconds": theirs["result"]}, 1.3)
 
 
 @job(smoke={"shape": "toy mixture", "tokens": 16}, disk_gb=25, downloads=[GRANITE], peers=[PYTORCH])

@@ -1,5 +1,7 @@
 """The side of PyTorch, transformers and accelerate."""
 
+import itertools
+import math
 import resource
 import statistics
 import time
@@ -17,6 +19,7 @@ from bench.support.machine import HAS_BF16, THREADS, ample_memory
 
 Passes = list[tuple[int, int, int]]  # rows, their length, and how many passes
 FASTER_TYPE = "bf16" if HAS_BF16 else "f32"
+EXPERT_WAYS = ["eager", "grouped_mm"]
 
 torch.set_num_threads(THREADS)
 
@@ -78,15 +81,19 @@ def pass_seconds(model: Any, rows: int, length: int, passes: int) -> float:
 
 def continue_rows(folder: str, batches: list[list[list[int]]]) -> list[float]:
     """For each batch of prompts, the seconds of their pass and then of a step of decoding, each in
-    the faster type."""
-    by_type = []
-    for dtype in [torch.bfloat16, torch.float32]:
-        model = load(folder, dtype)
+    the fastest type and way of running experts. Without instructions for it, bf16 only decodes,
+    after the prompts' first tokens."""
+    by_way = []
+    for dtype, experts in itertools.product([torch.bfloat16, torch.float32], EXPERT_WAYS):
+        model = load(folder, dtype, experts_implementation=experts)
         pass_seconds(model, 1, 32, 1)
-        runs = [pass_times(model, torch.tensor(ids), 6) for ids in batches]
-        by_type.append([x for run in runs for x in (run[0], statistics.median(run[1:]))])
+        whole, seconds = dtype == torch.float32 or HAS_BF16, []
+        for ids in map(torch.tensor, batches):
+            first, *steps = pass_times(model, ids if whole else ids[:, :16], 6)
+            seconds += [first if whole else math.inf, statistics.median(steps)]
+        by_way.append(seconds)
         del model
-    return list(map(min, *by_type))
+    return list(map(min, *by_way))
 
 
 def generate(folder: str, cases: Passes) -> list[float]:
@@ -118,10 +125,12 @@ def step_ids(model: Any, tokens: int) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, (rows, tokens // rows))
 
 
-def train(folder: str, tokens: int, lora_rank: int = 0) -> dict[str, float]:
+def train(
+    folder: str, tokens: int, lora_rank: int = 0, experts: str | None = None
+) -> dict[str, float]:
     """The seconds of a step with fused AdamW: the faster of a row at a time and all at once. Also
     the peak memory of the former, which is the lower."""
-    model = load(folder, torch.float32).train()
+    model = load(folder, torch.float32, experts_implementation=experts).train()
     if lora_rank:
         import peft
 
@@ -143,6 +152,10 @@ def train(folder: str, tokens: int, lora_rank: int = 0) -> dict[str, float]:
     by_rows = seconds_of(step, ids.split(1))
     least_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {"seconds": min(by_rows, seconds_of(step, [ids])), "least_peak": least_peak}
+
+
+def train_mixture(folder: str, tokens: int, lora_rank: int) -> float:
+    return min(train(folder, tokens, lora_rank, experts)["seconds"] for experts in EXPERT_WAYS)
 
 
 def adamw_step(shape: str, kind: str, steps: int) -> float:
