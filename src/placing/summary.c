@@ -59,6 +59,19 @@ static void describe_ranks(const placed_model *self, buffer *text) {
                       size_format((int64_t)work->sent_bytes).text);
 }
 
+// The plan has no line for a table that takes no memory.
+static void describe_ngrams(const model *whole, buffer *text) {
+    int64_t bytes = 0;
+    const ngram_hash *hashes = whole->shape.embedding.ngrams;
+    for (int i = 0; i < NGRAM_TABLE_LIMIT && hashes[i].heads; i++) {
+        const tensor *source = &whole->parameters[hashes[i].table].source;
+        bytes += source->residence == RESIDE_CACHED ? source->rows * source->stride_bytes : 0;
+    }
+    if (bytes)
+        buffer_format(text, "\n  n-grams:  %s stay on disk, and are read by rows",
+                      size_format(bytes).text);
+}
+
 static void warn_of_writing(const placed_model *self, buffer *text) {
     disk_facts disk;
     if (self->plan.written_bytes * self->plan.demand.passes > HEAVY_WRITING_BYTES)
@@ -126,6 +139,7 @@ const char *placed_summary(placed_model *self) {
     plan_describe(&self->plan, job->kind == JOB_TRAIN ? "step" : "pass", text);
     if (self->plan.disk_bytes)
         buffer_format(text, " in %s", self->runtime->spill_folder.text);
+    describe_ngrams(&self->loaded->model, text);
     if (dtype_is_quantized(self->runtime->options.quantize))
         buffer_format(text, "\n  cache:    %s of weights in %s, converted once and kept in %s",
                       size_format(quantize_disk_bytes(&self->loaded->model)).text,

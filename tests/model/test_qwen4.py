@@ -139,7 +139,12 @@ def test_the_least_budget_does_not_grow_with_the_table(overspill, tmp_path, comm
     assert least(100_000_000) == least(100_000)
 
 
-def test_a_table_on_disk_is_read_by_rows(overspill, tmp_path):
+def test_the_plan_tells_of_the_table(overspill):
+    plan = overspill("generate", models.folder("qwen4_moe_text"), dry_run=True).stdout
+    assert "n-grams:  13.5 KiB stay on disk" in plan  # 384 rows of 9 floats
+
+
+def test_a_table_on_disk_trains_to_the_same_bits(overspill, tmp_path):
     """Its parts have several tiles each in training, and the last has fewer."""
     folder = models.folder("qwen4_moe_text", "bf16", ngram_vocab_size_base=9000, ple_embed_dim=96)
     job = Job(overspill, tmp_path, "train", folder, ROWS, max_steps=2)
@@ -147,7 +152,7 @@ def test_a_table_on_disk_is_read_by_rows(overspill, tmp_path):
 
 
 def test_a_frozen_table_is_read_between_steps(overspill, tmp_path):
-    """A checkpoint samples every frozen parameter."""
+    """A checkpoint samples every frozen parameter, and has the indexer's untrained factors."""
     flags = {"lora_rank": 2, "lora_target_modules": "all-linear", "max_steps": 3, "save_steps": 2}
     folder, out = models.folder("qwen4_moe_text"), tmp_path / "out"
     parity.train(overspill, folder, ROWS, out, **flags)

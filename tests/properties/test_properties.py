@@ -51,6 +51,12 @@ def draw_model(draw, name, scratch):
     if "num_kv_shared_layers" in usual:  # the last layers need those before them
         del shape["num_hidden_layers"], shape["layer_types"]
         shape["vocab_size_per_layer_input"] = shape["vocab_size"]
+    if "indexer_budget" in usual:
+        ratio = 2 ** draw.randint(0, 4)
+        shape["indexer_head_dim"] = shape["head_dim"] + draw.randint(0, 9)
+        shape |= {"indexer_compress_ratio": ratio, "indexer_budget": ratio * spread(draw, 1, 8)}
+    if "ple_layer_ids" in usual:
+        shape["ngram_vocab_size_base"] = spread(draw, 30, 20_000)
     stored = draw.choice(list(models.DTYPES))
     print(name, stored, shape)
     model = models.build(name, **shape | dict.fromkeys(models.DROPOUTS, draw.choice([0.0, 0.1])))

@@ -25,7 +25,7 @@ def grow(reference):
     return reference
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "opt-350m"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "opt-350m", "qwen4_moe_text"])
 def test_a_grown_model_trains_and_exports_as_transformers_does(open_engine, family, tmp_path):
     folder = models.folder(family)
     reference = grow(models.load(folder))
@@ -34,7 +34,10 @@ def test_a_grown_model_trains_and_exports_as_transformers_does(open_engine, fami
         engine.evaluate(NEW_ROWS)
     engine.resize_token_embeddings(GROWN)
     assert engine.vocab_size == GROWN
-    before = {name: torch.from_numpy(value) for name, value in engine.named_parameters()}
+    before = {
+        name: torch.from_numpy(value).view_as(reference.get_parameter(name))
+        for name, value in engine.named_parameters()
+    }
     parity.assert_tensors_agree(before, dict(reference.named_parameters()))
     reference.load_state_dict(before, strict=False)  # without that hair
 
@@ -135,3 +138,11 @@ def test_it_grows_only_as_far_as_per_layer_embeddings_have_rows(open_engine):
     assert engine.evaluate(OLD_ROWS)["loss"] == before
     engine.resize_token_embeddings(220)
     assert engine.vocab_size == 220
+
+
+def test_a_table_of_n_grams_is_read_whole_between_lora_steps(open_engine):
+    folder = models.folder("qwen4_moe_text")
+    name = "model.layers.0.ple.ple_embedding.ngram_embedding.weight"
+    engine = open_engine(folder, lora_rank=2)
+    engine.train_batch(OLD_ROWS)
+    assert engine.get_parameter(name).tolist() == models.load(folder).get_parameter(name).tolist()
