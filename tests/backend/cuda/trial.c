@@ -160,11 +160,18 @@ static void run_variant(backend *on, arena where, int variant) {
     current->run(variant);
 }
 
+// Those that backend.h calls NULL but on the CPU.
+static bool is_cpus_alone(size_t offset) {
+    return offset == offsetof(backend_ops, adam_mirrored) ||
+           (offset >= offsetof(backend_ops, choose_groups) &&
+            offset < offsetof(backend_ops, loss_scan));
+}
+
 static bool has_every_op(const backend *card, osp_error *error) {
     void (*ops[sizeof card->ops / sizeof card->ops.zero])(void);
     memcpy(ops, &card->ops, sizeof ops);
     for (int i = 0; i < COUNT_OF(ops); i++)
-        if (!ops[i] && i * sizeof *ops != offsetof(backend_ops, adam_mirrored)) // the CPU's alone
+        if (!ops[i] && !is_cpus_alone(i * sizeof *ops))
             return FAIL(error, OSP_ERROR_UNSUPPORTED, "op %d of the table is missing", i);
     return true;
 }
