@@ -337,6 +337,41 @@ static void deferred_steps_give_the_bits_of_immediate_ones(void **state) {
     free(got);
 }
 
+static void a_cache_knows_what_it_holds_and_is_never_written(void **state) {
+    osp_heap *heap = open_in(*state, TIGHT_BYTES, &io_system_calls);
+    osp_array *cache = new_array(heap, (osp_array_form){.bytes = 16 * MIB});
+    int64_t page_bytes = cache->page_bytes;
+    osp_span span = {cache, page_bytes + 1, .bytes = 2 * page_bytes};
+    OK(osp_pin(&span, 1, &error));
+    osp_set_filled(span, true); // it covers only the middle one of its three pages
+    osp_span lacking = osp_unfilled(span);
+    assert_int_equal(lacking.first, page_bytes);
+    assert_int_equal(lacking.bytes, 3 * page_bytes);
+    osp_set_filled(lacking, true);
+    assert_int_equal(osp_unfilled(span).bytes, 0);
+    osp_set_filled((osp_span){cache, 3 * page_bytes, .bytes = 1}, false);
+    assert_int_equal(osp_unfilled(span).first, 3 * page_bytes);
+    osp_unpin(&span, 1);
+
+    int64_t kept_bytes = 0;
+    for (int pass = 0; pass < 2; pass++)
+        for (int64_t first = 4 * page_bytes; first < cache->bytes; first += page_bytes) {
+            span = (osp_span){cache, first, .bytes = page_bytes};
+            char *place = (char *)osp_array_address(cache) + first;
+            OK(osp_pin(&span, 1, &error));
+            if (osp_unfilled(span).bytes)
+                *place = 1;
+            else
+                kept_bytes += page_bytes;
+            osp_set_filled(span, true);
+            assert_int_equal(*place, 1);
+            osp_unpin(&span, 1);
+        }
+    assert_true(kept_bytes < TIGHT_BYTES);
+    assert_int_equal(osp_heap_measure(heap).disk_written_bytes, 0);
+    free_all(heap, &cache, 1);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(arrays_hold_their_values_through_pressure_and_faults),
@@ -345,6 +380,7 @@ int main(void) {
         scratch_test(gradients_between_weights_do_not_stop_the_reading_ahead),
         scratch_test(pages_that_stream_reuse_each_others_ram),
         scratch_test(only_chosen_parts_and_asked_rows_are_read),
+        scratch_test(a_cache_knows_what_it_holds_and_is_never_written),
         scratch_test(a_refused_budget_names_one_that_does),
         scratch_test(deferred_steps_give_the_bits_of_immediate_ones),
     };
