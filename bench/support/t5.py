@@ -13,6 +13,7 @@ class T5Shape(NamedTuple):
     num_layers: int  # of the encoder, and of the decoder
     vocab_size: int
     relative_attention_num_buckets: int = 32
+    delta_heads = 0  # write_model asks every shape
 
     def config(self) -> dict[str, Any]:
         return self._asdict() | {"model_type": "t5", "decoder_start_token_id": 0}
