@@ -172,6 +172,16 @@ def test_the_smallest_budget_hardly_grows_with_the_experts(overspill, tmp_path, 
 # ---- Training
 
 
+def test_a_step_stays_one_chunk_so_that_it_hides_the_update(overspill, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24}
+    experts = {"num_local_experts": 32, "num_experts_per_tok": 8, "vocab_size": 49155}
+    transformers.GraniteMoeConfig(**sizes | experts).save_pretrained(tmp_path / "model")
+    step = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 1}
+    job = Job(overspill, tmp_path, "train", tmp_path / "model", models.rows([512] * 18), **step)
+    job.run(dry_run=True, memory="1GiB", threads=2)
+    assert job.report["chunk_tokens"] == 6 * 512
+
+
 def test_an_expert_without_tokens_still_decays(overspill, tmp_path):
     folder, row = models.folder("qwen3_moe"), models.rows([3])
     flags = {"max_steps": 1, "learning_rate": 0.1, "weight_decay": 0.5}
