@@ -25,3 +25,12 @@ def folder(monkeypatch):
 def small_pieces(monkeypatch):
     """Makes most matrices of these models count as large."""
     monkeypatch.setattr(_fetching, "PIECE_BYTES", 48 << 10)
+
+
+@pytest.fixture(autouse=True)
+def no_group_left(monkeypatch):
+    """`initialize` starts one, even for a single rank."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

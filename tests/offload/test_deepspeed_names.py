@@ -72,14 +72,6 @@ FLAGS = {"max_steps": 6, "per_device_train_batch_size": 2, "gradient_accumulatio
 FLAGS |= {"learning_rate": 2e-3, "warmup_steps": 0.4, "weight_decay": 0.4, "max_grad_norm": 0.5}
 
 
-@pytest.fixture(autouse=True)
-def no_group_left(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    yield
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-
-
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     common, folder = {"model": models.folder("llama"), "rows": ROWS}, tmp_path_factory.mktemp("own")
@@ -383,8 +375,8 @@ def test_building_stepping_saving_and_loading_never_hold_the_model(folder):
     with open("/proc/self/clear_refs", "w") as file:
         file.write("5")
     before = status_bytes("VmRSS")
-    life(128, "16MiB")  # 128 MiB of weights, and 512 MiB with their gradients and moments
-    assert status_bytes("VmHWM") - before < 96 * MIB
+    life(96, "16MiB")  # 96 MiB of weights, and 384 MiB with their gradients and moments
+    assert status_bytes("VmHWM") - before < 80 * MIB
 
 
 def test_the_pipeline_example(tmp_path, monkeypatch, capsys):

@@ -10,6 +10,7 @@ import datasets
 import models
 import peft
 import pytest
+import recipes
 import torch
 import transformers
 import trl
@@ -81,6 +82,19 @@ def test_trainer_trains_evaluates_predicts_and_resumes(folder, name):
             trainer_for(ours, load("llama", SMALL), folder).train(
                 str(folder / "first/checkpoint-2")
             )
+
+
+def test_seq2seq_generates_with_a_model_that_model_init_builds(folder):
+    def predicted(library, **budget):
+        flags = {"predict_with_generate": True, "generation_max_length": 4, "disable_tqdm": True}
+        args = library.Seq2SeqTrainingArguments(folder, use_cpu=True, **flags)
+        trainer = library.Seq2SeqTrainer(
+            args=args, model_init=lambda: load("t5"), data_collator=recipes.pad, **budget
+        )
+        assert all(map(is_offloaded, trainer.model.parameters())) == bool(budget)
+        return trainer.predict(ROWS[:2]).predictions
+
+    assert_equal(predicted(ours, **SMALL), predicted(transformers))
 
 
 def test_the_best_checkpoint_is_kept_and_loaded(folder):

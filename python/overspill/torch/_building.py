@@ -13,6 +13,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.nn.modules import module as registry
 
+from ..errors import UsageError
 from ._config import Config, notify
 from ._heap import Heap
 from ._loading import from_pretrained
@@ -29,6 +30,7 @@ class Budget(TypedDict, total=False):
     offload_dir: str | os.PathLike[str] | None
     threads: int | None
     share: Module | None
+    shard: bool
 
 
 def split_budget(keywords: dict[str, Any]) -> Budget:
@@ -39,6 +41,8 @@ def split_budget(keywords: dict[str, Any]) -> Budget:
 
 def heap_for(found: Heap | None, budget: Budget, config: Config | None = None) -> Heap:
     """The configuration's `nvme_path` serves a new budget that names no folder of its own."""
+    if unknown := budget.keys() - Budget.__annotations__.keys():
+        raise UsageError(f"there is no argument {min(unknown)}")
     given: Any = dict.fromkeys(["share", "memory", "offload_dir", "threads"]) | budget
     folder = None if given["offload_dir"] or not config else config.offload_dir
     if folder and not (found or given["share"] is not None or scopes.current()):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ResourceError
+from ._interrupts import uninterrupted
 from ._launch import rank_count
 from ._mapped import UncachedWriter
 from ._saving import staging, sync, writing
@@ -90,7 +91,7 @@ def whole_folder(folder: Path, leads: bool, own_names: str) -> Iterator[Path]:
                 (hidden / folder.name).mkdir(parents=True)
         with together():
             yield hidden / folder.name
-        with together():
+        with together(), uninterrupted():
             if leads:
                 _replace(folder, hidden / folder.name, own_names)
     finally:

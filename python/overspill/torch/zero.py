@@ -19,6 +19,7 @@ from ._launch import init_distributed, rank_count
 from ._model import heap_of
 from ._saving import runs_of
 from ._scopes import scopes
+from ._sharing import agree_on_weights
 from ._tensor import gather
 
 # Models that are built with no budget of their own share one, as a script's parts must.
@@ -124,6 +125,7 @@ class GatheredParameters:
                 for run in runs_of(each.detach()):
                     dist.broadcast(values := gather(run).contiguous(), self._source)
                     run.copy_(values)
+        agree_on_weights()
 
 
 def register_external_parameter(module: Module, parameter: Tensor) -> None:
