@@ -239,10 +239,10 @@ void embedding_backward_to_tokens(pass *p) {
 
 // Adds the chunk's gradient to the sums of the listed rows. Few heads have any of those.
 static void add_to_listed(pass *p, table_kind kind, row_list listed, matrix sums) {
+    const bool by_id = kind == TABLE_TOKENS || kind == TABLE_LAYER_INPUTS;
+    const int32_t padding = by_id ? p->model->shape.embedding.padding_id : -1;
     const ngram_hash *hash = hash_of(p->model, kind);
     const int32_t *rows = listed.host_rows;
-    const int32_t padding =
-        kind != TABLE_POSITIONS && !hash ? p->model->shape.embedding.padding_id : -1;
     const matrix gradient = table_columns(p, kind, stream_acquire(p, ACCESS_READ));
     for (int head = 0; head < table_heads(p->model, kind); head++)
         if (!hash || (rows[0] < hash->offsets[head] + hash->sizes[head] &&

@@ -119,7 +119,7 @@ static matrix page_acquire(pass *p, const row_walk *walk, tensor *cache, int64_t
     const sequence *row = walk->row;
     const int64_t kept = max64(row->position - position, 0);
     const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
-    if (kept >= filled)
+    if (row->pages && kept >= filled)
         return store_acquire(p->store, cache, row->pages[position / PAGE_TOKENS], ACCESS_READ);
     const matrix fresh =
         matrix_rows(walk->own->keys, walk->first + position + kept - row->position, filled - kept);

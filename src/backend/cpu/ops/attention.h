@@ -57,6 +57,10 @@ INLINE void weigh_line(float *weights, row_view sums, const attention_form *form
                   vec_load(weights + i) * attention_dropout(form, line, block->key_position + i));
 }
 
+static uint64_t keys_of(const attention_block *block) {
+    return ALL_KEYS >> (ATTENTION_BLOCK - block->keys.rows);
+}
+
 // The keys worth multiplying by: all, or if its lines have chosen few, the pairs that hold those.
 // The others have the weight zero, so leaving them out changes no bit.
 static uint64_t needed_keys(const attention_chunk *chunk, const attention_block *block) {
@@ -68,15 +72,26 @@ static uint64_t needed_keys(const attention_chunk *chunk, const attention_block 
         if (__builtin_popcountll(keys) > ATTENTION_BLOCK / 2)
             keys = ALL_KEYS;
     }
-    return ((keys | keys >> 1) & even) * 3 & ALL_KEYS >> (ATTENTION_BLOCK - block->keys.rows);
+    return ((keys | keys >> 1) & even) * 3 & keys_of(block);
 }
 
-// Takes the first run of keys out of a set.
-static portion take_run(uint64_t *keys) {
-    const uint64_t rest = *keys & (*keys + (*keys & -*keys));
-    const portion run = {__builtin_ctzll(*keys), __builtin_popcountll(*keys ^ rest)};
-    *keys = rest;
-    return run;
+// Copies the rows of some keys to `memory`, one after another.
+static matrix gather_keys(float *memory, matrix from, uint64_t keys) {
+    matrix to = matrix_dense(memory, from.type, 0, from.columns);
+    for (; keys; keys &= keys - 1)
+        memcpy(matrix_row(to, to.rows++), matrix_row(from, __builtin_ctzll(keys)),
+               (size_t)to.stride_bytes);
+    return to;
+}
+
+// Between a column for each key of a block, and one for each of some keys.
+static void move_scores(matrix all, matrix some, uint64_t keys, bool to_all) {
+    for (int64_t column = 0; keys; keys &= keys - 1, column++)
+        for (int64_t line = 0; line < all.rows; line++) {
+            float *wide = (float *)matrix_row(all, line) + __builtin_ctzll(keys);
+            float *narrow = (float *)matrix_row(some, line) + column;
+            *(to_all ? wide : narrow) = *(to_all ? narrow : wide);
+        }
 }
 
 static void attend_block(const attention_chunk *chunk, const attention_block *block, matrix sums,
@@ -85,25 +100,24 @@ static void attend_block(const attention_chunk *chunk, const attention_block *bl
     const uint64_t needed = needed_keys(chunk, block);
     if (!needed)
         return;
-    matrix weights = score_matrix(scratch->work, block);
+    const matrix weights = score_matrix(scratch->work, block);
+    const bool gathers = needed != keys_of(block);
+    float *room = scratch->work + SCORE_FLOATS + 2 * CHUNK_FLOATS;
+    const matrix keys =
+        gathers ? gather_keys(room + SCORE_FLOATS, block->keys, needed) : block->keys;
+    const matrix used = gathers ? matrix_columns(score_matrix(room, block), 0, keys.rows) : weights;
     sums = block_lines(block, sums);
-    for (uint64_t left = needed; left;) {
-        const portion run = take_run(&left);
-        multiply((product){matrix_columns(weights, run.first, run.count),
-                           block_lines(block, queries),
-                           matrix_rows(block->keys, run.first, run.count), MATMUL_TRANSPOSE_B},
-                 scratch);
-    }
+    multiply((product){used, block_lines(block, queries), keys, MATMUL_TRANSPOSE_B}, scratch);
+    if (gathers)
+        move_scores(weights, used, needed, true);
     apply_choice(weights, chunk, block);
     for (int64_t i = 0; i < block->count; i++)
         weigh_line(matrix_row(weights, i), row_of_floats(matrix_row(sums, i), sums.columns), &form,
                    &chunk->lines[block->first + i], block);
-    for (uint64_t left = needed; left;) {
-        const portion run = take_run(&left);
-        multiply((product){sums, matrix_columns(weights, run.first, run.count),
-                           matrix_rows(block->values, run.first, run.count), MATMUL_ACCUMULATE},
-                 scratch);
-    }
+    if (gathers)
+        move_scores(weights, used, needed, false);
+    const matrix values = gathers ? gather_keys(keys.data, block->values, needed) : block->values;
+    multiply((product){sums, used, values, MATMUL_ACCUMULATE}, scratch);
 }
 
 // One chunk against all keys of its run. The late chunks, which see the most keys, go first.
