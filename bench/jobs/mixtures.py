@@ -170,14 +170,13 @@ def generate_35b(
     shape: str = "Qwen3.5-35B-A3B",
     memory_mib: int = 6144,
     steps: int = 48,
-    disk_gb: int = 25,
 ) -> Iterator[Figure]:
-    """The second of two sampled answers, from as many layers as fit 25 GB of the disk. The bound is
+    """The second of two sampled answers, from as many layers as the disk holds. The bound is
     the longer of two times: the disk's for the experts that the cache lacked, and the memory's for
     all weights that a token meets. The next token's experts are unknown until the head is done,
     so the second row adds the head's time to the disk's."""
     bench.delete_models()
-    room = min(disk_gb * 10**9, bench.free_disk_bytes() - 2 * GIB)
+    room = bench.free_disk_bytes() - 4 * GIB
     layers = shapes.SHAPES[shape].num_hidden_layers
     while 2 * shapes.changed(shape, num_hidden_layers=layers).parameters > room:
         layers -= shapes.ATTENTION_INTERVAL

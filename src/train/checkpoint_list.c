@@ -67,7 +67,8 @@ static bool discard(const io_calls *calls, const char *output, int64_t step, osp
     path_text path = checkpoint_path(output, step), stranger;
     path_text doomed = path_with_suffix(path.text, CHECKPOINT_PARTIAL);
     path_kind whole, partial;
-    if (!path_find_kind(path.text, &whole, error) || !path_find_kind(doomed.text, &partial, error) ||
+    if (!path_find_kind(path.text, &whole, error) ||
+        !path_find_kind(doomed.text, &partial, error) ||
         !checkpoint_find_stranger(path.text, &stranger, error))
         return false;
     if (whole != PATH_FOLDER || partial != PATH_ABSENT || *stranger.text)
