@@ -263,6 +263,9 @@ static void pages_that_stream_reuse_each_others_ram(void **state) {
     arena_unmap(&probe);
     if (!can_move) // Linux before 5.7
         skip();
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+    skip(); // their own shadow memory faults too
+#endif
     assert_in_range(faults_since, 0, pages_read / 4);
 }
 
