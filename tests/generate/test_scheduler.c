@@ -16,6 +16,7 @@ static void add_hybrid_layer(builder *parts) {
         {{"z", "qkv", "b", "a"}, "taps", "rates", "biases", "inner_norm", "out"},
         {1, 2, 8, .value_size = 8},
         4,
+        ACTIVATION_SILU,
         ACTIVATION_SILU};
     add_block(parts, &delta_net_kind, &design, (residual_names){.input_norm = "norm"}, 0);
     add_layer(parts);
