@@ -278,7 +278,7 @@ class Engine:
         values = np.require(value, np.float32, ["C", "A", "E"])
         with self._session.use() as engine:
             first, count, shape = _select(engine, name, rows)
-            if values.shape != shape:
+            if shape not in (values.shape, _folded(values.shape)):
                 raise UsageError(f"{name} needs the shape {shape} there, and not {values.shape}")
             memory = ffi.from_buffer("float[]", values)
             call(lib.osp_set_parameter, engine, to_c(name), first, count, memory)
@@ -370,6 +370,14 @@ def _shapes(engine: Any) -> dict[str, tuple[int, ...]]:
     while lib.osp_parameter_at(engine, len(shapes), each):
         shapes[from_c(each.name)] = (each.rows, each.columns)[-each.dimensions :]
     return shapes
+
+
+def _folded(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Ours for transformers' shape of a convolution, or of a bank of experts."""
+    if len(shape) != 3:
+        return None
+    count, rows, columns = shape
+    return (count * columns,) if rows == 1 else (count * rows, columns)
 
 
 def _select(engine: Any, name: str, rows: slice) -> tuple[int, int, tuple[int, ...]]:

@@ -170,6 +170,20 @@ def test_errors_are_exceptions_and_the_engine_goes_on(open_engine, llama, tmp_pa
     assert step.loss == pytest.approx(loss.item(), rel=parity.ROUNDING)
 
 
+@pytest.mark.parametrize("name", ["qwen4_moe_text", "gpt_oss"])
+def test_parameters_are_set_in_transformers_shapes(open_engine, name):
+    folder, rows = models.folder(name), models.rows([20, 5])
+    engine, reference = open_engine(folder, dtype="f32"), models.load(folder)
+    for each, parameter in reference.named_parameters():
+        parameter.data *= 0.9
+        engine.set_parameter(each, parameter)
+    expected = parity.mean_loss(reference, rows)[0].item()
+    assert engine.train_batch(rows) == pytest.approx(expected, rel=1e-5)
+    bank = "model.layers.0.mlp.experts.down_proj"
+    with pytest.raises(osp.UsageError, match="needs the shape"):
+        engine.set_parameter(bank, reference.get_parameter(bank).mT[:, 1:])
+
+
 def test_parameters_are_listed_read_and_replaced(open_engine):
     folder = models.folder("qwen3")
     reference = models.load(folder)
