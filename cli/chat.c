@@ -30,6 +30,7 @@ typedef struct {
 
     const char *row; // until the library has taken it
     bool past_context, cut_short;
+    size_t answer_start; // in the reply, after any reasoning
 } chat;
 
 static void say(chat *self, const char *text) {
@@ -58,6 +59,8 @@ static bool note_ending(void *context, const char *json) {
     // Quotes inside a JSON string are escaped, so the reply's text cannot match these searches.
     self->past_context = strstr(json, "\"finish_reason\":\"error\"");
     self->cut_short = strstr(json, "\"finish_reason\":\"length\"");
+    const char *start = strstr(json, "\"answer_start\":");
+    self->answer_start = start ? strtoul(strchr(start, ':') + 1, NULL, 10) : 0;
     return true;
 }
 
@@ -70,6 +73,7 @@ static bool refuse_length(const chat *self, osp_error *error) {
 // Asks for a reply to the conversation without its oldest `left_out` messages.
 static bool ask(chat *self, size_t left_out, osp_error *error) {
     self->past_context = self->cut_short = false;
+    self->answer_start = 0;
     if (!(self->row = conversation_row(&self->talk, left_out)))
         return refuse_length(self, error);
     return osp_generate(self->engine, &(osp_rows){.next = next_row, .context = self},
@@ -116,7 +120,9 @@ static bool take_turn(chat *self, osp_error *error) {
         return interrupted || (found_no_room(self, error) && leave_out(self, error));
     }
     conversation_forget_oldest(&self->talk, left_out);
-    if (!conversation_answer(&self->talk, text->text, text->bytes) || left_out)
+    const size_t reasoning = self->answer_start <= text->bytes ? self->answer_start : 0;
+    if (!conversation_answer(&self->talk, text->text + reasoning, text->bytes - reasoning) ||
+        left_out)
         say(self, "(The context or --memory was full, so the model has forgotten the oldest "
                   "exchanges.)");
     if (self->cut_short)

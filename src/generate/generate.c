@@ -103,6 +103,7 @@ static bool admit(batch_job *self, osp_error *error) {
     }
     if (!prompts_read_ids(job->prompts, index, self->ids, head.tokens, error))
         return false;
+    result->is_reply = job->is_chat;
     scheduler_add(self->scheduler,
                   &(generation_request){.ids = self->ids,
                                         .id_count = (int32_t)head.tokens,

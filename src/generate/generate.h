@@ -12,6 +12,7 @@ typedef struct {
     sampling sampling;
     const stop_strings *stops;
     uint64_t seed;
+    bool is_chat;
     scheduler_setup setup;
     const osp_sink *sink;
 } generation;

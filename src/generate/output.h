@@ -15,6 +15,9 @@ typedef struct {
     buffer text;
     size_t clear_bytes; // of the text, that cannot be the start of a stop string
     size_t shown_bytes;
+    bool is_reply; // in a chat, where reasoning is set apart from the answer
+    enum { OUTSIDE_CHANNELS, IN_CHANNEL_HEADER, IN_CHANNEL } channel;
+    size_t answer_start; // in the text
 } completion;
 
 // A generous guess at the heap that a token's text and its share of the line take.

@@ -94,6 +94,7 @@ static bool begin_generation(generation_session *self, const osp_observer *told,
                              osp_error *error) {
     *job = (generation){.stops = &self->runtime->options.stop,
                         .seed = (uint64_t)self->runtime->options.seed,
+                        .is_chat = self->runtime->chat_bytes,
                         .setup = {.target = {&self->loaded->model, &self->placed->cache},
                                   .speculates = strcmp(self->runtime->options.draft, "none") != 0,
                                   .clock = monotonic_seconds,
@@ -131,6 +132,19 @@ static bool check_same_generation(generation_session *self, const generation *jo
                error);
 }
 
+// The smaller Qwen3.5 models come without a generation_config.json, and their text_config lists
+// only the end of a document. The end of a turn is the tokenizer's EOS.
+static void add_end_of_turn(const loaded_model *loaded, generation *job) {
+    const bool is_unstated = loaded->model.shape.wrapper && !loaded->text.generation_config;
+    sampling *rules = &job->sampling;
+    if (!loaded->text.tokenizer || !(job->is_chat || is_unstated))
+        return;
+    const int32_t eos = tokenizer_describe(loaded->text.tokenizer)->eos;
+    if (eos != TOKEN_NONE && eos < loaded->model.shape.vocabulary &&
+        !sampling_ends_row(rules, eos) && rules->eos_count < EOS_ID_LIMIT)
+        rules->eos_ids[rules->eos_count++] = eos;
+}
+
 // A run that goes on in `file` reads its prompts as of the day on which it began.
 static bool read_prompts(generation_session *self, const osp_rows *rows, const results *file,
                          generation *job, osp_error *error) {
@@ -143,6 +157,7 @@ static bool read_prompts(generation_session *self, const osp_rows *rows, const r
         encoder_set_time(self->loaded->text.encoder, time(NULL));
     job->source = rows && rows->path ? rows->path : "prompt";
     job->setup.tokenizer = self->loaded->text.tokenizer;
+    add_end_of_turn(self->loaded, job);
     return done && check_same_generation(self, job, error) &&
            (!job->stops->count || job->setup.tokenizer ||
             FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",

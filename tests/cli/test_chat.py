@@ -14,6 +14,7 @@ import transformers
 from chats import says
 from command import ROOT, json_lines
 from terminal import Terminal
+from vocabularies import byte_tokenizer
 
 TURNS = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
@@ -73,6 +74,50 @@ def piped(overspill, folder, data, **flags):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout, done.stderr.decode()
+
+
+# ---- Replies
+
+
+def reciter(folder, reply, marks):
+    """A model that recites `reply` and then the tokenizer's EOS, which no config of its lists. It
+    goes by position, so it loses its place if a conversation outgrows six bytes."""
+    template = (
+        "{% set all = messages|map(attribute='content')|join %}{{ all ~ '.' * (6 - all|length) }}"
+    )
+    words = byte_tokenizer()
+    words.add_special_tokens(["</s>", *marks])
+    ids = words.encode(f"{reply}</s>").ids
+    model = models.build("gpt2", vocab_size=words.get_vocab_size(), tie_word_embeddings=False)
+    for name, parameter in model.named_parameters():
+        parameter.data.fill_(name.endswith("ln_f.weight"))
+    for position, token in enumerate(ids, 5):
+        model.transformer.wpe.weight.data[position, position] = 1
+        model.lm_head.weight.data[token, position] = 1
+    model.save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        (
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>Yes",
+            "Hm\n\nYes",
+        ),
+        ("<|channel|>final<|message|>Yes", "Yes"),
+        ("<|channel>thought\nHé<channel|>Yes", "thought\nHé\n\nYes"),
+        ("[THINK]Hm[/THINK]Yes", "Hm\n\nYes"),
+        ("Y<|end|>es", "Yes"),
+    ],
+)
+def test_reasoning_is_shown_apart_and_not_kept(overspill, tmp_path, reply, shown):
+    folder = reciter(tmp_path, reply, re.findall(r"<.*?>|\[.*?\]", reply))
+    printed, _ = piped(overspill, folder, b"a\nb\n", max_new_tokens=60)
+    assert printed.decode() == f"{shown}\n" * 2
 
 
 # ---- --prompt, and rows that hold their answer
