@@ -80,8 +80,14 @@ static bool name_unused(loaded_model *self, weights *index, osp_error *error) {
     // Buffers that transformers once stored, and now computes.
     static const char *const harmless[] = {"*rotary_emb.*_cached", "*rotary_emb*.inv_freq",
                                            "*position_ids", "*.attn.bias", "*.attn.masked_bias"};
+    static const char *const borrowed[] = {"*.self_attn.k_proj.*", "*.self_attn.v_proj.*",
+                                           "*.self_attn.k_norm.*"};
     for (int i = 0; i < COUNT_OF(harmless); i++)
         weights_mark_matching(index, harmless[i]);
+    // Gemma 4's layers that borrow keys and values are published with weights for their own.
+    if (!strncmp(self->model.shape.family, "gemma4", strlen("gemma4")))
+        for (int i = 0; i < COUNT_OF(borrowed); i++)
+            weights_mark_matching(index, borrowed[i]);
     buffer names = {0};
     weights_name_unused(index, &names);
     if (names.size && !self->asked.is_draft)

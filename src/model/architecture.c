@@ -94,14 +94,14 @@ static void refuse_foreign_features(const fields *config) {
 
 static const family *find_family(const fields *config, const char *model_type) {
     static const family *const families[] = {
-        &bloom_family,     &deepseek_v3_family, &gemma2_family,        &gemma3_family,
-        &gemma4_family,    &glm4_moe_family,    &glm4_moe_lite_family, &gpt2_family,
-        &gpt_oss_family,   &granite_family,     &granitemoe_family,    &llama_family,
-        &ministral_family, &mistral_family,     &mixtral_family,       &olmo2_family,
-        &olmo3_family,     &olmoe_family,       &opt_family,           &phi3_family,
-        &qwen2_family,     &qwen3_family,       &qwen3_5_family,       &qwen3_5_moe_family,
-        &qwen3_moe_family, &qwen4_family,       &qwen4_exp_family,     &qwen4_moe_family,
-        &smollm3_family,
+        &bloom_family,       &deepseek_v3_family,    &gemma2_family,   &gemma3_family,
+        &gemma4_family,      &gemma4_unified_family, &glm4_moe_family, &glm4_moe_lite_family,
+        &gpt2_family,        &gpt_oss_family,        &granite_family,  &granitemoe_family,
+        &llama_family,       &ministral_family,      &mistral_family,  &mixtral_family,
+        &olmo2_family,       &olmo3_family,          &olmoe_family,    &opt_family,
+        &phi3_family,        &qwen2_family,          &qwen3_family,    &qwen3_5_family,
+        &qwen3_5_moe_family, &qwen3_moe_family,      &qwen4_family,    &qwen4_exp_family,
+        &qwen4_moe_family,   &smollm3_family,
     };
     buffer known = {0};
     const family *found = NULL;
@@ -151,7 +151,9 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     kind->read(&design, &text);
     if (!design.full_head_size)
         refuse_if_set(&text, "per_layer_config", "settings for single layers in this family");
-    design.tied = fields_flag(&whole, "tie_word_embeddings", outer ? outer->tied : design.tied);
+    if (outer && !outer->loads_as_text)
+        design.tied = outer->tied;
+    design.tied = fields_flag(&whole, "tie_word_embeddings", design.tied);
     complete(&design, &text);
 
     self->family = kind->model_type;

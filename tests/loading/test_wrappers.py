@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from vocabularies import byte_tokenizer
 
 ROWS = parity.mask_prompts(models.rows([20, 5], vocabulary=200))
 SINGLE = "model.safetensors"
@@ -31,11 +32,18 @@ def wrapped(tmp_path_factory):
         if name.startswith("qwen"):
             vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
             vision |= {"out_hidden_size": 60, "num_position_embeddings": 4, "patch_size": 2}
+        if name == "gemma4_unified":
+            vision = {
+                "mm_embed_dim": 8,
+                "output_proj_dims": 8,
+                "mm_posemb_size": 4,
+                "patch_size": 2,
+            }
         config = transformers.AutoConfig.for_model(
             name,
             text_config=json.loads((text / "config.json").read_text()),
             vision_config=vision | {"image_size": 28, "position_embedding_size": 4},
-            tie_word_embeddings=name == "gemma4",
+            tie_word_embeddings=name.startswith("gemma4"),
         )
         model = transformers.AutoModelForImageTextToText.from_config(config)
         models.randomize(model)
@@ -109,7 +117,9 @@ def test_an_export_is_the_same_wrapper(overspill, wrapped, tmp_path, name, renam
     assert_same_loss(overspill, out, load(out), tmp_path)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"])
+@pytest.mark.parametrize(
+    "name", ["gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"]
+)
 def test_only_the_text_model_is_trained(overspill, wrapped, tmp_path, name):
     folder, out = wrapped(name), tmp_path / "out"
     (step,) = parity.train(overspill, folder, ROWS, out, max_steps=1, learning_rate=0.01)
@@ -149,6 +159,48 @@ def test_a_qwen_adapter_is_for_the_class_that_made_it(overspill, wrapped, tmp_pa
     model = peft.get_peft_model(load(folder), config)
     model.save_pretrained(theirs)
     assert_same_loss(overspill, folder, model, tmp_path, adapter=theirs)
+
+
+def test_a_qwen_head_may_be_tied_by_the_text_config_alone(overspill, wrapped, tmp_path):
+    text = json.loads((wrapped("qwen3_5") / "config.json").read_text())["text_config"]
+    folder = models.copy(
+        wrapped("qwen3_5"),
+        tmp_path / "model",
+        without=["tie_word_embeddings"],
+        text_config=text | {"tie_word_embeddings": True},
+    )
+    models.edit_tensors(folder / SINGLE, lambda old: {n: old[n] for n in old if "lm_head" not in n})
+    assert_same_loss(overspill, folder, models.load(folder), tmp_path)
+
+
+def test_without_a_generation_config_the_tokenizer_ends_a_turn(overspill, wrapped, tmp_path):
+    folder = models.copy(wrapped("qwen3_5"), tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    rows = [{"input_ids": ROWS[0]["input_ids"]}]
+    (endless,) = parity.generate(overspill, folder, rows, tmp_path, 3)
+    tokenizer = byte_tokenizer()
+    eos = tokenizer.id_to_token(endless["token_ids"][0])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=eos).save_pretrained(
+        folder
+    )
+    flags = {"input": json.dumps(rows[0]), "dtype": "f32", "max_new_tokens": 3}
+    (row,) = overspill("generate", folder, "--input", "-", **flags).rows
+    assert (row["token_ids"], row["finish_reason"]) == (endless["token_ids"][:1], "stop")
+
+
+def test_a_layer_that_borrows_keys_may_have_weights_for_them(overspill, wrapped, tmp_path):
+    folder = models.copy(wrapped("gemma4"), tmp_path / "model")
+    spare = {
+        name.replace("layers.1.", "layers.4."): tensor
+        for name, tensor in load_file(folder / SINGLE).items()
+        if re.search(r"language_model.*layers\.1\.self_attn\.[kv]_", name)
+    }
+    assert len(spare) == 3
+    models.edit_tensors(folder / SINGLE, lambda old: old | spare)
+    data = models.write_rows(tmp_path / "rows.jsonl", ROWS)
+    result = overspill("train", folder, data=data, output_dir=tmp_path / "out", max_steps=1)
+    assert "does not use" not in result.stderr
+    assert entries(tmp_path / "out" / SINGLE).keys() == entries(folder / SINGLE).keys()
 
 
 def test_tensors_of_any_shape_and_type_are_copied(overspill, wrapped, tmp_path):

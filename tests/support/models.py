@@ -200,6 +200,10 @@ RELATIVES = {
         "smollm3",
         GATED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 19},
     ),
+    "gemma4_unified_text": (
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     "olmo2": ("olmo2", GATED | {"pad_token_id": 3}),
     "olmo3": ("olmo3", GATED | {"sliding_window": 19, "layer_types": [SLIDING, FULL]}),
     "ministral": (

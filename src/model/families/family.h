@@ -99,11 +99,11 @@ typedef struct {
 } family;
 
 extern const family bloom_family, deepseek_v3_family, gemma2_family, gemma3_family, gemma4_family,
-    glm4_moe_family, glm4_moe_lite_family, gpt2_family, gpt_oss_family, granite_family,
-    granitemoe_family, llama_family, ministral_family, mistral_family, mixtral_family, olmo2_family,
-    olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family, qwen3_family, qwen3_5_family,
-    qwen3_5_moe_family, qwen3_moe_family, qwen4_family, qwen4_exp_family, qwen4_moe_family,
-    smollm3_family;
+    gemma4_unified_family, glm4_moe_family, glm4_moe_lite_family, gpt2_family, gpt_oss_family,
+    granite_family, granitemoe_family, llama_family, ministral_family, mistral_family,
+    mixtral_family, olmo2_family, olmo3_family, olmoe_family, opt_family, phi3_family, qwen2_family,
+    qwen3_family, qwen3_5_family, qwen3_5_moe_family, qwen3_moe_family, qwen4_family,
+    qwen4_exp_family, qwen4_moe_family, smollm3_family;
 
 // The usual layer is attention, and then an MLP or a mixture of them. A family may change that
 // attention first. With two rotary embeddings, the second is that of the sliding layers.

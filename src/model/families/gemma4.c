@@ -1,6 +1,6 @@
 // Gemma 4's full layers have heads of their own size, and keys that may also be values. The small
 // models have an input for each layer, and their last layers borrow keys and values. The mixed ones
-// have experts beside each MLP.
+// have experts beside each MLP. The unified ones have neither such inputs nor experts.
 #include "model/blocks/layer_input.h"
 #include "model/blocks/side_by_side.h"
 #include "model/families/family.h"
@@ -118,7 +118,7 @@ static void read_mixture(blueprint *self, const fields *config) {
     read_experts(self, config, "moe_intermediate_size");
 }
 
-static void read_gemma4(blueprint *self, const fields *config) {
+static void read_gemma4_unified(blueprint *self, const fields *config) {
     read_gemma_layers(self, config, 6);
     self->sliding[self->layers - 1] = false;
     read_two_rotaries(self, config, 1e6, NULL, 1e4);
@@ -126,12 +126,16 @@ static void read_gemma4(blueprint *self, const fields *config) {
     self->keys_are_values = fields_flag(config, "attention_k_eq_v", false);
     read_heads(self, config);
     read_borrowing(self, config);
-    read_layer_inputs(self, config);
-    if (fields_flag(config, "enable_moe_block", false))
-        read_mixture(self, config);
     // With "vision", only the tokens of images see ahead.
     if (strcmp(fields_text(config, "use_bidirectional_attention", "vision"), "vision") != 0)
         refuse_if_set(config, "use_bidirectional_attention", "bidirectional attention");
+}
+
+static void read_gemma4(blueprint *self, const fields *config) {
+    read_gemma4_unified(self, config);
+    read_layer_inputs(self, config);
+    if (fields_flag(config, "enable_moe_block", false))
+        read_mixture(self, config);
 }
 
 // ---- The blocks
@@ -213,18 +217,21 @@ static void add_layer(builder *parts, const blueprint *design, int layer) {
         add_block(parts, &layer_input_kind, &input, around, 0);
 }
 
+#define FULL_ROTARY "{\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}"
+#define GEMMA4_DEFAULTS                                                                            \
+    .names = GEMMA_NAMES(LLAMA_ATTENTION, LLAMA_HEAD_NORMS), GEMMA_DEFAULTS, .vocabulary = 262144, \
+    .layers = 30, .attention_scale = 1, .norm = {.epsilon = 1e-6f},                                \
+    .rotaries = {{.if_absent = FULL_ROTARY}}
+
 static const blueprint gemma4 = {
-    .names = GEMMA_NAMES(LLAMA_ATTENTION, LLAMA_HEAD_NORMS),
-    GEMMA_DEFAULTS,
-    .vocabulary = 262144,
-    .layers = 30,
+    GEMMA4_DEFAULTS,
     .context = 131072,
     .window = 512,
-    .attention_scale = 1,
-    .norm = {.epsilon = 1e-6f},
-    .rotaries = {{.if_absent =
-                      "{\"rope_type\": \"proportional\", \"partial_rotary_factor\": 0.25}"}},
     .add_before_layers = add_input_mixer,
 };
 
+static const blueprint gemma4_unified = {GEMMA4_DEFAULTS, .context = 262144, .window = 1024};
+
 const family gemma4_family = {"gemma4_text", &gemma4, read_gemma4, add_layer};
+const family gemma4_unified_family = {"gemma4_unified_text", &gemma4_unified, read_gemma4_unified,
+                                      add_layer};

@@ -7,6 +7,7 @@
 static const wrapper wrappers[] = {
     {"gemma3", "gemma3_text", .tied = true},
     {"gemma4", "gemma4_text", .tied = true},
+    {"gemma4_unified", "gemma4_unified_text", .tied = true},
     {"mistral3", "mistral", .names_text_type = true, .tied = true},
     {"qwen3_5", "qwen3_5_text", .loads_as_text = true},
     {"qwen3_5_moe", "qwen3_5_moe_text", .loads_as_text = true},
@@ -16,8 +17,8 @@ static const wrapper wrappers[] = {
 };
 
 static const char *const towers[] = {
-    "vision_tower.", "multi_modal_projector.", "visual.",
-    "audio_tower.",  "embed_vision.",          "embed_audio.",
+    "vision_tower.", "multi_modal_projector.", "visual.",          "audio_tower.",
+    "embed_vision.", "embed_audio.",           "vision_embedder.",
 };
 
 const wrapper *wrapper_find(const char *model_type) {

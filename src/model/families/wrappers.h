@@ -7,7 +7,7 @@
 typedef struct wrapper {
     const char *model_type, *text_type;
     bool names_text_type; // transformers obeys text_config's model_type, so it must be text_type
-    bool tied;            // the default of tie_word_embeddings, which the wrapper decides
+    bool tied;            // the default of tie_word_embeddings, unless it loads as text
     bool loads_as_text;   // AutoModelForCausalLM gives the text model alone
 } wrapper;
 
