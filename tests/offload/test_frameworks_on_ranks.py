@@ -13,10 +13,10 @@ import transformers
 from command import ROOT
 from forked import on_ranks
 from frameworks import BUDGET, ROWS, assert_moved_alike, fit, trainer_for
-from offloading import assert_equal, load, saved, weights_of
+from offloading import MIB, assert_equal, load, saved, weights_of
 
 import overspill.torch as deepspeed
-from overspill.torch import OffloadAdamW, gather
+from overspill.torch import OffloadAdamW, gather, usage
 from overspill.torch import trainer as ours
 from overspill.torch.lightning import OffloadStrategy
 
@@ -103,6 +103,51 @@ def test_two_ranks_train_as_one_does_and_resume(folder):
     loss = stock.evaluate()["eval_loss"]
     on_ranks(2, work)
     assert_moved_alike(run_engine(2, folder / "engine")[0].module, alone, load("llama"))
+
+
+class Deep(torch.nn.Sequential):
+    """Like transformers' models, it gives all weights new values once it is built."""
+
+    def __init__(self):
+        super().__init__(*(torch.nn.Linear(384, 384) for _ in range(48)))
+        self[-1].weight = self[0].weight
+        self.register_buffer("noise", torch.randn(5))
+        for each in self:
+            torch.nn.init.trunc_normal_(each.weight)
+            each.bias.data.mul_(2)
+
+
+def test_ranks_divide_weights_as_they_are_built_cast_and_loaded(folder, small_pieces):
+    def note_disk(*_):
+        on_disk.append(usage(first[0])["disk_bytes"] if first else 0)
+
+    def work():
+        with deepspeed.zero.Init(memory="6MiB", threads=1):
+            first.append(torch.nn.Linear(1, 1))
+            torch.manual_seed(dist.get_rank())
+            model = Deep()
+            note_disk()
+            with deepspeed.zero.GatheredParameters(model.parameters(), modifier_rank=0):
+                for each in () if dist.get_rank() else list(model)[1:4]:
+                    each.weight.data.neg_()
+        assert_equal(weights_of(model), dict(wanted.state_dict()))
+
+        engine, *_ = deepspeed.initialize(model=model, config={"train_batch_size": 3})
+        engine.save_checkpoint(folder / "saved")
+        model.register_load_state_dict_post_hook(note_disk)
+        engine.load_checkpoint(folder / "saved")
+        assert_equal(weights_of(model), dict(wanted.state_dict()))
+        assert max(on_disk) < 13 * MIB, on_disk  # a third of 27 MiB, and the few latest weights
+
+        halved = {"train_batch_size": 3, "bf16": {"enabled": True}}
+        deepspeed.initialize(model=model, config=halved)
+        assert_equal(gather(model[9].weight), wanted[9].weight.bfloat16())
+
+    first, on_disk = [], []
+    torch.manual_seed(0)
+    for each in list(wanted := Deep())[1:4]:
+        each.weight.data.neg_()
+    on_ranks(3, work)
 
 
 def test_the_t5_example_on_four_ranks(folder, monkeypatch):

@@ -5,6 +5,7 @@ ranks divide the copy of the lowest one that has made any. A new parameter count
 Weights that all ranks have in the same files stay there.
 """
 
+import collections
 import weakref
 import zlib
 from collections.abc import Iterable, Sequence
@@ -33,17 +34,19 @@ def _buffers_by_name() -> dict[str, Tensor]:
     }
 
 
-def wish(parameters: Iterable[Tensor], modules: Iterable[Module]) -> dict[str, Any]:
+def wish(
+    parameters: Iterable[Tensor], modules: Iterable[Module], new_buffers: Iterable[Tensor]
+) -> dict[str, Any]:
     """What this rank has changed, and which of some parameters and buffers are new."""
     changed = [each for each in list(entries.values()) if each.has_changed()]
     own = {"changed": [e.number for e in changed], "is_behind": any(e.is_behind for e in changed)}
     new = {each for each in parameters if each not in entries and can_share(each)}
-    if not new:
+    if not ((buffers := set(new_buffers)) or new):
         return own | {"new": [], "buffers": []}
     grown = (each for each in modules if any(one in new for one in each.parameters()))
     # A model that has only grown keeps its running statistics.
     fresh = (each for each in grown if not any(one in entries for one in each.parameters()))
-    buffers = {buffer for each in fresh for buffer in each.buffers()}
+    buffers |= {buffer for each in fresh for buffer in each.buffers()}
     return own | {
         "new": [name for name, each in _roster.by_name().items() if each in new],
         "buffers": [name for name, each in _buffers_by_name().items() if each in buffers],
@@ -202,7 +205,10 @@ def _agree_on_buffers(team: Team, winners: dict[str, int]) -> None:
 def carry_out(team: Team, meeting: Meeting) -> list[Entry]:
     """Returns the entries that are new."""
     changed, new = _winners(meeting, "changed"), _winners(meeting, "new")
-    if not (changed or new):
+    if meeting.business == Business.REWRITE:  # a rank that is behind has yet to write to the rest
+        counts = collections.Counter(n for each in meeting.wishes.values() for n in each["changed"])
+        changed = {number: rank for number, rank in changed.items() if counts[number] == team.size}
+    if not ((buffers := _winners(meeting, "buffers")) or changed or new):
         return []
     listed: list[Entry] = [team.things[number] for number in changed]
     # What is new is the lowest rank's that has it, even if that one has not come.
@@ -228,6 +234,6 @@ def carry_out(team: Team, meeting: Meeting) -> list[Entry]:
     team.together(lambda: _settle(team, meeting, listed, weights))
     for entry in added:
         team.hold(entry.number, entry.parameter)
-    if buffers := _winners(meeting, "buffers"):
+    if buffers:
         _agree_on_buffers(team, buffers)
     return added

@@ -15,6 +15,7 @@ from torch.nn.modules import module as registry
 
 from ..errors import UsageError
 from ._config import Config, notify
+from ._dividing import Divider, dividing
 from ._heap import Heap
 from ._loading import from_pretrained
 from ._model import choose_heap, heap_of, place, take_in
@@ -58,7 +59,9 @@ def place_as(model: Module, heap: Heap, dtype: torch.dtype | None) -> None:
     place(model, heap)
     floats = [each for each in model.parameters() if each.is_floating_point()]
     if others := [each for each in floats if dtype not in (None, each.dtype)]:
+        divider = Divider(heap)
         for each in others:
+            divider.before_write(each)
             each.grad, each.data = None, each.data.to(dtype)
         place(model, heap)
 
@@ -92,8 +95,9 @@ def loading_scope(heap: Heap, dtype: torch.dtype | None) -> Scope:
 class _Builder:
     """PyTorch's registration hooks, which hear of every module in the process."""
 
-    def __init__(self, heap: Heap, dtype: torch.dtype | None) -> None:
+    def __init__(self, heap: Heap, dtype: torch.dtype | None, divider: Divider) -> None:
         self._heap, self._dtype, self._thread = heap, dtype, threading.get_ident()
+        self._divider = divider
         self._modules: dict[int, Module] = {}
         self._children: set[int] = set()
         self._waiting: list[Parameter] = []
@@ -102,11 +106,12 @@ class _Builder:
         scope = scopes.current()
         return threading.get_ident() == self._thread and bool(scope and scope.heap is self._heap)
 
-    def on_parameter(self, module: Module, _name: str, parameter: Parameter | None) -> None:
+    def on_parameter(self, module: Module, name: str, parameter: Parameter | None) -> None:
         if parameter is not None and self._is_listening():
             self._modules[id(module)] = module
             self._waiting.append(parameter)
             self._waiting = [p for p in self._waiting if not take_in(p, self._heap, self._dtype)]
+            self._divider.note_new(module, name, parameter)
 
     def on_module(self, parent: Module, _name: str, child: Module | None) -> None:
         if child is not None and self._is_listening():
@@ -119,16 +124,18 @@ class _Builder:
             foreign = any(is_offloaded(p) and heap_of([p]) is not self._heap for p in parameters)
             if parameters and not (foreign or any(each.is_meta for each in parameters)):
                 place_as(module, self._heap, self._dtype)
+                self._divider.finish(module)
 
 
 @contextlib.contextmanager
 def building(heap: Heap, dtype: torch.dtype | None) -> Iterator[None]:
     """Each parameter is offloaded as its module takes it, and each whole model at the end."""
-    builder = _Builder(heap, dtype)
-    with (
-        scopes.entered(loading_scope(heap, dtype)),
-        registry.register_module_parameter_registration_hook(builder.on_parameter),
-        registry.register_module_module_registration_hook(builder.on_module),
-    ):
-        yield
+    with dividing(heap) as divider:
+        builder = _Builder(heap, dtype, divider)
+        with (
+            scopes.entered(loading_scope(heap, dtype)),
+            registry.register_module_parameter_registration_hook(builder.on_parameter),
+            registry.register_module_module_registration_hook(builder.on_module),
+        ):
+            yield
     builder.finish()

@@ -16,7 +16,7 @@ from ._checkpoints import save_pickle, together, whole_folder
 from ._config import notify
 from ._loading import read_weights
 from ._mapped import load_mapped
-from ._model import offload
+from ._model import rewriting
 from ._saving import TYPE_NAMES, save_file, staging, sync
 
 VERSION = 1
@@ -146,11 +146,11 @@ def load(
     for name, is_wanted in () if load_module_only else wanted.items():
         if is_wanted and name in state and (part := getattr(engine, name)) is not None:
             part.load_state_dict(state[name])
-    if custom_load_fn:
-        custom_load_fn(src=weights, dst=engine.module)
-    else:
-        engine.module.load_state_dict(weights, strict=False)
-    offload(engine.module)  # ranks agree on the new weights
+    with rewriting(engine.module):
+        if custom_load_fn:
+            custom_load_fn(src=weights, dst=engine.module)
+        else:
+            engine.module.load_state_dict(weights, strict=False)
     engine.zero_grad()
     if not load_module_only:
         vars(engine).update({name: state[name] for name in _COUNTERS})

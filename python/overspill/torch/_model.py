@@ -18,6 +18,7 @@ from ..errors import UnsupportedError, UsageError
 from . import _dispatch, _fetching, _sharing
 from ._activations import Saver
 from ._card import set_gpu_memory
+from ._dividing import dividing
 from ._fetching import cuts, is_dense, is_large, is_whole
 from ._gradients import keep_gradient, watch
 from ._heap import Heap, check_options_fit, foresee, heap_options
@@ -286,6 +287,14 @@ def offload(
     found = heap_of(module.parameters())
     place(module, choose_heap(found, share, memory, offload_dir, threads, gpu_memory, shard))
     return module
+
+
+@contextlib.contextmanager
+def rewriting(model: Module) -> Iterator[None]:
+    """Around the loading of its weights, which ranks divide as they come. All ranks enter it."""
+    with dividing(heap := _heap_of_model(model)):
+        yield
+    place(model, heap)
 
 
 def usage(model: Module) -> dict[str, Any]:

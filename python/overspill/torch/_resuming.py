@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, modeling_utils, utils
 
 from ..errors import InputError
 from ._loading import read_weights
-from ._model import choose_heap, offload
+from ._model import choose_heap, rewriting
 from ._saving import converting
 
 
@@ -70,5 +70,5 @@ def load_weights(model: Module, files: list[Path]) -> None:
     for name, each in named.items():
         if each.requires_grad and id(each) not in found and name not in spared:
             raise InputError(f"{files[0].parent} has no {name}, so it is not of this model")
-    model.load_state_dict(saved, strict=False)
-    offload(model)  # ranks agree on the new weights
+    with rewriting(model):
+        model.load_state_dict(saved, strict=False)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -44,13 +44,19 @@ class _Sharing:
                     _gradients.watch(parameter)
             return None
 
-    def agree(self, business: Business, models: Iterable[Module], more: Iterable[Tensor]) -> None:
-        """Takes in what is new of some models, and some more parameters."""
+    def agree(
+        self,
+        business: Business,
+        models: Iterable[Module],
+        more: Iterable[Tensor],
+        buffers: Sequence[Tensor] = (),
+    ) -> None:
+        """Takes in what is new of some models, and some more parameters and buffers."""
         modules = [module for model in models for module in model.modules()]
         own = (each for module in modules for each in module.parameters(recurse=False))
         parameters = list(itertools.chain(own, more))
         with as_ordinary():
-            self.team.attend(business, lambda: _agreeing.wish(parameters, modules))
+            self.team.attend(business, lambda: _agreeing.wish(parameters, modules, buffers))
 
     def _on_gradient(self, parameter: Tensor) -> bool:
         if (entry := entries.get(parameter)) is None or not _in_backward_pass():
@@ -151,3 +157,9 @@ def agree_on_weights(
     """All ranks take what the lowest one has written to each weight. All call it."""
     if _sharing:
         _sharing.agree(business, (), parameters)
+
+
+def agree_on_buffers(model: Module) -> None:
+    """All ranks take the first one's. All call it."""
+    if _sharing:
+        _sharing.agree(Business.AGREE, (), (), list(model.buffers()))

@@ -43,6 +43,7 @@ class Business(enum.IntEnum):
     BEFORE_STEP = enum.auto()
     STEP = enum.auto()
     AFTER_STEP = enum.auto()
+    REWRITE = enum.auto()
     AGREE = enum.auto()
     OFFLOAD = enum.auto()
     LOAD = enum.auto()

@@ -23,6 +23,8 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 FUNCTIONS: dict[Any, Handler] = {}
 # Below it, for every op. Each rule gives its handler for an op, or None. _dispatch.py lists them.
 RULES: list[Callable[[Any], Handler | None]] = []
+# Each is told of a script's own calls before they run, while no op is under way.
+WATCHERS: list[Callable[[Any, tuple[Any, ...], dict[str, Any]], None]] = []
 
 as_ordinary = torch._C.DisableTorchFunctionSubclass
 _CPU = torch.device("cpu")
@@ -51,6 +53,8 @@ class OffloadedTensor(Tensor):
                 result = handler(function, args, kwargs or {})
                 if result is not NotImplemented:
                     return result
+            for watcher in WATCHERS:
+                watcher(function, args, kwargs or {})
             return function(*args, **kwargs) if kwargs else function(*args)
 
     @classmethod

@@ -16,7 +16,7 @@ from ._building import building, heap_for, split_budget
 from ._checkpoints import save_pickle, together
 from ._heap import Heap
 from ._mapped import load_mapped
-from ._model import heap_of, place
+from ._model import heap_of, place, rewriting
 from ._takeover import take_over
 
 
@@ -122,4 +122,5 @@ class OffloadStrategy(DDPStrategy):
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         place(self._module, self._heap())
-        super().load_model_state_dict(checkpoint, strict)
+        with rewriting(self._module):
+            super().load_model_state_dict(checkpoint, strict)
