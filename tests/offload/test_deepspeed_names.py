@@ -1,6 +1,7 @@
 """`import overspill.torch as deepspeed`. The same scripts also run on DeepSpeed itself."""
 
 import argparse
+import importlib
 import json
 import os
 import resource
@@ -21,11 +22,13 @@ from offloading import (
     assert_near,
     batch,
     class_of,
+    gradients_of,
     load,
     saved,
     status_bytes,
     weights_of,
 )
+from torch.nn.utils import prune
 
 import overspill.torch as deepspeed
 from overspill import DivergedError, InputError, ResourceError, UnsupportedError, UsageError
@@ -351,6 +354,38 @@ def test_zero_init_builds_what_pytorch_builds():
     with deepspeed.zero.Init(dtype=torch.bfloat16):
         both = torch.nn.Sequential(first, torch.nn.Linear(4, 4))
     assert usage(both) and {each.dtype for each in both.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("early", [False, True])
+@pytest.mark.parametrize(
+    "derive",
+    [
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+        torch.nn.utils.parametrizations.spectral_norm,
+        torch.nn.utils.parametrizations.orthogonal,
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    ],
+)
+def test_weights_that_are_derived_from_parameters(derive, early):
+    def built():
+        torch.manual_seed(0)
+        return derive(torch.nn.Linear(8, 8))
+
+    with deepspeed.zero.Init(enabled=early, **SMALL):
+        ours = built()
+    for each in deepspeed.offload(ours, **SMALL), (plain := built()):
+        each(torch.arange(8.0)).square().sum().backward()
+    assert all(map(is_offloaded, ours.parameters()))
+    assert_equal(gradients_of(ours), gradients_of(plain))
+
+
+def test_comm_is_a_module():
+    dist = importlib.import_module("overspill.torch.comm")
+    dist.init_distributed()
+    dist.all_reduce(total := torch.ones(1), dist.ReduceOp.SUM)
+    assert (dist.get_world_size(), dist.get_local_rank(), total) == (1, 0, 1)
 
 
 def test_transformers_loads_offloaded_while_a_stage_3_config_lives():

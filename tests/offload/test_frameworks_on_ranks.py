@@ -117,7 +117,7 @@ class Deep(torch.nn.Sequential):
             each.bias.data.mul_(2)
 
 
-def test_ranks_divide_weights_as_they_are_built_cast_and_loaded(folder, small_pieces):
+def test_ranks_divide_weights_as_they_are_built_cast_and_loaded(folder, monkeypatch):
     def note_disk(*_):
         on_disk.append(usage(first[0])["disk_bytes"] if first else 0)
 
@@ -143,6 +143,7 @@ def test_ranks_divide_weights_as_they_are_built_cast_and_loaded(folder, small_pi
         deepspeed.initialize(model=model, config=halved)
         assert_equal(gather(model[9].weight), wanted[9].weight.bfloat16())
 
+    monkeypatch.setattr(deepspeed._fetching, "PIECE_BYTES", MIB)
     first, on_disk = [], []
     torch.manual_seed(0)
     for each in list(wanted := Deep())[1:4]:

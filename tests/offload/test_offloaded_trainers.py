@@ -1,10 +1,12 @@
 """Trainer, TRL and Lightning with a model under a budget, against themselves without one."""
 
+import gc
 import json
 import os
 import runpy
 import signal
 import sys
+import weakref
 
 import datasets
 import models
@@ -16,7 +18,7 @@ import transformers
 import trl
 from command import ROOT
 from frameworks import ROWS, assert_moved_alike, fit, trainer_for
-from offloading import MIB, assert_equal, load, weights_of
+from offloading import MIB, assert_equal, load, saved, weights_of
 from safetensors.torch import load_file
 
 from overspill import InputError, UsageError
@@ -147,6 +149,34 @@ def test_transformers_own_arguments_may_name_the_file(folder):
     args.learning_rate = 0.5
     with pytest.raises(UsageError, match=r"optimizer\.params\.lr is 0\.25"):
         ours.Trainer(load("llama", SMALL), args, train_dataset=ROWS)
+
+
+def test_a_model_that_is_loaded_after_stage_3_arguments_stays_in_its_files(folder):
+    def arguments(stage):
+        file = {"zero_optimization": {"stage": stage}}
+        return ours.TrainingArguments(folder, use_cpu=True, deepspeed=file, max_steps=1)
+
+    def trained(args):
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved("mixtral"))
+        model.model.norm.weight.data.fill_(2)
+        was_offloaded = all(map(is_offloaded, model.parameters()))
+        trainer = ours.Trainer(model, args, recipes.pad, ROWS, **SMALL)
+        assert usage(model)["budget_bytes"] == 8 * MIB
+        assert not was_offloaded or usage(model)["disk_written_bytes"] == 0
+        trainer.train()
+        return was_offloaded, weights_of(model)
+
+    (early, found), (late, wanted) = trained(args := arguments(3)), trained(arguments(2))
+    assert early and not late
+    assert_equal(found, wanted)
+    args = arguments(3)
+    assert usage(load("llama", {"memory": "9MiB"}))["budget_bytes"] == 9 * MIB
+    model = transformers.AutoModelForCausalLM.from_pretrained(saved("llama"))
+    provisional = weakref.ref(model.lm_head.weight._stored.heap)
+    ours.Trainer(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])), args)
+    gc.collect()
+    assert provisional() is None
+    assert not any(map(is_offloaded, load("llama").parameters()))
 
 
 @pytest.fixture(scope="module")

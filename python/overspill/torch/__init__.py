@@ -5,9 +5,7 @@ transformers' Trainer and for Lightning are in the modules `trainer` and `lightn
 those packages.
 """
 
-from torch import distributed as comm
-
-from . import ops, zero
+from . import comm, ops, zero
 from ._adamw import OffloadAdamW
 from ._deepspeed import add_config_arguments, init_inference, initialize
 from ._engine import DeepSpeedEngine, InferenceEngine

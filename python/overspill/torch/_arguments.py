@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,10 @@ import transformers
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from ..errors import UsageError
+from ._building import heap_for, intercept_loading
 from ._config import Config
+from ._heap import Heap
+from ._scopes import scopes
 
 # Beside a value in the file, these count only if the script has changed them.
 _DEFAULTED = (
@@ -29,6 +34,16 @@ def _file_hidden(args: Any) -> Iterator[None]:
         args.deepspeed = file
 
 
+def _provisional_heap(arguments: "weakref.ref[Any]") -> Heap | None:
+    """As under DeepSpeed's stage 3, a model that is loaded after them is never whole in RAM."""
+    source = getattr(arguments(), "deepspeed", None)
+    if not source or (config := Config(source, to_train=False)).settings.zero_stage != 3:
+        return None
+    heap = heap_for(None, {"shard": False}, config)
+    heap.is_provisional = True  # the budget is the trainer's to set
+    return heap
+
+
 class OffloadArguments:
     """Goes before any TrainingArguments: `class Mine(OffloadArguments, DPOConfig)`.
 
@@ -38,6 +53,9 @@ class OffloadArguments:
     def __post_init__(self) -> None:
         with _file_hidden(self):
             super().__post_init__()  # type: ignore[misc]
+        if self.deepspeed:  # type: ignore[attr-defined]
+            intercept_loading()
+            scopes.fallback = functools.partial(_provisional_heap, weakref.ref(self))
 
 
 def dismiss_deepspeed(args: Any) -> None:

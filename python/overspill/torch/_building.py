@@ -17,7 +17,7 @@ from ..errors import UsageError
 from ._config import Config, notify
 from ._dividing import Divider, dividing
 from ._heap import Heap
-from ._loading import from_pretrained
+from ._loading import from_pretrained, load_into
 from ._model import choose_heap, heap_of, place, take_in
 from ._scopes import Scope, scopes
 from ._tensor import is_offloaded
@@ -67,7 +67,7 @@ def place_as(model: Module, heap: Heap, dtype: torch.dtype | None) -> None:
 
 
 @functools.cache
-def _intercept_loading() -> None:
+def intercept_loading() -> None:
     """Outside a scope, transformers loads as it always does."""
     from transformers import PreTrainedModel
 
@@ -75,12 +75,14 @@ def _intercept_loading() -> None:
 
     @functools.wraps(stock)
     def load(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        if not scopes.current():
-            return stock(cls, pretrained_model_name_or_path, *args, **options)
         loader = types.SimpleNamespace(
             from_pretrained=lambda name, **rest: stock(cls, name, *args, **rest)
         )
-        return from_pretrained(pretrained_model_name_or_path, loader, **options)
+        if scopes.current():
+            return from_pretrained(pretrained_model_name_or_path, loader, **options)
+        if not options.get("quantization_config") and (heap := scopes.provisional_heap()):
+            return load_into(heap, pretrained_model_name_or_path, loader, options)
+        return stock(cls, pretrained_model_name_or_path, *args, **options)
 
     PreTrainedModel.from_pretrained = classmethod(load)  # type: ignore[method-assign, assignment]
 
@@ -88,7 +90,7 @@ def _intercept_loading() -> None:
 def loading_scope(heap: Heap, dtype: torch.dtype | None) -> Scope:
     """Once it is entered, transformers' own `from_pretrained` leaves the weights in their files."""
     if "transformers" in sys.modules:
-        _intercept_loading()
+        intercept_loading()
     return Scope(heap, dtype)
 
 

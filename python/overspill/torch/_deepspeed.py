@@ -12,7 +12,7 @@ from ._building import Budget, heap_for, place_as, split_budget
 from ._config import Config, ConfigSource, Schedule
 from ._engine import DeepSpeedEngine, InferenceEngine
 from ._launch import compute_device, init_distributed, rank_count
-from ._model import heap_of
+from ._model import budget_of
 from ._takeover import take_over
 
 # Of init_inference. They choose kernels and their buffers, or divide the work among GPUs.
@@ -88,7 +88,7 @@ def initialize(
     source = _one_source(config, config_params, getattr(args, "deepspeed_config", None))
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     read = Config(source, to_train=True, ranks=rank_count())
-    place_as(model, heap_for(heap_of(model.parameters()), budget, read), read.dtype)
+    place_as(model, heap_for(budget_of(model), budget, read), read.dtype)
     model.to(compute_device())
     parameters = list(model.parameters() if model_parameters is None else model_parameters)
     optimizer = _optimizer_for(read, optimizer, parameters)
@@ -138,7 +138,7 @@ def init_inference(
     _check_module(model, "init_inference")
     budget = split_budget(keywords)
     read = _inference_config(config, keywords)
-    heap = heap_for(heap_of(model.parameters()), budget, read)
+    heap = heap_for(budget_of(model), budget, read)
     place_as(model, heap, None)
     if any(read.dtype not in (None, p.dtype) for p in model.parameters() if p.is_floating_point()):
         place_as(model.to(read.dtype), heap, None)

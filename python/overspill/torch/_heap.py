@@ -54,6 +54,7 @@ class Heap:
         # While transformers converts a checkpoint, whatever is made of weights is kept here too.
         self.converting = False
         self.is_alone = False  # its models are this rank's own, whatever other ranks there are
+        self.is_provisional = False  # they leave it for the first budget that they are given
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.exposed: weakref.WeakSet[Pin] = weakref.WeakSet()  # pins of addresses given out
         self.recently_exposed: list[Pin] = []

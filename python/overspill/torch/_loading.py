@@ -146,6 +146,15 @@ def _device_of(device_map: Any) -> torch.device:
     return torch.device("cpu" if whole is None else whole)
 
 
+def load_into(heap: Heap, name: Any, model_class: Any, options: dict[str, Any]) -> Any:
+    device = _device_of(options.pop("device_map", None))
+    with _weights_left_in_files(heap):
+        loaded = model_class.from_pretrained(name, **options)
+    place(model := loaded[0] if isinstance(loaded, tuple) else loaded, heap)
+    model.to(device)
+    return loaded
+
+
 def from_pretrained(
     name: str | os.PathLike[str],
     model_class: Any = None,
@@ -169,10 +178,5 @@ def from_pretrained(
 
     if (scope := scopes.current()) and scope.dtype:
         options["dtype"] = scope.dtype
-    device = _device_of(options.pop("device_map", None))
     heap = choose_heap(None, share, memory, offload_dir, threads, gpu_memory, shard)
-    with _weights_left_in_files(heap):
-        loaded = (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **options)
-    place(model := loaded[0] if isinstance(loaded, tuple) else loaded, heap)
-    model.to(device)
-    return loaded
+    return load_into(heap, name, model_class or transformers.AutoModelForCausalLM, options)

@@ -42,6 +42,12 @@ def heap_of(tensors: Iterable[Tensor]) -> Heap | None:
     return heaps.pop() if heaps else None
 
 
+def budget_of(model: Module) -> Heap | None:
+    """The one that it has been given for good."""
+    heap = heap_of(model.parameters())
+    return None if heap and heap.is_provisional else heap
+
+
 def _heap_of_model(model: Module) -> Heap:
     if not (heap := heap_of(model.parameters())):
         raise UsageError(f"this {type(model).__name__} has no offloaded parameter")
@@ -121,6 +127,13 @@ def take_in(parameter: Parameter, heap: Heap, dtype: torch.dtype | None) -> bool
     return True
 
 
+def _leave_provisional_heap(parameters: list[Any], heap: Heap) -> None:
+    moved = functools.cache(lambda stored: stored.in_heap(heap))
+    for each in parameters:
+        if each._stored.heap.is_provisional and each._stored.heap is not heap:
+            each.grad, each.data = None, wrap(moved(each._stored), each)
+
+
 def _settle(parameter: Any, sharers: int) -> None:
     """Gives a parameter that is a cast or a part of another tensor an array of its own."""
     stored: Storage = parameter._stored
@@ -191,10 +204,12 @@ def _outermost_pass(model: Module, heap: Heap) -> Iterator[None]:
 def _wrap_forward(module: Module, heap: Heap) -> None:
     """Unlike a pair of hooks, this is also run by a call of `forward`, and ends after Ctrl-C."""
     own = module.__dict__.get("forward")
-    if getattr(own, "_is_offloaded", False) or type(module).forward is Module.forward:
+    if getattr(own, "_heap", None) is heap or type(module).forward is Module.forward:
         return
     inner = type(module).forward
-    if own is not None:
+    if hasattr(own, "_heap"):  # of the budget that it has left
+        inner = own._inner  # type: ignore[union-attr]
+    elif own is not None:
         bound = getattr(own, "__self__", None) is module
         inner = own.__func__ if bound else lambda _self, *args, **kwargs: own(*args, **kwargs)
 
@@ -205,7 +220,8 @@ def _wrap_forward(module: Module, heap: Heap) -> None:
             return inner(self, *args, **kwargs)
 
     uncompiled: Any = torch.compiler.disable(forward)  # type: ignore[no-untyped-call]
-    functools.update_wrapper(uncompiled, type(module).forward)._is_offloaded = True  # type: ignore[attr-defined]
+    functools.update_wrapper(uncompiled, type(module).forward)
+    uncompiled._heap, uncompiled._inner = heap, inner
     module.forward = types.MethodType(uncompiled, module)
 
 
@@ -216,15 +232,25 @@ def _is_pretrained(module: Module) -> bool:
 
 def _entrances(module: Module, depth: int = 0) -> Iterator[Module]:
     """The modules that a script is likely to call itself."""
-    if depth <= 1 or _is_pretrained(module):
+    if depth <= 1 or _is_pretrained(module) or hasattr(vars(module).get("forward"), "_heap"):
         yield module
     container = type(module).forward is Module.forward and not depth
     for child in module.children():
         yield from _entrances(child, depth + (not container))
 
 
+def _detach_derived_weights(model: Module) -> None:
+    """The graph of `weight_norm`'s or `prune`'s holds a parameter. Hooks renew them each pass."""
+    for module in filter(lambda each: each._forward_pre_hooks, model.modules()):
+        derived = [k for k, v in vars(module).items() if isinstance(v, Tensor) and v.grad_fn]
+        for name in derived:
+            if any(each.startswith(name + "_") for each in module._parameters):
+                vars(module)[name] = vars(module)[name].detach()
+
+
 def place(model: Module, heap: Heap) -> None:
     with as_ordinary(), torch.no_grad():
+        _detach_derived_weights(model)
         named = dict(model.named_parameters())
         for name, each in named.items():
             if each.is_meta:
@@ -244,6 +270,7 @@ def place(model: Module, heap: Heap) -> None:
         held: list[Any] = list(filter(is_offloaded, named.values()))
         sized = held + list(filter(_can_move, named.values()))
         heap.require(max(map(bytes_to_pin, sized), default=0))
+        _leave_provisional_heap(held, heap)
         sharers = collections.Counter(each._stored for each in held)
         for each in held:
             _settle(each, sharers[each._stored])
@@ -284,7 +311,7 @@ def offload(
         shard: whether the ranks of `torch.distributed`, which must then all make this call, train
             one model and each keep a share of it.
     """
-    found = heap_of(module.parameters())
+    found = budget_of(module)
     place(module, choose_heap(found, share, memory, offload_dir, threads, gpu_memory, shard))
     return module
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -21,6 +21,11 @@ class _Scopes(threading.local):
     def __init__(self) -> None:
         self._entered: list[Scope | None] = []
         self.standing: weakref.ref[Scope] | None = None  # outside all others, while it lives
+        # Where no scope is, it may give a provisional heap for a model that transformers loads.
+        self.fallback: Callable[[], Heap | None] | None = None
+
+    def provisional_heap(self) -> Heap | None:
+        return self.fallback() if self.fallback and not (self._entered or self.current()) else None
 
     def current(self) -> Scope | None:
         if self._entered:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._native import lib
 from ..errors import BudgetError
-from ._card import Card
+from ._card import Card, card_for
 from ._heap import TYPES, Array, Heap, Pin, Source
 from ._mapped import Snapshot
 
@@ -75,6 +75,15 @@ class Storage:
             if self._copies is None:
                 self._copies = weakref.WeakSet()
             self._copies.add(made)
+        return made
+
+    def in_heap(self, heap: Heap) -> "Storage":
+        """A copy in another budget. What the files have is left there."""
+        found, parts = self.sources(0, self.length) or (), self.part_length
+        made = Storage(heap, self.dtype, self.length, self.use, part_length=parts, sources=found)
+        made.card = self.card and card_for(heap, self.card.device)
+        for first, length in () if found else self._runs():
+            made.own_array().write(first, self.read(first, length))
         return made
 
     def sources(self, first: int, length: int) -> list[Source] | None:

@@ -85,6 +85,16 @@ class OffloadedTensor(Tensor):
             _DATA.__set__(self, held)
             self._stored = held._stored
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """With one tensor, as a parametrization calls it, this is an assignment to `data`."""
+        source = args[0] if args else kwargs.get("source")
+        tracked = self.requires_grad and torch.is_grad_enabled()
+        if len(args) + len(kwargs) != 1 or not isinstance(source, Tensor) or tracked:
+            return super().set_(*args, **kwargs)
+        self.data = source.detach()
+        torch.autograd.graph.increment_version(self)
+        return self
+
     # ---- What would otherwise look at the memory that it does not have
 
     def _exposed(self) -> Tensor:

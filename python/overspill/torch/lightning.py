@@ -16,7 +16,7 @@ from ._building import building, heap_for, split_budget
 from ._checkpoints import save_pickle, together
 from ._heap import Heap
 from ._mapped import load_mapped
-from ._model import heap_of, place, rewriting
+from ._model import budget_of, place, rewriting
 from ._takeover import take_over
 
 
@@ -66,7 +66,7 @@ class OffloadStrategy(DDPStrategy):
         return self.lightning_module
 
     def _heap(self) -> Heap:
-        return heap_for(heap_of(self._module.parameters()), self._budget)
+        return heap_for(budget_of(self._module), self._budget)
 
     def connect(self, model: LightningModule) -> None:
         """Only by now would Trainer have handed on a plugin of the script's."""
@@ -86,7 +86,7 @@ class OffloadStrategy(DDPStrategy):
     @contextlib.contextmanager
     def model_sharded_context(self) -> Iterator[None]:
         """Around `configure_model`. With no budget yet, that may be about to set its own."""
-        known = self._budget or heap_of(self._module.parameters())
+        known = self._budget or budget_of(self._module)
         with building(self._heap(), None) if known else contextlib.nullcontext():
             yield
 

@@ -23,7 +23,7 @@ from ._config import Config, Scaler, Schedule
 from ._heap import Heap
 from ._launch import rank_count
 from ._mapped import load_mapped
-from ._model import heap_of
+from ._model import budget_of
 from ._resuming import load_weights, weight_files
 from ._saving import publish, save_file, staging
 from ._scopes import scopes
@@ -98,11 +98,12 @@ class OffloadMixin:
     def __init__(self, *given: Any, **keywords: Any) -> None:
         budget, values = split_budget(keywords), [*given, *keywords.values()]
         args = next((v for v in values if isinstance(v, transformers.TrainingArguments)), None)
-        heaps = {each: heap_of(each.parameters()) for each in _models_among(values)}
+        heaps = {each: budget_of(each) for each in _models_among(values)}
         found = next(filter(None, heaps.values()), None)
         if not (found or budget or (args and args.deepspeed)):
             super().__init__(*given, **keywords)
             return
+        scopes.fallback = None
         if args:
             dismiss_deepspeed(args)
             # `train_dataset` has the fourth place or a later one.

@@ -16,7 +16,7 @@ from ._building import Budget, building, heap_for, loading_scope, place_as
 from ._config import Config, ConfigSource
 from ._heap import Heap
 from ._launch import init_distributed, rank_count
-from ._model import heap_of
+from ._model import budget_of, heap_of
 from ._saving import runs_of
 from ._scopes import scopes
 from ._sharing import agree_on_weights
@@ -67,7 +67,7 @@ class Init(contextlib.ContextDecorator):
         self._enabled, self._budget = enabled, budget
         self._entered: list[contextlib.ExitStack] = []
         if enabled and module is not None:
-            heap = heap_for(heap_of(module.parameters()), budget, self._config)
+            heap = heap_for(budget_of(module), budget, self._config)
             place_as(module, heap, self._dtype)
 
     def __enter__(self) -> Self:
