@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,9 @@ from command import BUILD, Command, json_lines
 # The Python package of that build, here and in child processes.
 sys.path.insert(0, str(BUILD / "python"))
 os.environ["PYTHONPATH"] = str(BUILD / "python")
+
+# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -39,8 +39,7 @@ static char *first_tile_from(const store *self, state_kind kind, bool looked_up,
 static bool pin_resident(store *self, state_kind kind) {
     int64_t run_bytes = min64(LARGEST_RUN_BYTES, self->memory.capacity_bytes / 32);
     char *start = end_of_slots(&self->pools[kind]);
-    char *end = kind == STATE_KINDS - 1 ? self->memory.base + self->memory.used_bytes
-                                        : self->pools[kind + 1].memory;
+    char *end = start + self->pools[kind].resident_bytes;
     end = first_tile_from(self, kind, true, start, end);
     for (char *cut; start < end; start = cut) {
         cut = first_tile_from(self, kind, false, start + min64(run_bytes, end - start), end);
@@ -50,13 +49,25 @@ static bool pin_resident(store *self, state_kind kind) {
     return true;
 }
 
+static bool pin_experts(store *self) {
+    const tile_cache *cache = &self->caches[STATE_EXPERT_CACHE];
+    const int64_t run = divide_up(LARGEST_RUN_BYTES, max64(cache->slot_bytes, 1));
+    for (int64_t first = 0; first < cache->slots; first += run)
+        if (!pin(self->above, cache->memory + first * cache->slot_bytes,
+                 cache->memory + min64(first + run, cache->slots) * cache->slot_bytes))
+            return false;
+    return true;
+}
+
 // First what also comes down, since such a copy to pageable memory stops the host until the card
 // has caught up. Masters and moments in RAM are the CPU's alone.
 static bool pin_all_resident(store *self) {
     for (state_kind kind = 0; kind < STATE_KINDS; kind++)
-        if (!state_kinds[kind].lasting && !pin_resident(self, kind))
+        if (!state_kinds[kind].lasting && self->pools[kind].resident_bytes &&
+            !pin_resident(self, kind))
             return false;
-    return pin_resident(self, STATE_WEIGHTS) && pin_resident(self, STATE_FROZEN);
+    return pin_resident(self, STATE_WEIGHTS) && pin_resident(self, STATE_FROZEN) &&
+           pin_experts(self);
 }
 
 void gpu_tier_pin(store *self) {

@@ -65,6 +65,7 @@ typedef struct {
     slot *slots;
     char *memory;
     int64_t count, slot_bytes;
+    int64_t resident_bytes; // of the kind's resident tiles in RAM, which follow its slots
 } slot_pool;
 
 typedef struct {

@@ -152,7 +152,7 @@ slot_pool slot_pool_carve(arena *memory, slot *slots, tensor_set set, state_kind
         tiles += placed_kind(set.tensors[i]) == kind ? tensor_tiles(set.tensors[i]) : 0;
     count = min64(count, tiles);
     return (slot_pool){slots, arena_take(memory, count * slot_bytes, IO_ALIGNMENT), count,
-                       slot_bytes};
+                       .slot_bytes = slot_bytes};
 }
 
 bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *error) {
@@ -178,9 +178,11 @@ bool store_place(store *self, tensor_set set, const plan *chosen, osp_error *err
         self->pools[kind] =
             slot_pool_carve(&self->memory, slots, set, kind, chosen->states[kind].slots,
                             chosen->demand.states[kind].tile_bytes);
+        const int64_t start = self->memory.used_bytes;
         int64_t room_bytes = chosen->states[kind].resident_bytes;
         for (int order = 0; order < RESIDE_NEVER; order++)
             room_bytes = choose_resident(self, set, kind, order, true, room_bytes, keep_in_ram);
+        self->pools[kind].resident_bytes = self->memory.used_bytes - start;
     }
     assert(slots <= self->slots + planned_slots(chosen));
     if (self->above)

@@ -325,6 +325,12 @@ def test_the_slots_are_pinned_first_where_little_may_be(card, overspill):
     assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
 
 
+def test_experts_in_ram_cross_the_bus_from_pinned_memory(card):
+    folder = models.folder("mixtral", hidden_size=192, intermediate_size=512)
+    card.generate(folder, deepspeed=zero(stage=3, offload_param={"device": "cpu"}))
+    assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
+
+
 @pytest.mark.parametrize("offload", ["none", "cpu"])
 def test_calls_to_the_card_do_not_grow_with_the_rows_looked_up(card, offload):
     config, calls = zero(stage=2, offload_optimizer={"device": offload}), []
