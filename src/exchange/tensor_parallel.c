@@ -114,7 +114,8 @@ static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumu
         add_up(p, y);
         return;
     }
-    int64_t fit = p->space->exchange->buffer_bytes / shares_bytes_per_token(p->model, weight);
+    const int64_t fit =
+        p->space->exchange->buffer_bytes / max64(shares_bytes_per_token(p->model, weight), 1);
     for (int64_t token = 0; token < y.rows && is_running(p); token += fit)
         gather_outputs(p, value, matrix_rows(y, token, min64(fit, y.rows - token)));
 }

@@ -119,13 +119,14 @@ static matrix page_acquire(pass *p, const row_walk *walk, tensor *cache, int64_t
     const sequence *row = walk->row;
     const int64_t kept = max64(row->position - position, 0);
     const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
-    if (row->pages && kept >= filled)
-        return store_acquire(p->store, cache, row->pages[position / PAGE_TOKENS], ACCESS_READ);
+    const int64_t index = row->pages ? row->pages[position / PAGE_TOKENS] : -1;
+    if (index >= 0 && kept >= filled)
+        return store_acquire(p->store, cache, index, ACCESS_READ);
     const matrix fresh =
         matrix_rows(walk->own->keys, walk->first + position + kept - row->position, filled - kept);
     matrix page = fresh;
-    if (row->pages) {
-        page = store_fill(p->store, cache, row->pages[position / PAGE_TOKENS], kept, filled);
+    if (index >= 0) {
+        page = store_fill(p->store, cache, index, kept, filled);
         page.rows = filled;
         OP(p, convert, matrix_rows(page, kept, filled - kept), fresh);
     }

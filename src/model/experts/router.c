@@ -1,10 +1,12 @@
 #include "model/experts/router.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stddef.h>
 
 // The indices of the `count` highest of some values, highest first.
 static void find_highest(const float *values, int total, int count, int32_t *best) {
+    assert(count > 0 && count <= total);
     for (int32_t next = 0, found = 0; next < total; next++) {
         if (found == count && !(values[next] > values[best[count - 1]]))
             continue;
@@ -32,7 +34,7 @@ void router_softmax(const router_form *form, const float *logits, float *probabi
 static void keep_best_groups(const router_form *form, float *scores) {
     const int size = form->experts / form->groups;
     float sums[EXPERT_LIMIT / 2];
-    int32_t best[EXPERT_LIMIT / 2], two[2];
+    int32_t best[EXPERT_LIMIT / 2] = {0}, two[2] = {0};
     bool kept[EXPERT_LIMIT / 2] = {0};
     for (int group = 0; group < form->groups; group++) {
         const float *own = scores + (ptrdiff_t)group * size;
@@ -65,7 +67,7 @@ static float score_chosen(const router_form *form, const float *logits, const in
 }
 
 void router_choose(const router_form *form, const float *logits, const float *bias, route to) {
-    float scores[EXPERT_LIMIT];
+    float scores[EXPERT_LIMIT] = {0};
     for (int i = 0; form->sigmoid && i < form->experts; i++)
         scores[i] = sigmoid(logits[i]) + (bias ? bias[i] : 0);
     if (form->sigmoid && form->groups > form->groups_per_token)
