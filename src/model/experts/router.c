@@ -33,6 +33,7 @@ void router_softmax(const router_form *form, const float *logits, float *probabi
 
 static void keep_best_groups(const router_form *form, float *scores) {
     const int size = form->experts / form->groups;
+    assert(size >= 2);
     float sums[EXPERT_LIMIT / 2];
     int32_t best[EXPERT_LIMIT / 2] = {0}, two[2] = {0};
     bool kept[EXPERT_LIMIT / 2] = {0};
