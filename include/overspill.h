@@ -320,8 +320,8 @@ typedef struct {
 } osp_array_form;
 
 osp_array *osp_array_new(osp_heap *heap, const osp_array_form *form, osp_error *error);
-void osp_array_free(osp_array *array); // once no span of it is pinned
-void *osp_array_address(const osp_array *array);
+void osp_array_free(osp_array *array);           // once no span of it is pinned
+void *osp_array_address(const osp_array *array); // page-aligned, unless it has a 16-bit source
 
 typedef struct {
     osp_array *array;

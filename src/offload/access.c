@@ -201,7 +201,7 @@ static bool read_run(osp_span run, char *to, osp_error *error) {
         }
         if (!spans_hold(&part, 1, HOLD_PLAIN, error))
             return false;
-        memcpy(place, array->memory.base + part.first, (size_t)part.bytes);
+        memcpy(place, array_data(array) + part.first, (size_t)part.bytes);
         spans_let_go(&part, 1);
     }
     return true;
@@ -234,7 +234,7 @@ static bool write_run(osp_span run, const char *from, osp_error *error) {
         osp_span part = part_in(run, each);
         if (!settle_for(part, error) || !spans_hold(&part, 1, HOLD_REPLACING, error))
             return false;
-        memcpy(run.array->memory.base + part.first, from + (part.first - run.first),
+        memcpy(array_data(run.array) + part.first, from + (part.first - run.first),
                (size_t)part.bytes);
         spans_let_go(&part, 1);
     }

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #define MOST_BYTES ((int64_t)1 << 46)
+#define LEAST_MIRRORED_BYTES (4 * MIB)
 
 // A part that is whole pages is read without a byte of its neighbours.
 static int64_t page_bytes_for(const osp_heap *heap, int64_t part_bytes) {
@@ -17,6 +18,14 @@ static int64_t page_bytes_for(const osp_heap *heap, int64_t part_bytes) {
         if (part_bytes % bytes == 0)
             return bytes;
     return max64(least, min64(round_down(part_bytes / 16, unit), most));
+}
+
+// Copying a large weight out of a staging slot costs as much as multiplying a token by it. An f32
+// array stays aligned all the same, since MKL's sums depend on the alignment of their operands.
+static bool can_mirror_source(const osp_array_form *form) {
+    return form->bytes >= LEAST_MIRRORED_BYTES && !form->part_bytes && form->source_count == 1 &&
+           form->type != OSP_F32 && form->sources->type == form->type &&
+           form->sources->offset >= 0 && form->sources->offset % 2 == 0;
 }
 
 static source_file *open_source(osp_heap *heap, const char *path, osp_error *error) {
@@ -109,7 +118,9 @@ osp_array *array_new(osp_heap *heap, const osp_array_form *form, osp_error *erro
         return NULL;
     }
     int64_t page_bytes = page_bytes_for(heap, form->part_bytes);
-    int64_t count = divide_up(form->bytes, page_bytes);
+    bool mirrors_source = can_mirror_source(form);
+    int64_t lead_bytes = mirrors_source ? form->sources->offset % IO_ALIGNMENT : 0;
+    int64_t count = divide_up(lead_bytes + form->bytes, page_bytes);
     size_t own_bytes = sizeof(osp_array) + (size_t)count * sizeof(page);
     int64_t table_bytes = (int64_t)(own_bytes + (size_t)count * 2 * sizeof(page *) +
                                     form->source_count * sizeof(array_source));
@@ -132,6 +143,8 @@ osp_array *array_new(osp_heap *heap, const osp_array_form *form, osp_error *erro
                         .page_bytes = page_bytes,
                         .page_count = count,
                         .table_bytes = table_bytes,
+                        .lead_bytes = lead_bytes,
+                        .mirrors_source = mirrors_source,
                         .spill_offset = -1};
     for (int64_t i = 0; i < count; i++)
         self->pages[i] = (page){self, .used_at = heap->history.now, .place = -1,
@@ -140,10 +153,11 @@ osp_array *array_new(osp_heap *heap, const osp_array_form *form, osp_error *erro
     heap->page_count += count;
     heap->table_bytes += table_bytes;
     heap_note_growth(heap);
-    heap->array_bytes += round_up(self->bytes, IO_ALIGNMENT);
+    heap->array_bytes += array_footprint(self);
     if (self->use == OSP_ACTIVATIONS)
         join_activations(self);
-    if (arena_map_sparse(&self->memory, self->bytes, array_has_huge_pages(self), error) &&
+    if (arena_map_sparse(&self->memory, lead_bytes + self->bytes, array_has_huge_pages(self),
+                         error) &&
         take_sources(self, form, error))
         return self;
     array_release(self);
@@ -183,7 +197,7 @@ void array_release(osp_array *self) {
     heap->references--;
     heap->page_count -= self->page_count;
     heap->table_bytes -= self->table_bytes;
-    heap->array_bytes -= round_up(self->bytes, IO_ALIGNMENT);
+    heap->array_bytes -= array_footprint(self);
     arena_unmap(&self->memory);
     free(self->sources);
     free(self);
@@ -206,5 +220,5 @@ void osp_array_free(osp_array *array) {
 }
 
 void *osp_array_address(const osp_array *array) {
-    return array->memory.base;
+    return array_data(array);
 }

@@ -37,7 +37,7 @@ static int empty_next_slot(osp_heap *heap) {
 void frame_give_up(page *dropped) {
     osp_array *array = dropped->array;
     osp_heap *heap = array->heap;
-    int64_t offset = page_offset(dropped), bytes = page_footprint(dropped);
+    int64_t offset = frame_offset(dropped), bytes = page_footprint(dropped);
     if (bytes >= LEAST_FRAME_BYTES && !heap_fits_all(heap)) {
         int slot = find_slot(&heap->idle, 0);
         slot = slot < 0 ? empty_next_slot(heap) : slot;
@@ -59,7 +59,7 @@ void frame_take_over(page *admitted) {
     int64_t bytes = page_footprint(admitted);
     int slot = heap->moved_frames < MOST_MOVED_FRAMES ? find_slot(&heap->idle, bytes) : -1;
     if (slot < 0 || !arena_move(&heap->idle.memory, offset_of(heap, slot), &array->memory,
-                                page_offset(admitted), bytes, array_has_huge_pages(array)))
+                                frame_offset(admitted), bytes, array_has_huge_pages(array)))
         return;
     set_slot(&heap->idle, slot, 0);
     admitted->moved = true;

@@ -78,6 +78,10 @@ struct osp_array {
     dtype type;
     int64_t bytes, page_bytes, page_count, table_bytes;
     arena memory;
+    // Its first byte lies so far into its first page. Where that mirrors its place in a disk block
+    // of its file, pages are read straight into their RAM.
+    int64_t lead_bytes;
+    bool mirrors_source;
     array_source *sources;
     int64_t source_count;
     int64_t spill_offset;                  // or -1
@@ -183,17 +187,37 @@ static inline bool array_has_huge_pages(const osp_array *self) {
     return self->page_bytes == HUGE_PAGE_BYTES && self->bytes >= HUGE_PAGE_BYTES;
 }
 
-static inline int64_t page_offset(const page *self) {
+static inline char *array_data(const osp_array *self) {
+    return self->memory.base + self->lead_bytes;
+}
+
+static inline int64_t array_footprint(const osp_array *self) {
+    return round_up(self->lead_bytes + self->bytes, IO_ALIGNMENT);
+}
+
+// Where a page's RAM starts in its array's mapping, and its home in the array's part of a spill
+// file.
+static inline int64_t frame_offset(const page *self) {
     return (self - self->array->pages) * self->array->page_bytes;
 }
 
-// The last page of an array may be short.
-static inline int64_t page_length(const page *self) {
-    return min64(self->array->page_bytes, self->array->bytes - page_offset(self));
+static inline int64_t page_footprint(const page *self) {
+    return min64(self->array->page_bytes, array_footprint(self->array) - frame_offset(self));
 }
 
-static inline int64_t page_footprint(const page *self) {
-    return round_up(page_length(self), IO_ALIGNMENT);
+// These two are of the array's bytes. The first and the last page may hold fewer than the others.
+static inline int64_t page_offset(const page *self) {
+    return max64(frame_offset(self) - self->array->lead_bytes, 0);
+}
+
+static inline int64_t page_length(const page *self) {
+    const osp_array *array = self->array;
+    return min64(frame_offset(self) + array->page_bytes - array->lead_bytes, array->bytes) -
+           page_offset(self);
+}
+
+static inline page *page_holding(osp_array *array, int64_t byte) {
+    return &array->pages[(array->lead_bytes + byte) / array->page_bytes];
 }
 
 static inline bool page_is_resident(const page *self) {
@@ -218,10 +242,9 @@ typedef struct {
 } page_run;
 
 static inline page_run pages_of(osp_span span) {
-    page *pages = span.array->pages, *first = pages + span.first / span.array->page_bytes;
-    return (page_run){
-        first,
-        span.bytes ? pages + divide_up(span.first + span.bytes, span.array->page_bytes) : first};
+    page *first = page_holding(span.array, span.first);
+    return (page_run){first, span.bytes ? page_holding(span.array, span.first + span.bytes - 1) + 1
+                                        : first};
 }
 
 #define FOR_EACH_PAGE(each, span)                                                                  \

@@ -110,6 +110,6 @@ bool page_admit(page *absent, urgency when, bool replaced) {
     heap_note_growth(heap);
     if (!replaced)
         transfer_read(array, page_offset(absent), page_length(absent),
-                      array->memory.base + page_offset(absent), absent);
+                      array_data(array) + page_offset(absent), absent);
     return true;
 }

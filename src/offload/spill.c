@@ -3,7 +3,7 @@
 #include "offload/heap.h"
 
 static int64_t length_of(const osp_array *array) {
-    return round_up(array->bytes, IO_ALIGNMENT);
+    return array_footprint(array);
 }
 
 static int64_t end_of(const osp_array *array) {

@@ -1,5 +1,5 @@
 // Moving bytes between RAM and their home. A model's file holds them at any offset, perhaps in
-// another type, so they pass through a staging slot, from which the I/O thread copies them.
+// another type, so most pass through a staging slot, from which the I/O thread copies them.
 #include "offload/heap.h"
 
 #include <assert.h>
@@ -182,24 +182,33 @@ static void read_sources(osp_array *array, int64_t first, int64_t bytes, char *t
     }
 }
 
-static void move_in_place(page *whole, bool write) {
-    osp_array *array = whole->array;
-    io_request request = {
-        array->heap->spills[array->use].file,     array->memory.base + page_offset(whole),
-        array->spill_offset + page_offset(whole), page_footprint(whole),
-        .needed_bytes = page_footprint(whole),    .write = write};
-    submit(array->heap, (heap_transfer){request, .page = whole}, false);
+// `start` is where the array's first page lies in the file, and `end` where its last byte does.
+static void move_in_place(page *whole, io_file *file, int64_t start, int64_t end, bool write) {
+    const int64_t offset = start + frame_offset(whole), bytes = page_footprint(whole);
+    io_request request = {file,  whole->array->memory.base + frame_offset(whole), offset,
+                          bytes, .needed_bytes = min64(bytes, end - offset),      .write = write};
+    submit(whole->array->heap, (heap_transfer){request, .page = whole}, false);
+}
+
+static void move_spilled(page *whole, bool write) {
+    const osp_array *array = whole->array;
+    move_in_place(whole, array->heap->spills[array->use].file, array->spill_offset,
+                  array->spill_offset + array_footprint(array), write);
 }
 
 void transfer_read(osp_array *array, int64_t first, int64_t bytes, char *to, page *owner) {
-    page_home home = array->pages[first / array->page_bytes].home;
-    if (home == HOME_SOURCES)
+    const page_home home = page_holding(array, first)->home;
+    const array_source *source = array->sources;
+    if (home == HOME_SOURCES && owner && array->mirrors_source)
+        move_in_place(owner, source->from->file, source->offset - array->lead_bytes,
+                      source->offset + array->bytes, false);
+    else if (home == HOME_SOURCES)
         read_sources(array, first, bytes, to, owner);
     else if (home == HOME_SPILL && owner)
-        move_in_place(owner, false);
+        move_spilled(owner, false);
     else if (home == HOME_SPILL)
-        read_staged(array, array->heap->spills[array->use].file, array->spill_offset + first,
-                    array->type, bytes, to, NULL);
+        read_staged(array, array->heap->spills[array->use].file,
+                    array->spill_offset + array->lead_bytes + first, array->type, bytes, to, NULL);
     else if (!owner) // a page's own RAM starts as zeros
         memset(to, 0, (size_t)bytes);
 }
@@ -214,5 +223,5 @@ void transfer_write(page *dirty) {
     dirty->home = HOME_SPILL;
     dirty->leaving = true;
     heap->leaving_bytes += page_footprint(dirty);
-    move_in_place(dirty, true);
+    move_spilled(dirty, true);
 }

@@ -92,7 +92,7 @@ static bool settle_page(page *stale, osp_span ahead, osp_error *error) {
         return false;
     void *data[2 + STATE_PARTS] = {0};
     for (size_t i = 0; i < count; i++)
-        data[i] = spans[i].array->memory.base + spans[i].first;
+        data[i] = array_data(spans[i].array) + spans[i].first;
     adam_apply(heap->device, &update->step, spans->bytes / dtype_bytes(update->type), data[0],
                update->type, data[1], update->gradient_type, data + 2);
     stale->stale = false;

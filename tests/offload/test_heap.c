@@ -158,6 +158,36 @@ static void sources_are_converted_as_they_are_read(void **state) {
     free(got);
 }
 
+static void a_large_source_is_read_in_place_and_can_change(void **state) {
+    enum { BYTES = (5 << 20) - 6, OFFSET = 8190, RUN = 150000 };
+    static char got[RUN];
+    char *file = noise(4, OFFSET + BYTES), *values = file + OFFSET;
+    path_text path = path_join(*state, "weights");
+    put_file(path.text, file, OFFSET + BYTES);
+    osp_heap *heap = open_in(*state, TIGHT_BYTES, &io_system_calls);
+    osp_source source = {path.text, OFFSET, BYTES, OSP_BF16};
+    osp_array *array =
+        new_array(heap, (osp_array_form){BYTES, .sources = &source, 1, .type = OSP_BF16});
+    for (int pass = 0; pass < 2; pass++) { // from the file, and then from the spill file
+        for (int64_t first = 0; first < BYTES; first += RUN) {
+            osp_span span = {array, first, min64(RUN, BYTES - first), .write = true};
+            char *place = (char *)osp_array_address(array) + first;
+            OK(osp_pin(&span, 1, &error));
+            assert_true(!memcmp(place, values + first, (size_t)span.bytes));
+            place[0] = ++values[first];
+            osp_unpin(&span, 1);
+        }
+        assert_int_equal(heap->touched_slots, 0);
+    }
+    for (int64_t first = 0; first + RUN <= BYTES; first += RUN) {
+        OK(osp_array_read(array, &first, 1, RUN, got, &error));
+        assert_true(!memcmp(got, values + first, RUN));
+    }
+    osp_array_free(array);
+    osp_heap_close(heap);
+    free(file);
+}
+
 enum { LAYERS = 64, LAYER_BYTES = 256 << 10 };
 
 static void make_layers(osp_heap *heap, const char *folder, osp_array **layers, int64_t part) {
@@ -379,6 +409,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(arrays_hold_their_values_through_pressure_and_faults),
         scratch_test(sources_are_converted_as_they_are_read),
+        scratch_test(a_large_source_is_read_in_place_and_can_change),
         scratch_test(a_pass_that_repeats_is_read_ahead_and_keeps_what_fits),
         scratch_test(gradients_between_weights_do_not_stop_the_reading_ahead),
         scratch_test(pages_that_stream_reuse_each_others_ram),

@@ -9,6 +9,7 @@ import signal
 import peft
 import pytest
 import torch
+import transformers
 from offloading import (
     AMPLE,
     CONFIGS,
@@ -26,7 +27,15 @@ from offloading import (
 )
 
 from overspill import BudgetError, ResourceError, UsageError
-from overspill.torch import OffloadAdamW, _heap, gather, is_offloaded, load_mapped, usage
+from overspill.torch import (
+    OffloadAdamW,
+    _heap,
+    from_pretrained,
+    gather,
+    is_offloaded,
+    load_mapped,
+    usage,
+)
 
 # The models' largest matrices are 512,000 bytes, and are not cut.
 SMALL = {"memory": "5MiB", "threads": 1}
@@ -64,6 +73,21 @@ def test_cut_ops_give_pytorchs_gradients_and_the_same_bits_in_any_budget(
 
     assert_near(gradients(TIGHT), gradients(None), 2e-2 if autocast else 1e-5)
     assert_equal(*(trained(name, each, 2, autocast=autocast) for each in (TIGHT, AMPLE)))
+
+
+def test_a_large_bf16_weight_trains_from_its_place_in_the_file(tmp_path):
+    """Its pages are read with no staging, and so start where a disk block does."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model("llama", **CONFIGS["llama"], vocab_size=17000)
+    transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
+
+    def run(model):
+        return train(model, optimizer_of(model), range(2)), weights_of(model)
+
+    wanted = run(copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)))
+    model = from_pretrained(tmp_path, memory="25MiB", threads=1)
+    assert_equal(run(model), wanted)
+    assert usage(model)["disk_written_bytes"] > 4 * MIB
 
 
 def checkpointed(reentrant):
