@@ -82,7 +82,12 @@ def test_a_large_bf16_weight_trains_from_its_place_in_the_file(tmp_path):
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
 
     def run(model):
-        return train(model, optimizer_of(model), range(2)), weights_of(model)
+        optimizer = optimizer_of(model)
+        for step in range(2):
+            model(**batch(step)).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights_of(model)
 
     wanted = run(copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)))
     model = from_pretrained(tmp_path, memory="25MiB", threads=1)
