@@ -1,6 +1,7 @@
 #include "formats/model_folder.h"
 
 #include "base/fields.h"
+#include "base/sizes.h"
 #include "formats/weight_file.h"
 #include "io/files.h"
 
@@ -41,7 +42,6 @@ typedef struct {
 static const refusal foreign[] = {
     {"adapter_[cm]*", "part of a PEFT adapter, not of a whole model; name the base model, and pass "
                       "this one as --adapter"},
-    {"*.gguf", "a GGUF file" USE_ORIGINAL},
     {"*.onnx", "an ONNX file" USE_ORIGINAL},
     {"tf_model*.h5", "a TensorFlow checkpoint" CONVERT},
     {"flax_model*.msgpack", "a Flax checkpoint" CONVERT},
@@ -86,6 +86,22 @@ bool model_refuse_foreign_file(const char *path, osp_error *error) {
 
 bool model_refuse_foreign(const buffer *names, osp_error *error) {
     return refuse_any(foreign, NULL, names, error);
+}
+
+bool model_folder_has_other(const char *folder, bool or_tokenizer) {
+    static const char *const weights[] = {"*.safetensors", "*.index.json", "pytorch_model*.bin",
+                                          "adapter_config.json"};
+    static const char *const tokenizers[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
+    buffer names = {0};
+    bool found = !folder_list(folder, &names, &(osp_error){0}); // whoever reads it says why
+    FOR_EACH_NAME(name, &names) {
+        for (int i = 0; i < COUNT_OF(weights); i++)
+            found |= path_name_matches(name, weights[i]);
+        for (int i = 0; or_tokenizer && i < COUNT_OF(tokenizers); i++)
+            found |= !strcmp(name, tokenizers[i]);
+    }
+    buffer_free(&names);
+    return found;
 }
 
 bool model_folder_refuse_stray_weights(const char *folder, osp_error *error) {

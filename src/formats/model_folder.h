@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/model_file.h"
 
-// Reads config.json. GGUF, quantized and adapter-only folders are refused, with the remedy.
+// Reads config.json. Quantized and adapter-only folders are refused, with the remedy.
 bool model_folder_read_config(const char *folder, json_object **config, osp_error *error);
 
 // The tokenizer, template, generation and processor files that travel with a model. NULL ends it.
@@ -21,7 +21,10 @@ bool model_named_weights(json_object *config, const char **name, osp_error *erro
 // Appends the names of the shards that an index lists, each once and ended by a NUL.
 bool model_index_shards(const char *path, buffer *names, osp_error *error);
 
-// These explain why no usable model was found: they fail on a GGUF file, an adapter and the like.
+// Whether the folder has weights other than GGUF's, or an adapter.
+bool model_folder_has_other(const char *folder, bool or_tokenizer);
+
+// These explain why no usable model was found: they fail on an ONNX file, an adapter and the like.
 bool model_refuse_foreign_file(const char *path, osp_error *error);
 bool model_refuse_foreign(const buffer *names, osp_error *error); // each ended by a NUL
 // Also fails on weights that lack their index or their usual name.

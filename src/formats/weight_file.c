@@ -4,14 +4,22 @@
 
 #include <inttypes.h>
 
+#define TRUNCATED " is truncated: "
+
 enum { TENSOR_LIMIT = 100000, NAMES_LIMIT_BYTES = 8 << 20 };
 
 bool weight_file_holds(const weight_file *file, int64_t needed_bytes, osp_error *error) {
     return (needed_bytes >= 0 && needed_bytes <= file->bytes) ||
            FAIL(error, OSP_ERROR_INPUT,
-                "%s is truncated: it has %" PRId64 " bytes of at least %" PRIu64
+                "%s" TRUNCATED "it has %" PRId64 " bytes of at least %" PRIu64
                 "; download or copy it again",
                 file->path, file->bytes, (uint64_t)needed_bytes);
+}
+
+bool weight_file_ran_out(const char *path, const osp_error *error) {
+    const size_t bytes = strlen(path);
+    return !strncmp(error->message, path, bytes) &&
+           !strncmp(error->message + bytes, TRUNCATED, strlen(TRUNCATED));
 }
 
 bool weight_file_seek(const weight_file *file, int64_t offset, osp_error *error) {

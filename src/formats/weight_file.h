@@ -25,6 +25,8 @@ bool tensor_list_add(tensor_list *list, const weight_file *file, const char *nam
                      size_t name_bytes, stored_tensor tensor, osp_error *error);
 // Fails unless the file has `needed_bytes`.
 bool weight_file_holds(const weight_file *file, int64_t needed_bytes, osp_error *error);
+// Whether that is how reading the file at `path` failed.
+bool weight_file_ran_out(const char *path, const osp_error *error);
 bool weight_file_seek(const weight_file *file, int64_t offset, osp_error *error);
 bool weight_file_read(const weight_file *file, int64_t offset, void *data, size_t bytes,
                       osp_error *error);

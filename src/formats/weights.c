@@ -1,8 +1,8 @@
 #include "formats/weights.h"
 
 #include "base/sizes.h"
+#include "formats/gguf/internal.h"
 #include "formats/model_folder.h"
-#include "formats/weight_file.h"
 #include "io/files.h"
 
 #include <fcntl.h>
@@ -46,6 +46,17 @@ static int compare_tensors(const void *one, const void *other) {
     return compare_names(one, without_wrappers(((const stored_tensor *)other)->form.name));
 }
 
+// The tensors from `first` on are this file's.
+static bool list_file(weights *index, int64_t first, const char *path, const struct stat *status,
+                      osp_error *error) {
+    for (int64_t i = first; i < weights_count(index); i++)
+        BUFFER_ITEMS(&index->list.tensors, stored_tensor)[i].file = weights_file_count(index);
+    listed_file *slot = buffer_extend(&index->files, sizeof *slot);
+    if (slot)
+        *slot = (listed_file){strdup(path), *status};
+    return (slot && slot->path) || FAIL_MEMORY(error);
+}
+
 static bool add_file(weights *index, const char *path, osp_error *error) {
     weight_file file = {.path = path};
     if (!(file.stream = model_file_open(path, &file.bytes, error)))
@@ -59,14 +70,7 @@ static bool add_file(weights *index, const char *path, osp_error *error) {
         (path_has_suffix(path, ".bin") ? torch_file_read(&file, &index->list, error)
                                        : safetensors_read(&file, &index->list, error));
     fclose(file.stream);
-    if (!ok)
-        return false;
-    for (int64_t i = first; i < weights_count(index); i++)
-        BUFFER_ITEMS(&index->list.tensors, stored_tensor)[i].file = weights_file_count(index);
-    listed_file *slot = buffer_extend(&index->files, sizeof *slot);
-    if (slot)
-        *slot = (listed_file){strdup(path), status};
-    return (slot && slot->path) || FAIL_MEMORY(error);
+    return ok && list_file(index, first, path, &status, error);
 }
 
 static bool add_shards(weights *index, const char *folder, const char *listing, osp_error *error) {
@@ -94,6 +98,41 @@ static bool add_folder(weights *index, const char *folder, osp_error *error) {
             return add_named(index, folder, name.text, error);
     }
     return model_folder_refuse_stray_weights(folder, error);
+}
+
+static bool add_part(weights *index, const gguf_file *part, osp_error *error) {
+    int64_t first = weights_count(index);
+    return gguf_read_tensors(part, &index->list, error) &&
+           list_file(index, first, part->path.text, &part->status, error);
+}
+
+static bool add_parts(weights *index, const gguf_file *first, osp_error *error) {
+    bool ok = add_part(index, first, error);
+    for (int number = 2; ok && number <= first->parts; number++) {
+        gguf_file *part = gguf_open_part(first, number, error);
+        ok = part && add_part(index, part, error);
+        gguf_close(part);
+    }
+    return ok && (weights_count(index) == first->tensors_in_all_parts ||
+                  FAIL(error, OSP_ERROR_INPUT,
+                       "%s: the parts hold %" PRId64 " tensors, not %" PRId64
+                       ", so they are not of one set; download them again",
+                       first->path.text, weights_count(index), first->tensors_in_all_parts));
+}
+
+static bool check_distinct(const weights *index, osp_error *error) {
+    for (int64_t i = 1; i < weights_count(index); i++) {
+        const stored_tensor *one = weights_at(index, i - 1), *other = weights_at(index, i);
+        if (compare_tensors(one, other) == 0)
+            return one->file == other->file
+                       ? FAIL_DAMAGED(weights_file_path(index, one->file), error,
+                                      "it has the tensor %.200s twice", one->form.name)
+                       : FAIL(error, OSP_ERROR_INPUT,
+                              "%s and %s both have %.200s, so they are not of one set",
+                              weights_file_path(index, one->file),
+                              weights_file_path(index, other->file), one->form.name);
+    }
+    return true;
 }
 
 static weights *begin(const char *origin, osp_error *error) {
@@ -135,6 +174,15 @@ weights *weights_open_named(const char *folder, const char *name, osp_error *err
 weights *weights_open_file(const char *path, osp_error *error) {
     weights *index = begin(path, error);
     return finish(index, index && add_file(index, path, error));
+}
+
+weights *weights_open_gguf(const gguf_file *first, osp_error *error) {
+    weights *index = begin(gguf_path(first), error);
+    index = finish(index, index && add_parts(index, first, error));
+    if (!index || check_distinct(index, error))
+        return index;
+    weights_close(index);
+    return NULL;
 }
 
 void weights_close(weights *index) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "formats/gguf.h"
 #include "formats/tensor.h"
 
 #include <sys/stat.h>
@@ -15,6 +16,9 @@ weights *weights_open_folder(const char *folder, osp_error *error);
 weights *weights_open_named(const char *folder, const char *name, osp_error *error);
 // One safetensors file, or a torch.save file if its name ends in ".bin".
 weights *weights_open_file(const char *path, osp_error *error);
+// All parts of a GGUF model. Tensors keep llama.cpp's names, and have PyTorch's order of
+// dimensions. A type that is not in `dtypes` is refused here, by its name.
+weights *weights_open_gguf(const gguf_file *first, osp_error *error);
 void weights_close(weights *index);
 int64_t weights_memory_bytes(const weights *index);
 

@@ -21,8 +21,7 @@ static bool go_to_base(loaded_model *self, const osp_observer *observer, osp_err
     buffer_truncate(&self->source.name, 0);
     buffer_append_text(&self->source.name, base.text);
     return buffer_check(&self->source.name, error) &&
-           (hub_resolve(base.text, HUB_WITHOUT_WEIGHTS, &self->runtime->observer,
-                        &self->source.folder, error) ||
+           (source_locate(&self->source, &self->runtime->observer, error) ||
             FAIL_WITHIN(error, "the base of the adapter in %s", repository.text));
 }
 

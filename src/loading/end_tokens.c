@@ -1,12 +1,52 @@
 // The model's generation config, and the end tokens that an adapter or training adds to it.
 #include "base/sizes.h"
 #include "loading/internal.h"
+#include "text/gguf_marks.h"
 
 #define EOS_KEY "eos_token_id"
 
 static bool read_generation_config(const char *folder, json_object **config, osp_error *error) {
     path_text path = path_join(folder, "generation_config.json");
     return !path_exists(path.text) || json_read_file(path.text, config, error);
+}
+
+static bool push_id(json_object *ids, int64_t id, osp_error *error) {
+    json_object *item = json_object_new_int64(id);
+    return (item && json_push(ids, item)) || FAIL_MEMORY(error);
+}
+
+// A GGUF file keeps what its original's generation config had under other names, and no do_sample.
+static bool copy_gguf_defaults(const gguf_file *file, json_object *config) {
+    static const char *const names[][2] = {{"general.sampling.temp", "temperature"},
+                                           {"general.sampling.top_k", "top_k"},
+                                           {"general.sampling.top_p", "top_p"},
+                                           {"general.sampling.min_p", "min_p"},
+                                           {"tokenizer.ggml.suppress_tokens", "suppress_tokens"}};
+    bool done = true;
+    for (int i = 0; done && i < COUNT_OF(names); i++) {
+        json_object *value = json_object_object_get(gguf_metadata(file), names[i][0]);
+        done = !value || json_put(config, names[i][1], json_object_get(value));
+    }
+    if (!done || json_object_get_double(json_object_object_get(config, "temperature")) <= 0)
+        return done;
+    json_object *yes = json_object_new_boolean(true);
+    return yes && json_put(config, "do_sample", yes);
+}
+
+static bool make_generation_config(const gguf_file *file, json_object **made, osp_error *error) {
+    gguf_marks marks;
+    if (!gguf_marks_find(file, &marks, error))
+        return false;
+    json_object *config = json_object_new_object(), *ids = json_object_new_array();
+    bool done = (ids && json_put(config, EOS_KEY, ids) && copy_gguf_defaults(file, config)) ||
+                FAIL_MEMORY(error);
+    for (int i = 0; done && i < marks.end_count; i++)
+        done = push_id(ids, marks.ends[i], error);
+    if (done)
+        *made = config;
+    else
+        json_object_put(config);
+    return done;
 }
 
 // Takes over `ids`. An older model keeps its defaults in config.json, where they no longer count
@@ -103,9 +143,12 @@ static bool add_tokenizers_end(loaded_model *self, osp_error *error) {
 }
 
 bool loaded_read_generation_config(loaded_model *self, osp_error *error) {
-    const char *folder = self->adapter.folder.text, *given = self->asked.tokenizer;
+    const char *folder = self->adapter.folder.text, *given = self->text.given.text;
     if (!self->text.generation_config &&
-        !read_generation_config(self->source.folder.text, &self->text.generation_config, error))
+        !(self->source.gguf
+              ? make_generation_config(self->source.gguf, &self->text.generation_config, error)
+              : read_generation_config(self->source.folder.text, &self->text.generation_config,
+                                       error)))
         return false;
     if (!*folder)
         return true;

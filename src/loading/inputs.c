@@ -1,5 +1,7 @@
 // The files that a model is read from: no job writes them, and an export copies some.
 #include "base/streams.h"
+#include "formats/gguf/choice.h"
+#include "formats/hub.h"
 #include "formats/hub/cache.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
@@ -16,6 +18,7 @@ static bool list_read_names(const char *folder, buffer *names, osp_error *error)
     add_name(names, ADAPTER_CONFIG_FILE);
     add_name(names, ADAPTER_WEIGHTS_FILE);
     add_name(names, "adapter_model.bin");
+    gguf_list_files(folder, 1, names);
     buffer found = {0};
     osp_error ignored; // whoever loads the folder says what is wrong with it
     (void)folder_list(folder, &found, &ignored);
@@ -52,19 +55,30 @@ static bool check_folder(const char *path, const char *folder, const char *role,
     return allowed;
 }
 
-// `source` is a folder, a hub name or empty. Nothing is fetched.
+static bool check_parts(const char *path, const char *file, const char *role, osp_error *error) {
+    bool is_input = path_leads_to(path, file);
+    for (int part = 1; !is_input && part <= gguf_part_of(file).count; part++)
+        is_input = path_leads_to(path, gguf_part_path(file, part).text);
+    return !is_input ||
+           FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it is the %s's file, which is only read",
+                path, role);
+}
+
+// `source` is what hub_resolve takes, or empty. Nothing is fetched.
 static bool check_source(const char *path, const char *source, const char *role, osp_error *error) {
-    if (path_is_folder(source))
-        return check_folder(path, source, role, error);
-    int length = (int)strcspn(source, "@");
+    const path_text folder = hub_local_folder(source);
+    if (*folder.text)
+        return check_folder(path, folder.text, role, error);
+    if (path_exists(source))
+        return check_parts(path, source, role, error);
+    const hub_name name = hub_name_parse(source);
     hub_cache cache;
-    if (!length ||
-        !hub_cache_locate(&cache, path_format("%.*s", length, source).text, &(osp_error){0}))
+    if (!*name.repository.text || !hub_cache_locate(&cache, name.repository.text, &(osp_error){0}))
         return true;
     if (path_is_within(path, cache.folder.text))
         return FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it is in the hub's cache of the %s",
                     path, role);
-    return !hub_cache_recall(&cache, source[length] ? source + length + 1 : "main") ||
+    return !hub_cache_recall(&cache, name.revision.text) ||
            check_folder(path, hub_cache_snapshot(&cache).text, role, error);
 }
 
@@ -74,7 +88,7 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot write %s: it is the DeepSpeed configuration, which is only read", path);
     return check_source(path, self->source.name.data, "model", error) &&
-           (!source_is_from_hub(&self->source) ||
+           (self->source.gguf || !source_is_from_hub(&self->source) ||
             check_folder(path, self->source.folder.text, "model", error)) &&
            check_source(path, options->adapter, "adapter", error) &&
            check_source(path, options->tokenizer, "tokenizer", error) &&
@@ -82,6 +96,10 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
 }
 
 bool loaded_hold_export_sources(loaded_model *self, osp_error *error) {
+    if (!self->source.gguf && gguf_recognize(self->text.given.text))
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "an export holds its tokenizer, and that of a GGUF file cannot be copied out; "
+                    "name the original model as --tokenizer");
     reserve_standard_streams();
     return self->export_sources || self->runtime->options.dry_run ||
            !runtime_is_leader(self->runtime) ||

@@ -35,6 +35,7 @@ bool loaded_sort_interleaved(loaded_model *self, osp_error *error);
 
 // ---- text.c and end_tokens.c
 
+bool loaded_find_given_tokenizer(loaded_model *self, osp_error *error);
 // Finds out whether the adapter brings a tokenizer or a chat template.
 bool loaded_find_text(loaded_model *self, osp_error *error);
 const char *loaded_tokenizer_folder(const loaded_model *self);

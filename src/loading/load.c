@@ -1,10 +1,15 @@
 // Loading a model, step by step. Each step is done once.
 #include "base/machine.h"
-#include "formats/hub.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
 
 static bool read_config(loaded_model *self, osp_error *error) {
+    if (self->source.gguf) {
+        error_set(&self->unusable, OSP_ERROR_UNSUPPORTED,
+                  "%s is a GGUF file, whose weights are not run; use the original model",
+                  self->source.folder.text);
+        return true;
+    }
     // A folder with only a tokenizer can still tokenize.
     if (!model_folder_read_config(self->source.folder.text, &self->source.config,
                                   &self->unusable)) {
@@ -30,8 +35,8 @@ bool loaded_open(loaded_model *self, runtime *shared, const char *name, load_req
     *self = (loaded_model){.runtime = shared, .asked = asked, .source.io = shared->io};
     buffer_append_text(&self->source.name, name);
     return buffer_check(&self->source.name, error) &&
-           hub_resolve(name, HUB_WITHOUT_WEIGHTS, &shared->observer, &self->source.folder, error) &&
-           loaded_find_adapter(self, error) &&
+           source_locate(&self->source, &shared->observer, error) &&
+           loaded_find_adapter(self, error) && loaded_find_given_tokenizer(self, error) &&
            (self->store =
                 store_open(shared->io, shared->device, shared->spill_folder.text, error)) &&
            read_config(self, error);

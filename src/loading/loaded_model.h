@@ -32,7 +32,9 @@ typedef struct {
 
 typedef struct {
     bool adapter_has_tokenizer, adapter_has_template;
-    tokenizer *tokenizer; // NULL if the folder has none
+    path_text given;      // the folder or the GGUF file of --tokenizer; or empty
+    tokenizer *tokenizer; // NULL if the folder has none,
+    osp_error refusal;    // or if a GGUF model's cannot be used, for this reason
     encoder *encoder;     // NULL until loaded_open_text
     bool same_on_all_ranks;
     json_object *generation_config; // may be NULL

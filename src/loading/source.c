@@ -1,11 +1,41 @@
 #include "loading/source.h"
 
+#include "formats/hub.h"
 #include "formats/tensor_comparison.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+static bool open_gguf(model_source *self, const char *path, osp_error *error) {
+    gguf_file *file = gguf_open(path, error);
+    if (!file)
+        return false;
+    self->index_bytes += gguf_memory_bytes(file) - (self->gguf ? gguf_memory_bytes(self->gguf) : 0);
+    gguf_close(self->gguf);
+    self->gguf = file;
+    self->folder = path_format("%s", gguf_path(file));
+    return true;
+}
+
+bool source_locate(model_source *self, const osp_observer *observer, osp_error *error) {
+    return hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, observer, &self->folder, error) &&
+           (path_is_folder(self->folder.text) || open_gguf(self, self->folder.text, error));
+}
+
+bool source_fetch_weights(model_source *self, const osp_observer *observer, osp_error *error) {
+    path_text found = self->folder;
+    if (!self->gguf)
+        return hub_add_weights(self->name.data, observer, &found, error);
+    return !gguf_is_header(self->gguf) ||
+           (hub_add_weights(self->name.data, observer, &found, error) &&
+            open_gguf(self, found.text, error) &&
+            (!gguf_is_header(self->gguf) ||
+             FAIL(error, OSP_ERROR_INPUT, "%s is only a header; name the model by its hub name",
+                  found.text)));
+}
+
 void source_close(model_source *self) {
+    gguf_close(self->gguf);
     for (int64_t i = 0; i < BUFFER_COUNT(&self->files, io_file *); i++)
         io_file_close(BUFFER_ITEMS(&self->files, io_file *)[i]);
     for (int64_t i = 0; i < BUFFER_COUNT(&self->section_tables, file_place *); i++)

@@ -9,8 +9,9 @@
 
 typedef struct {
     io_queue *io;
-    buffer name; // as the caller gave it: a folder, or a repository on the hub
-    path_text folder;
+    buffer name;         // as the caller gave it: a folder, a GGUF file, or a repository on the hub
+    path_text folder;    // or the GGUF file, in which case no file beside it is read
+    gguf_file *gguf;     // NULL for a folder
     json_object *config; // as the model runs, which the weights or an adapter may have changed
 
     buffer files;        // of io_file pointers: the model's, an adapter's and an export's
@@ -33,6 +34,11 @@ typedef struct {
     int64_t first_file; // among the source's
 } weight_files;
 
+// Sets `folder`, and `gguf` if that is what the name stands for.
+bool source_locate(model_source *self, const osp_observer *observer, osp_error *error);
+// Downloads the weights that a model from the hub still lacks. A GGUF file that was a mere header
+// is opened anew.
+bool source_fetch_weights(model_source *self, const osp_observer *observer, osp_error *error);
 void source_close(model_source *self);
 
 bool source_is_from_hub(const model_source *self);

@@ -2,6 +2,7 @@
 // one, else the model's.
 #include "base/machine.h"
 #include "base/sizes.h"
+#include "formats/hub.h"
 #include "formats/text_settings.h"
 #include "loading/internal.h"
 
@@ -15,7 +16,7 @@ int64_t loaded_max_length(const loaded_model *self) {
 }
 
 static const char *choose_folder(const loaded_model *self, bool adapter_has_it) {
-    return *self->asked.tokenizer ? self->asked.tokenizer
+    return *self->asked.tokenizer ? self->text.given.text
            : adapter_has_it       ? self->adapter.folder.text
                                   : self->source.folder.text;
 }
@@ -26,6 +27,13 @@ const char *loaded_tokenizer_folder(const loaded_model *self) {
 
 const char *loaded_template_folder(const loaded_model *self) {
     return choose_folder(self, self->text.adapter_has_template);
+}
+
+bool loaded_find_given_tokenizer(loaded_model *self, osp_error *error) {
+    return !*self->asked.tokenizer ||
+           hub_resolve(self->asked.tokenizer, HUB_TOKENIZER, &self->runtime->observer,
+                       &self->text.given, error) ||
+           FAIL_WITHIN(error, "--tokenizer");
 }
 
 // A token is written as its text, or as an object that has it.
@@ -71,14 +79,49 @@ bool loaded_find_text(loaded_model *self, osp_error *error) {
     return done;
 }
 
+// Rows of input_ids need no tokenizer, so one that is not understood fails only those of text.
+static bool load_models_own(loaded_model *self, osp_error *error) {
+    if (self->text.refusal.status != OSP_OK ||
+        tokenizer_load_gguf(self->source.gguf, loaded_reading_limit(self), &self->text.tokenizer,
+                            error))
+        return true;
+    if (error->status != OSP_ERROR_UNSUPPORTED)
+        return false;
+    self->text.refusal = *error;
+    notify(
+        &self->runtime->observer,
+        "the model's tokenizer cannot be used, so only input_ids are read, and no text is written");
+    return true;
+}
+
+static bool load_tokenizer(loaded_model *self, const char *place, osp_error *error) {
+    const int64_t limit_bytes = loaded_reading_limit(self);
+    if (self->source.gguf && place == self->source.folder.text)
+        return load_models_own(self, error);
+    if (!gguf_recognize(place))
+        return tokenizer_load(place, limit_bytes, &self->text.tokenizer, error);
+    gguf_file *file = gguf_open(place, error);
+    const bool done = file && tokenizer_load_gguf(file, limit_bytes, &self->text.tokenizer, error);
+    self->source.index_bytes += done ? gguf_memory_bytes(file) : 0;
+    gguf_close(file);
+    return done;
+}
+
 bool loaded_open_tokenizer(loaded_model *self, osp_error *error) {
-    const char *folder = loaded_tokenizer_folder(self);
-    if (!self->text.tokenizer &&
-        !tokenizer_load(folder, loaded_reading_limit(self), &self->text.tokenizer, error))
+    const char *place = loaded_tokenizer_folder(self);
+    if (self->text.tokenizer)
+        return true;
+    if (!load_tokenizer(self, place, error))
         return false;
     release_free_heap();
+    if (self->text.tokenizer && tokenizer_describe(self->text.tokenizer)->guesses_splits)
+        notify(&self->runtime->observer,
+               "%s names no pre-tokenizer, so text is split by llama.cpp's guess; for the ids that "
+               "the model was trained on, name the original model as --tokenizer",
+               place);
     return self->text.tokenizer || !*self->asked.tokenizer ||
-           FAIL(error, OSP_ERROR_INPUT, "--tokenizer %s is no folder with a tokenizer", folder);
+           FAIL(error, OSP_ERROR_INPUT,
+                "--tokenizer %s is no folder with a tokenizer, nor a GGUF file with one", place);
 }
 
 bool loaded_open_text(loaded_model *self, osp_error *error) {
@@ -91,6 +134,9 @@ bool loaded_open_text(loaded_model *self, osp_error *error) {
                "--max-length is lowered to the model's context, %lld tokens",
                (long long)loaded_max_length(self));
     int64_t vocabulary = self->source.config ? self->model.shape.vocabulary : INT32_MAX;
-    return (self->text.encoder = encoder_open(loaded_template_folder(self), self->text.tokenizer,
-                                              vocabulary, error));
+    self->text.encoder =
+        encoder_open(loaded_template_folder(self), self->text.tokenizer, vocabulary, error);
+    if (self->text.encoder && self->text.refusal.status != OSP_OK)
+        encoder_explain_no_tokenizer(self->text.encoder, &self->text.refusal);
+    return self->text.encoder;
 }

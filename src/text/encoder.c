@@ -16,6 +16,7 @@
 struct encoder {
     char *folder;
     const tokenizer *words; // or NULL
+    osp_error why_no_words;
     int64_t vocabulary_size;
     time_t now;
     bool continuing;
@@ -41,9 +42,9 @@ typedef struct {
 // ---- Text
 
 static bool require_tokenizer(const encoder *shared, osp_error *error) {
-    return shared->words ||
-           FAIL(error, OSP_ERROR_INPUT, "%s has no tokenizer, so rows must hold \"input_ids\"",
-                shared->folder);
+    if (!shared->words)
+        *error = shared->why_no_words;
+    return shared->words;
 }
 
 // Empty for NULL.
@@ -467,10 +468,16 @@ encoder *encoder_open(const char *folder, const tokenizer *shared, int64_t model
         return NULL;
     }
     self->words = shared;
+    error_set(&self->why_no_words, OSP_ERROR_INPUT,
+              "%s has no tokenizer, so rows must hold \"input_ids\"", folder);
     self->vocabulary_size = min64(model_vocabulary_size, INT32_MAX);
     self->now = time(NULL);
     pthread_mutex_init(&self->lock, NULL);
     return self;
+}
+
+void encoder_explain_no_tokenizer(encoder *self, const osp_error *cause) {
+    self->why_no_words = *cause;
 }
 
 void encoder_set_time(encoder *self, time_t now) {

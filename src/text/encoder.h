@@ -20,6 +20,8 @@ enum {
 encoder *encoder_open(const char *folder, const tokenizer *shared, int64_t model_vocabulary_size,
                       osp_error *error);
 void encoder_close(encoder *self); // NULL is allowed
+// Sets the error of a row that needs the tokenizer which the encoder lacks.
+void encoder_explain_no_tokenizer(encoder *self, const osp_error *cause);
 // Some templates write today's date into each row. It is that of encoder_open unless set here: a
 // resumed run passes the time at which it first began, and so gets the same tokens.
 void encoder_set_time(encoder *self, time_t now);

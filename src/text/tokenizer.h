@@ -1,8 +1,10 @@
-// Text to token ids and back, as transformers' AutoTokenizer does it for a model folder.
+// Text to token ids and back, as transformers' AutoTokenizer does it for a model folder, and as
+// llama.cpp does it for a GGUF file.
 // A loaded tokenizer never changes, so threads share it; each encodes through its own worker.
 #pragma once
 
 #include "base/buffer.h"
+#include "formats/gguf.h"
 
 typedef struct tokenizer tokenizer;
 typedef struct tokenizer_worker tokenizer_worker;
@@ -34,6 +36,7 @@ typedef struct {
     token_list before, after; // what transformers' add_special_tokens=True puts around a text
     const named_token *named; // those that the folder sets
     int named_count;
+    bool guesses_splits; // a GGUF file names no pre-tokenizer
     // Upper bounds on resident memory that depend on the folder's files alone. The peak is that of
     // loading, and includes what stays held.
     int64_t held_bytes, peak_bytes;
@@ -43,6 +46,10 @@ typedef struct {
 // of them is no error: *loaded is then NULL. Gives up, with OSP_ERROR_BUDGET, as soon as the
 // tables alone are known to need more than `limit_bytes`.
 bool tokenizer_load(const char *folder, int64_t limit_bytes, tokenizer **loaded, osp_error *error);
+// The same from a GGUF file's metadata. A kind of tokenizer that is not known here is an
+// OSP_ERROR_UNSUPPORTED.
+bool tokenizer_load_gguf(const gguf_file *file, int64_t limit_bytes, tokenizer **loaded,
+                         osp_error *error);
 void tokenizer_free(tokenizer *self); // NULL is allowed
 const tokenizer_facts *tokenizer_describe(const tokenizer *self);
 // Whether decoding with `skip_special` leaves the id out.

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import random
 import shutil
 import sys
@@ -32,10 +31,7 @@ def hub():
 
 @pytest.fixture
 def environment(hub, tmp_path):
-    unset = {
-        name: None for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))
-    }
-    return unset | {"HF_ENDPOINT": hub.front.url, "HF_HOME": tmp_path, "no_proxy": "127.0.0.1"}
+    return hub.environment(tmp_path)
 
 
 @pytest.fixture
@@ -202,8 +198,8 @@ def test_names_a_wrong_model(resolve, model, cause):
 def test_refuses_what_it_cannot_read_before_downloading_it(hub, resolve):
     hub.files["config.json"] = b'{"quantization_config": {"quant_method": "gptq"}}'
     assert "quantized (gptq)" in resolve(status=1).stderr
-    hub.files = {"tiny.gguf": b"GGUF"}
-    assert "GGUF" in resolve(status=1).stderr
+    hub.files = {"tiny.onnx": b"ONNX"}
+    assert "ONNX" in resolve(status=1).stderr
     assert {name for name, _ in hub.downloads()} == set(SMALL)
 
 

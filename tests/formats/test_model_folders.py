@@ -178,7 +178,7 @@ def test_names_a_wrong_shape_or_type(drive, folder):
         ({"model-00001-of-00002.safetensors": ""}, f"{INDEX} is missing"),
         ({"model.fp16.safetensors": ""}, "rename it"),
         ({"tf_model.h5": ""}, "TensorFlow"),
-        ({"tiny.Q4_K_M.gguf": "", "config.json": None}, "GGUF"),
+        ({"tiny.onnx": "", "config.json": None}, "ONNX"),
         ({"adapter_config.json": "{}", "config.json": None}, "--adapter"),
         ({SINGLE: "", "config.json": None}, "no config.json"),
         ({"config.json": '{"quantization_config": {"quant_method": "awq"}}'}, "quantized (awq)"),

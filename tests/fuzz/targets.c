@@ -6,6 +6,7 @@
 #include "formats/model_folder.h"
 #include "formats/rows.h"
 #include "formats/weights.h"
+#include "text/chat/template.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -40,8 +41,8 @@ static void write_file(const char *name, const char *data, size_t bytes) {
 
 // ---- Weights
 
-static bool read_weights(osp_error *error) {
-    weights *index = weights_open_folder(INPUT, error);
+// Takes over the index.
+static bool use_weights(weights *index) {
     for (int64_t i = 0; index && i < weights_count(index); i++) {
         const stored_tensor *each = weights_at(index, i);
         const stored_tensor *found = weights_find_form(index, &each->form, &(osp_error){0});
@@ -51,6 +52,23 @@ static bool read_weights(osp_error *error) {
                (!stat(weights_file_path(index, found->file), &file) && found->offset >= 0 &&
                 found->offset + tensor_bytes(&found->form) <= file.st_size));
     }
+    weights_close(index);
+    return index;
+}
+
+static bool read_weights(osp_error *error) {
+    return use_weights(weights_open_folder(INPUT, error));
+}
+
+#define FIRST_PART "m-00001-of-00002.gguf"
+
+static bool read_gguf(osp_error *error) {
+    gguf_file *file = gguf_open(INPUT "/" FIRST_PART, error);
+    weights *index = file ? weights_open_gguf(file, error) : NULL;
+    const bool lists_only = file && gguf_is_header(file);
+    gguf_close(file);
+    if (!lists_only)
+        return use_weights(index);
     weights_close(index);
     return index;
 }
@@ -155,6 +173,22 @@ static bool read_rows(osp_error *error) {
 
 static bool read_template(osp_error *error) {
     return encode_file(INPUT, path_exists(INPUT "/rows") ? INPUT "/rows" : MODEL "/rows", error);
+}
+
+static bool read_gguf_text(osp_error *error) {
+    gguf_file *file = gguf_open(INPUT "/m.gguf", error);
+    tokenizer *words = NULL;
+    tokenizer_worker *worker = NULL;
+    chat_template template = {0};
+    bool done = file && tokenizer_load_gguf(file, LIMIT_BYTES, &words, error) &&
+                (!words || (tokenizer_worker_create(words, &worker, error) &&
+                            use_tokenizer(words, worker, error) &&
+                            chat_template_load(&template, gguf_path(file), words, error)));
+    chat_template_free(&template);
+    tokenizer_worker_free(worker);
+    tokenizer_free(words);
+    gguf_close(file);
+    return done;
 }
 
 // ---- Configurations
@@ -288,6 +322,8 @@ static const fuzz_target targets[] = {
      read_weights,
      {"model.safetensors", "model.safetensors.index.json", "a.safetensors", "b.safetensors"}},
     {"pickle", read_weights, {"pytorch_model.bin"}},
+    {"gguf", read_gguf, {FIRST_PART, "m-00002-of-00002.gguf"}},
+    {"gguf_text", read_gguf_text, {"text", "m.gguf"}},
     {"sentencepiece", read_tokenizer, {"text", "tokenizer.model", "tokenizer_config.json"}},
     {"tokenizer",
      read_tokenizer,

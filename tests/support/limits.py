@@ -8,6 +8,7 @@ import json
 import struct
 from collections.abc import Callable
 
+import gguf_files
 import seeds
 from seeds import LLAMA, step
 
@@ -242,4 +243,28 @@ ROWS = {
     "csv header": rows("at most 16 KiB", lambda: "prompt," + "a" * 16 * KIB),
 }
 
-CASES = JSON | SETTINGS | WEIGHTS | TOKENIZERS | TEMPLATES | ROWS
+
+def gguf(message, pairs):
+    command = "tokenize model/m.gguf --input model/rows"
+    return Case(message, lambda: {"m.gguf": gguf_files.raw(pairs())}, command)
+
+
+def gguf_tokens(count, text):
+    kind = gguf_files.pair("tokenizer.ggml.model", gguf_files.TEXT, gguf_files.word("llama"))
+    items = gguf_files.word(text) * count
+    return [kind, gguf_files.listed("tokenizer.ggml.tokens", gguf_files.TEXT, count, items)]
+
+
+GGUF = {
+    "gguf list": gguf("at most 4194304", lambda: gguf_tokens((1 << 22) + 1, "")),
+    "gguf tokens": gguf("not between 0 and 2097151", lambda: gguf_tokens((1 << 21) + 1, "")),
+    "gguf token text": gguf("raise --memory", lambda: gguf_tokens(10_000, "a" * 4096)),
+    "gguf metadata": gguf(
+        "more than 8 MiB",
+        lambda: [
+            gguf_files.pair(key, gguf_files.TEXT, gguf_files.word("a" * MIB)) for key in "abcdefghi"
+        ],
+    ),
+}
+
+CASES = JSON | SETTINGS | WEIGHTS | GGUF | TOKENIZERS | TEMPLATES | ROWS

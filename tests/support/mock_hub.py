@@ -3,10 +3,11 @@
 import hashlib
 import http.server
 import json
+import os
 import threading
 import urllib.parse
 
-LARGE = (".safetensors", ".bin")
+LARGE = (".safetensors", ".bin", ".gguf")
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -19,7 +20,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub.requests.append((self.server, self.command, path, self.headers))
         trouble = hub.troubles.get(hub.kind_of(self.server, self.command, path))
         status, headers, body = (
-            (*trouble.pop(0), b"") if trouble else hub.answer(self.server, path, self.headers)
+            (*trouble.pop(0), b"") if trouble else hub.answer(self.server, self.path, self.headers)
         )
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -49,7 +50,7 @@ class Hub:
         self.files, self.commit, self.requests = files, "a" * 40, []
         self.token = None  # makes the repository gated
         self.cuts = []  # the storage breaks off its next answers after this many bytes
-        self.ranges = True
+        self.ranges = self.lists_sizes = True
         self.troubles = {}  # for a kind of request, the status and headers of its next answers
         self.served = {}  # what is sent in place of these files
         self.overrides = {}  # of the headers that describe a file
@@ -59,6 +60,12 @@ class Hub:
         for server in (self.front, self.storage):
             server.shutdown()
             server.server_close()
+
+    def environment(self, home):
+        """The changes that send a program here."""
+        ours = ("HF_", "HUGGING", "TRANSFORMERS_")
+        unset = {name: None for name in os.environ if name.startswith(ours)}
+        return unset | {"HF_ENDPOINT": self.front.url, "HF_HOME": home, "no_proxy": "127.0.0.1"}
 
     def downloads(self):
         """The name and the Range header of each request for a file's content."""
@@ -71,7 +78,8 @@ class Hub:
     def kind_of(self, server, method, path):
         return "storage" if server is self.storage else "api" if "/api/" in path else method
 
-    def answer(self, server, path, headers):
+    def answer(self, server, url, headers):
+        path, _, query = url.partition("?")
         parts = [urllib.parse.unquote(part) for part in path.split("/")[1:]]
         if server is self.storage:
             return self.content((self.files | self.served)["/".join(parts)], headers)
@@ -82,6 +90,8 @@ class Hub:
                 if revision not in ("main", "refs/pr/1", self.commit):
                     return 404, {"X-Error-Code": "RevisionNotFound"}, b""
                 siblings = [{"rfilename": name} for name in self.files]
+                for each in siblings if self.lists_sizes and query == "blobs=true" else []:
+                    each["size"] = len(self.files[each["rfilename"]])
                 return 200, {}, json.dumps({"sha": self.commit, "siblings": siblings}).encode()
             case ["owner", "tiny", "resolve", _, *name_parts]:
                 return self.describe("/".join(name_parts), headers)

@@ -6,8 +6,11 @@ import math
 import re
 import struct
 import subprocess
+import tempfile
 from pathlib import Path
 
+import gguf_files
+import numpy as np
 import sentencepiece
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -299,6 +302,39 @@ def deepspeed_seeds():
     return [bundle(whole), bundle(loose)]
 
 
+# ---- GGUF
+
+
+def gguf_parts(keys, tensors=(), **options):
+    with tempfile.TemporaryDirectory() as folder:
+        parts = gguf_files.write(Path(folder, "m.gguf"), keys, tensors, **options)
+        return [part.read_bytes() for part in parts]
+
+
+def gguf_seeds():
+    keys = {"a.count": 2, "a.scale": 0.5, "a.flags": [True, False], "a.names": ["x", "y"]}
+    cube = np.zeros((2, 1, 32), np.int8)
+    tensors = {"a": np.ones(3, np.float32), "b": np.ones((2, 2), np.float16), "c": cube}
+    return [
+        bundle(*gguf_parts(keys, tensors, alignment=8)),
+        bundle(*gguf_parts(keys, tensors, split_max_tensors=2)),
+    ]
+
+
+def gguf_text_seeds():
+    more = ["▁", "▁ab", "Ġ", "<0x0A>", "<|end|>", "</s>", "\n\n", "b<", "1"]
+    shared = {"token_type": [1, 1, 1, 3, 1, 1, 1, 6, 1, 2, 5, 4, 1], "bos_token_id": 9}
+    kinds = [
+        {"pre": "llama-bpe", "add_eos_token": True},
+        {"pre": "afmoe", "fim_pad_token_id": 4},
+        {"model": "gemma4", "merges": ["a b", "▁ ab"]},
+        {"model": "llama", "scores": [-0.5 * i for i in range(13)], "add_space_prefix": True},
+    ]
+    others = {"general.name": "phi3", "tokenizer.chat_template": "{{ bos_token }}"}
+    files = [gguf_parts(gguf_files.letters(*more, **shared | kind) | others) for kind in kinds]
+    return [bundle("ab ab<|end|> 1111é\n\nb<stop>", *parts) for parts in files]
+
+
 # ---- The folder
 
 
@@ -336,6 +372,8 @@ def prepare(folder, program):
     return {
         "safetensors": safetensors_seeds(),
         "pickle": pickle_seeds(),
+        "gguf": gguf_seeds(),
+        "gguf_text": gguf_text_seeds(),
         "sentencepiece": sentencepiece_seeds(),
         "tokenizer": tokenizer_seeds(),
         "template": template_seeds(),
@@ -350,6 +388,8 @@ def prepare(folder, program):
 SOURCES = {
     "safetensors": ["formats/tensor.c", "formats/weights.c"],
     "pickle": ["formats/pickle.c", "formats/torch_file.c"],
+    "gguf": ["formats/gguf/*.c"],
+    "gguf_text": ["text/tokenizer/gguf*.c", "text/gguf_marks.c"],
     "sentencepiece": ["text/tokenizer/settings.c"],
     "tokenizer": ["text/tokenizer/*.c"],
     "template": ["text/jinja/*.c"],

@@ -41,6 +41,7 @@ struct hub_client {
     buffer *body; // or else the file
     int descriptor;
     int64_t written_bytes, file_bytes;
+    bool only_start; // file_bytes is what is wanted of a longer file
     osp_progress progress;
 };
 
@@ -93,6 +94,8 @@ static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
         client->written_bytes = 0;
     client->reply.has_data = true;
     int64_t start = client->written_bytes, end = start + (int64_t)bytes;
+    if (client->only_start)
+        end = min64(end, client->file_bytes);
     if (end > client->file_bytes) {
         (void)!ftruncate(client->descriptor, 0);
         return FAIL(client->error, OSP_ERROR_SYSTEM,
@@ -113,13 +116,16 @@ static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
 static size_t on_data(char *data, size_t unit, size_t count, void *context) {
     hub_client *client = context;
     client->failed = !(client->body ? add_to_body : add_to_file)(client, data, unit * count);
-    return client->failed ? 0 : unit * count;
+    // A server that ignores ranges would go on to the end.
+    const bool has_enough = client->only_start && client->reply.status == 200 &&
+                            client->written_bytes == client->file_bytes;
+    return client->failed || has_enough ? 0 : unit * count;
 }
 
 static int on_tick(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
     (void)a, (void)b, (void)c, (void)d;
     hub_client *client = context;
-    if (!client->body && !client->headers_only) {
+    if (!client->body && !client->headers_only && !client->only_start) {
         osp_progress progress = client->progress;
         progress.done += client->written_bytes;
         notify_progress(client->observer, progress);
@@ -255,7 +261,7 @@ static void choose_range(const hub_client *client) {
     char range[48];
     snprintf(range, sizeof range, "%" PRId64 "-%" PRId64, start,
              min64(start + RANGE_BYTES, client->file_bytes) - 1);
-    bool in_ranges = client->file_bytes > RANGE_BYTES;
+    bool in_ranges = client->only_start || client->file_bytes > RANGE_BYTES;
     curl_easy_setopt(client->curl, CURLOPT_RANGE, in_ranges ? range : NULL);
     curl_easy_setopt(client->curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)(in_ranges ? 0 : start));
 }
@@ -337,6 +343,7 @@ static void begin(hub_client *client, buffer *body, bool headers_only) {
     client->body = body;
     client->headers_only = headers_only;
     client->written_bytes = client->file_bytes = 0;
+    client->only_start = false;
 }
 
 bool hub_client_get(hub_client *client, const char *path, bool patient, buffer *body,
@@ -379,12 +386,10 @@ static bool transfer_file(hub_client *client, const char *path, osp_error *error
                 client->written_bytes, client->file_bytes);
 }
 
-bool hub_client_download(hub_client *client, const char *path, int descriptor, int64_t bytes,
-                         osp_progress progress, osp_error *error) {
-    begin(client, NULL, false);
+static bool download(hub_client *client, const char *path, int descriptor, int64_t bytes,
+                     osp_error *error) {
     client->descriptor = descriptor;
     client->file_bytes = bytes;
-    client->progress = progress;
     int64_t present = lseek(descriptor, 0, SEEK_END);
     if (present < 0 || (present > bytes && ftruncate(descriptor, 0)))
         return FAIL_SYSTEM(error, "cannot write to the cache");
@@ -392,4 +397,18 @@ bool hub_client_download(hub_client *client, const char *path, int descriptor, i
     return transfer_file(client, path, error) &&
            ((io_evict(descriptor, 0, 0) && !fsync(descriptor)) ||
             FAIL_SYSTEM(error, "cannot write to the cache"));
+}
+
+bool hub_client_download(hub_client *client, const char *path, int descriptor, int64_t bytes,
+                         osp_progress progress, osp_error *error) {
+    begin(client, NULL, false);
+    client->progress = progress;
+    return download(client, path, descriptor, bytes, error);
+}
+
+bool hub_client_download_start(hub_client *client, const char *path, int descriptor, int64_t bytes,
+                               osp_error *error) {
+    begin(client, NULL, false);
+    client->only_start = true;
+    return download(client, path, descriptor, bytes, error);
 }

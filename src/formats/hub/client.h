@@ -27,3 +27,6 @@ bool hub_client_describe(hub_client *client, const char *path, hub_blob *blob, o
 // what came before this file.
 bool hub_client_download(hub_client *client, const char *path, int descriptor, int64_t bytes,
                          osp_progress progress, osp_error *error);
+// The same for the first `bytes` of a longer file.
+bool hub_client_download_start(hub_client *client, const char *path, int descriptor, int64_t bytes,
+                               osp_error *error);

@@ -1,182 +1,24 @@
 #include "formats/hub.h"
 
-#include "base/sizes.h"
 #include "formats/adapter.h"
-#include "formats/hub/cache.h"
+#include "formats/gguf.h"
+#include "formats/gguf/choice.h"
+#include "formats/hub/resolution.h"
 #include "formats/model_folder.h"
-#include "io/disk.h"
 #include "io/files.h"
 
-#include <ctype.h>
-
-#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_./"
 #define ANY_WEIGHTS "weights in safetensors or .bin form"
 
 static const char *const adapter_weight_names[WEIGHT_FORMATS] = {ADAPTER_WEIGHTS_FILE,
                                                                  "adapter_model.bin"};
 
-typedef struct {
-    path_text repository, revision;
-    const char *pin; // a commit or the revision: what is asked for
-    hub_need need;
-    const osp_observer *observer;
-    hub_cache cache;
-    hub_client *client; // NULL while only the cache is searched
-    buffer listing;     // the repository's files, each ended by a NUL
-    bool in_doubt;      // a file is not cached, and the cache cannot say whether it exists
-} resolution;
-
-// ---- Asking the hub ----
-
-static path_text url_escape(const char *text, bool keep_slashes) {
-    path_text escaped = {0};
-    for (size_t used = 0; *text && used + 3 < PATH_MAX; text++) {
-        bool plain = strchr(NAME_CHARACTERS, *text) && (keep_slashes || *text != '/');
-        used += (size_t)sprintf(escaped.text + used, plain ? "%c" : "%%%02X", (unsigned char)*text);
-    }
-    return escaped;
-}
-
-static bool read_siblings(json_stream *stream, buffer *listing, osp_error *error) {
-    json_walk walk = {.bracket = '['};
-    for (bool ok = true; ok && json_stream_item(stream, &walk, error);) {
-        json_object *sibling = NULL;
-        ok = json_stream_value(stream, 16 * KIB, &sibling, error);
-        const char *name = json_object_get_string(json_object_object_get(sibling, "rfilename"));
-        if (name && *name)
-            buffer_append(listing, name, strlen(name) + 1);
-        json_object_put(sibling);
-    }
-    return walk.done && buffer_check(listing, error);
-}
-
-static bool read_description(resolution *self, json_stream *stream, osp_error *error) {
-    buffer commit = {0};
-    json_walk walk = {.bracket = '{'};
-    for (bool read = true; read && json_stream_item(stream, &walk, error);) {
-        if (json_stream_key_is(stream, "sha"))
-            read = json_stream_string(stream, &commit, error);
-        else if (json_stream_key_is(stream, "siblings"))
-            read = read_siblings(stream, &self->listing, error);
-        else
-            read = json_stream_skip(stream, error);
-    }
-    bool ok =
-        walk.done &&
-        ((hub_is_commit(buffer_text(&commit)) && hub_cache_recall(&self->cache, commit.data)) ||
-         FAIL(error, OSP_ERROR_SYSTEM, "the hub's answer names no commit"));
-    buffer_free(&commit);
-    return ok;
-}
-
-// Learns the commit and its files.
-static bool describe_repository(resolution *self, bool patient, osp_error *error) {
-    path_text path = path_format("api/models/%s/revision/%s", self->repository.text,
-                                 url_escape(self->pin, false).text);
-    buffer body = {0};
-    FILE *file = NULL;
-    bool ok = hub_client_get(self->client, path.text, patient, &body, error) &&
-              ((file = fmemopen(body.data, body.size, "r")) || FAIL_MEMORY(error));
-    if (ok) {
-        json_stream stream = json_stream_begin(file, "the hub's answer");
-        ok = read_description(self, &stream, error);
-        json_stream_end(&stream);
-        fclose(file);
-    }
-    buffer_free(&body);
-    return ok;
-}
-
-static bool is_listed(const resolution *self, const char *wanted) {
-    FOR_EACH_NAME(name, &self->listing) {
-        if (!strcmp(name, wanted))
-            return true;
-    }
-    return false;
-}
-
-static path_text file_url(const resolution *self, const char *name) {
-    return path_format("%s/resolve/%s/%s", self->repository.text, self->cache.commit,
-                       url_escape(name, true).text);
-}
-
-// Asks for all sizes first, to check the disk and to show progress over the whole.
-static bool plan_fetches(resolution *self, const buffer *names, buffer *fetches,
-                         osp_progress *progress, osp_error *error) {
-    int64_t missing_bytes = 0;
-    FOR_EACH_NAME(name, names) {
-        hub_fetch fetch = {.name = name};
-        if (hub_cache_has(&self->cache, name))
-            continue;
-        if (!hub_client_describe(self->client, file_url(self, name).text, &fetch.blob, error))
-            return FAIL_WITHIN(error, "%s", name);
-        missing_bytes += hub_cache_missing_bytes(&self->cache, &fetch.blob);
-        if (!disk_require(self->cache.folder.text, missing_bytes, "the download", error))
-            return false;
-        progress->total += fetch.blob.bytes;
-        BUFFER_PUSH(fetches, hub_fetch, fetch);
-    }
-    if (missing_bytes >= 16 * MIB)
-        notify(self->observer, "downloading %s of %s to %s", size_format(missing_bytes).text,
-               self->repository.text, self->cache.folder.text);
-    return buffer_check(fetches, error);
-}
-
-static bool download_all(resolution *self, const buffer *names, osp_error *error) {
-    buffer fetches = {0};
-    osp_progress progress = {.activity = "downloading", .unit = "bytes"};
-    bool ok = plan_fetches(self, names, &fetches, &progress, error);
-    for (int64_t i = 0; ok && i < BUFFER_COUNT(&fetches, hub_fetch); i++) {
-        hub_fetch fetch = BUFFER_ITEMS(&fetches, hub_fetch)[i];
-        path_text url = file_url(self, fetch.name);
-        fetch.url_path = url.text;
-        fetch.progress = progress;
-        ok = hub_cache_add(&self->cache, self->client, &fetch, self->observer, error) ||
-             FAIL_WITHIN(error, "%s", fetch.name);
-        progress.done += fetch.blob.bytes;
-        if (ok)
-            notify_progress(self->observer, progress);
-    }
-    buffer_free(&fetches);
-    return ok;
-}
-
 // ---- Choosing files. One walk both fetches them, and finds whether the cache has them all. ----
 
-static bool offers(resolution *self, const char *name) {
-    if (self->client) {
-        if (is_listed(self, name))
-            return true;
-        hub_cache_note_absence(&self->cache, name);
-    } else if (hub_cache_has(&self->cache, name)) {
-        return true;
-    } else {
-        self->in_doubt |= !hub_cache_knows_absence(&self->cache, name);
-    }
-    return false;
-}
-
 static bool want(resolution *self, buffer *names, const char *name) {
-    bool offered = offers(self, name);
+    bool offered = repository_offers(self, name);
     if (offered)
         buffer_append(names, name, strlen(name) + 1);
     return offered;
-}
-
-static bool has_all(const resolution *self, const buffer *names, osp_error *error) {
-    FOR_EACH_NAME(name, names) {
-        if (!hub_cache_has(&self->cache, name))
-            return FAIL(error, OSP_ERROR_INPUT, "the cache lacks %s", name);
-    }
-    return true;
-}
-
-// Fetches those of the files that the snapshot lacks, and empties the list.
-static bool fetch_all(resolution *self, buffer *names, osp_error *error) {
-    bool ok = buffer_check(names, error) &&
-              (self->client ? download_all(self, names, error) : has_all(self, names, error));
-    buffer_truncate(names, 0);
-    return ok;
 }
 
 static bool refuse_lacking(const resolution *self, const char *what, osp_error *error) {
@@ -196,9 +38,9 @@ static bool want_weights(resolution *self, buffer *names, const char *const *for
 // `names` holds one file, which may be an index.
 static bool fetch_with_shards(resolution *self, buffer *names, osp_error *error) {
     path_text path = path_join(hub_cache_snapshot(&self->cache).text, buffer_text(names));
-    return fetch_all(self, names, error) &&
+    return repository_fetch(self, names, error) &&
            (!path_has_suffix(path.text, ".index.json") ||
-            (model_index_shards(path.text, names, error) && fetch_all(self, names, error)));
+            (model_index_shards(path.text, names, error) && repository_fetch(self, names, error)));
 }
 
 // A quantized model is refused before its weights come.
@@ -220,10 +62,26 @@ static bool fetch_adapter_weights(resolution *self, buffer *names, osp_error *er
     return self->need != HUB_ADAPTER || refuse_lacking(self, ANY_WEIGHTS, error);
 }
 
+static bool fetch_tokenizer(resolution *self, osp_error *error) {
+    buffer names = {0};
+    for (int i = 0; model_companions[i]; i++)
+        want(self, &names, model_companions[i]);
+    const bool found = names.size || refuse_lacking(self, "tokenizer", error);
+    want(self, &names, "config.json"); // it may be what names the tokenizer's class
+    const bool ok = found && repository_fetch(self, &names, error);
+    buffer_free(&names);
+    return ok;
+}
+
 // A config is fetched after the tokenizer's files, so that a snapshot with a config has those too.
 static bool fetch_files(resolution *self, osp_error *error) {
-    const bool has_model = offers(self, "config.json"),
-               has_adapter = offers(self, ADAPTER_CONFIG_FILE);
+    *self->gguf.text = 0;
+    if (repository_means_gguf(self))
+        return repository_fetch_gguf(self, error);
+    if (self->need == HUB_TOKENIZER)
+        return fetch_tokenizer(self, error);
+    const bool has_model = repository_offers(self, "config.json"),
+               has_adapter = repository_offers(self, ADAPTER_CONFIG_FILE);
     if (self->need == HUB_ADAPTER ? !has_adapter : !has_model)
         return refuse_lacking(self, self->need == HUB_ADAPTER ? ADAPTER_CONFIG_FILE : "config.json",
                               error);
@@ -233,7 +91,7 @@ static bool fetch_files(resolution *self, osp_error *error) {
     want(self, &names, ADAPTER_CONFIG_FILE);
     if (self->need != HUB_ADAPTER)
         want(self, &names, "config.json");
-    bool ok = fetch_all(self, &names, error) &&
+    bool ok = repository_fetch(self, &names, error) &&
               (!has_adapter || fetch_adapter_weights(self, &names, error)) &&
               (self->need != HUB_WITH_WEIGHTS || fetch_model_weights(self, &names, error));
     buffer_free(&names);
@@ -247,38 +105,58 @@ static bool is_cached(resolution *self) {
 }
 
 static bool has_whole_model(const resolution *self, const char *revision) {
-    resolution search = {.pin = revision, .need = HUB_WITH_WEIGHTS, .cache = self->cache};
+    resolution search = {
+        .tag = self->tag, .pin = revision, .need = HUB_WITH_WEIGHTS, .cache = self->cache};
     return is_cached(&search);
+}
+
+static bool has_any_gguf(const resolution *self, const char *revision) {
+    hub_cache cache = self->cache;
+    buffer names = {0};
+    if (hub_cache_recall(&cache, revision))
+        gguf_list_files(hub_cache_snapshot(&cache).text, 1, &names);
+    const bool found = gguf_lists_model(&names);
+    buffer_free(&names);
+    return found;
 }
 
 // Offline, a revision means the commit in its ref file. So the ref is never moved from a commit
 // whose whole model is cached to one that is cached only in part.
 static void move_ref(const resolution *self) {
-    if (has_whole_model(self, self->cache.commit) || !has_whole_model(self, self->revision.text) ||
-        hub_cache_knows_absence(&self->cache, "config.json"))
-        hub_cache_remember(&self->cache, self->revision.text);
+    const char *revision = self->revision.text;
+    if (has_whole_model(self, self->cache.commit) ||
+        !(has_whole_model(self, revision) || has_any_gguf(self, revision)) ||
+        (!*self->gguf.text && hub_cache_knows_absence(&self->cache, "config.json")))
+        hub_cache_remember(&self->cache, revision);
 }
 
 static bool download(resolution *self, bool patient, osp_error *error) {
     self->client = hub_client_open(self->observer, error);
     bool ok = self->client &&
-              (describe_repository(self, patient, error) ||
+              (repository_describe(self, patient, false, error) ||
                (patient && FAIL_WITHIN(error, "no such folder here, and as a hub name"))) &&
               fetch_files(self, error);
     hub_client_close(self->client);
     self->client = NULL;
     buffer_free(&self->listing);
+    buffer_free(&self->sizes);
     return ok;
+}
+
+static bool refuse_offline(resolution *self, const char *variable, osp_error *error) {
+    if (has_any_gguf(self, self->pin) && repository_means_gguf(self) &&
+        !repository_fetch_gguf(self, error))
+        return FAIL_WITHIN(error, "%s is set, so only the cache is searched", variable);
+    return FAIL(error, OSP_ERROR_INPUT, "no such folder, %s is set, and %s lacks its files",
+                variable, self->cache.folder.text);
 }
 
 static bool resolve(resolution *self, osp_error *error) {
     const char *offline = hub_offline_variable();
     const bool cached = is_cached(self);
-    const hub_cache copy = self->cache;
+    const resolution copy = *self;
     if (offline)
-        return cached ||
-               FAIL(error, OSP_ERROR_INPUT, "no such folder, %s is set, and %s lacks its files",
-                    offline, self->cache.folder.text);
+        return cached || refuse_offline(self, offline, error);
     // A commit never changes. With a copy to fall back on, a hub in trouble is not waited for.
     if ((cached && !self->in_doubt && hub_is_commit(self->pin)) || download(self, !cached, error)) {
         move_ref(self);
@@ -286,53 +164,105 @@ static bool resolve(resolution *self, osp_error *error) {
     }
     if (!cached || (error->status != OSP_ERROR_SYSTEM && error->status != OSP_ERROR_INPUT))
         return false;
-    self->cache = copy;
+    *self = copy;
     notify(self->observer, "using the cached copy of %s, which could not be brought up to date: %s",
            self->repository.text, error->message);
     return true;
 }
 
-static bool is_hub_name(const char *name) {
-    size_t length = strlen(name);
-    return length < 200 && strspn(name, NAME_CHARACTERS) == length &&
-           (isalnum((unsigned char)*name) || *name == '_') && path_stays_inside(name) &&
-           strchr(name, '/') == strrchr(name, '/') && !strstr(name, "--");
+// What follows `mark` in a name, up to the other mark.
+static path_text name_part(const char *model, char mark, const char *otherwise) {
+    const char *part = strchr(model, mark);
+    return part ? path_format("%.*s", (int)strcspn(part + 1, mark == '@' ? ":" : "@"), part + 1)
+                : path_format("%s", otherwise);
 }
 
-static bool resolve_name(resolution *self, const char *model, const char *commit,
+hub_name hub_name_parse(const char *model) {
+    return (hub_name){path_format("%.*s", (int)strcspn(model, "@:"), model),
+                      name_part(model, '@', "main"), name_part(model, ':', "")};
+}
+
+static bool resolve_name(resolution *self, const char *model, const char *commit, path_text *found,
                          osp_error *error) {
-    int length = (int)strcspn(model, "@");
-    self->repository = path_format("%.*s", length, model);
-    self->revision = path_format("%s", model[length] ? model + length + 1 : "main");
+    const hub_name name = hub_name_parse(model);
+    self->repository = name.repository;
+    self->revision = name.revision;
+    if (!*self->tag.text)
+        self->tag = name.tag;
     self->pin = commit ? commit : self->revision.text;
-    if (!is_hub_name(self->repository.text) || !path_stays_inside(self->revision.text))
+    if (!hub_is_name(self->repository.text) || !path_stays_inside(self->revision.text) ||
+        (strchr(model, ':') && (!*name.tag.text || self->need == HUB_ADAPTER)))
         return FAIL(error, OSP_ERROR_INPUT,
-                    "%s: no such folder, and not a hub name of the form OWNER/NAME[@REVISION]",
-                    model);
-    return (hub_cache_locate(&self->cache, self->repository.text, error) && resolve(self, error)) ||
-           FAIL_WITHIN(error, "%s", model);
-}
-
-bool hub_resolve(const char *model, hub_need need, const osp_observer *observer, path_text *folder,
-                 osp_error *error) {
-    *folder = path_format("%s", model);
-    if (path_is_folder(model))
-        return true;
-    if (path_exists(model))
-        return model_file_check(model, NULL, error) && model_refuse_foreign_file(model, error) &&
-               FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
-                    model);
-    resolution self = {.need = need, .observer = observer};
-    if (!resolve_name(&self, model, NULL, error))
-        return false;
-    *folder = hub_cache_snapshot(&self.cache);
+                    "%s: no such folder, and not a hub name of the form OWNER/NAME[@REVISION]%s",
+                    model, self->need == HUB_ADAPTER ? "" : "[:TAG]");
+    if (!hub_cache_locate(&self->cache, self->repository.text, error) || !resolve(self, error))
+        return FAIL_WITHIN(error, "%s", model);
+    *found = *self->gguf.text ? self->gguf : hub_cache_snapshot(&self->cache);
     return true;
 }
 
+// ---- What is on this machine
+
+static int64_t measure_local(void *folder, const char *name) {
+    int64_t bytes;
+    return model_file_check(path_join(folder, name).text, &bytes, &(osp_error){0}) ? bytes : -1;
+}
+
+static bool resolve_folder(path_text folder, const char *tag, hub_need need, path_text *found,
+                           osp_error *error) {
+    *found = folder;
+    if (!*tag &&
+        (need == HUB_ADAPTER || model_folder_has_other(folder.text, need == HUB_TOKENIZER)))
+        return true;
+    buffer names = {0};
+    gguf_list_files(folder.text, 1, &names);
+    path_text first;
+    bool ok = buffer_check(&names, error);
+    if (ok && (*tag || gguf_lists_model(&names))) {
+        ok = gguf_choose(&names, tag, (gguf_measure){folder.text, measure_local}, &first, error) ||
+             FAIL_WITHIN(error, "%s", folder.text);
+        *found = ok ? path_join(folder.text, first.text) : folder;
+    }
+    buffer_free(&names);
+    return ok;
+}
+
+path_text hub_local_folder(const char *model) {
+    const char *colon = path_exists(model) ? NULL : strrchr(model, ':');
+    const path_text folder = path_format("%.*s", (int)(colon ? colon - model : PATH_MAX), model);
+    return path_is_folder(folder.text) ? folder : (path_text){0};
+}
+
+bool hub_resolve(const char *model, hub_need need, const osp_observer *observer, path_text *found,
+                 osp_error *error) {
+    const path_text folder = hub_local_folder(model);
+    const char *tag = model + strlen(folder.text);
+    *found = path_format("%s", model);
+    if (*folder.text && (!*tag || need != HUB_ADAPTER))
+        return resolve_folder(folder, *tag ? tag + 1 : "", need, found, error);
+    if (!path_exists(model) && (strchr(model, ':') || !path_name_matches(model, "*.gguf")))
+        return resolve_name(&(resolution){.need = need, .observer = observer}, model, NULL, found,
+                            error);
+    if (!model_file_check(model, NULL, error))
+        return false;
+    if (gguf_recognize(model))
+        return need != HUB_ADAPTER ||
+               FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s is a GGUF file; name the adapter's folder, as PEFT saves it", model);
+    return model_refuse_foreign_file(model, error) &&
+           FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
+                model);
+}
+
 // A snapshot's folder is named by its commit.
-bool hub_add_weights(const char *model, const osp_observer *observer, const path_text *folder,
+bool hub_add_weights(const char *model, const osp_observer *observer, path_text *found,
                      osp_error *error) {
     resolution self = {.need = HUB_WITH_WEIGHTS, .observer = observer};
-    return !strcmp(model, folder->text) ||
-           resolve_name(&self, model, strrchr(folder->text, '/') + 1, error);
+    if (!strcmp(model, found->text))
+        return true;
+    if (path_is_folder(found->text))
+        return resolve_name(&self, model, strrchr(found->text, '/') + 1, &(path_text){0}, error);
+    char commit[COMMIT_DIGITS + 1];
+    return !repository_recall_header(&self, found->text, commit) ||
+           resolve_name(&self, model, commit, found, error);
 }

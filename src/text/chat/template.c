@@ -4,6 +4,7 @@
 #include "base/path.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
+#include "text/gguf_marks.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -134,6 +135,42 @@ static bool read_settings(loading *self, const char *name, item_reader *read, os
     return ok;
 }
 
+// ---- A GGUF file
+
+static bool read_gguf_template(loading *self, const gguf_file *file, const char *key,
+                               chat_variant *variant, osp_error *error) {
+    json_object *source = json_object_object_get(gguf_metadata(file), key);
+    if (!source)
+        return true;
+    if (!json_object_is_type(source, json_type_string))
+        return FAIL(error, OSP_ERROR_INPUT, "%s: %s is not a text of at most %s", self->folder, key,
+                    size_format(JINJA_SOURCE_LIMIT_BYTES).text);
+    self->name = key;
+    buffer_truncate(&self->source, 0);
+    buffer_append(&self->source, json_object_get_string(source),
+                  (size_t)json_object_get_string_len(source));
+    if (self->source.size)
+        parse_source(self, variant);
+    return buffer_check(&self->source, error);
+}
+
+static bool read_gguf(loading *self, osp_error *error) {
+    chat_template *result = self->result;
+    gguf_file *file = gguf_open(self->folder, error);
+    gguf_marks marks;
+    const bool ok =
+        file && read_gguf_template(self, file, "tokenizer.chat_template", &result->usual, error) &&
+        read_gguf_template(self, file, "tokenizer.chat_template.tool_use", &result->with_tools,
+                           error) &&
+        gguf_marks_find(file, &marks, error);
+    if (ok) {
+        buffer_append(&result->stop_ids, marks.ends, (size_t)marks.end_count * sizeof *marks.ends);
+        result->memory_bytes += gguf_memory_bytes(file);
+    }
+    gguf_close(file);
+    return ok;
+}
+
 // ---- The whole
 
 static bool read_templates(loading *self, osp_error *error) {
@@ -164,10 +201,12 @@ bool chat_template_load(chat_template *self, const char *folder, const tokenizer
     const tokenizer_facts *facts = tokenizer_describe(words);
     loading state = {.result = self, .folder = folder};
     BUFFER_PUSH(&self->stop_ids, int32_t, facts->eos);
-    bool ok = read_templates(&state, error) &&
-              read_settings(&state, "generation_config.json", read_stop_setting, error) &&
-              buffer_check(&self->stop_ids, error) &&
-              (name_tokens(self, facts) || FAIL_MEMORY(error));
+    bool ok =
+        (gguf_recognize(folder)
+             ? read_gguf(&state, error)
+             : read_templates(&state, error) &&
+                   read_settings(&state, "generation_config.json", read_stop_setting, error)) &&
+        buffer_check(&self->stop_ids, error) && (name_tokens(self, facts) || FAIL_MEMORY(error));
     self->memory_bytes += 64 * KIB + 4 * (int64_t)state.source.capacity;
     buffer_free(&state.source);
     return ok;
@@ -192,7 +231,8 @@ const chat_variant *chat_template_choose(const chat_template *self, bool has_too
     else
         error_set(error, OSP_ERROR_INPUT,
                   "the model has no chat template, which messages need; generate from plain "
-                  "prompts, or put a chat_template.jinja in the model's folder");
+                  "prompts, or put a chat_template.jinja in the model's folder, or in that "
+                  "of a --tokenizer");
     return NULL;
 }
 

@@ -53,8 +53,27 @@ static const added_token *longest_prefix(const added_search *self, const char *t
     return longest;
 }
 
-static bool is_white_space(const char *text) {
+// The token at `at` that is longer than `least_bytes`, and inside which no longer one is found.
+static const added_token *find_longest_first(const added_search *self, size_t at,
+                                             size_t least_bytes) {
+    const char *text = self->text->text;
+    for (size_t end = self->text->bytes; self->set->first_bytes[(uint8_t)text[at]];) {
+        const added_token *token = longest_prefix(self, text + at, end - at);
+        if (!token || token->bytes <= least_bytes)
+            break;
+        end = at + 1;
+        while (end < at + token->bytes && !find_longest_first(self, end, token->bytes))
+            end++;
+        if (end == at + token->bytes)
+            return token;
+    }
+    return NULL;
+}
+
+static bool is_white_space(const added_search *self, const char *text) {
     int32_t code = character_at(text);
+    if (self->set->as_llama_cpp && code >= 0x80)
+        return false;
     utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 ||
            (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
@@ -103,12 +122,12 @@ static bool overlaps_plain(const added_search *self, byte_range found) {
 static byte_range with_stripped_space(const added_search *self, byte_range found, int flags) {
     const char *text = self->text->text;
     while (flags & TOKEN_STRIP_LEFT && found.begin > self->taken.end &&
-           is_white_space(text + previous_character(text, found.begin)))
+           is_white_space(self, text + previous_character(text, found.begin)))
         found.begin = previous_character(text, found.begin);
     if (flags & TOKEN_STRIP_RIGHT && found.end < self->taken.end)
         found.end = self->taken.end;
     while (flags & TOKEN_STRIP_RIGHT && found.end < self->text->bytes &&
-           is_white_space(text + found.end))
+           is_white_space(self, text + found.end))
         found.end += character_bytes(text[found.end]);
     return found;
 }
@@ -117,9 +136,10 @@ bool added_search_next(added_search *self) {
     const char *text = self->text->text;
     size_t bytes = self->set->tokens.size ? self->text->bytes : 0;
     for (size_t at = self->position; at < bytes;) {
-        const added_token *token = self->set->first_bytes[(uint8_t)text[at]]
-                                       ? longest_prefix(self, text + at, bytes - at)
-                                       : NULL;
+        const added_token *token = !self->set->first_bytes[(uint8_t)text[at]] ? NULL
+                                   : self->set->as_llama_cpp
+                                       ? find_longest_first(self, at, 0)
+                                       : longest_prefix(self, text + at, bytes - at);
         if (!token) {
             at++;
             continue;

@@ -13,6 +13,8 @@ typedef struct {
 typedef struct {
     buffer tokens; // added_token, in the order of their text once finished
     bool first_bytes[256];
+    // Of two that overlap, the longer is found, and only ASCII's white space is stripped.
+    bool as_llama_cpp;
 } added_set;
 
 bool added_set_finish(added_set *self, osp_error *error);

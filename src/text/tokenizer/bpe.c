@@ -86,7 +86,9 @@ bool bpe_finish(bpe_model *self, vocabulary *tokens, osp_error *error) {
         return false;
     for (int64_t i = 0; i < count; i++) {
         const merge_rule *rule = &TABLE_ITEMS(&self->listed, merge_rule)[i];
-        *find_rule(self, rule->left, rule->right) = *rule;
+        merge_rule *slot = find_rule(self, rule->left, rule->right);
+        if (!slot->rank || !self->first_rule_wins)
+            *slot = *rule;
         if (self->cuts_at_markers)
             note_marker_join(self, rule);
     }
@@ -151,7 +153,8 @@ static bool push_characters(const bpe_model *self, const char *word, size_t byte
         int32_t ids[4];
         size_t count = character_ids(self, word + at, length, ids);
         bool unknown = !count;
-        if (unknown && self->unknown != TOKEN_NONE && !(after_unknown && self->fuse_unknown))
+        if (unknown && (self->unknown != TOKEN_NONE || self->unknown_separates) &&
+            !(after_unknown && self->fuse_unknown))
             ids[count++] = self->unknown;
         after_unknown = unknown;
         for (size_t i = 0; i < count; i++)
@@ -222,8 +225,7 @@ static void merge_pair(const merger *self, int32_t index) {
     replay_block(self, block);
 }
 
-// Returns how many symbols are left, moved to the front.
-static size_t merge_all(const merger *self) {
+static void merge_all(const merger *self) {
     for (int32_t i = 0; i < self->count; i++)
         rank_pair(self, i);
     for (int32_t block = 0; block < self->block_count; block++)
@@ -232,10 +234,16 @@ static size_t merge_all(const merger *self) {
         self->tree[node] = lower(self->tree[2 * node], self->tree[2 * node + 1]);
     while (self->tree[1] >> 32 != NO_RANK)
         merge_pair(self, (int32_t)(uint32_t)self->tree[1]);
+}
+
+// Moves the symbols that are left to the front.
+static void close_gaps(buffer *items) {
+    bpe_symbol *symbols = BUFFER_ITEMS(items, bpe_symbol);
     size_t kept = 0;
-    for (int32_t i = 0; i < self->count; i = self->symbols[i].next)
-        self->symbols[kept++] = self->symbols[i];
-    return kept;
+    for (int32_t i = 0; i < BUFFER_COUNT(items, bpe_symbol); i = symbols[i].next)
+        if (symbols[i].id != TOKEN_NONE)
+            symbols[kept++] = symbols[i];
+    items->size = kept * sizeof *symbols;
 }
 
 bool bpe_encode(const bpe_model *self, const char *word, size_t bytes, bpe_work *work,
@@ -243,14 +251,17 @@ bool bpe_encode(const bpe_model *self, const char *word, size_t bytes, bpe_work 
     scratch_clear(&work->symbols);
     scratch_clear(&work->ranks);
     scratch_clear(&work->tree);
-    int32_t whole = self->whole_words ? find_whole_word(self, word, bytes) : TOKEN_NONE;
+    const bool may_be_whole = self->whole_words || (self->whole_line_breaks && *word == '\n');
+    int32_t whole = may_be_whole ? find_whole_word(self, word, bytes) : TOKEN_NONE;
     if (whole != TOKEN_NONE)
         return push_symbol(&work->symbols, whole, 0, allowance_bytes);
     if (!push_characters(self, word, bytes, &work->symbols, allowance_bytes))
         return false;
     size_t count = work->symbols.items.size / sizeof(bpe_symbol);
-    if (count < 2)
+    if (count < 2) {
+        close_gaps(&work->symbols.items);
         return true;
+    }
     size_t block_count = (count + BLOCK_SYMBOLS - 1) / BLOCK_SYMBOLS;
     merger state = {
         .model = self,
@@ -262,6 +273,7 @@ bool bpe_encode(const bpe_model *self, const char *word, size_t bytes, bpe_work 
     };
     if (!state.ranks || !state.tree)
         return false;
-    work->symbols.items.size = merge_all(&state) * sizeof(bpe_symbol);
+    merge_all(&state);
+    close_gaps(&work->symbols.items);
     return true;
 }

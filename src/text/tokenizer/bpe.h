@@ -14,12 +14,15 @@ typedef struct {
 
 typedef struct {
     // Set by the reader.
-    bool byte_level;    // the characters are the word's bytes
-    bool byte_fallback; // a character without a token becomes byte tokens
-    bool fuse_unknown;  // unknown characters in a row make one token
-    bool whole_words;   // a word that is itself a token is not merged
-    int32_t unknown;    // TOKEN_NONE drops unknown characters
-    arena listed;       // merge_rule, until bpe_finish
+    bool byte_level;        // the characters are the word's bytes
+    bool byte_fallback;     // a character without a token becomes byte tokens
+    bool fuse_unknown;      // unknown characters in a row make one token
+    bool whole_words;       // a word that is itself a token is not merged
+    bool whole_line_breaks; // the same for a word of nothing but line breaks
+    bool first_rule_wins;   // of two for the same pair
+    bool unknown_separates; // no merge reaches across a character that is dropped
+    int32_t unknown;        // TOKEN_NONE drops unknown characters
+    arena listed;           // merge_rule, until bpe_finish
 
     // Set by bpe_finish.
     const vocabulary *tokens;

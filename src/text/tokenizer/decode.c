@@ -74,14 +74,18 @@ void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t i
     if (id < 0 || id >= self->facts.vocabulary_size)
         return;
     const token_entry *entry = vocabulary_entry(&self->tokens, id);
-    if (!entry->bytes || (decoder->skip_special && entry->flags & TOKEN_SPECIAL))
+    if (!entry->bytes || entry->flags & TOKEN_SILENT ||
+        (decoder->skip_special && entry->flags & TOKEN_SPECIAL))
         return;
     size_t bytes;
     const char *token = vocabulary_decoded_text(&self->tokens, id, &bytes);
     const writer output = {&self->decoding, decoder, text};
     if (self->decoding.join_with_spaces && decoder->started)
         write_byte(&output, ' ');
-    if (self->decoding.byte_tokens && entry->flags & TOKEN_BYTE)
+    if (entry->flags & TOKEN_VERBATIM)
+        for (size_t at = 0; at < bytes; at++)
+            write_byte(&output, (uint8_t)token[at]);
+    else if (self->decoding.byte_tokens && entry->flags & TOKEN_BYTE)
         write_byte(&output, (uint8_t)strtol(token + 1, NULL, 16));
     else if (self->decoding.byte_level && is_byte_level(token, bytes))
         for (size_t at = 0; at < bytes; at += character_bytes(token[at]))

@@ -104,29 +104,40 @@ static bool load(loader *self, file_reader *read_format, osp_error *error) {
     if (!vocabulary_create(&result->tokens, error) || !bpe_create(&result->model, error) ||
         !table_map(&self->declared, ADDED_TOKEN_LIMIT * sizeof(declared_token), error) ||
         !pipeline_add(&result->components, (component){.kind = COMPONENT_ADDED_RAW}, NULL, error) ||
-        !settings_read(self, error) || !read_format(self, error))
+        (!self->gguf && !settings_read(self, error)) || !read_format(self, error))
         return false;
     self->passing_table_bytes += table_resident_bytes(&result->model.listed);
-    if (!bpe_finish(&result->model, &result->tokens, error) || !settings_add_tokens(self, error) ||
-        !list_added_tokens(result, error) || !describe(self, error))
+    if (!bpe_finish(&result->model, &result->tokens, error) ||
+        (!self->gguf && !settings_add_tokens(self, error)) || !list_added_tokens(result, error) ||
+        !describe(self, error))
         return FAIL_WITHIN(error, "the tokenizer in %s", self->folder);
     measure(self);
     return true;
 }
 
+static bool load_and_clean_up(loader *self, file_reader *read_format, tokenizer **loaded,
+                              osp_error *error) {
+    bool ok = !read_format || load(self, read_format, error);
+    if (!ok)
+        tokenizer_free(self->result);
+    *loaded = ok ? self->result : NULL;
+    json_object_put(self->settings);
+    json_object_put(self->sections);
+    arena_unmap(&self->declared);
+    buffer_free(&self->left);
+    buffer_free(&self->right);
+    return ok;
+}
+
 bool tokenizer_load(const char *folder, int64_t limit_bytes, tokenizer **loaded, osp_error *error) {
     loader self = {.folder = folder, .limit_bytes = limit_bytes};
-    file_reader *read_format = choose_format(&self);
-    bool ok = !read_format || load(&self, read_format, error);
-    if (!ok)
-        tokenizer_free(self.result);
-    *loaded = ok ? self.result : NULL;
-    json_object_put(self.settings);
-    json_object_put(self.sections);
-    arena_unmap(&self.declared);
-    buffer_free(&self.left);
-    buffer_free(&self.right);
-    return ok;
+    return load_and_clean_up(&self, choose_format(&self), loaded, error);
+}
+
+bool tokenizer_load_gguf(const gguf_file *file, int64_t limit_bytes, tokenizer **loaded,
+                         osp_error *error) {
+    loader self = {.folder = gguf_path(file), .gguf = file, .limit_bytes = limit_bytes};
+    return load_and_clean_up(&self, gguf_has_tokenizer(file) ? read_gguf : NULL, loaded, error);
 }
 
 void tokenizer_free(tokenizer *self) {

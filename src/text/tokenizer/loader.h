@@ -1,4 +1,4 @@
-// Loading: the settings are read first, then one of the three formats, then the added tokens are
+// Loading: the settings are read first, then one of the formats, then the added tokens are
 // settled. No file is ever held whole.
 #pragma once
 
@@ -31,6 +31,7 @@ typedef struct {
 typedef struct {
     tokenizer *result;
     const char *folder;
+    const gguf_file *gguf; // in its place; or NULL
     int64_t limit_bytes;
     json_object *settings;     // tokenizer_config.json, with special_tokens_map.json over it
     bool settings_list_tokens; // they have an added_tokens_decoder
@@ -91,6 +92,14 @@ bool settings_add_tokens(loader *self, osp_error *error);
 bool read_tokenizer_json(loader *self, osp_error *error);
 bool read_sentencepiece(loader *self, osp_error *error);
 bool read_vocab_and_merges(loader *self, osp_error *error);
+bool read_gguf(loader *self, osp_error *error); // which has its settings and added tokens too
+bool gguf_has_tokenizer(const gguf_file *file);
+
+// ---- scores.c
+
+uint32_t rank_of_score(float score);
+// Lists the rules of a vocabulary whose tokens have ranks. One of rank 0 takes no part.
+bool add_ranked_merges(loader *self, const uint32_t *ranks, osp_error *error);
 
 // components.c: the normalizer, pre_tokenizer, post_processor and decoder of a tokenizer.json.
 bool components_build(loader *self, osp_error *error);

@@ -1,6 +1,5 @@
 // SentencePiece's tokenizer.model: a protocol buffer with the pieces, then the trainer's and the
-// normalizer's settings. It lists no merges: two neighbours merge if together they are a piece, the
-// highest score first.
+// normalizer's settings.
 #include "base/number.h"
 #include "base/utf8.h"
 #include "text/tokenizer/characters.h"
@@ -90,12 +89,6 @@ static bool next_field(proto_reader *self, int64_t message_end, field *current) 
 
 // ---- Messages
 
-// Falls as the score rises, and is the same for equal scores, so that the leftmost pair wins.
-static uint32_t rank_of(float score) {
-    uint32_t bits = float_bits(score + 0.0f); // -0 becomes 0
-    return bits >> 31 ? bits : 0x80000000 - bits;
-}
-
 static bool read_piece(proto_reader *self, int64_t end, osp_error *error) {
     char text[TOKEN_LIMIT_BYTES + 1];
     size_t bytes = 0;
@@ -116,7 +109,7 @@ static bool read_piece(proto_reader *self, int64_t end, osp_error *error) {
         return false;
     self->broken |= !bytes || utf8_valid_bytes(text, bytes) < bytes;
     *(uint32_t *)arena_take(&self->ranks, sizeof(uint32_t), 1) =
-        type == TYPE_NORMAL ? rank_of(score) : 0;
+        type == TYPE_NORMAL ? rank_of_score(score) : 0;
     vocabulary_entry(&result->tokens, id)->flags = type == TYPE_CONTROL || type == TYPE_UNKNOWN
                                                        ? TOKEN_ADDED | TOKEN_SPECIAL
                                                    : type == TYPE_USER_DEFINED ? TOKEN_USER_SYMBOL
@@ -183,27 +176,6 @@ static bool read_messages(proto_reader *self, osp_error *error) {
 
 // ---- The tokenizer
 
-static bool add_merges(const proto_reader *self, osp_error *error) {
-    tokenizer *result = self->load->result;
-    const uint32_t *ranks = TABLE_ITEMS(&self->ranks, uint32_t);
-    for (int32_t id = 0; id < vocabulary_size(&result->tokens); id++) {
-        const char *text = vocabulary_text(&result->tokens, id);
-        size_t bytes = ranks[id] ? vocabulary_entry(&result->tokens, id)->bytes : 0;
-        for (size_t cut = character_bytes(*text); cut < bytes; cut += character_bytes(text[cut])) {
-            int32_t left = vocabulary_find(&result->tokens, text, cut);
-            if (left == TOKEN_NONE || !ranks[left])
-                continue;
-            int32_t right = vocabulary_find(&result->tokens, text + cut, bytes - cut);
-            if (right != TOKEN_NONE && ranks[right] &&
-                !bpe_add_rule(&result->model, (merge_rule){left, right, id, ranks[id]}, error))
-                return false;
-        }
-        if (!loader_check_memory(self->load, error))
-            return false;
-    }
-    return true;
-}
-
 #define EXTRA_SPACES "(?<= ) ++"
 #define TRAILING_MARKERS "(?<!" SPACE_MARKER ")" SPACE_MARKER "++\\z"
 
@@ -257,7 +229,8 @@ static bool read_model(loader *load, osp_error *error) {
                          .escape_spaces = true};
     bool ok = table_map(&self.ranks, VOCABULARY_LIMIT * sizeof(uint32_t), error) &&
               read_messages(&self, error) && vocabulary_index(&load->result->tokens, 0, error) &&
-              add_merges(&self, error) && add_components(&self, error);
+              add_ranked_merges(load, TABLE_ITEMS(&self.ranks, uint32_t), error) &&
+              add_components(&self, error);
     set_defaults(&self);
     load->passing_table_bytes += table_resident_bytes(&self.ranks);
     arena_unmap(&self.ranks);

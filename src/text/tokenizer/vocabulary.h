@@ -21,6 +21,8 @@ enum {
     TOKEN_BYTE = 1 << 7,         // stands for one byte
     TOKEN_FLAGS_STATED = 1 << 8, // a file has said how it is found
     TOKEN_RESPELLED = 1 << 9,    // see vocabulary_respell
+    TOKEN_VERBATIM = 1 << 10,    // decoded as it is spelled
+    TOKEN_SILENT = 1 << 11,      // decoded as nothing
 };
 
 typedef struct {

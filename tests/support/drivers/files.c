@@ -18,6 +18,12 @@ static int64_t number(const char *text) {
 
 static weights *open_model(const char *path, osp_error *error) {
     json_object *config;
+    if (gguf_recognize(path)) {
+        gguf_file *file = gguf_open(path, error);
+        weights *index = file ? weights_open_gguf(file, error) : NULL;
+        gguf_close(file);
+        return index;
+    }
     if (!path_is_folder(path))
         return weights_open_file(path, error);
     if (!model_folder_read_config(path, &config, error))

@@ -1,9 +1,10 @@
-// drive_tokenizer FOLDER prints the tokenizer's facts, then answers a request a line:
+// drive_tokenizer FOLDER|GGUF prints the tokenizer's facts, then answers a request a line:
 //   {"text": TEXT, "plain": [BEGIN, END, ...]}          -> {"ids": [...], "offsets": [...]}
 //   {"text": TEXT, "repeat": N}                         -> {"count": N, "measured_peak_bytes": N}
 //   {"ids": [...], "prompt": [...], "skip_special": B}  -> {"parts": [TEXT, ...]}
 #include "text/tokenizer.h"
 #include "base/json.h"
+#include "text/gguf_marks.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -117,11 +118,21 @@ int main(int argc, char **argv) {
     tokenizer *loaded = NULL;
     tokenizer_worker *worker;
     before_bytes = status_bytes("VmRSS:");
-    check(argc == 2 && tokenizer_load(argv[1], INT64_MAX, &loaded, &error));
+    check(argc == 2);
+    gguf_marks marks = {0};
+    if (gguf_recognize(argv[1])) {
+        gguf_file *file = gguf_open(argv[1], &error);
+        check(file && tokenizer_load_gguf(file, INT64_MAX, &loaded, &error) &&
+              gguf_marks_find(file, &marks, &error));
+        gguf_close(file);
+    } else {
+        check(tokenizer_load(argv[1], INT64_MAX, &loaded, &error));
+    }
     if (!loaded)
         return puts("null") < 0;
     json_object *reply = json_object_new_object(), *request;
     describe(loaded, reply);
+    put_list(reply, "ends", marks.ends, marks.end_count);
     print(reply);
     check(tokenizer_worker_create(loaded, &worker, &error));
     json_stream requests = json_stream_begin(stdin, "requests");
