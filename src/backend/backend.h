@@ -192,7 +192,9 @@ typedef struct {
     // split at even places, with MATMUL_ACCUMULATE, and c anywhere, without changing a bit.
     void (*matmul)(backend *, matrix c, matrix a, matrix b, unsigned flags);
     // c = a b or a b', for a weight of any stored type. With a quantized one c is f32, but for a b'
-    // in int8 or int4; on the CPU, that rounds each block of a's rows to twice b's bits.
+    // in int8 or int4; on the CPU, that rounds each block of a's rows to twice b's bits. With
+    // GGUF's blocks, a's type chooses: f32 is exact on b's values, and a 16-bit a is rounded to 8
+    // bits for a b' on the CPU, while for a b the values of b may stay unrounded.
     void (*matmul_weight)(backend *, matrix c, matrix a, weight_view b, unsigned flags);
     // Several of those, whose results do not overlap. The threads share them all at once.
     void (*matmul_group)(backend *, const weight_product *host_products, int count);
@@ -302,7 +304,7 @@ struct backend {
     backend_ops ops;
     const char *name;   // such as "cpu avx2"
     int64_t host_bytes; // RAM that it may touch: stacks and packing buffers
-    // Nominal speed of a product, by the type of a, or of a weight that has a kernel of its own;
+    // Nominal speed of a product, by the type of a, or of a weight whose a b' is in integers;
     // else 0. It guides the plan and is never measured, so that a dry run and a run agree.
     double flops[DTYPES];
     struct gpu *gpu; // NULL where its memory is the host's

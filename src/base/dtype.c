@@ -1,30 +1,19 @@
+#include "base/encodings.h"
 #include "base/quantized.h"
-#include "base/weight_view.h"
 
-#include <math.h>
-
-// 4 bits of exponent, biased by 7, and 3 of fraction. It has no infinity.
-static float fp8_to_float(uint8_t code) {
-    uint32_t sign = (uint32_t)(code & 0x80) << 24, magnitude = (uint32_t)(code & 0x7f) << 20;
-    // The product moves the exponent's bias to 127, subnormals included.
-    return (code & 0x7f) == 0x7f ? NAN : float_from_bits(sign | magnitude) * 0x1p120f;
-}
-
-enum { FP8_BLOCK = 128 };
-
-static void decode_fp8(matrix to, weight_view from) {
+static void decode(matrix to, weight_view from) {
     for (int64_t row = 0; row < to.rows; row++) {
-        const uint8_t *codes = matrix_row(from.codes, row);
-        const float *scales = matrix_row(from.scales, row / FP8_BLOCK);
         float *values = matrix_row(to, row);
         for (int64_t column = 0; column < to.columns; column++)
-            values[column] = fp8_to_float(codes[column]) * scales[column / FP8_BLOCK];
+            values[column] = encoded_weight(&from, row, column);
     }
 }
 
 #define NUMBER(bytes) 1, 1, (bytes), .alignment_bytes = (bytes)
 #define PANEL(bits)                                                                                \
     QUANTIZED_PANEL, QUANTIZED_BLOCK, QUANTIZED_BLOCK_BYTES(bits), .alignment_bytes = 2
+#define GGUF(number, columns, bytes)                                                               \
+    {[NAMED_IN_GGUF] = #number}, 1, (columns), (bytes), .alignment_bytes = 1, .decode = decode
 
 const dtype_entry dtypes[DTYPES] = {
     [DTYPE_F32] = {"f32", {"F32", "torch.FloatStorage", "float32", "0"}, NUMBER(4)},
@@ -35,10 +24,32 @@ const dtype_entry dtypes[DTYPES] = {
     [DTYPE_FP8] = {"fp8",
                    {"F8_E4M3", "torch.float8_e4m3fn"},
                    NUMBER(1),
-                   .scales = {FP8_BLOCK, FP8_BLOCK, DTYPE_F32},
-                   .decode = decode_fp8},
+                   .scales = {1, FP8_BLOCK, DTYPE_F32},
+                   .decode = decode},
+    [DTYPE_MXFP4] = {"mxfp4",
+                     {NULL},
+                     1,
+                     MXFP4_BLOCK,
+                     MXFP4_BLOCK / 2,
+                     .alignment_bytes = 1,
+                     .scales = {1, MXFP4_BLOCK, DTYPE_U8},
+                     .decode = decode},
+    [DTYPE_Q8_0] = {"Q8_0", GGUF(8, SMALL_BLOCK, Q8_0_BYTES)},
+    [DTYPE_Q4_0] = {"Q4_0", GGUF(2, SMALL_BLOCK, Q4_0_BYTES)},
+    [DTYPE_Q4_1] = {"Q4_1", GGUF(3, SMALL_BLOCK, Q4_1_BYTES)},
+    [DTYPE_Q5_0] = {"Q5_0", GGUF(6, SMALL_BLOCK, Q5_0_BYTES)},
+    [DTYPE_Q5_1] = {"Q5_1", GGUF(7, SMALL_BLOCK, Q5_1_BYTES)},
+    [DTYPE_IQ4_NL] = {"IQ4_NL", GGUF(20, SMALL_BLOCK, Q4_0_BYTES)},
+    [DTYPE_GGUF_MXFP4] = {"MXFP4", GGUF(39, SMALL_BLOCK, GGUF_MXFP4_BYTES)},
+    [DTYPE_Q2_K] = {"Q2_K", GGUF(10, SUPER_BLOCK, Q2_K_BYTES)},
+    [DTYPE_Q3_K] = {"Q3_K", GGUF(11, SUPER_BLOCK, Q3_K_BYTES)},
+    [DTYPE_Q4_K] = {"Q4_K", GGUF(12, SUPER_BLOCK, Q4_K_BYTES)},
+    [DTYPE_Q5_K] = {"Q5_K", GGUF(13, SUPER_BLOCK, Q5_K_BYTES)},
+    [DTYPE_Q6_K] = {"Q6_K", GGUF(14, SUPER_BLOCK, Q6_K_BYTES)},
+    [DTYPE_IQ4_XS] = {"IQ4_XS", GGUF(23, SUPER_BLOCK, IQ4_XS_BYTES)},
     [DTYPE_F64] = {"f64", {"F64", "torch.DoubleStorage", NULL, "28"}, NUMBER(8)},
     [DTYPE_F8_E5M2] = {"f8_e5m2", {"F8_E5M2", "torch.float8_e5m2"}, NUMBER(1)},
+    [DTYPE_E8M0] = {"f8_e8m0", {"F8_E8M0", "torch.float8_e8m0fnu"}, NUMBER(1)},
     [DTYPE_I8] = {"i8", {"I8", "torch.CharStorage", NULL, "24"}, NUMBER(1)},
     [DTYPE_U8] = {"u8", {"U8", "torch.ByteStorage"}, NUMBER(1)},
     [DTYPE_I16] = {"i16", {"I16", "torch.ShortStorage", NULL, "25"}, NUMBER(2)},

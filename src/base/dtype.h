@@ -12,10 +12,28 @@ typedef enum {
     // Quantized weights.
     DTYPE_INT8, // --quantize makes this and the next, in the panels of base/quantized.h
     DTYPE_INT4,
-    DTYPE_FP8, // E4M3, with an f32 scale for each block of 128 by 128
+    // As they are published; base/encodings.h has their layouts.
+    DTYPE_FP8,   // E4M3, with an f32 scale for each 128 of a row
+    DTYPE_MXFP4, // E2M1, two to a byte, with a U8 exponent for each 32
+    // GGUF's, in blocks of 32
+    DTYPE_Q8_0,
+    DTYPE_Q4_0,
+    DTYPE_Q4_1,
+    DTYPE_Q5_0,
+    DTYPE_Q5_1,
+    DTYPE_IQ4_NL,
+    DTYPE_GGUF_MXFP4,
+    // and of 256.
+    DTYPE_Q2_K,
+    DTYPE_Q3_K,
+    DTYPE_Q4_K,
+    DTYPE_Q5_K,
+    DTYPE_Q6_K,
+    DTYPE_IQ4_XS,
     // Files may hold these too, as plain numbers that no op takes.
     DTYPE_F64,
     DTYPE_F8_E5M2,
+    DTYPE_E8M0,
     DTYPE_I8,
     DTYPE_U8,
     DTYPE_I16,
@@ -52,7 +70,7 @@ typedef struct {
         int rows, columns; // 0 without them
         dtype type;
     } scales;
-    // Gives a weight's values as f32. With it, the CPU multiplies by a type that has no kernel.
+    // Gives a weight's values as f32. NULL but for the types of base/encodings.h.
     void (*decode)(struct matrix to, struct weight_view from);
 } dtype_entry;
 
@@ -71,6 +89,11 @@ int64_t dtype_row_unit(dtype type);
 
 static inline bool dtype_is_compute_type(dtype type) {
     return type <= DTYPE_F16;
+}
+
+// Rows of blocks that hold their own scales, and need no alignment.
+static inline bool dtype_is_gguf_block(dtype type) {
+    return type >= DTYPE_Q8_0 && type <= DTYPE_IQ4_XS;
 }
 
 // Of one number of a compute type. The kernels need it at compile time.

@@ -23,7 +23,10 @@ static inline weight_view weight_columns(weight_view whole, int64_t first, int64
     int64_t each = type->scales.columns;
     whole.codes.data = (char *)whole.codes.data + first / type->block_columns * type->block_bytes;
     whole.codes.columns = count;
-    if (each)
-        whole.scales = matrix_columns(whole.scales, first / each, divide_up(count, each));
+    if (each) {
+        whole.scales.data =
+            (char *)whole.scales.data + first / each * dtypes[type->scales.type].block_bytes;
+        whole.scales.columns = divide_up(count, each);
+    }
     return whole;
 }

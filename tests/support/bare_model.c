@@ -69,11 +69,11 @@ static void append_parameter(buffer *file, parameter *each, dtype type, uint64_t
             append_value(file, type, random_derive(key, (uint64_t)i), i / columns, i % columns);
     if (type != DTYPE_FP8)
         return;
-    each->scales = tensor_in_file(NULL, (int64_t)file->size, DTYPE_F32, divide_up(rows, 128),
-                                  divide_up(columns, 128));
+    each->scales =
+        tensor_in_file(NULL, (int64_t)file->size, DTYPE_F32, rows, divide_up(columns, 128));
     for (int64_t row = 0; row < each->scales.rows; row++)
         for (int64_t column = 0; column < each->scales.columns; column++)
-            BUFFER_PUSH(file, float, scale_of(row, column));
+            BUFFER_PUSH(file, float, scale_of(row / 128, column));
 }
 
 void bare_open(bare_model *self, const char *folder, block_adder *add_blocks, dtype type) {

@@ -37,6 +37,12 @@ static void cpu_close(backend *self) {
     free(cpu);
 }
 
+static dtype nearest_in_speed(dtype type) {
+    if (!dtype_is_gguf_block(type))
+        return type;
+    return dtype_row_bytes(type, SUPER_BLOCK) < SUPER_BLOCK ? DTYPE_INT4 : DTYPE_INT8;
+}
+
 backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *error) {
     cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu) {
@@ -57,7 +63,7 @@ backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *
         .close = cpu_close,
     };
     for (int type = 0; type < COUNT_OF(level->thread_flops); type++)
-        cpu->base.flops[type] = threads * level->thread_flops[type];
+        cpu->base.flops[type] = threads * level->thread_flops[nearest_in_speed(type)];
     return &cpu->base;
 }
 

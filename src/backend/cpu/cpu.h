@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "base/arena.h"
+#include "base/encodings.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "base/sizes.h"

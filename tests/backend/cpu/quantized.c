@@ -185,15 +185,14 @@ static void check_decoded(int64_t tokens, int64_t rows, int64_t columns, unsigne
     const bool turned = flags & MATMUL_TRANSPOSE_B;
     uint8_t *codes = malloc((size_t)(rows * columns));
     EXPECT(codes);
-    const weight_view b = {
-        {codes, DTYPE_FP8, rows, columns, columns},
-        random_matrix(DTYPE_F32, divide_up(rows, 128), divide_up(columns, 128), 0.01)};
+    const weight_view b = {{codes, DTYPE_FP8, rows, columns, columns},
+                           random_matrix(DTYPE_F32, rows, divide_up(columns, 128), 0.01)};
     matrix values = random_matrix(DTYPE_F32, rows, columns, 1);
     for (int64_t i = 0; i < rows; i++)
         for (int64_t k = 0; k < columns; k++) {
             const uint8_t code = (uint8_t)(random_below(127) | random_below(2) << 7); // no NaN
             codes[i * columns + k] = code;
-            put(values, i, k, fp8_value(code) * get(b.scales, i / 128, k / 128));
+            put(values, i, k, fp8_value(code) * get(b.scales, i, k / 128));
         }
     matrix a = random_matrix(random_type(), tokens, turned ? columns : rows, 1);
     matrix c = random_matrix(DTYPE_F32, tokens, turned ? rows : columns, 1), wanted = copy_of(c);
