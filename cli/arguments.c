@@ -24,6 +24,15 @@ static flag_name name_of(const char *word) {
     return name;
 }
 
+// Where text is generated, --max-length has the meaning that it has in transformers' generate.
+static const char *meaning_of(const arguments *self, const char *name) {
+    size_t index;
+    return !strcmp(name, "max-length") &&
+                   flag_find(self->command, "total-length", &index, &(osp_error){0})
+               ? "total-length"
+               : name;
+}
+
 // Launch scripts write Python's True and False, and Trainer takes these too. Any other word gives
 // NULL.
 static const char *as_truth(const char *word) {
@@ -80,7 +89,8 @@ static bool set_own_flag(arguments *self, size_t index, const char *value, osp_e
 static bool read_flag(arguments *self, char ***at, osp_error *error) {
     const char *word = (*at)[0], *next = (*at)[1], *equals = strchr(word, '=');
     size_t index;
-    const osp_option *flag = flag_find(self->command, name_of(word).text, &index, error);
+    const osp_option *flag =
+        flag_find(self->command, meaning_of(self, name_of(word).text), &index, error);
     if (!flag)
         return false;
 
@@ -105,6 +115,11 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
     }
     if (index < OWN_FLAGS)
         return set_own_flag(self, index, value, error);
+    if (!strcmp(flag->name, "system") && *value) {
+        self->system = value;
+        if (self->command->bit == OSP_FOR_CHAT) // which keeps it with the conversation
+            return true;
+    }
     if (!strcmp(flag->name, "resume"))
         self->resume = !strcmp(value, "true");
     if (!strcmp(flag->name, "dry-run"))
@@ -145,6 +160,8 @@ static bool check_complete(const arguments *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "merge needs --adapter DIR");
     if (self->prompt_count && self->given[FLAG_INPUT])
         return FAIL(error, OSP_ERROR_USAGE, "give --prompt or --input, not both");
+    if (self->raw && self->system)
+        return FAIL(error, OSP_ERROR_USAGE, "--raw leaves no place for --system");
     if (is_standard_input(self->given[FLAG_DATA]) && is_standard_input(self->given[FLAG_EVAL_DATA]))
         return FAIL(error, OSP_ERROR_USAGE, "--data and --eval-data cannot both be standard input");
     return (self->prompt_count || need(self, FLAG_INPUT, error)) && need(self, FLAG_DATA, error) &&

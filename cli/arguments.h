@@ -7,6 +7,7 @@ typedef struct {
     const command *command; // NULL if only --help or --version was given
     const char *model;
     const char *given[OWN_FLAGS]; // by FLAG_*; NULL if absent
+    const char *system;           // or NULL
     const char **prompts;         // ends with NULL
     size_t prompt_count;
     osp_options *options;

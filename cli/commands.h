@@ -13,7 +13,6 @@ typedef struct {
 enum {
     FLAG_PROMPT,
     FLAG_RAW,
-    FLAG_SYSTEM,
     FLAG_INPUT,
     FLAG_DATA,
     FLAG_EVAL_DATA,

@@ -147,7 +147,7 @@ static bool run_command(job *self, osp_error *error) {
         return generate(self, rows, error);
     case OSP_FOR_CHAT:
         return self->request->dry_run ? chat_plan(self->engine, error)
-                                      : chat_run(self->engine, given[FLAG_SYSTEM], self->screen,
+                                      : chat_run(self->engine, self->request->system, self->screen,
                                                  &self->results, error);
     case OSP_FOR_TRAIN:
         return train(self, rows, error);

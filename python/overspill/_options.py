@@ -11,7 +11,30 @@ from ._native import call, ffi, lib, to_c
 from ._rows import plain
 from .errors import UsageError
 
-_REPEATED = "stop"  # the one flag that is given once for each value
+_REPEATED = ("stop", "stop_strings")  # flags that are given once for each value
+# Arguments of transformers' generate that have no flag of their own.
+_GENERATION_KEYS = frozenset(
+    [
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "bos_token_id",
+        "cache_implementation",
+        "early_stopping",
+        "eos_token_id",
+        "epsilon_cutoff",
+        "eta_cutoff",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "length_penalty",
+        "num_beams",
+        "pad_token_id",
+        "penalty_alpha",
+        "renormalize_logits",
+        "sequence_bias",
+        "suppress_tokens",
+        "use_cache",
+    ]
+)
 
 
 def _text(value: object) -> str:
@@ -32,10 +55,25 @@ def _text(value: object) -> str:
     return str(value)
 
 
+def gathered(options: Mapping[str, Any], usual_config: object = None) -> dict[str, Any]:
+    """With classes as mappings, and transformers' other keys in a `generation_config`."""
+    result = {name: value for name, value in options.items() if name not in _GENERATION_KEYS}
+    if hasattr(result.get("json_schema"), "model_json_schema"):  # a Pydantic model
+        result["json_schema"] = result["json_schema"].model_json_schema()
+    if hasattr(result.get("generation_config"), "to_diff_dict"):  # transformers'
+        result["generation_config"] = result["generation_config"].to_diff_dict()
+    if keys := {name: options[name] for name in options if name in _GENERATION_KEYS}:
+        given = result.get("generation_config") or usual_config or {}
+        if not isinstance(given, Mapping):
+            raise UsageError(f"put {', '.join(keys)} into the generation_config")
+        result["generation_config"] = {**given, **{k: v for k, v in keys.items() if v is not None}}
+    return result
+
+
 def flags(options: Mapping[str, object]) -> Iterator[tuple[bytes, bytes]]:
     """Names and values for the library. An option that is None was not given."""
     for name, value in options.items():
-        values = value if name == _REPEATED and isinstance(value, list | tuple | Set) else [value]
+        values = value if name in _REPEATED and isinstance(value, list | tuple | Set) else [value]
         for each in values:
             if callable(each):
                 raise UsageError(f"{name} must be a plain value, not {each!r}")

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict
 
 from ._display import Screen, Silent
 from ._native import call, ffi, from_c, lib, to_c
-from ._options import flags
+from ._options import flags, gathered
 from ._rows import Row, Rows, json_rows
 from ._session import Job, Session
 from .errors import OverspillError, UsageError
@@ -76,6 +76,8 @@ class Engine:
             if options.get("deepspeed") is not None:
                 raise UsageError("give config or deepspeed, not both")
             options = {**options, "deepspeed": config}
+        options = gathered(options)
+        self._generation_config = options.get("generation_config")
         self._training = trains
         self._no_optimizer = "" if trains else "init_inference builds no optimizer; use initialize"
         self._session = Session(Screen() if progress is True else Silent(progress or None))
@@ -349,7 +351,7 @@ class Engine:
         source = (
             os.fspath(prompts) if isinstance(prompts, os.PathLike) else json_rows(prompts, "prompt")
         )
-        changes = list(flags(options))
+        changes = list(flags(gathered(options, self._generation_config)))
         with self._session.use(job) as engine:
             try:
                 for name, value in changes:

@@ -22,6 +22,9 @@ static const struct {
     [RANGE_NOT_NEGATIVE] = {0, FLT_MAX, false, "a finite number, 0 or above"},
     [RANGE_SHARE] = {0, 1, false, "a number from 0 to 1"},
     [RANGE_BELOW_ONE] = {0, 1 - DBL_EPSILON, false, "a number from 0 to below 1"},
+    [RANGE_PENALTY] = {-2, 2, false, "a number from -2 to 2"},
+    [RANGE_SEQUENCES] = {1, 1024, true, "a whole number from 1 to 1024"},
+    [RANGE_TOP_LOGPROBS] = {0, 256, true, "a whole number from 0 to 256"},
 };
 
 bool range_holds(range kind, double value) {

@@ -16,6 +16,9 @@ typedef enum {
     RANGE_NOT_NEGATIVE,
     RANGE_SHARE,     // [0, 1]
     RANGE_BELOW_ONE, // [0, 1)
+    RANGE_PENALTY,   // OpenAI's
+    RANGE_SEQUENCES,
+    RANGE_TOP_LOGPROBS,
 } range;
 
 bool range_holds(range kind, double value);

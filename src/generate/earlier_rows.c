@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#define TOKENS_KEY ",\"token_ids\":["
+#define TOKENS_KEY "token_ids\":["
 
 typedef struct {
     line_file *file;
@@ -43,13 +43,33 @@ static bool take_numbers(cursor *self) {
     return take(self, "]");
 }
 
+// An array or an object.
+static bool take_nested(cursor *self) {
+    int64_t depth = 0;
+    do {
+        depth +=
+            (self->next == '[' || self->next == '{') - (self->next == ']' || self->next == '}');
+        if (self->next == '"' ? !take_string(self)
+                              : self->next < ' ' || !take_bytes(self, &(char){(char)self->next}, 1))
+            return false;
+    } while (depth > 0);
+    return true;
+}
+
+// A field that only some rows have. It is told from the one that follows by its first letter.
+static bool take_optional(cursor *self, const char *key) {
+    return take(self, ",\"") && (self->next != *key || (take(self, key) && take(self, "\":") &&
+                                                        take_nested(self) && take(self, ",\"")));
+}
+
 // Up to the newline. The hash starts anew at the tokens.
 static bool take_results(cursor *self, bool *ran) {
-    if (!take_string(self))
+    if (!take_string(self) || !take_optional(self, "generated_message") || !take(self, TOKENS_KEY))
         return false;
     self->hash = 0;
-    if (!take(self, TOKENS_KEY) || !take_numbers(self) || !take(self, ",\"logprobs\":[") ||
-        !take_numbers(self) || !take(self, ",\"finish_reason\":") || !take_string(self))
+    if (!take_numbers(self) || !take(self, ",\"logprobs\":[") || !take_numbers(self) ||
+        !take_optional(self, "top_logprobs") || !take(self, "finish_reason\":") ||
+        !take_string(self))
         return false;
     *ran = self->next != ',';
     return (*ran || (take(self, ",\"error\":") && take_string(self))) && take(self, "}") &&
@@ -108,7 +128,7 @@ bool earlier_rows_read(earlier_rows *self, line_file *file, prompts *all,
 bool earlier_rows_agree(const earlier_rows *self, const char *row) {
     const char *results = row; // the row's own fields may hold the key too
     for (const char *found = row; (found = strstr(found, TOKENS_KEY)); found++)
-        results = found;
+        results = found + strlen(TOKENS_KEY);
     uint64_t hash = 0;
     for (; *results; results++)
         hash = random_derive(hash, (unsigned char)*results);

@@ -1,18 +1,22 @@
 #include "generate/generate.h"
 
-#include "base/random.h"
-
 // Rows come out in order, so finished ones wait for a slow one: this many for each in flight.
 enum { WAITING_PER_SLOT = 8 };
 
 typedef struct {
+    request_rules rules;
+    const completion *result; // NULL while it is free
+} running_row;
+
+typedef struct {
     const generation *job;
     scheduler *scheduler;
-    stop_strings stops; // the job's, or else its model's
     arena memory;
     int32_t *ids;        // of the prompt that is being added
     completion *results; // a ring, by row
     int64_t result_count;
+    running_row *running; // one for each slot
+    int64_t slots;
     int64_t admitted, emitted;
     buffer line;
 } batch_job;
@@ -21,8 +25,19 @@ static int64_t context_of(const generation *job) {
     return job->setup.target.model->shape.context;
 }
 
+// Prompts that are only assumed have the usual rules.
+static prompt_needs needs_of(const generation *job) {
+    prompt_needs needs = job->prompts->needs;
+    if (!needs.new_tokens) {
+        request_rules usual = job->defaults->rules;
+        usual.memory_bytes = 0;
+        prompt_needs_add(&needs, &usual, job->is_chat ? AS_CHAT : AS_TEXT, context_of(job));
+    }
+    return needs;
+}
+
 static int64_t most_new_tokens(const generation *job) {
-    return min64(job->sampling.max_new_tokens, context_of(job));
+    return needs_of(job).new_tokens;
 }
 
 // ---- Memory
@@ -32,6 +47,7 @@ static void carve(batch_job *self, int64_t slots, int64_t longest) {
     memory->used_bytes = 0;
     self->result_count = min64(slots * WAITING_PER_SLOT, self->job->prompts->count);
     self->ids = ARENA_ARRAY(memory, int32_t, longest);
+    self->running = ARENA_ARRAY(memory, running_row, self->slots = slots);
     self->results = ARENA_ARRAY(memory, completion, self->result_count);
     for (int64_t i = 0; i < self->result_count; i++) {
         sampled_token *tokens = ARENA_ARRAY(memory, sampled_token, most_new_tokens(self->job));
@@ -43,19 +59,22 @@ static void carve(batch_job *self, int64_t slots, int64_t longest) {
 static int64_t bytes_with_slots(const generation *job, int64_t slots, int64_t longest) {
     const model *target = job->setup.target.model, *draft = job->setup.draft.model;
     int64_t vocabulary = max64(target->shape.vocabulary, draft ? draft->shape.vocabulary : 0);
-    int64_t text_bytes = most_new_tokens(job) * COMPLETION_BYTES_PER_TOKEN;
+    const prompt_needs needs = needs_of(job);
+    const tokenizer *words = job->defaults->words;
     batch_job counted = {.job = job};
     carve(&counted, slots, longest);
     return counted.memory.used_bytes + scheduler_bytes(slots, longest, vocabulary) +
-           kv_cache_bytes(slots, longest) + SPOOL_MEMORY_BYTES +
-           2 * (job->prompts->longest_bytes + text_bytes) + counted.result_count * text_bytes / 4;
+           kv_cache_bytes(slots, longest) + SPOOL_MEMORY_BYTES + 2 * job->prompts->longest_bytes +
+           needs.sizes.line + slots * needs.sizes.running +
+           counted.result_count * needs.sizes.held + job->defaults->rules.memory_bytes +
+           needs.parses * REPLY_WORKING_BYTES +
+           (needs.constrains && words ? token_index_bytes(words) : 0);
 }
 
 workload generation_workload(const generation *job) {
     const prompts *all = job->prompts;
     int64_t longest = max64(min64(all->longest + most_new_tokens(job), context_of(job)), 1);
-    if (job->sampling.max_length)
-        longest = min64(longest, job->sampling.max_length);
+    longest = min64(longest, needs_of(job).row_tokens);
     int64_t fixed_bytes = bytes_with_slots(job, 0, longest);
     return (workload){.kind = JOB_GENERATE,
                       .rows = max64(all->count, 1),
@@ -69,24 +88,18 @@ workload generation_workload(const generation *job) {
 
 // ---- Taking prompts in
 
-static bool fills_max_length(const generation *job, int64_t prompt_tokens) {
-    return sampling_most_new_tokens(&job->sampling, prompt_tokens) < 1;
-}
-
-static void describe_max_length(const generation *job, int64_t prompt_tokens, osp_error *problem) {
-    error_set(problem, OSP_ERROR_INPUT,
-              "a prompt has %lld tokens, and the model's max_length ends a row at %lld; give "
-              "--max-new-tokens",
-              (long long)prompt_tokens, (long long)job->sampling.max_length);
-}
-
 static void describe_refusal(const generation *job, prompt_head head, osp_error *problem) {
     if (head.tokens > context_of(job))
         error_set(problem, OSP_ERROR_INPUT,
                   "the prompt has %lld tokens, and the model's context holds %lld",
                   (long long)head.tokens, (long long)context_of(job));
     else
-        describe_max_length(job, head.tokens, problem);
+        error_set(
+            problem, OSP_ERROR_INPUT,
+            "a prompt has %lld tokens, and %smax_length ends a row at %lld; give --max-new-tokens",
+            (long long)head.tokens,
+            head.max_length == job->defaults->rules.sampling.max_length ? "the model's " : "its ",
+            (long long)head.max_length);
     error_prefix(problem, "%s:%lld", job->source, (long long)head.line);
 }
 
@@ -97,21 +110,34 @@ static bool admit(batch_job *self, osp_error *error) {
     prompt_head head;
     if (!prompts_read_head(job->prompts, index, &head, error))
         return false;
-    if (head.tokens > context_of(job) || fills_max_length(job, head.tokens)) {
+    if (head.is_refused) {
         result->finish = FINISH_ERROR;
         return true;
     }
-    if (!prompts_read_ids(job->prompts, index, self->ids, head.tokens, error))
+    running_row *row = self->running;
+    while (row->result)
+        row++;
+    row->result = result;
+    if (!prompts_read_ids(job->prompts, index, self->ids, head.tokens, error) ||
+        !prompts_read_rules(job->prompts, index, &head, job->defaults, &row->rules, error) ||
+        !completion_begin(result, &row->rules, head.form, self->ids, head.tokens, error))
         return false;
-    result->is_reply = job->is_chat;
-    scheduler_add(self->scheduler,
-                  &(generation_request){.ids = self->ids,
-                                        .id_count = (int32_t)head.tokens,
-                                        .random_key = random_derive(job->seed, head.random_key),
-                                        .sampling = &job->sampling,
-                                        .stops = &self->stops,
-                                        .result = result});
+    scheduler_add(self->scheduler, &(generation_request){.ids = self->ids,
+                                                         .id_count = (int32_t)head.tokens,
+                                                         .random_key = head.random_key,
+                                                         .sampling = &row->rules.sampling,
+                                                         .stops = &row->rules.stops,
+                                                         .result = result});
     return true;
+}
+
+static void free_rules(batch_job *self, bool of_all) {
+    for (running_row *row = self->running; row < self->running + self->slots; row++) {
+        if (row->result && (of_all || row->result->finish)) {
+            request_rules_free(&row->rules);
+            row->result = NULL;
+        }
+    }
 }
 
 static bool may_admit(const batch_job *self) {
@@ -141,17 +167,15 @@ static bool emit(batch_job *self, osp_error *error) {
     const osp_sink *sink = self->job->sink;
     for (; self->emitted < self->admitted; self->emitted++) {
         completion *result = &self->results[self->emitted % self->result_count];
-        size_t fresh = result->clear_bytes - result->shown_bytes;
-        if (fresh && sink->text &&
-            !sink->text(sink->context, result->text.data + result->shown_bytes, fresh))
-            return stopped_on_request(error);
-        result->shown_bytes += fresh;
+        size_t bytes;
+        for (const char *text; sink->text && (text = completion_take_text(result, &bytes));)
+            if (!sink->text(sink->context, text, bytes))
+                return stopped_on_request(error);
         if (!result->finish)
             break;
         if (!emit_row(self, result, error))
             return false;
-        buffer_free(&result->text);
-        *result = (completion){.tokens = result->tokens};
+        completion_free(result);
     }
     return true;
 }
@@ -164,7 +188,10 @@ static bool run(batch_job *self, const generation_counts *counts, osp_error *err
         while (may_admit(self))
             if (!admit(self, error))
                 return false;
-        if (!scheduler_step(self->scheduler, error) || !emit(self, error))
+        if (!scheduler_step(self->scheduler, error))
+            return false;
+        free_rules(self, false);
+        if (!emit(self, error))
             return false;
         notify_progress(job->setup.observer,
                         (osp_progress){"generating", "rows", self->emitted, job->prompts->count,
@@ -173,27 +200,12 @@ static bool run(batch_job *self, const generation_counts *counts, osp_error *err
     return true;
 }
 
-static bool gather_stops(const generation *job, stop_strings *stops, osp_error *error) {
-    json_object *listed = job->sampling.stop_strings;
-    *stops = listed ? (stop_strings){.count = (int)sampling_list_count(listed)} : *job->stops;
-    for (int i = 0; listed && i < stops->count; i++)
-        snprintf(stops->strings[i], STOP_STRING_BYTES, "%s",
-                 json_object_get_string(sampling_list_item(listed, i)));
-    return !listed || job->setup.tokenizer ||
-           FAIL(error, OSP_ERROR_INPUT,
-                "the model's stop_strings need a tokenizer, and it has none; give --tokenizer, or "
-                "--ignore-generation-keys stop_strings");
-}
-
 // Once every row is out.
 static bool check_all_were_run(const generation *job, osp_error *error) {
     const prompts *all = job->prompts;
-    if (all->too_long)
-        describe_refusal(job, all->first_too_long, error);
-    else if (fills_max_length(job, all->longest))
-        describe_max_length(job, all->longest, error);
-    else
+    if (!all->too_long)
         return true;
+    describe_refusal(job, all->first_too_long, error);
     if (all->too_long > 1)
         error_prefix(error, "%lld prompts are too long; the first", (long long)all->too_long);
     return false;
@@ -204,15 +216,15 @@ bool generate(const generation *job, generation_counts *counts, osp_error *error
     const int64_t slots = min64(placed->geometry.batch, job->prompts->count);
     batch_job self = {.job = job};
     carve(&self, slots, placed->job.longest);
-    if (!gather_stops(job, &self.stops, error) ||
-        !arena_map(&self.memory, self.memory.used_bytes, error))
+    if (!arena_map(&self.memory, self.memory.used_bytes, error))
         return false;
     carve(&self, slots, placed->job.longest);
     self.scheduler = scheduler_open(&job->setup, slots, counts, error);
     bool done = self.scheduler && run(&self, counts, error);
     scheduler_close(self.scheduler);
     for (int64_t i = 0; i < self.result_count; i++)
-        buffer_free(&self.results[i].text);
+        completion_free(&self.results[i]);
+    free_rules(&self, true);
     buffer_free(&self.line);
     arena_unmap(&self.memory);
     return done && check_all_were_run(job, error);

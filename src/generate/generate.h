@@ -9,9 +9,7 @@
 typedef struct {
     prompts *prompts;
     const char *source; // of the rows, for messages
-    sampling sampling;
-    const stop_strings *stops;
-    uint64_t seed;
+    request_defaults *defaults;
     bool is_chat;
     scheduler_setup setup;
     const osp_sink *sink;

@@ -36,6 +36,25 @@ float logits_highest(const float *logits, int64_t count) {
     return fmaxf(fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3]));
 }
 
+float logits_mask(const float *logits, const uint8_t *allowed, int64_t count, float *masked) {
+    const floats none = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    const masks byte_of_lane = {0xff, 0xff00, 0xff0000, 0xff000000};
+    floats highest = none;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        const uint8_t *four = allowed + i;
+        const uint32_t bytes =
+            four[0] | (uint32_t)four[1] << 8 | (uint32_t)four[2] << 16 | (uint32_t)four[3] << 24;
+        const floats lanes =
+            choose((masks)((byte_of_lane & bytes) == 0), none, load(logits + i, LANES));
+        highest = choose((masks)(lanes > highest), lanes, highest);
+        memcpy(masked + i, &lanes, sizeof lanes);
+    }
+    for (; i < count; i++)
+        highest[0] = fmaxf(highest[0], masked[i] = allowed[i] ? logits[i] : -INFINITY);
+    return fmaxf(fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3]));
+}
+
 int64_t logits_find(const float *logits, float highest) {
     int64_t at = 0;
     while (logits[at] < highest || (isnan(highest) && !isnan(logits[at])))

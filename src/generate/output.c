@@ -1,62 +1,177 @@
 #include "generate/output.h"
 
 #include "base/decimal.h"
-#include "base/json.h"
 #include "base/sizes.h"
+#include "base/utf8.h"
 
 #include <string.h>
 
-static bool is_mark(completion *self, const tokenizer *words, int32_t id, const char *mark) {
-    const size_t before = self->text.size;
-    token_decoder_push(words, &(token_decoder){0}, id, &self->text);
-    const bool same = !strcmp(buffer_text(&self->text) + before, mark);
-    buffer_truncate(&self->text, before);
-    return same;
+#define ANSWER_GAP "\n\n" // in a chat, after the reasoning
+
+// Generous guesses for one token: its text, and what it takes of the line.
+enum { TEXT_BYTES = 12, LINE_BYTES = 48, TOP_LINE_BYTES = 80 };
+
+// A control token, and the part of the text that it wrote.
+typedef struct {
+    int32_t id;
+    byte_range text;
+} waiting_control;
+
+// ---- Lifetime
+
+completion_sizes completion_measure(const request_rules *rules, completion_form form,
+                                    int64_t new_tokens) {
+    const int64_t parsed = form != AS_TEXT, top = rules->top_logprobs;
+    return (completion_sizes){
+        .running = (rules->schema ? CONSTRAINT_BYTES : 0) +
+                   parsed * (REPLY_PARSER_BYTES + REPLY_COPIES * TEXT_BYTES * new_tokens),
+        .held = new_tokens * ((1 + parsed) * TEXT_BYTES + 2 * top * (int64_t)sizeof(sampled_token)),
+        .line = 2 * new_tokens * (LINE_BYTES + parsed * TEXT_BYTES + top * TOP_LINE_BYTES)};
 }
 
-// Some models end their reasoning with a special token, which leaves no text. gpt-oss writes
-// several messages, each under a header that names its channel, and the last is the answer.
-static void follow_mark(completion *self, const tokenizer *words, int32_t id) {
-    static const struct {
-        const char *mark;
-        unsigned from, to;
-        bool begins_answer;
-    } marks[] = {
-        {"<|channel|>", OUTSIDE_CHANNELS, IN_CHANNEL_HEADER, false},
-        {"<|message|>", IN_CHANNEL_HEADER, IN_CHANNEL, true},
-        {"<|end|>", IN_CHANNEL, IN_CHANNEL_HEADER, false},
-        {"<channel|>", OUTSIDE_CHANNELS, OUTSIDE_CHANNELS, true}, // Gemma 4
-        {"[/THINK]", OUTSIDE_CHANNELS, OUTSIDE_CHANNELS, true},   // Mistral
-    };
-    for (int i = 0; i < COUNT_OF(marks); i++) {
-        if (marks[i].from != self->channel || !is_mark(self, words, id, marks[i].mark))
-            continue;
-        self->channel = marks[i].to;
-        if (marks[i].begins_answer && self->text.size) {
-            token_decoder_finish(words, &self->decoder, &self->text);
-            buffer_append_text(&self->text, "\n\n");
-            self->answer_start = self->text.size;
-        }
-        return;
+int64_t completion_bytes(const request_rules *rules, completion_form form, int64_t new_tokens) {
+    const completion_sizes sizes = completion_measure(rules, form, new_tokens);
+    return sizes.running + sizes.held + sizes.line;
+}
+
+int64_t completion_held_bytes(const completion *self) {
+    const reply *parsed = &self->reply;
+    return (int64_t)(self->token_room.capacity + self->text.capacity + self->top.capacity +
+                     self->waiting.capacity + parsed->content.capacity +
+                     parsed->reasoning.capacity + parsed->calls.capacity +
+                     parsed->call_starts.capacity) +
+           (self->parser ? reply_parser_bytes(self->parser) : 0) +
+           (self->constraint ? CONSTRAINT_BYTES : 0);
+}
+
+static bool open_constraint(completion *self, const request_rules *rules, call_policy calls,
+                            osp_error *error) {
+    request_defaults *shared = rules->defaults;
+    if (!shared->index && !(shared->index = token_index_open(shared->words, error)))
+        return false;
+    const constraint_setting setting = {
+        .schema = rules->schema,
+        .index = shared->index,
+        .end_ids = rules->sampling.eos_ids,
+        .end_count = rules->sampling.ignore_eos ? 0 : rules->sampling.eos_count,
+        .format = self->parser ? reply_format_describe(self->format) : NULL,
+        .stage = self->parser ? reply_first_stage(self->parser) : REPLY_AT_START,
+        .may_call = calls == CALLS_ALLOWED};
+    return (self->constraint = constraint_open(&setting, error));
+}
+
+bool completion_begin(completion *self, const request_rules *rules, completion_form form,
+                      const int32_t *prompt, int64_t prompt_tokens, osp_error *error) {
+    const reply_setting setting = {prompt, prompt_tokens, rules->tools,
+                                   form == AS_CHAT ? CALLS_NONE : rules->calls, rules->schema};
+    self->form = form;
+    self->words = rules->defaults->words;
+    self->top_count = min64(rules->top_logprobs, rules->defaults->vocabulary);
+    return request_rules_check_text(rules, error) &&
+           (form == AS_TEXT ||
+            ((self->format = encoder_reply_format(rules->defaults->encoder, error)) &&
+             (self->parser = reply_parser_open(self->format, &setting, &self->reply, error)))) &&
+           (!rules->schema || open_constraint(self, rules, setting.calls, error));
+}
+
+static void stop_running(completion *self) {
+    reply_parser_close(self->parser);
+    constraint_close(self->constraint);
+    self->parser = NULL;
+    self->constraint = NULL;
+}
+
+void completion_free(completion *self) {
+    sampled_token *given = self->token_room.data ? NULL : self->tokens;
+    stop_running(self);
+    reply_free(&self->reply);
+    buffer_free(&self->token_room);
+    buffer_free(&self->text);
+    buffer_free(&self->top);
+    buffer_free(&self->waiting);
+    *self = (completion){.tokens = given};
+}
+
+bool completion_check(const completion *self, osp_error *error) {
+    return !(self->token_room.failed || self->text.failed || self->top.failed ||
+             self->waiting.failed || self->reply.failed) ||
+           FAIL_MEMORY(error);
+}
+
+// ---- Tokens
+
+// The parser gets only what no stop string can take back.
+static void parse_clear_text(completion *self) {
+    const char *text = buffer_text(&self->text);
+    const waiting_control *next = BUFFER_ITEMS(&self->waiting, waiting_control);
+    size_t clear = self->clear_bytes;
+    while (clear && utf8_is_continuation(text[clear]))
+        clear--;
+    int64_t left = BUFFER_COUNT(&self->waiting, waiting_control);
+    for (; left && next->text.end <= clear; left--, next++) {
+        reply_add_text(self->parser, text + self->parsed_bytes,
+                       next->text.begin - self->parsed_bytes);
+        reply_add_control(self->parser, next->id);
+        self->parsed_bytes = next->text.end;
     }
+    clear = left && !self->finish && next->text.begin < clear ? next->text.begin : clear;
+    reply_add_text(self->parser, text + self->parsed_bytes, clear - self->parsed_bytes);
+    self->parsed_bytes = clear;
+    if (left)
+        memmove(self->waiting.data, next, (size_t)left * sizeof *next);
+    buffer_truncate(&self->waiting, (size_t)left * sizeof *next);
+}
+
+static void parse(completion *self) {
+    if (!self->parser || self->text.failed)
+        return;
+    const bool had_answer = self->reply.content.size;
+    parse_clear_text(self);
+    if (self->finish)
+        reply_finish(self->parser, self->finish != FINISH_STOP || self->met_stop_string);
+    if (!had_answer)
+        self->leading_reasoning_bytes = self->reply.reasoning.size;
+}
+
+static void spell(completion *self, int32_t id, const tokenizer *words) {
+    const bool is_control = self->parser && reply_format_is_control(self->format, id);
+    if (is_control && !tokenizer_is_special(words, id))
+        token_decoder_finish(words, &self->decoder, &self->text);
+    const size_t before = self->text.size;
+    token_decoder_push(words, &self->decoder, id, &self->text);
+    if (is_control)
+        BUFFER_PUSH(&self->waiting, waiting_control, {id, {before, self->text.size}});
+}
+
+void completion_rank(completion *self, const float *logits, int64_t vocabulary) {
+    sampled_token *top =
+        self->top_count ? buffer_extend(&self->top, (size_t)self->top_count * sizeof *top) : NULL;
+    if (top)
+        sampling_rate(logits, vocabulary, 0, top, self->top_count);
 }
 
 void completion_add(completion *self, sampled_token token, const tokenizer *words,
                     const stop_strings *stops) {
+    if (!self->tokens || self->token_room.data) {
+        if (!buffer_extend(&self->token_room, sizeof token))
+            return;
+        self->tokens = BUFFER_ITEMS(&self->token_room, sampled_token);
+    }
     self->tokens[self->count++] = token;
     if (!words)
         return;
-    if (self->is_reply && tokenizer_is_special(words, token.token))
-        follow_mark(self, words, token.token);
-    if (self->channel != IN_CHANNEL_HEADER)
-        token_decoder_push(words, &self->decoder, token.token, &self->text);
+    spell(self, token.token, words);
     stop_scan scan = stop_text_scan(stops, buffer_text(&self->text) + self->clear_bytes,
                                     self->text.size - self->clear_bytes);
     self->clear_bytes += scan.clear_bytes;
-    if (scan.stopped) {
+    if (self->constraint)
+        constraint_advance(self->constraint, token.token);
+    if ((self->met_stop_string = scan.stopped))
         buffer_truncate(&self->text, self->clear_bytes);
-        self->finish = FINISH_STOP;
-    }
+    if (scan.stopped || (self->constraint && constraint_is_done(self->constraint)))
+        completion_finish(self, FINISH_STOP, NULL);
+    else
+        parse(self);
 }
 
 void completion_finish(completion *self, finish_reason reason, const tokenizer *words) {
@@ -66,13 +181,67 @@ void completion_finish(completion *self, finish_reason reason, const tokenizer *
     if (words)
         token_decoder_finish(words, &self->decoder, &self->text);
     self->clear_bytes = self->text.size;
+    parse(self);
+    stop_running(self);
 }
 
-static void append_string(buffer *line, const char *key, const char *text, size_t bytes) {
-    json_object *string = json_object_new_string_len(text, (int)bytes);
-    buffer_format(line, ",\"%s\":", key);
-    json_append(line, string, JSON_C_TO_STRING_NOSLASHESCAPE);
-    json_object_put(string);
+// ---- Text
+
+// Marks that are special tokens leave no text, so a chat shows the parts that lie between them.
+static bool shows_parts(const completion *self) {
+    return self->form == AS_CHAT && reply_format_describe(self->format)->hides_marks;
+}
+
+static size_t answer_start(const completion *self) {
+    const bool has_both =
+        shows_parts(self) && self->leading_reasoning_bytes && self->reply.content.size;
+    return has_both ? self->leading_reasoning_bytes + strlen(ANSWER_GAP) : 0;
+}
+
+const char *completion_take_text(completion *self, size_t *bytes) {
+    const reply *parsed = &self->reply;
+    const bool apart = shows_parts(self);
+    const struct {
+        const char *text;
+        size_t bytes;
+    } parts[] = {{parsed->reasoning.data, apart ? self->leading_reasoning_bytes : 0},
+                 {ANSWER_GAP, answer_start(self) ? strlen(ANSWER_GAP) : 0},
+                 {apart ? parsed->content.data : self->text.data,
+                  apart ? parsed->content.size : self->clear_bytes}};
+    for (size_t i = 0, skipped = self->shown_bytes; i < COUNT_OF(parts);
+         skipped -= parts[i++].bytes) {
+        if (skipped < parts[i].bytes) {
+            self->shown_bytes += *bytes = parts[i].bytes - skipped;
+            return parts[i].text + skipped;
+        }
+    }
+    return NULL;
+}
+
+// ---- The line
+
+static void append_top(const completion *self, buffer *line) {
+    const sampled_token *top = BUFFER_ITEMS(&self->top, sampled_token);
+    buffer spelling = {0};
+    buffer_append_text(line, ",\"top_logprobs\":[");
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->top, sampled_token); i++) {
+        token_decoder alone = {.started = true, .wrote = true};
+        buffer_truncate(&spelling, 0);
+        if (self->words) {
+            token_decoder_push(self->words, &alone, top[i].token, &spelling);
+            token_decoder_finish(self->words, &alone, &spelling);
+        }
+        buffer_format(line, "%s{\"token_id\":%d,\"token\":",
+                      !i                    ? "["
+                      : i % self->top_count ? ","
+                                            : "],[",
+                      top[i].token);
+        append_json_string(line, buffer_text(&spelling), spelling.size);
+        buffer_format(line, ",\"logprob\":%s}", decimal_round(top[i].logprob, 9).text);
+    }
+    buffer_append_text(line, self->top.size ? "]]" : "]");
+    line->failed |= spelling.failed;
+    buffer_free(&spelling);
 }
 
 bool completion_format(const completion *self, const char *problem, buffer *line,
@@ -80,18 +249,28 @@ bool completion_format(const completion *self, const char *problem, buffer *line
     static const char *const reasons[] = {
         [FINISH_STOP] = "stop", [FINISH_LENGTH] = "length", [FINISH_ERROR] = "error"};
     buffer_truncate(line, line->size - 1); // its closing brace; it has a field, the prompt
-    append_string(line, "generated_text", buffer_text(&self->text), self->text.size);
+    buffer_append_text(line, ",\"generated_text\":");
+    append_json_string(line, buffer_text(&self->text), self->text.size);
+    if (self->form == AS_REPLY && self->reply.is_marked) {
+        buffer_append_text(line, ",\"generated_message\":");
+        reply_append_json(&self->reply, line);
+    }
     buffer_append_text(line, ",\"token_ids\":[");
     for (int64_t i = 0; i < self->count; i++)
         buffer_format(line, "%s%d", i ? "," : "", self->tokens[i].token);
     buffer_append_text(line, "],\"logprobs\":[");
     for (int64_t i = 0; i < self->count; i++)
         buffer_format(line, "%s%s", i ? "," : "", decimal_round(self->tokens[i].logprob, 9).text);
-    buffer_format(line, "],\"finish_reason\":\"%s\"", reasons[self->finish]);
-    if (self->answer_start && self->answer_start <= self->text.size)
-        buffer_format(line, ",\"answer_start\":%zu", self->answer_start);
-    if (problem)
-        append_string(line, "error", problem, strlen(problem));
+    buffer_append_text(line, "]");
+    if (self->top_count)
+        append_top(self, line);
+    buffer_format(line, ",\"finish_reason\":\"%s\"", reasons[self->finish]);
+    if (answer_start(self))
+        buffer_format(line, ",\"answer_start\":%zu", answer_start(self));
+    if (problem) {
+        buffer_append_text(line, ",\"error\":");
+        append_json_string(line, problem, strlen(problem));
+    }
     buffer_append_text(line, "}");
-    return buffer_check(&self->text, error) && buffer_check(line, error);
+    return completion_check(self, error) && buffer_check(line, error);
 }

@@ -18,13 +18,38 @@ static void set_scores(const sampling_row *row, float *scores, json_object *ids,
         set_score(row, scores, id_at(ids, i), score);
 }
 
-// Starting from the logit each time penalizes a token once, however often it occurs.
-static void penalize_repetition(const sampling_row *row, float *scores, float penalty) {
-    const float *logits = row->logits;
-    for (int64_t i = 0; i < row->id_count; i++) {
-        int32_t id = row->ids[i];
-        if (id >= 0 && id < row->vocabulary)
-            scores[id] = logits[id] < 0 ? logits[id] * penalty : logits[id] / penalty;
+// Counts each token of ids[first...] in `counts`, whose other entries are left as they are.
+static void count_tokens(const sampling_row *row, int64_t first, float *counts) {
+    for (int64_t i = first; i < row->id_count; i++)
+        set_score(row, counts, row->ids[i], 0);
+    for (int64_t i = first; i < row->id_count; i++)
+        if (row->ids[i] < row->vocabulary)
+            counts[row->ids[i]]++;
+}
+
+// A token's count when it is first asked for, and then 0.
+static float take_count(const sampling_row *row, float *counts, int32_t id) {
+    const float count = id < row->vocabulary ? counts[id] : 0;
+    set_score(row, counts, id, 0);
+    return count;
+}
+
+static void penalize_repetition(const sampling_row *row, float *scores, float *counts,
+                                float penalty) {
+    count_tokens(row, 0, counts);
+    for (const int32_t *id = row->ids; id < row->ids + row->id_count; id++)
+        if (take_count(row, counts, *id))
+            scores[*id] = scores[*id] < 0 ? scores[*id] * penalty : scores[*id] / penalty;
+}
+
+static void penalize_frequency(const sampling *self, const sampling_row *row, float *scores,
+                               float *counts) {
+    count_tokens(row, row->id_count - row->new_tokens, counts);
+    for (int64_t i = row->id_count - row->new_tokens; i < row->id_count; i++) {
+        const float count = take_count(row, counts, row->ids[i]);
+        if (count)
+            scores[row->ids[i]] -=
+                count * (float)self->frequency_penalty + (float)self->presence_penalty;
     }
 }
 
@@ -68,16 +93,22 @@ static bool is_beginning(const sampling *self, const sampling_row *row) {
 }
 
 bool penalties_may_apply(const sampling *self, const sampling_row *row) {
-    return self->repetition_penalty != 1 || self->no_repeat_ngram_size || self->bad_words_ids ||
+    return self->repetition_penalty != 1 || self->frequency_penalty || self->presence_penalty ||
+           self->bias_count || self->no_repeat_ngram_size || self->bad_words_ids ||
            forbids_ending(self, row) || forced_ids(self, row) || self->suppress_tokens ||
            (self->begin_suppress_tokens && is_beginning(self, row));
 }
 
 // In the order of transformers' _get_logits_processor.
-void penalties_apply(const sampling *self, const sampling_row *row, float *scores) {
+void penalties_apply(const sampling *self, const sampling_row *row, float *scores, float *spare) {
     memcpy(scores, row->logits, (size_t)row->vocabulary * sizeof *scores);
+    for (int64_t i = 0; i < self->bias_count; i++)
+        if (self->biases[i].id < row->vocabulary)
+            scores[self->biases[i].id] += self->biases[i].bias;
     if (self->repetition_penalty != 1)
-        penalize_repetition(row, scores, (float)self->repetition_penalty);
+        penalize_repetition(row, scores, spare, (float)self->repetition_penalty);
+    if (self->frequency_penalty || self->presence_penalty)
+        penalize_frequency(self, row, scores, spare);
     if (self->no_repeat_ngram_size)
         ban_repeated_ngrams(row, scores, self->no_repeat_ngram_size);
     for (int64_t i = 0; i < sampling_list_count(self->bad_words_ids); i++)

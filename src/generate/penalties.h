@@ -6,4 +6,5 @@
 // False only if the scores would be the row's logits.
 bool penalties_may_apply(const sampling *self, const sampling_row *row);
 // Fills in a score for each token of the vocabulary; minus infinity for one that is ruled out.
-void penalties_apply(const sampling *self, const sampling_row *row, float *scores);
+// `spare` is as long.
+void penalties_apply(const sampling *self, const sampling_row *row, float *scores, float *spare);

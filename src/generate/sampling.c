@@ -8,6 +8,7 @@
 #include "generate/logits.h"
 #include "generate/penalties.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <xxhash.h>
@@ -49,8 +50,9 @@ static uint64_t hash_list(json_object *list, uint64_t hash) {
 
 uint64_t sampling_hash(const sampling *self, uint64_t seed) {
     const double reals[] = {
-        self->temperature,    self->top_p,      self->typical_p,         self->min_p,
-        self->epsilon_cutoff, self->eta_cutoff, self->repetition_penalty};
+        self->temperature,     self->top_p,      self->typical_p,          self->min_p,
+        self->epsilon_cutoff,  self->eta_cutoff, self->repetition_penalty, self->frequency_penalty,
+        self->presence_penalty};
     const int64_t counts[] = {
         self->max_new_tokens, self->min_new_tokens,       self->max_length, self->min_length,
         self->top_k,          self->no_repeat_ngram_size, self->ignore_eos};
@@ -129,9 +131,9 @@ static void keep_from(entrants *tokens, float lowest, bool first_time) {
 }
 
 // All that tie with the k-th stay, as in transformers.
-static void keep_top_k(entrants *tokens, int64_t top_k) {
+static void keep_top_k(entrants *tokens, int64_t top_k, float lowest) {
     bool cuts = top_k && top_k < tokens->count;
-    keep_from(tokens, cuts ? floor_of_top_k(tokens, top_k) : -INFINITY, true);
+    keep_from(tokens, cuts ? fmaxf(floor_of_top_k(tokens, top_k), lowest) : lowest, true);
     if (!cuts)
         return;
     for (int64_t i = 0; i < tokens->count; i++)
@@ -202,8 +204,9 @@ static double keep_typical(const entrants *tokens, double wanted) {
 }
 
 // In the order of transformers' warpers. The highest score weighs 1.
-static int32_t draw(const sampling *self, entrants *tokens, float highest, uint64_t key) {
-    keep_top_k(tokens, self->top_k);
+static int32_t draw(const sampling *self, entrants *tokens, float highest,
+                    const sampling_row *row) {
+    keep_top_k(tokens, self->top_k, row->constraint ? -FLT_MAX : -INFINITY);
     double sum = logits_weigh(tokens->scores, tokens->count, highest, (float)self->temperature,
                               tokens->weights);
     if (self->top_p < 1)
@@ -219,13 +222,49 @@ static int32_t draw(const sampling *self, entrants *tokens, float highest, uint6
         sum = keep_heavy(tokens,
                          fmin(self->eta_cutoff * sum, sqrt(self->eta_cutoff) * typical_weight));
     }
-    double left = random_uniform(key) * sum;
+    double left = random_uniform(row->key) * sum;
     for (int64_t i = 0; i < tokens->count; i++)
         if ((left -= tokens->weights[i]) < 0)
             return tokens->ids[i];
     // Rounding left a little over.
     float heaviest = logits_highest(tokens->weights, tokens->count);
     return tokens->ids[logits_find(tokens->weights, heaviest)];
+}
+
+// Rules out the tokens that the constraint does, and returns the best score that is left. If the
+// penalties leave it nothing, they give way.
+static float constrain(const sampling_row *row, const entrants *tokens) {
+    uint8_t *allowed = (uint8_t *)tokens->spare;
+    constraint_mask(row->constraint, allowed, tokens->count);
+    const float best = logits_mask(tokens->scores, allowed, tokens->count, tokens->scores);
+    return best > -INFINITY ? best
+                            : logits_mask(row->logits, allowed, tokens->count, tokens->scores);
+}
+
+static bool is_allowed(const sampling_row *row, int32_t token) {
+    return !row->constraint || constraint_allows(row->constraint, token);
+}
+
+// Where the highest logit may not do.
+static bool choose_by_scores(const sampling *self, const sampling_row *row, void *scratch,
+                             int32_t *token, osp_error *error) {
+    entrants tokens = carve(scratch, row->vocabulary);
+    penalties_apply(self, row, tokens.scores, tokens.weights);
+    const float best =
+        row->constraint ? constrain(row, &tokens) : logits_highest(tokens.scores, tokens.count);
+    if (!isfinite(best))
+        return FAIL(error, OSP_ERROR_USAGE, "%s no token to choose after %" PRId64 " tokens",
+                    row->constraint ? "the JSON schema and the model's vocabulary leave"
+                                    : "the flags and the model's generation config leave",
+                    row->id_count);
+    *token = (float)self->temperature > 0 ? draw(self, &tokens, best, row)
+                                          : (int32_t)logits_find(tokens.scores, best);
+    return true;
+}
+
+// JSON has no infinity.
+static float logprob_of(float logit, float highest, double sum) {
+    return fmaxf((float)((double)logit - highest - log(sum)), -FLT_MAX);
 }
 
 bool sampling_choose(const sampling *self, const sampling_row *row, void *scratch,
@@ -236,23 +275,30 @@ bool sampling_choose(const sampling *self, const sampling_row *row, void *scratc
                     "the model's logit for token %" PRId64 " is %s: its weights are broken, or "
                     "overflow the compute type",
                     logits_find(row->logits, highest), isnan(highest) ? "NaN" : "infinite");
-    bool samples = (float)self->temperature > 0;
-    if (samples || penalties_may_apply(self, row)) {
-        entrants tokens = carve(scratch, row->vocabulary);
-        penalties_apply(self, row, tokens.scores);
-        float best = logits_highest(tokens.scores, tokens.count);
-        if (!isfinite(best))
-            return FAIL(
-                error, OSP_ERROR_USAGE,
-                "the flags and the model's generation config leave no token to choose after "
-                "%" PRId64 " tokens",
-                row->id_count);
-        choice->token = samples ? draw(self, &tokens, best, row->key)
-                                : (int32_t)logits_find(tokens.scores, best);
-    } else {
+    const bool is_plain = !((float)self->temperature > 0) && !penalties_may_apply(self, row);
+    if (is_plain)
         choice->token = (int32_t)logits_find(row->logits, highest);
-    }
+    if (!(is_plain && is_allowed(row, choice->token)) &&
+        !choose_by_scores(self, row, scratch, &choice->token, error))
+        return false;
     double sum = logits_weigh(row->logits, row->vocabulary, highest, 1, NULL);
-    choice->logprob = (float)((double)row->logits[choice->token] - highest - log(sum));
+    choice->logprob = logprob_of(row->logits[choice->token], highest, sum);
     return true;
+}
+
+float sampling_rate(const float *logits, int64_t vocabulary, int32_t token, sampled_token *top,
+                    int64_t top_count) {
+    for (int64_t id = 0; id < vocabulary && top_count; id++) {
+        if (id >= top_count && logits[id] <= top[top_count - 1].logprob)
+            continue;
+        int64_t at = min64(id, top_count - 1);
+        for (; at && top[at - 1].logprob < logits[id]; at--)
+            top[at] = top[at - 1];
+        top[at] = (sampled_token){(int32_t)id, logits[id]};
+    }
+    const float highest = logits_highest(logits, vocabulary);
+    const double sum = logits_weigh(logits, vocabulary, highest, 1, NULL);
+    for (int64_t i = 0; i < min64(top_count, vocabulary); i++)
+        top[i].logprob = logprob_of(top[i].logprob, highest, sum);
+    return logprob_of(logits[token], highest, sum);
 }

@@ -2,9 +2,15 @@
 #pragma once
 
 #include "base/json.h"
-#include "text/tokenizer.h"
+#include "text/schema/constraint.h"
 
-// The fields are those of transformers' GenerationConfig. It owns nothing, and may be copied.
+typedef struct {
+    int32_t id;
+    float bias;
+} token_bias;
+
+// The fields are those of transformers' GenerationConfig, and OpenAI's. It owns nothing, and may be
+// copied.
 typedef struct {
     int64_t max_new_tokens;
     int64_t min_new_tokens;         // until then no EOS id can be chosen
@@ -14,6 +20,9 @@ typedef struct {
     double top_p, typical_p;        // 1: all
     double min_p, epsilon_cutoff, eta_cutoff;
     double repetition_penalty;
+    double frequency_penalty, presence_penalty; // of new tokens only
+    const token_bias *biases;
+    int64_t bias_count;
     int64_t no_repeat_ngram_size; // 0: any may repeat
     bool ignore_eos;              // an EOS id is a token like any other
     int eos_count;
@@ -38,7 +47,7 @@ static inline json_object *sampling_list_item(json_object *list, int64_t index) 
                : list;
 }
 
-// Equal for settings that are equal, on any host.
+// Equal for settings that are equal, on any host. The biases are left out.
 uint64_t sampling_hash(const sampling *self, uint64_t seed);
 
 // Below 1 if the prompt leaves no room under max_length.
@@ -51,7 +60,8 @@ typedef struct {
     int64_t vocabulary;
     const int32_t *ids; // the prompt and the new tokens
     int64_t id_count, new_tokens;
-    uint64_t key; // all the randomness: derive it from the seed, the row and the position
+    uint64_t key;           // all the randomness: derive it from the seed, the row and the position
+    constraint *constraint; // that has taken the new tokens; or NULL
 } sampling_row;
 
 typedef struct {
@@ -65,3 +75,8 @@ int64_t sampling_scratch_bytes(int64_t vocabulary);
 // Fails if a logit is NaN or +infinity, or if no token can be chosen.
 bool sampling_choose(const sampling *self, const sampling_row *row, void *scratch,
                      sampled_token *choice, osp_error *error);
+
+// The log-probability of `token`. `top` gets the `top_count` likeliest tokens, best first; of those
+// that tie, the lowest id. No logit may be NaN.
+float sampling_rate(const float *logits, int64_t vocabulary, int32_t token, sampled_token *top,
+                    int64_t top_count);

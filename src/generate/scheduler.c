@@ -166,10 +166,11 @@ static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row,
         if (!buffer_check(&self->text, error))
             return false;
     }
+    completion_rank(wanted->result, self->logits, setup->target.model->shape.vocabulary);
     completion_add(wanted->result, choice, setup->tokenizer, wanted->stops);
     if (ends || row->known == row->most_known)
         completion_finish(wanted->result, ends ? FINISH_STOP : FINISH_LENGTH, setup->tokenizer);
-    return true;
+    return completion_check(wanted->result, error);
 }
 
 // The first logits are those of the last known token. Each next row of them is of use only if the

@@ -56,7 +56,9 @@ static inline bool choose_after(scheduler *self, const sequence_slot *row, int32
                              .ids = row->ids,
                              .id_count = length,
                              .new_tokens = length - row->wanted.id_count,
-                             .key = random_derive(row->wanted.random_key, (uint64_t)length)};
+                             .key = random_derive(row->wanted.random_key, (uint64_t)length),
+                             .constraint =
+                                 length == row->known ? row->wanted.result->constraint : NULL};
     return sampling_choose(row->wanted.sampling, &choosing, self->sampling_scratch, choice, error);
 }
 

@@ -1,8 +1,22 @@
 #include "generate/stop_text.h"
 
 #include "base/bytes.h"
+#include "generate/sampling.h"
 
 #include <string.h>
+
+bool stop_strings_read(stop_strings *self, json_object *listed) {
+    if (sampling_list_count(listed) > STOP_STRING_LIMIT)
+        return false;
+    for (self->count = 0; self->count < sampling_list_count(listed); self->count++) {
+        json_object *string = sampling_list_item(listed, self->count);
+        const size_t bytes = (size_t)json_object_get_string_len(string); // 0 for any other type
+        if (!bytes || strnlen(json_object_get_string(string), STOP_STRING_BYTES - 1) != bytes)
+            return false;
+        memcpy(self->strings[self->count], json_object_get_string(string), bytes + 1);
+    }
+    return true;
+}
 
 stop_scan stop_text_scan(const stop_strings *stops, const char *text, size_t bytes) {
     // Of several matches, the one that ends first counts, however the text was cut into pieces.

@@ -1,6 +1,7 @@
 // Stop strings over text that arrives in pieces.
 #pragma once
 
+#include "base/json.h"
 #include "text/tokenizer.h"
 
 enum { STOP_STRING_LIMIT = 16, STOP_STRING_BYTES = 256 };
@@ -9,6 +10,10 @@ typedef struct {
     int count;
     char strings[STOP_STRING_LIMIT][STOP_STRING_BYTES]; // none is empty
 } stop_strings;
+
+#define STOP_STRINGS_RULE "at most 16 strings of 1 to 255 bytes"
+// From a string or a list of them. False if they break that rule.
+bool stop_strings_read(stop_strings *self, json_object *listed);
 
 typedef struct {
     size_t clear_bytes; // so much of the text can be shown

@@ -7,8 +7,6 @@
 #include "jobs/results.h"
 #include "placing/reading.h"
 
-#include <xxhash.h>
-
 enum { USUAL_TOKEN_BYTES = 5 };
 
 // The size of a conversation, as JSON. More would be beyond the context, or too large to tokenize.
@@ -89,22 +87,28 @@ static bool run_generation(generation_session *self, const generation *job, osp_
     return done && source_check_unchanged(&self->loaded->source, error);
 }
 
-// Describes all of a job but its prompts. Notices on the sampling go to `told`.
+static bool resolve_defaults(generation_session *self, request_defaults *defaults,
+                             const osp_observer *told, osp_error *error) {
+    const loaded_model *loaded = self->loaded;
+    *defaults = (request_defaults){0};
+    return loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE, error) &&
+           settings_resolve_requests(defaults, &self->runtime->options,
+                                     loaded->text.generation_config, loaded->source.config,
+                                     loaded->model.shape.vocabulary, told, error);
+}
+
+// Describes all of a job but its prompts. Notices on the sampling go to `told`. The caller closes
+// the defaults, whatever the outcome.
 static bool begin_generation(generation_session *self, const osp_observer *told, generation *job,
-                             osp_error *error) {
-    *job = (generation){.stops = &self->runtime->options.stop,
-                        .seed = (uint64_t)self->runtime->options.seed,
+                             request_defaults *defaults, osp_error *error) {
+    *job = (generation){.defaults = defaults,
                         .is_chat = self->runtime->chat_bytes,
                         .setup = {.target = {&self->loaded->model, &self->placed->cache},
                                   .speculates = strcmp(self->runtime->options.draft, "none") != 0,
                                   .clock = monotonic_seconds,
                                   .observer = &self->runtime->observer}};
     placed_begin_job(self->placed);
-    if (!loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE, error) ||
-        !settings_resolve_sampling(&job->sampling, &self->runtime->options,
-                                   self->loaded->text.generation_config,
-                                   self->loaded->source.config, told, error) ||
-        !placed_open_draft(self->placed, error))
+    if (!resolve_defaults(self, defaults, told, error) || !placed_open_draft(self->placed, error))
         return false;
     draft_model *draft = self->placed->draft;
     if (draft)
@@ -112,37 +116,65 @@ static bool begin_generation(generation_session *self, const osp_observer *told,
     return true;
 }
 
-static uint64_t hash_sampling(const generation *job) {
-    uint64_t hash = random_derive(job->seed, job->setup.speculates);
-    for (int i = 0; i < job->stops->count; i++)
-        hash = random_derive(hash,
-                             XXH3_64bits(job->stops->strings[i], strlen(job->stops->strings[i])));
-    return sampling_hash(&job->sampling, hash);
-}
-
 // Every rank chooses tokens and spells them out, from the files of its own host.
 static bool check_same_generation(generation_session *self, const generation *job,
                                   osp_error *error) {
     return placed_check_same_inference(self->placed, error) &&
            loaded_check_same_tokenizer(self->loaded, error) &&
-           runtime_check_same(
-               self->runtime,
-               random_derive(hash_sampling(job), self->runtime->options.tensor_parallel),
-               "their generation settings", "all need the same flags and generation_config.json",
-               error);
+           runtime_check_same(self->runtime,
+                              random_derive(random_derive(request_defaults_hash(job->defaults),
+                                                          job->setup.speculates),
+                                            self->runtime->options.tensor_parallel),
+                              "their generation settings",
+                              "all need the same flags and generation_config.json", error);
 }
 
 // The smaller Qwen3.5 models come without a generation_config.json, and their text_config lists
 // only the end of a document. The end of a turn is the tokenizer's EOS.
-static void add_end_of_turn(const loaded_model *loaded, generation *job) {
+static void add_end_of_turn(const loaded_model *loaded, bool is_chat, sampling *rules) {
     const bool is_unstated = loaded->model.shape.wrapper && !loaded->text.generation_config;
-    sampling *rules = &job->sampling;
-    if (!loaded->text.tokenizer || !(job->is_chat || is_unstated))
+    if (!loaded->text.tokenizer || !(is_chat || is_unstated))
         return;
     const int32_t eos = tokenizer_describe(loaded->text.tokenizer)->eos;
     if (eos != TOKEN_NONE && eos < loaded->model.shape.vocabulary &&
         !sampling_ends_row(rules, eos) && rules->eos_count < EOS_ID_LIMIT)
         rules->eos_ids[rules->eos_count++] = eos;
+}
+
+// Once the tokenizer is loaded.
+static bool complete_defaults(const loaded_model *loaded, bool is_chat, request_defaults *defaults,
+                              osp_error *error) {
+    const request_rules *usual = &defaults->rules;
+    defaults->words = loaded->text.tokenizer;
+    defaults->encoder = loaded->text.encoder;
+    add_end_of_turn(loaded, is_chat, &defaults->rules.sampling);
+    if (defaults->words || (!usual->stops.count && !usual->schema))
+        return true;
+    if (usual->sampling.stop_strings)
+        return FAIL(
+            error, OSP_ERROR_INPUT,
+            "the model's stop_strings need a tokenizer, and it has none; give --tokenizer, or "
+            "--ignore-generation-keys stop_strings");
+    return FAIL(error, OSP_ERROR_USAGE, "--%s needs a tokenizer, and %s has none",
+                usual->schema ? "json-schema" : "stop", loaded->source.folder.text);
+}
+
+static bool check_reply_format(generation_session *self, osp_error *error) {
+    const reply_format *format = encoder_reply_format(self->loaded->text.encoder, error);
+    const osp_error *ignored = format ? &reply_format_describe(format)->ignored : NULL;
+    if (ignored && ignored->status != OSP_OK && !self->placed->has_generated)
+        notify(&self->runtime->observer, "%s", ignored->message);
+    return format;
+}
+
+bool generation_open_defaults(generation_session *self, request_defaults *defaults,
+                              const osp_observer *told, osp_error *error) {
+    if (!resolve_defaults(self, defaults, told, error) || !placed_open_text(self->placed, error))
+        return false;
+    encoder_set_continuing(self->loaded->text.encoder,
+                           self->runtime->options.continue_final_message);
+    return complete_defaults(self->loaded, true, defaults, error) &&
+           (!defaults->words || check_reply_format(self, error));
 }
 
 // A run that goes on in `file` reads its prompts as of the day on which it began.
@@ -152,22 +184,14 @@ static bool read_prompts(generation_session *self, const osp_rows *rows, const r
         return false;
     if (file)
         encoder_set_time(self->loaded->text.encoder, (time_t)file->job.began_at);
-    bool done = placed_read_prompts(self->placed, rows, &job->sampling, job->prompts, error);
+    bool done = placed_read_prompts(self->placed, rows, job->defaults, job->prompts, error);
     if (file)
         encoder_set_time(self->loaded->text.encoder, time(NULL));
     job->source = rows && rows->path ? rows->path : "prompt";
     job->setup.tokenizer = self->loaded->text.tokenizer;
-    add_end_of_turn(self->loaded, job);
-    return done && check_same_generation(self, job, error) &&
-           (!job->stops->count || job->setup.tokenizer ||
-            FAIL(error, OSP_ERROR_USAGE, "--stop needs a tokenizer, and %s has none",
-                 self->loaded->source.folder.text));
-}
-
-// A prompt that leaves no room for a token fails the job, even if all its rows are written already.
-static bool has_long_prompt(const generation *job) {
-    return job->prompts->too_long ||
-           sampling_most_new_tokens(&job->sampling, job->prompts->longest) < 1;
+    return done && complete_defaults(self->loaded, job->is_chat, job->defaults, error) &&
+           check_same_generation(self, job, error) &&
+           (!job->prompts->needs.parses || check_reply_format(self, error));
 }
 
 static bool run_prompts(generation_session *self, const generation *job, results *file,
@@ -177,7 +201,8 @@ static bool run_prompts(generation_session *self, const generation *job, results
     int64_t kept = file ? file->next : 0;
     bool done = comm_most(self->runtime->comm, "kept rows", &kept, 1, error);
     prompts_skip(job->prompts, kept);
-    bool all_kept = kept && !job->prompts->count && !has_long_prompt(job);
+    // A prompt that is too long fails the job, even if all its rows are written already.
+    bool all_kept = kept && !job->prompts->count && !job->prompts->too_long;
     done = done &&
            (all_kept || (place_for_generation(self, job, error) &&
                          (self->runtime->options.dry_run || run_generation(self, job, error))));
@@ -189,13 +214,16 @@ static bool generate_rows(generation_session *self, const osp_rows *rows, const 
                           results *file, osp_error *error) {
     prompts all = {0};
     generation job;
-    bool done = begin_generation(
-        self, self->placed->has_generated ? NULL : &self->runtime->observer, &job, error);
+    request_defaults defaults;
+    bool done =
+        begin_generation(self, self->placed->has_generated ? NULL : &self->runtime->observer, &job,
+                         &defaults, error);
     job.prompts = &all;
     job.sink = sink;
     done =
         done && read_prompts(self, rows, file, &job, error) && run_prompts(self, &job, file, error);
     prompts_close(&all);
+    request_defaults_close(&defaults);
     return done;
 }
 
@@ -237,10 +265,12 @@ bool generation_to_file(generation_session *self, const osp_rows *rows, const ch
 // ---- Chats
 
 // The smallest chat has one message, of the length that a dry run assumes.
-static bool plan_chat(generation_session *self, osp_error *error) {
+static bool plan_chat(generation_session *self, request_defaults *defaults, osp_error *error) {
     generation job;
     self->runtime->chat_bytes = CHAT_COPIES * (int64_t)LEAST_CHAT_BYTES;
-    if (!begin_generation(self, NULL, &job, error) || !placed_open_text(self->placed, error))
+    if (!begin_generation(self, NULL, &job, defaults, error) ||
+        !placed_open_text(self->placed, error) ||
+        !complete_defaults(self->loaded, true, defaults, error))
         return false;
     int64_t context = self->loaded->model.shape.context,
             tokens = min64(ASSUMED_PROMPT_TOKENS, context);
@@ -260,7 +290,9 @@ static bool plan_chat(generation_session *self, osp_error *error) {
 }
 
 bool generation_plan_chat(generation_session *self, size_t *most_bytes, osp_error *error) {
-    bool done = plan_chat(self, error);
+    request_defaults defaults;
+    bool done = plan_chat(self, &defaults, error);
+    request_defaults_close(&defaults);
     *most_bytes = (size_t)self->runtime->chat_bytes / CHAT_COPIES;
     return done;
 }

@@ -14,6 +14,11 @@ typedef struct {
 
 void generation_open(generation_session *self, placed_model *placed);
 
+// The defaults of requests that may be conversations, with the tokenizer loaded. Notices go to
+// `told`. Close them whatever the outcome.
+bool generation_open_defaults(generation_session *self, request_defaults *defaults,
+                              const osp_observer *told, osp_error *error);
+
 bool generation_to_sink(generation_session *self, const osp_rows *rows, const osp_sink *sink,
                         osp_error *error);
 // `steps_trained` tells the model from the one in its files, so that a later run cannot resume

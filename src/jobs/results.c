@@ -9,7 +9,7 @@
 #define RECORD_KIND "overspill generate"
 #define START_ANEW "to start anew, remove it or choose another --output"
 
-enum { RECORD_FORMAT = 1 };
+enum { RECORD_FORMAT = 2 };
 
 // ---- The record
 
@@ -133,10 +133,8 @@ static bool describe_job(results *self, const generation *job, osp_error *error)
     const int64_t choices[] = {
         placed_workload(self->placed, (workload){.kind = JOB_GENERATE}).compute,
         self->runtime->options.quantize, self->runtime->options.continue_final_message};
-    uint64_t hash = XXH3_64bits_withSeed(choices, sizeof choices, job->seed);
-    for (int i = 0; i < job->stops->count; i++)
-        hash = XXH3_64bits_withSeed(job->stops->strings[i], strlen(job->stops->strings[i]), hash);
-    self->job.settings = sampling_hash(&job->sampling, hash);
+    self->job.settings =
+        XXH3_64bits_withSeed(choices, sizeof choices, request_defaults_hash(job->defaults));
     self->job.digest_count = prompts_digest_count(job->prompts->count);
     memcpy(self->job.digests, job->prompts->digests, sizeof self->job.digests);
     if (!loaded_fingerprint_model(self->loaded, &self->job.model, error))

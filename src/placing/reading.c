@@ -187,7 +187,7 @@ static bool assume_prompts(placed_model *self, prompts *assumed, osp_error *erro
     return loaded_open_text(self->loaded, error);
 }
 
-static bool build_prompts(placed_model *self, const osp_rows *rows, const sampling *how,
+static bool build_prompts(placed_model *self, const osp_rows *rows, request_defaults *defaults,
                           prompts *read, osp_error *error) {
     row_feed feed;
     // A chat goes on after a refusal, so it may not overstep the budget even to learn a minimum.
@@ -196,9 +196,14 @@ static bool build_prompts(placed_model *self, const osp_rows *rows, const sampli
         return false;
     encoder_set_continuing(self->loaded->text.encoder,
                            self->runtime->options.continue_final_message);
-    prompt_source source = {
-        &feed.rows,        self->loaded->text.encoder, self->loaded->model.shape.context,
-        feed.memory_bytes, &self->runtime->observer,   how};
+    prompt_source source = {&feed.rows,
+                            self->loaded->text.encoder,
+                            self->loaded->model.shape.context,
+                            feed.memory_bytes,
+                            &self->runtime->observer,
+                            defaults,
+                            self->runtime->chat_bytes};
+    defaults->words = self->loaded->text.tokenizer;
     bool done =
         prompts_build(read, &source, self->runtime->io, self->runtime->spill_folder.text, error);
     if (done && read->dropped_answers)
@@ -219,11 +224,11 @@ static bool share_prompts(placed_model *self, prompts *read, osp_error *error) {
     return self->runtime->options.dry_run || share_spool(self, &read->records, error);
 }
 
-bool placed_read_prompts(placed_model *self, const osp_rows *rows, const sampling *how,
+bool placed_read_prompts(placed_model *self, const osp_rows *rows, request_defaults *defaults,
                          prompts *read, osp_error *error) {
     bool done = !runtime_is_leader(self->runtime) ? placed_open_text(self, error)
                 : !rows && self->runtime->options.dry_run
                     ? assume_prompts(self, read, error)
-                    : build_prompts(self, rows, how, read, error);
+                    : build_prompts(self, rows, defaults, read, error);
     return done && (!self->runtime->comm || share_prompts(self, read, error));
 }

@@ -77,11 +77,16 @@ static bool is_set_aside(const generation_keys *self, const char *key) {
 }
 
 json_object *generation_keys_get(const generation_keys *self, const char *key) {
-    json_object *value = json_object_object_get(self->object, key);
-    if (!value)
+    json_object *value;
+    if (!json_object_object_get_ex(self->given, key, &value) &&
+        !(value = json_object_object_get(self->object, key)))
         value = json_object_object_get(self->text_config, key);
     bool empty = json_object_is_type(value, json_type_array) && !json_object_array_length(value);
     return empty || is_set_aside(self, key) ? NULL : value;
+}
+
+const char *generation_keys_source(const generation_keys *self, const char *key) {
+    return json_object_object_get(self->given, key) ? "--generation-config" : self->name;
 }
 
 static bool acts(condition when, json_object *value, bool samples, double top_k) {
@@ -108,8 +113,14 @@ bool generation_keys_check(const generation_keys *self, bool samples, double top
     buffer found = {0};
     for (int i = 0; i < COUNT_OF(unsupported); i++) {
         json_object *value = generation_keys_get(self, unsupported[i].key);
-        if (value && acts(unsupported[i].acts, value, samples, top_k))
-            buffer_format(&found, "%s%s", found.size ? "," : "", unsupported[i].key);
+        if (!value || !acts(unsupported[i].acts, value, samples, top_k))
+            continue;
+        if (json_object_object_get(self->given, unsupported[i].key)) {
+            buffer_free(&found);
+            return FAIL(self->error, OSP_ERROR_UNSUPPORTED, "%s is not supported",
+                        unsupported[i].key);
+        }
+        buffer_format(&found, "%s%s", found.size ? "," : "", unsupported[i].key);
     }
     bool passed =
         buffer_check(&found, self->error) &&
@@ -131,6 +142,19 @@ static bool is_known(spelling *key) {
         spelling_consider(key, known);
     }
     return false;
+}
+
+bool generation_keys_check_given(const generation_keys *self) {
+    json_object_iter field;
+    if (!self->given)
+        return true;
+    json_object_object_foreachC(self->given, field) {
+        if (!is_known(&(spelling){.typed = field.key}))
+            return FAIL(self->error, OSP_ERROR_USAGE,
+                        "--generation-config has %.60s, which transformers does not know",
+                        field.key);
+    }
+    return true;
 }
 
 void generation_keys_name_unknown(const generation_keys *self, const osp_observer *observer) {

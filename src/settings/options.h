@@ -7,10 +7,11 @@
 #include "train/recipe.h"
 
 enum {
-    OPTION_LIMIT = 96,
+    OPTION_LIMIT = 128,
     OPTION_KEYS_BYTES = 512,
     OPTION_PATH_BYTES = 4096,
-    OPTION_CONFIG_BYTES = 16384
+    OPTION_CONFIG_BYTES = 16384,
+    OPTION_PROMPT_BYTES = 32768
 };
 
 typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;
@@ -42,7 +43,14 @@ struct osp_options {
     int64_t no_repeat_ngram_size;                  // *
     double min_p;                                  // *
     char ignore_generation_keys[OPTION_KEYS_BYTES];
-    bool continue_final_message;
+    bool continue_final_message, ignore_row_settings;
+    // * Read these through settings_resolve_requests. Each JSON object may also be a path.
+    bool do_sample;
+    int64_t total_length, min_length, num_return_sequences, top_logprobs;
+    double typical_p, frequency_penalty, presence_penalty;
+    char system[OPTION_PROMPT_BYTES], json_schema[OPTION_PROMPT_BYTES];
+    char chat_template_kwargs[OPTION_CONFIG_BYTES];
+    char logit_bias[OPTION_PATH_BYTES], generation_config[OPTION_PATH_BYTES];
 
     // * These make the recipe.
     double learning_rate, weight_decay, max_grad_norm, adam_beta1, adam_beta2, adam_epsilon;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/deepspeed.h"
-#include "generate/sampling.h"
+#include "generate/rules.h"
 #include "settings/options.h"
 
 typedef enum { SETTINGS_FOR_INFERENCE, SETTINGS_FOR_TRAINING } settings_purpose;
@@ -38,3 +38,20 @@ void settings_follow_rate(schedule *rates, const deepspeed_config *file, double 
 bool settings_resolve_sampling(sampling *self, const osp_options *options,
                                json_object *generation_config, json_object *model_config,
                                const osp_observer *observer, osp_error *error);
+
+// The same, with more to go by.
+typedef struct {
+    const osp_options *options;
+    json_object *given_keys; // come before those of the files; may be NULL
+    json_object *generation_config, *model_config;
+    bool samples_anyway; // where decoding would be greedy
+} sampling_sources;
+
+bool settings_resolve_sampling_from(sampling *self, const sampling_sources *sources,
+                                    const osp_observer *observer, osp_error *error);
+
+// All that a job's requests share but their tokenizer. It borrows from both files. Close it
+// whatever the outcome.
+bool settings_resolve_requests(request_defaults *self, const osp_options *options,
+                               json_object *generation_config, json_object *model_config,
+                               int64_t vocabulary, const osp_observer *observer, osp_error *error);

@@ -16,8 +16,8 @@ enum {
 static bool reject(const generation_keys *file, const char *key, json_object *value,
                    const char *rule) {
     const char *text = json_object_to_json_string(value);
-    return FAIL(file->error, OSP_ERROR_INPUT, "%s: %s is %.80s, but must be %s", file->name, key,
-                text ? text : "wrong", rule);
+    return FAIL(file->error, OSP_ERROR_INPUT, "%s: %s is %.80s, but must be %s",
+                generation_keys_source(file, key), key, text ? text : "wrong", rule);
 }
 
 static bool check(const generation_keys *file, const char *key, json_object *value, range within) {
@@ -87,16 +87,8 @@ static bool read_bad_words(sampling *self, const generation_keys *file) {
 
 static bool read_stop_strings(sampling *self, const generation_keys *file) {
     json_object *strings = self->stop_strings = generation_keys_get(file, "stop_strings");
-    bool valid = sampling_list_count(strings) <= STOP_STRING_LIMIT;
-    for (int64_t i = 0; valid && i < sampling_list_count(strings); i++) {
-        json_object *string = sampling_list_item(strings, i);
-        size_t bytes = (size_t)json_object_get_string_len(string); // 0 for any other type
-        valid = bytes && strnlen(json_object_get_string(string), STOP_STRING_BYTES - 1) == bytes;
-    }
-    char rule[64];
-    snprintf(rule, sizeof rule, "at most %d strings of 1 to %d bytes", STOP_STRING_LIMIT,
-             STOP_STRING_BYTES - 1);
-    return valid || reject(file, "stop_strings", strings, rule);
+    return stop_strings_read(&(stop_strings){0}, strings) ||
+           reject(file, "stop_strings", strings, STOP_STRINGS_RULE);
 }
 
 // ---- Settings
@@ -143,12 +135,17 @@ static bool read_cutoff(const generation_keys *file, const char *key, double *cu
 }
 
 static bool resolve_randomness(sampling *self, const osp_options *options,
-                               const generation_keys *file) {
-    bool do_sample = json_object_get_boolean(generation_keys_get(file, "do_sample"));
+                               const generation_keys *file, bool samples_anyway) {
+    bool do_sample =
+        samples_anyway || json_object_get_boolean(generation_keys_get(file, "do_sample"));
+    if (!do_sample && json_object_object_get(file->given, "do_sample"))
+        return true;
     double top_k;
     if ((do_sample || OPTION_GIVEN(options, temperature)) &&
         !RESOLVE(temperature, RANGE_NOT_NEGATIVE, 1, &self->temperature))
         return false;
+    if (!self->temperature && samples_anyway)
+        self->temperature = 1;
     if (!self->temperature)
         return true;
     if (!RESOLVE(top_k, RANGE_COUNT_OR_OFF, 50, &top_k))
@@ -172,12 +169,14 @@ static bool check_other_keys(const sampling *self, const osp_options *options,
 
 static void explain(const sampling *self, const osp_options *options, const generation_keys *file,
                     const osp_observer *observer) {
-    if (self->max_length > COSTLY_LENGTH)
+    const int64_t max_length =
+        json_object_object_get(file->given, "max_length") ? 0 : self->max_length;
+    if (max_length > COSTLY_LENGTH)
         notify(observer,
                "%s: max_length lets rows grow to %lld tokens, and the plan keeps room for that; "
                "--max-new-tokens saves memory, disk and time",
                file->name, (long long)self->max_length);
-    else if (self->max_length && self->max_length <= DEFAULT_NEW_TOKENS)
+    else if (max_length && max_length <= DEFAULT_NEW_TOKENS)
         notify(observer,
                "%s: max_length ends rows at %lld tokens, the prompt included; give "
                "--max-new-tokens for more",
@@ -189,18 +188,22 @@ static void explain(const sampling *self, const osp_options *options, const gene
                          "--temperature to sample");
 }
 
-bool settings_resolve_sampling(sampling *self, const osp_options *options,
-                               json_object *generation_config, json_object *model_config,
-                               const osp_observer *observer, osp_error *error) {
+bool settings_resolve_sampling_from(sampling *self, const sampling_sources *sources,
+                                    const osp_observer *observer, osp_error *error) {
+    const osp_options *options = sources->options;
     const char *aside = options->ignore_generation_keys;
-    json_object *text_config = json_object_object_get(model_config, "text_config");
-    const generation_keys own = {"generation_config.json", generation_config, NULL, aside, error};
-    const generation_keys model = {"config.json", model_config, text_config, aside, error};
-    const generation_keys text = {model.name, text_config, NULL, aside, error};
+    json_object *generation_config = sources->generation_config, *given = sources->given_keys;
+    json_object *text_config = json_object_object_get(sources->model_config, "text_config");
+    const generation_keys own = {
+        "generation_config.json", generation_config, NULL, aside, error, given};
+    const generation_keys model = {"config.json", sources->model_config, text_config, aside, error,
+                                   given};
+    const generation_keys text = {model.name, text_config, NULL, aside, error, given};
     // Older models keep their generation defaults in config.json.
     const generation_keys *file = generation_config ? &own : &model;
     *self = (sampling){.top_p = 1, .typical_p = 1, .ignore_eos = options->ignore_eos};
-    if (!resolve_lengths(self, options, file) || !resolve_randomness(self, options, file) ||
+    if (!generation_keys_check_given(file) || !resolve_lengths(self, options, file) ||
+        !resolve_randomness(self, options, file, sources->samples_anyway) ||
         !resolve_penalties(self, options, file) || !read_eos_ids(self, &own) ||
         !read_eos_ids(self, &model) || !read_eos_ids(self, &text) ||
         (!options->stop.count && !read_stop_strings(self, file)) ||
@@ -209,4 +212,11 @@ bool settings_resolve_sampling(sampling *self, const osp_options *options,
     generation_keys_name_unknown(&own, observer);
     explain(self, options, file, observer);
     return true;
+}
+
+bool settings_resolve_sampling(sampling *self, const osp_options *options,
+                               json_object *generation_config, json_object *model_config,
+                               const osp_observer *observer, osp_error *error) {
+    const sampling_sources sources = {options, NULL, generation_config, model_config, false};
+    return settings_resolve_sampling_from(self, &sources, observer, error);
 }

@@ -25,6 +25,7 @@ struct encoder {
     osp_error template_fault;
     chat_template template;
     turn_ends ends;
+    reply_format *replies; // or NULL, until it is asked for
 };
 
 struct encoder_worker {
@@ -37,6 +38,7 @@ typedef struct {
     encoder *shared;
     json_object *fields;
     row_builder out;
+    const prompt_defaults *defaults; // or NULL
 } job;
 
 // ---- Text
@@ -171,6 +173,7 @@ static bool encode_conversation(job *self, conversation *talk, osp_error *error)
     ok = ok && append_text(&self->out, text, self->out.for_training, error) &&
          (!self->out.for_training || label_chat(self, &chat, error));
     rendered_chat_free(&chat);
+    self->out.row->is_reply = true;
     return ok;
 }
 
@@ -380,6 +383,9 @@ static bool encode_kind(job *self, osp_error *error) {
 
 static bool encode_row(job *self, osp_error *error) {
     bool ok = row_prepare(self->fields, &self->out.memory, &self->fields, error) &&
+              (!self->defaults ||
+               row_add_defaults(&self->fields, self->defaults->system, self->defaults->variables,
+                                &self->out.memory, error)) &&
               refuse_fields(self->fields, self->out.for_training, error) &&
               encode_kind(self, error);
     json_object_put(self->fields);
@@ -398,7 +404,7 @@ static job begin_job(encoder_worker *worker, json_object *fields, int64_t limit_
                        .max_length = INT64_MAX,
                        .memory = {.held_bytes = 8 * KIB, .limit_bytes = limit_bytes},
                        .row = row};
-    return (job){worker->shared, fields, out};
+    return (job){worker->shared, fields, out, NULL};
 }
 
 static bool cut_and_check(job *self, osp_error *error) {
@@ -425,10 +431,11 @@ static bool end_job(job *self, bool ok, osp_error *error) {
     return ok && cut_and_check(self, error);
 }
 
-bool encode_prompt(encoder_worker *worker, json_object *fields, int64_t limit_bytes,
-                   encoded_row *row, osp_error *error) {
+bool encode_prompt(encoder_worker *worker, json_object *fields, const prompt_defaults *defaults,
+                   int64_t limit_bytes, encoded_row *row, osp_error *error) {
     job self = begin_job(worker, fields, limit_bytes, row);
     self.out.for_training = false;
+    self.defaults = defaults;
     return end_job(&self, encode_row(&self, error), error) &&
            (row->ids.size || FAIL(error, OSP_ERROR_INPUT, "the prompt is empty"));
 }
@@ -488,6 +495,12 @@ bool encoder_check_chat(encoder *self, osp_error *error) {
     return load_shared_template(self, error) && chat_template_choose(&self->template, false, error);
 }
 
+const reply_format *encoder_reply_format(encoder *self, osp_error *error) {
+    if (!self->replies && load_shared_template(self, error))
+        self->replies = reply_format_open(self->folder, &self->template, self->words, error);
+    return self->replies;
+}
+
 void encoder_set_continuing(encoder *self, bool continuing) {
     self->continuing = continuing;
 }
@@ -511,6 +524,7 @@ int encoder_turn_ends(encoder *self, int32_t ids[EOS_ID_LIMIT]) {
 void encoder_close(encoder *self) {
     if (!self)
         return;
+    reply_format_close(self->replies);
     chat_template_free(&self->template);
     turn_ends_free(&self->ends);
     pthread_mutex_destroy(&self->lock);

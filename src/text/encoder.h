@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "text/tokenizer.h"
+#include "text/reply/reply.h"
 
 #include <time.h>
 
@@ -30,6 +30,9 @@ void encoder_set_time(encoder *self, time_t now);
 void encoder_set_continuing(encoder *self, bool continuing);
 // Fails as a row of messages would without a tokenizer, or a chat template that can be parsed.
 bool encoder_check_chat(encoder *self, osp_error *error);
+// How the model marks the parts of a reply. It lasts as long as the encoder, and is found by one
+// thread at a time.
+const reply_format *encoder_reply_format(encoder *self, osp_error *error);
 // Whether the model has a chat template, and `text` holds none of the marks that the template puts
 // between turns.
 bool encoder_wants_template(encoder *self, const char *text, bool *wants, osp_error *error);
@@ -47,6 +50,7 @@ typedef struct {
     bool cut;              // the row went on past max_length
     bool empty_completion; // which is not trained on
     bool dropped_answer;   // the prompt ended in the assistant's answer, which is left out
+    bool is_reply;         // it went through the chat template, so what follows is a reply
     // An upper bound on what encoding took, the result and the chat template included. It depends
     // on the row alone. Passing `limit_bytes` is an OSP_ERROR_BUDGET, and this is then the least
     // that the row is known to need.
@@ -55,9 +59,15 @@ typedef struct {
 
 void encoded_row_free(encoded_row *row);
 
-// For generation: prompt, messages or input_ids. Gives at least one id.
-bool encode_prompt(encoder_worker *worker, json_object *fields, int64_t limit_bytes,
-                   encoded_row *row, osp_error *error);
+// What a prompt gets unless it has its own. Either may be NULL.
+typedef struct {
+    json_object *system;
+    json_object *variables; // the row's chat_template_kwargs are laid over these
+} prompt_defaults;
+
+// For generation: prompt, messages or input_ids. Gives at least one id. `defaults` may be NULL.
+bool encode_prompt(encoder_worker *worker, json_object *fields, const prompt_defaults *defaults,
+                   int64_t limit_bytes, encoded_row *row, osp_error *error);
 // For training and evaluation: every kind of row, cut to `max_length` ids.
 bool encode_example(encoder_worker *worker, json_object *fields, int64_t max_length,
                     int64_t limit_bytes, encoded_row *row, osp_error *error);

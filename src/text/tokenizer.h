@@ -54,6 +54,8 @@ void tokenizer_free(tokenizer *self); // NULL is allowed
 const tokenizer_facts *tokenizer_describe(const tokenizer *self);
 // Whether decoding with `skip_special` leaves the id out.
 bool tokenizer_is_special(const tokenizer *self, int32_t id);
+// Whether its text is always this one token, and never made of others.
+bool tokenizer_is_added(const tokenizer *self, int32_t id);
 
 // ---- Encoding
 
@@ -97,3 +99,8 @@ token_decoder token_decoder_begin(const tokenizer *self, const int32_t *prompt, 
 void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t id, buffer *text);
 // At the end of a row, appends U+FFFD for a character left unfinished.
 void token_decoder_finish(const tokenizer *self, token_decoder *decoder, buffer *text);
+
+// Appends the bytes that the id stands for in the midst of a text, whole characters or not.
+void tokenizer_append_bytes(const tokenizer *self, int32_t id, buffer *bytes);
+// At least as many as that appends for all ids together.
+int64_t tokenizer_spelling_bytes(const tokenizer *self);

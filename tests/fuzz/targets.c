@@ -1,5 +1,6 @@
 #include "targets.h"
 
+#include "base/random.h"
 #include "base/sizes.h"
 #include "base/utf8.h"
 #include "engine/engine.h"
@@ -139,7 +140,7 @@ static bool encode_rows(encoder_worker *worker, int32_t vocabulary, const char *
         if (row.running) {
             done = encode_piece(worker, row.fields, row.first, row.last, LIMIT_BYTES, &ids, error);
         } else if (reading == TEXT_AS_PROMPTS) {
-            done = encode_prompt(worker, row.fields, LIMIT_BYTES, &ids, error);
+            done = encode_prompt(worker, row.fields, NULL, LIMIT_BYTES, &ids, error);
         } else {
             done = encode_example(worker, row.fields, 200, LIMIT_BYTES, &ids, error);
         }
@@ -188,6 +189,98 @@ static bool read_gguf_text(osp_error *error) {
     tokenizer_worker_free(worker);
     tokenizer_free(words);
     gguf_close(file);
+    return done;
+}
+
+// ---- A row's settings, its schema and its reply
+
+// Under a schema, a walk through random tokens that it allows, which must never be stuck, and must
+// end in JSON. Otherwise the tokens of the file "reply".
+static void write_reply(completion *result, const request_rules *rules, const buffer *reply_ids) {
+    const tokenizer *words = rules->defaults->words;
+    const int32_t size = tokenizer_describe(words)->vocabulary_size;
+    const bool walks = result->constraint;
+    result->decoder = token_decoder_begin(words, NULL, 0, true);
+    uint8_t *allowed = malloc((size_t)size);
+    for (int64_t i = 0; !result->finish && i < (walks ? 400 : BUFFER_COUNT(reply_ids, int32_t));
+         i++) {
+        int32_t id = walks ? (int32_t)(random_derive(rules->seed, (uint64_t)i) % (uint64_t)size)
+                           : BUFFER_ITEMS(reply_ids, int32_t)[i];
+        if (walks) {
+            constraint_mask(result->constraint, allowed, size);
+            if (!memchr(allowed, 1, (size_t)size)) {
+                assert(rules->sampling.eos_count); // which may be any of the bytes
+                break;
+            }
+            while (!allowed[id])
+                id = (id + 1) % size;
+        }
+        completion_add(result, (sampled_token){id, 0}, words, &rules->stops);
+        if (walks && sampling_ends_row(&rules->sampling, id))
+            break;
+    }
+    json_object *value = NULL;
+    assert(!result->finish || result->met_stop_string || result->form != AS_TEXT ||
+           json_parse(result->text.data, result->text.size, &value, &(osp_error){0}));
+    json_object_put(value);
+    completion_finish(result, FINISH_STOP, words);
+    free(allowed);
+}
+
+static bool answer(request_defaults *defaults, encoder_worker *worker, json_object *row,
+                   osp_error *error) {
+    request_rules rules;
+    encoded_row prompt = {0};
+    completion result = {0};
+    tokenizer_worker *speller = NULL;
+    buffer text = contents_of(INPUT "/reply"), ids = {0}, line = {0};
+    bool done = request_rules_read(&rules, defaults, row, LIMIT_BYTES, error) &&
+                request_encode(defaults, worker, row, LIMIT_BYTES, &prompt, error) &&
+                tokenizer_worker_create(defaults->words, &speller, error) &&
+                tokenizer_encode(speller,
+                                 &(tokenizer_input){.text = buffer_text(&text), .bytes = text.size},
+                                 &ids, NULL, error) &&
+                completion_begin(&result, &rules, prompt.is_reply ? AS_REPLY : AS_TEXT,
+                                 BUFFER_ITEMS(&prompt.ids, int32_t),
+                                 BUFFER_COUNT(&prompt.ids, int32_t), error);
+    if (done) {
+        write_reply(&result, &rules, &ids);
+        buffer_append_text(&line, "{\"id\":0}");
+        done = completion_format(&result, NULL, &line, error);
+        assert(utf8_valid_bytes(line.data, line.size) == line.size);
+    }
+    tokenizer_worker_free(speller);
+    completion_free(&result);
+    encoded_row_free(&prompt);
+    request_rules_free(&rules);
+    buffer_free(&text);
+    buffer_free(&ids);
+    buffer_free(&line);
+    return done;
+}
+
+static bool read_settings(osp_error *error) {
+    static tokenizer *words;
+    static osp_options options;
+    static request_defaults defaults;
+    if (!words && !tokenizer_load(MODEL, LIMIT_BYTES, &words, error))
+        return false;
+    const int32_t vocabulary = tokenizer_describe(words)->vocabulary_size;
+    json_object *row = NULL;
+    encoder_worker *worker = NULL;
+    options_init(&options);
+    bool done =
+        settings_resolve_requests(&defaults, &options, NULL, NULL, vocabulary, NULL, error) &&
+        (defaults.encoder = encoder_open(path_exists(INPUT "/chat_template.jinja") ? INPUT : MODEL,
+                                         words, vocabulary, error)) &&
+        (worker = encoder_worker_open(defaults.encoder, error)) &&
+        json_read_file(INPUT "/row", &row, error);
+    defaults.words = words;
+    done = done && answer(&defaults, worker, row, error);
+    json_object_put(row);
+    encoder_worker_close(worker);
+    encoder_close(defaults.encoder);
+    request_defaults_close(&defaults);
     return done;
 }
 
@@ -333,6 +426,8 @@ static const fuzz_target targets[] = {
      read_template,
      {"chat_template.jinja", "rows", "tokenizer_config.json", "generation_config.json"}},
     {"rows", read_rows, {"rows", "rows.txt"}},
+    {"schema", read_settings, {"row"}},
+    {"reply", read_settings, {"reply", "tokenizer_config.json", "row", "chat_template.jinja"}},
     {"config", read_configs, {"config.json", "generation_config.json", ADAPTER_CONFIG_FILE}},
     {"plan", plan_jobs, {"config.json"}},
     {"deepspeed", read_deepspeed, {"deepspeed.json"}},

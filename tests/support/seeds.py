@@ -234,6 +234,44 @@ def rows_seeds():
     ]
 
 
+def schema_seeds():
+    number = {"type": ["number", "integer"], "minimum": -1.5, "exclusiveMaximum": 20}
+    text = {"type": "string", "minLength": 1, "maxLength": 3}
+    node = {"type": "array", "prefixItems": [number], "items": {"$ref": "#/$defs/node"}}
+    properties = {"a": {"anyOf": [text, {"enum": [1, 12, None]}]}, "b": {"$ref": "#/$defs/node"}}
+    properties["c"] = {"type": "string", "format": "date-time"}
+    schema = {"type": "object", "properties": properties, "required": ["a", "c"]}
+    schema |= {"$defs": {"node": node | {"maxItems": 2}}, "additionalProperties": {"const": 1}}
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    sampling = {"temperature": "0.5", "logit_bias": {"1": -2}, "bad_words_ids": [[1, 2]]}
+    rows = [
+        {"json_schema": schema},
+        {"json_schema": number, "seed": 7},
+        {"response_format": {"type": "json_object"}, "stop": ["a"], "max_tokens": 9} | sampling,
+        {"tools": tools, "tool_choice": "required"},
+    ]
+    return [bundle({"prompt": "a"} | row) for row in rows]
+
+
+def reply_seeds():
+    marks = "<think> <function= <tool_call> <|tool_call> <function_calls> [TOOL_CALLS] <|channel|>"
+    template = "{{ messages[0].content }}{# " + marks + " #}"
+    tool = {"name": "f", "parameters": {"properties": {"a": {"type": ["integer", "null"]}}}}
+    row = {"messages": [{"role": "user", "content": "a"}], "tools": [tool]}
+    reply = '<think>é</think>b<tool_call>{"name": "f", "arguments": {"a": "1"}}</tool_call>'
+    reply += "<tool_call><function=f><parameter=a>2</parameter></function></tool_call>"
+    reply += "<function_calls>f(a='x', b=[None])\ng()</function_calls>"
+    reply += '<|tool_call>call:f{a:<|"|>3<|"|>}<tool_call|>[TOOL_CALLS]f[ARGS]{}'
+    calls = {"open_pattern": r"@(?P<name>\w+)", "close": ["$", "$$"], "content": "kv-lines"}
+    calls["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
+    fields = {"tool_calls": calls, "thinking": {"open_pattern": "(?=.*!)", "close": "!"}}
+    own = {"start_anchor": "a", "fields": fields | {"content": {"close_pattern": "$"}}}
+    return [
+        bundle(reply, {}, row, template),
+        bundle("b!c@f a: 1\nb: 2$d", {"response_template": own}, row, template),
+    ]
+
+
 # ---- Configurations
 
 LLAMA = {
@@ -378,6 +416,8 @@ def prepare(folder, program):
         "tokenizer": tokenizer_seeds(),
         "template": template_seeds(),
         "rows": rows_seeds(),
+        "schema": schema_seeds(),
+        "reply": reply_seeds(),
         "config": config_seeds(),
         "plan": [bundle(config) for config in model_configs()],
         "deepspeed": deepspeed_seeds(),
@@ -394,6 +434,8 @@ SOURCES = {
     "tokenizer": ["text/tokenizer/*.c"],
     "template": ["text/jinja/*.c"],
     "rows": ["formats/rows.c", "text/*.c", "text/chat/*.c", "text/row/*.c"],
+    "schema": ["text/schema/*.c", "generate/setting_fields.c", "generate/rules.c"],
+    "reply": ["text/reply/*.c"],
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],
     "plan": ["model/families/*.c"],
     "deepspeed": ["formats/deepspeed/*.c", "formats/hjson.c"],

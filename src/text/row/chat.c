@@ -177,3 +177,47 @@ bool row_chat_from_request(conversation *talk, json_object *row, json_object *re
            add_history(talk, row, error) &&
            conversation_add_text(talk, "user", request, column, error);
 }
+
+// ---- Defaults
+
+static bool has_system(json_object *row) {
+    static const char *const lists[] = {"messages", "conversations", "prompt", "history"};
+    bool found = row_filled_field(row, "system");
+    for (int i = 0; i < COUNT_OF(lists); i++) {
+        json_object *list = row_field(row, lists[i]);
+        found |= list_length(list) && speaker_of(list_item(list, 0)) == SPEAKER_SYSTEM;
+    }
+    return found;
+}
+
+// What is no object is left for take_variables to refuse.
+static bool add_variables(json_object *row, json_object *variables, allowance *memory,
+                          osp_error *error) {
+    json_object *own = row_filled_field(row, "chat_template_kwargs"), *both;
+    json_object_iter field;
+    if (own && !is_object(own))
+        return true;
+    bool ok = object_copy(variables, true, memory, &both, error);
+    if (ok && own) {
+        json_object_object_foreachC(own, field) {
+            ok = ok && allow(memory, JSON_KEY_BYTES + (int64_t)strlen(field.key), error) &&
+                 (!field.val || json_put(both, field.key, json_object_get(field.val)) ||
+                  FAIL_MEMORY(error));
+        }
+    }
+    return (json_put(row, "chat_template_kwargs", both) || FAIL_MEMORY(error)) && ok;
+}
+
+bool row_add_defaults(json_object **row, json_object *system, json_object *variables,
+                      allowance *memory, osp_error *error) {
+    system = system && !has_system(*row) ? system : NULL;
+    if (!system && !variables)
+        return true;
+    json_object *given = *row;
+    const bool ok =
+        object_copy(given, true, memory, row, error) &&
+        (!system || json_put(*row, "system", json_object_get(system)) || FAIL_MEMORY(error)) &&
+        (!variables || add_variables(*row, variables, memory, error));
+    json_object_put(given);
+    return ok;
+}

@@ -7,6 +7,11 @@
 // Returns that column's name, or NULL.
 const char *row_context_column(json_object *row, json_object *text);
 
+// Replaces *row, a reference, by one that has this "system" unless it has a system message, and
+// these chat_template_kwargs beneath its own. Either may be NULL.
+bool row_add_defaults(json_object **row, json_object *system, json_object *variables,
+                      allowance *memory, osp_error *error);
+
 // Each adds "system" and "history" first, and takes the row's tools, documents and
 // chat_template_kwargs.
 

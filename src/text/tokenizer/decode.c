@@ -9,6 +9,7 @@ typedef struct {
     const decoding_rules *rules;
     token_decoder *state;
     buffer *text; // NULL while the prompt goes by
+    bool raw;     // bytes are let out as they are
 } writer;
 
 static void write_character(const writer *self, const void *character, size_t bytes) {
@@ -37,6 +38,10 @@ static bool continues(const token_decoder *state, uint8_t byte) {
 
 static void write_byte(const writer *self, uint8_t byte) {
     token_decoder *state = self->state;
+    if (self->raw) {
+        buffer_append_byte(self->text, (char)byte);
+        return;
+    }
     if (state->pending_count && !continues(state, byte))
         abandon_pending(self);
     state->pending[state->pending_count++] = byte;
@@ -70,7 +75,8 @@ static void write_plain(const writer *self, const char *token, size_t bytes) {
     }
 }
 
-void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t id, buffer *text) {
+static void write_token(const tokenizer *self, writer output, int32_t id) {
+    token_decoder *decoder = output.state;
     if (id < 0 || id >= self->facts.vocabulary_size)
         return;
     const token_entry *entry = vocabulary_entry(&self->tokens, id);
@@ -79,7 +85,6 @@ void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t i
         return;
     size_t bytes;
     const char *token = vocabulary_decoded_text(&self->tokens, id, &bytes);
-    const writer output = {&self->decoding, decoder, text};
     if (self->decoding.join_with_spaces && decoder->started)
         write_byte(&output, ' ');
     if (entry->flags & TOKEN_VERBATIM)
@@ -95,6 +100,10 @@ void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t i
     decoder->started = true;
 }
 
+void token_decoder_push(const tokenizer *self, token_decoder *decoder, int32_t id, buffer *text) {
+    write_token(self, (writer){&self->decoding, decoder, text, false}, id);
+}
+
 token_decoder token_decoder_begin(const tokenizer *self, const int32_t *prompt, int64_t count,
                                   bool skip_special) {
     token_decoder decoder = {.skip_special = skip_special};
@@ -104,5 +113,21 @@ token_decoder token_decoder_begin(const tokenizer *self, const int32_t *prompt, 
 }
 
 void token_decoder_finish(const tokenizer *self, token_decoder *decoder, buffer *text) {
-    abandon_pending(&(writer){&self->decoding, decoder, text});
+    abandon_pending(&(writer){&self->decoding, decoder, text, false});
+}
+
+void tokenizer_append_bytes(const tokenizer *self, int32_t id, buffer *bytes) {
+    write_token(self, (writer){&self->decoding, &(token_decoder){.started = true}, bytes, true},
+                id);
+}
+
+int64_t tokenizer_spelling_bytes(const tokenizer *self) {
+    return self->tokens.text.used_bytes +
+           self->decoding.join_with_spaces * self->facts.vocabulary_size;
+}
+
+bool tokenizer_is_added(const tokenizer *self, int32_t id) {
+    return id >= 0 && id < self->facts.vocabulary_size &&
+           vocabulary_entry(&self->tokens, id)->flags &
+               (TOKEN_ADDED | TOKEN_SPECIAL | TOKEN_USER_SYMBOL);
 }

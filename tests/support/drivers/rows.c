@@ -34,7 +34,7 @@ static void print_prompts(const dataset_source *source, osp_error *error) {
     encoded_row prompt = {0};
     for (input_row row; !error->status && rows_next(reader, &row, error) && row.fields;
          json_object_put(row.fields))
-        if (encode_prompt(worker, row.fields, source->memory_bytes, &prompt, error) ||
+        if (encode_prompt(worker, row.fields, NULL, source->memory_bytes, &prompt, error) ||
             row_blame(&row, error))
             print_row(NULL, BUFFER_ITEMS(&prompt.ids, int32_t), NULL,
                       BUFFER_COUNT(&prompt.ids, int32_t), error);
