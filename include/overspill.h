@@ -26,7 +26,8 @@ typedef enum {
     OSP_ERROR_BUDGET,      // the job does not fit in the memory budget or on the disk
     OSP_ERROR_SYSTEM,      // the operating system or the network failed
     OSP_ERROR_DIVERGED,    // training met non-finite gradients for too long
-    OSP_ERROR_STOPPED,     // the observer asked to stop
+    OSP_ERROR_STOPPED,     // the observer asked to stop, or a request was cancelled
+    OSP_ERROR_BUSY,        // there is no room for a request until others are freed
 } osp_status;
 
 typedef struct {
@@ -45,6 +46,7 @@ enum {
     OSP_FOR_TOKENIZE = 8,
     OSP_FOR_CHAT = 16,
     OSP_FOR_MERGE = 32,
+    OSP_FOR_SERVE = 64,
 };
 
 typedef struct {
@@ -149,6 +151,9 @@ typedef struct {
 bool osp_tokenize(osp_engine *engine, const osp_rows *rows, const osp_sink *sink, osp_error *error);
 bool osp_generate(osp_engine *engine, const osp_rows *rows, const osp_sink *sink, osp_error *error);
 bool osp_evaluate(osp_engine *engine, const osp_rows *rows, osp_score *score, osp_error *error);
+// osp_evaluate, which also gives the sink each row with its loss and its tokens' log-probabilities.
+bool osp_evaluate_rows(osp_engine *engine, const osp_rows *rows, const osp_sink *sink,
+                       osp_score *score, osp_error *error);
 
 // osp_generate into a regular file of JSON Lines. It replaces a finished file, and refuses that of
 // a run that was stopped. With `resume`, it keeps the whole rows of the same job and makes the
@@ -220,6 +225,85 @@ bool osp_resize_vocabulary(osp_engine *engine, int64_t tokens, osp_error *error)
 // Both stay valid until the next call on the engine.
 const char *osp_plan_summary(osp_engine *engine);
 const char *osp_report(osp_engine *engine);
+
+// ---- Requests, which come and go and share the passes over the model ----
+//
+// A request's answer does not depend on the others. While one is unfinished, the engine's other
+// jobs fail with OSP_ERROR_USAGE. During osp_advance, the observer's should_stop may submit, read,
+// cancel and free requests, and so keep up with a network while a long pass runs.
+
+typedef struct osp_request osp_request;
+
+typedef struct {
+    const char *model_name; // in OpenAI's requests; valid until the engine closes
+    int64_t running;        // sequences at once; further ones wait
+    int64_t context_tokens; // of a prompt with its new tokens
+    size_t request_bytes;   // of a request's JSON. Four times as much is set aside for the caller
+} osp_request_limits;
+
+// Optional: places the model for requests now, and sets `callers_bytes` of the budget aside.
+bool osp_prepare_requests(osp_engine *engine, size_t callers_bytes, osp_request_limits *limits,
+                          osp_error *error);
+// Takes a row of osp_generate, with its own settings. It samples anew unless it has a "seed", and
+// runs to its end token unless it has a limit. Only osp_advance computes anything.
+osp_request *osp_submit(osp_engine *engine, const char *row, osp_error *error);
+int64_t osp_unfinished_requests(const osp_engine *engine);
+// Runs one pass, if any request is unfinished. If it fails, they all end with its error.
+bool osp_advance(osp_engine *engine, osp_error *error);
+// Ends a request with OSP_ERROR_STOPPED, unless it has finished.
+void osp_cancel(osp_request *request);
+// Cancels it too. osp_close frees those that are left.
+void osp_request_free(osp_request *request);
+
+typedef struct {
+    int32_t id;
+    float logprob;
+} osp_token;
+
+typedef struct {
+    int64_t prompt_tokens, cached_tokens; // of those, that did not have to be computed
+    int64_t new_tokens;
+} osp_usage;
+
+// What is new in one of a request's sequences. Pointers are valid until the next call.
+typedef struct {
+    int64_t sequence;             // from 0
+    const char *text, *reasoning; // whole UTF-8 characters, with no NUL after them
+    size_t text_bytes, reasoning_bytes;
+    const char *tool_name, *tool_arguments; // of one whole call, or NULL. The latter is JSON
+    const osp_token *tokens;
+    const osp_token *likeliest; // in each token's place, best first
+    size_t token_count, likeliest_count;
+    const char *finish_reason; // in a sequence's last event: "stop", "length" or "tool_calls"
+
+    // A request's last event has only these.
+    bool is_last;
+    osp_usage usage;
+    const osp_error *error; // NULL unless it failed or was cancelled
+} osp_event;
+
+// False if nothing is new. What is not taken waits, within the budget, and comes in fewer events.
+bool osp_next_event(osp_request *request, osp_event *event);
+
+// The body of a POST to "/v1/chat/completions" or "/v1/completions" of OpenAI's API. One that is
+// refused is still a request, whose response says why.
+osp_request *osp_submit_openai(osp_engine *engine, const char *url, const char *body, size_t bytes,
+                               osp_error *error);
+
+// A part of the HTTP response to such a request: all of its JSON, or some server-sent events.
+typedef struct {
+    int status;
+    bool is_stream, is_last;
+    const char *data; // valid until this request's next part is taken, or it is freed
+    size_t bytes;
+} osp_response;
+
+// In place of osp_next_event. A stream's first part comes at once, and may be empty.
+bool osp_next_response(osp_request *request, osp_response *part);
+// Writes the body of an error in OpenAI's shape, for a server's own refusals. `code` may be NULL.
+// Returns its length, which is 0 if it does not fit.
+size_t osp_openai_error(int status, const char *code, const char *message, char *body,
+                        size_t room_bytes);
 
 // ---- A DeepSpeed configuration, for the training loop of another framework ----
 

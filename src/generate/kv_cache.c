@@ -2,6 +2,9 @@
 
 #include <assert.h>
 
+// A template may spell the opening of the assistant's turn otherwise once that turn is over.
+enum { TURN_OPENING_TOKENS = 12 };
+
 // ---- Lifetime
 
 static void carve(kv_cache *self, int64_t pages, int64_t states, int64_t snapshots) {
@@ -17,11 +20,15 @@ int64_t kv_cache_bytes(int64_t rows, int64_t longest) {
     return counted.memory.used_bytes;
 }
 
-bool kv_cache_open(kv_cache *self, const model *placed, osp_error *error) {
+bool kv_cache_open(kv_cache *self, model *placed, osp_error *error) {
     const int64_t pages = model_kv_pages(placed), all_states = model_recurrent_states(placed);
     const int64_t states = min64(all_states, placed->geometry.batch);
-    *self = (kv_cache){.long_after = placed->shape.long_after,
-                       .snapshots_ends = placed->job.continued && states <= SNAPSHOTS / 2};
+    const bool serves = placed->job.pool_tokens;
+    *self =
+        (kv_cache){.model = placed,
+                   .long_after = placed->shape.long_after,
+                   .snapshots_ends = serves || (placed->job.continued && states <= SNAPSHOTS / 2),
+                   .serves = serves};
     carve(self, pages, states, all_states - states);
     if (!arena_map(&self->memory, self->memory.used_bytes, error))
         return false;
@@ -41,10 +48,14 @@ void kv_cache_close(kv_cache *self) {
     *self = (kv_cache){0};
 }
 
-// ---- Pages
+// ---- Names
 
 static bool is_recurrent(const kv_cache *self) {
     return self->states.count;
+}
+
+static bool is_long(const kv_cache *self, int32_t known) {
+    return self->long_after && known > self->long_after;
 }
 
 static page_name name_at(const kv_cache *self, const kv_row *row, int32_t pages) {
@@ -52,25 +63,85 @@ static page_name name_at(const kv_cache *self, const kv_row *row, int32_t pages)
                  : (page_name){.low64 = row->is_long};
 }
 
-// Of the page that follows the row's named ones.
-static page_name next_name(const kv_cache *self, const kv_row *row, const int32_t *ids) {
+// Of a row's page number `index`, which follows a page named `before`.
+static page_name name_after(page_name before, const int32_t *ids, int32_t index) {
     struct {
         page_name before;
         int32_t ids[PAGE_TOKENS];
-    } content = {.before = name_at(self, row, row->named_pages)};
-    memcpy(content.ids, ids + (int64_t)row->named_pages * PAGE_TOKENS, sizeof content.ids);
+    } content = {.before = before};
+    memcpy(content.ids, ids + (int64_t)index * PAGE_TOKENS, sizeof content.ids);
     return XXH3_128bits(&content, sizeof content);
 }
 
-// The last token always stays to be run, for its logits.
-static void share_pages(kv_cache *self, kv_row *row, const int32_t *ids, int32_t known) {
-    while ((row->page_count + 1) * PAGE_TOKENS < known) {
-        const int32_t page = page_pool_find(&self->pages, next_name(self, row, ids));
+// Counts of the pages with which a text begins.
+typedef struct {
+    int32_t cached;
+    int32_t usable; // with recurrent blocks, only up to a snapshot
+    int32_t in_use; // of the usable ones
+} common_start;
+
+// Lists the cached pages in `found`, unless that is NULL.
+static common_start find_start(const kv_cache *self, kv_text text, int32_t *found) {
+    common_start start = {0};
+    page_name name = {.low64 = is_long(self, text.known)};
+    for (int32_t in_use = 0; (start.cached + 1) * PAGE_TOKENS <= text.first_wanted;) {
+        name = name_after(name, text.ids, start.cached);
+        const int32_t page = page_pool_find(&self->pages, name);
         if (page < 0)
-            return;
-        page_pool_use(&self->pages, page);
-        row->pages[row->page_count] = page;
-        row->named_pages = ++row->page_count;
+            break;
+        if (found)
+            found[start.cached] = page;
+        start.cached++;
+        in_use += self->pages.pages[page].users > 0;
+        if (!is_recurrent(self) || page_pool_find(&self->snapshots, name) >= 0)
+            start = (common_start){start.cached, start.cached, in_use};
+    }
+    return start;
+}
+
+// ---- Pages
+
+static void make_copies(kv_cache *self) {
+    model_copy_pages(self->model, self->copies, self->copy_count);
+    self->copy_count = 0;
+}
+
+// Both are in use. `to` gets the name and, before the next pass, the content.
+static void move_page(kv_cache *self, int32_t from, int32_t to) {
+    page_pool_rename(&self->pages, to, self->pages.pages[from].name);
+    page_pool_rename(&self->pages, from, (page_name){0});
+    self->copies[self->copy_count++] = (page_copy){from, to};
+    if (self->copy_count == WAITING_COPIES)
+        make_copies(self);
+}
+
+// A nameless page of that tier or a slower one, with one user; or -1.
+static int32_t take_page(kv_cache *self, tier fastest) {
+    const int32_t index = page_pool_next(&self->pages, fastest);
+    if (index < 0)
+        return index;
+    const pool_page *page = &self->pages.pages[index];
+    page_pool_use(&self->pages, index);
+    const int32_t refuge =
+        self->serves && page_is_named(page) ? take_page(self, page->tier + 1) : -1;
+    if (refuge >= 0) {
+        move_page(self, index, refuge);
+        page_pool_release(&self->pages, refuge);
+    }
+    page_pool_rename(&self->pages, index, (page_name){0});
+    return index;
+}
+
+// Every pass reads a row's pages, so those that only it uses move to the fastest free places.
+static void raise_pages(kv_cache *self, kv_row *row) {
+    const pool_page *pages = self->pages.pages;
+    for (int32_t *own = row->pages; own < row->pages + row->page_count; own++) {
+        const int32_t best = page_pool_next(&self->pages, TIER_GPU);
+        if (best < 0 || pages[best].tier >= pages[*own].tier || pages[*own].users > 1)
+            continue;
+        move_page(self, *own, take_page(self, TIER_GPU));
+        page_pool_release(&self->pages, *own);
+        *own = best;
     }
 }
 
@@ -83,12 +154,9 @@ static void release_pages(kv_cache *self, kv_row *row, int32_t kept) {
 
 // ---- Recurrent states
 
-// Such a row can share only as many pages as there is a snapshot after.
 static void begin_recurrence(kv_cache *self, kv_row *row) {
-    int32_t pages = row->branch_pages = row->page_count, found = -1;
-    while (pages && (found = page_pool_find(&self->snapshots, name_at(self, row, pages))) < 0)
-        pages--;
-    release_pages(self, row, pages);
+    const int32_t pages = row->page_count;
+    const int32_t found = pages ? page_pool_find(&self->snapshots, name_at(self, row, pages)) : -1;
     row->state =
         (recurrence){.index = page_pool_take(&self->states), .position = pages * PAGE_TOKENS};
     row->state.source = found < 0 ? row->state.index : self->states.count + found;
@@ -98,12 +166,27 @@ static void begin_recurrence(kv_cache *self, kv_row *row) {
     }
 }
 
+// After how many pages the snapshot lies from which a conversation's next turn would go on.
+static int32_t ending_pages(const kv_cache *self, const kv_row *row, int32_t known) {
+    const bool is_prompt = self->serves && known == row->prompt_tokens;
+    return self->snapshots_ends ? (known - (is_prompt ? TURN_OPENING_TOKENS : 0)) / PAGE_TOKENS : 0;
+}
+
 // After how many pages a sequence that takes the state up to `end` leaves a snapshot; or 0.
 static int32_t snapshot_pages(const kv_cache *self, const kv_row *row, int32_t end, int32_t known) {
     const int32_t done = row->state.position / PAGE_TOKENS, full = end / PAGE_TOKENS;
+    const int32_t ending = ending_pages(self, row, known);
     if (row->branch_pages > done && row->branch_pages <= full)
         return row->branch_pages;
-    return self->snapshots_ends && full > done && full == known / PAGE_TOKENS ? full : 0;
+    return ending > done && ending <= full ? ending : 0;
+}
+
+// A sequence leaves one snapshot, so it stops at the branch if another is due after that.
+static int32_t end_for_snapshots(const kv_cache *self, const kv_row *row, int32_t end,
+                                 int32_t known) {
+    const int32_t branch = row->branch_pages * PAGE_TOKENS;
+    const int32_t ending = ending_pages(self, row, known) * PAGE_TOKENS;
+    return self->serves && branch > row->tokens && branch < ending && ending <= end ? branch : end;
 }
 
 // A block takes a pass's sequences in the order in which they were made, so a snapshot is written
@@ -120,7 +203,7 @@ static void order_snapshot(kv_cache *self, kv_row *row, recurrence *next, int32_
         page_pool_forget(&self->snapshots, earlier);
     row->reply_pages = pages * PAGE_TOKENS > row->prompt_tokens ? pages : 0;
     const int32_t taken = page_pool_take(&self->snapshots);
-    self->snapshots.pages[taken].name = name;
+    page_pool_rename(&self->snapshots, taken, name);
     page_pool_release(&self->snapshots, taken);
     next->snapshot = self->states.count + taken;
     next->snapshot_position = pages * PAGE_TOKENS;
@@ -137,38 +220,59 @@ static recurrence next_recurrence(kv_cache *self, kv_row *row, int32_t end, int3
 
 // ---- Rows
 
-static bool is_long(const kv_cache *self, int32_t known) {
-    return self->long_after && known > self->long_after;
+int32_t kv_cache_position(const kv_cache *self, const kv_row *row, kv_text text) {
+    return row->page_count ? row->tokens : find_start(self, text, NULL).usable * PAGE_TOKENS;
 }
 
-static void begin_row(kv_cache *self, kv_row *row, const int32_t *ids, int32_t known) {
-    share_pages(self, row, ids, known);
+int32_t kv_cache_missing_pages(const kv_cache *self, const kv_row *row, kv_text text) {
+    const int32_t held = row->page_count ? row->page_count : find_start(self, text, NULL).in_use;
+    return (int32_t)max64(divide_up(text.known + text.drafted, PAGE_TOKENS) - held, 0);
+}
+
+static void begin_row(kv_cache *self, kv_row *row, kv_text text) {
+    const common_start start = find_start(self, text, row->pages);
+    row->page_count = row->named_pages = start.usable;
+    row->tokens = start.usable * PAGE_TOKENS;
+    row->branch_pages = start.cached;
+    row->prompt_tokens = text.known;
+    for (int32_t i = 0; i < row->page_count; i++)
+        page_pool_use(&self->pages, row->pages[i]);
+    if (self->serves)
+        raise_pages(self, row);
     if (is_recurrent(self))
         begin_recurrence(self, row);
-    row->tokens = row->page_count * PAGE_TOKENS;
-    row->prompt_tokens = known;
 }
 
-sequence kv_cache_next(kv_cache *self, kv_row *row, const int32_t *ids, int32_t known,
-                       int32_t drafted, int64_t limit) {
-    assert(limit > 0);
-    row->is_long = is_long(self, known);
-    if (!row->page_count)
-        begin_row(self, row, ids, known);
-
-    const int32_t first = row->tokens, end = (int32_t)min64(known + drafted, first + limit);
-    const int32_t certain = (int32_t)min64(end, known);
-    while (row->page_count * PAGE_TOKENS < end)
-        row->pages[row->page_count++] = page_pool_take(&self->pages);
+static void grow_row(kv_cache *self, kv_row *row, const int32_t *ids, int32_t certain,
+                     int32_t end) {
+    for (; row->page_count * PAGE_TOKENS < end; row->page_count++) {
+        row->pages[row->page_count] = take_page(self, TIER_GPU);
+        assert(row->pages[row->page_count] >= 0);
+    }
     for (; (row->named_pages + 1) * PAGE_TOKENS <= certain; row->named_pages++)
-        self->pages.pages[row->pages[row->named_pages]].name = next_name(self, row, ids);
+        page_pool_rename(&self->pages, row->pages[row->named_pages],
+                         name_after(name_at(self, row, row->named_pages), ids, row->named_pages));
     row->tokens = end;
-    return (sequence){.ids = ids + first,
+}
+
+sequence kv_cache_next(kv_cache *self, kv_row *row, kv_text text, int64_t limit) {
+    assert(limit > 0);
+    row->is_long = is_long(self, text.known);
+    if (!row->page_count)
+        begin_row(self, row, text);
+
+    const int32_t first = row->tokens, known = text.known;
+    int32_t end = (int32_t)min64(known + text.drafted, first + limit);
+    if (is_recurrent(self))
+        end = end_for_snapshots(self, row, end, known);
+    const int32_t certain = (int32_t)min64(end, known);
+    grow_row(self, row, text.ids, certain, end);
+    return (sequence){.ids = text.ids + first,
                       .count = end - first,
                       .position = first,
                       .length = known,
                       .pages = row->pages,
-                      .wanted = (int32_t)max64(end - known + 1, 0),
+                      .wanted = (int32_t)max64(end - max64(text.first_wanted, first), 0),
                       .recurrence = is_recurrent(self) ? next_recurrence(self, row, certain, known)
                                                        : (recurrence){0}};
 }
@@ -181,9 +285,10 @@ static void forget(kv_cache *self, const sequence *row) {
         page_pool_forget(&self->snapshots, row->recurrence.snapshot - self->states.count);
 }
 
-bool kv_cache_run(kv_cache *self, model *placed, const sequence *rows, int64_t count,
-                  const osp_observer *observer, osp_error *error) {
-    if (model_extend(placed, rows, count, observer, error))
+bool kv_cache_run(kv_cache *self, const sequence *rows, int64_t count, const osp_observer *observer,
+                  osp_error *error) {
+    make_copies(self);
+    if (model_extend(self->model, rows, count, observer, error))
         return true;
     for (int64_t i = 0; i < count; i++)
         forget(self, &rows[i]);

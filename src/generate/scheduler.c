@@ -1,7 +1,9 @@
+#include "generate/logits.h"
 #include "generate/scheduler_state.h"
 #include "sizing/sizing.h"
 
 #include <assert.h>
+#include <math.h>
 
 // ---- Lifetime
 
@@ -47,9 +49,7 @@ scheduler *scheduler_open(const scheduler_setup *setup, int64_t slots, generatio
 }
 
 static void vacate(scheduler *self, sequence_slot *row) {
-    kv_cache_release(self->setup.target.cache, &row->cached);
-    if (self->setup.draft.model)
-        kv_cache_release(self->setup.draft.cache, &row->draft_cached);
+    release_caches(self, row);
     row->wanted.result = NULL;
     int64_t at = 0;
     while (self->active[at] != row)
@@ -95,9 +95,10 @@ void scheduler_add(scheduler *self, const generation_request *wanted) {
     const model *target = self->setup.target.model;
     const int64_t prompt = wanted->id_count;
     // The last new token is never run, so it needs no position.
+    const int64_t context = min64(target->shape.context, target->job.longest);
     int64_t most_known = min64(prompt + sampling_most_new_tokens(wanted->sampling, prompt),
-                               max64(target->shape.context, prompt + 1));
-    assert(scheduler_free_slots(self) && prompt < most_known &&
+                               max64(context, prompt + 1));
+    assert(scheduler_free_slots(self) && (prompt < most_known || wanted->echo) &&
            most_known <= target->job.longest + 1);
     sequence_slot *row = self->slots;
     while (row->wanted.result)
@@ -124,29 +125,6 @@ void scheduler_cancel(scheduler *self, const completion *result) {
             vacate(self, self->active[i]);
 }
 
-// ---- Filling a pass
-
-static void add_sequence(scheduler *self, sequence_slot *row) {
-    sequence next = kv_cache_next(self->setup.target.cache, &row->cached, row->ids, row->known,
-                                  row->drafted, self->room_tokens);
-    self->sequences[self->sequence_count] = next;
-    self->sequence_slots[self->sequence_count++] = row;
-    self->room_tokens -= next.count;
-    self->counts->draft_tokens += row->drafted;
-}
-
-static void fill_pass(scheduler *self) {
-    self->sequence_count = 0;
-    self->room_tokens = self->setup.target.model->geometry.chunk_tokens;
-    for (int64_t i = 0; i < self->active_count; i++)
-        if (is_decoding(self->active[i]))
-            add_sequence(self, self->active[i]);
-    self->decoding_count = self->sequence_count;
-    for (int64_t i = 0; i < self->active_count && self->room_tokens; i++)
-        if (self->active[i]->cached.tokens < self->active[i]->known)
-            add_sequence(self, self->active[i]);
-}
-
 // ---- Taking its tokens
 
 static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row, osp_error *error) {
@@ -168,9 +146,29 @@ static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row,
     }
     completion_rank(wanted->result, self->logits, setup->target.model->shape.vocabulary);
     completion_add(wanted->result, choice, setup->tokenizer, wanted->stops);
+    ends |= wanted->ends_at_first_call && wanted->result->reply.call_count;
     if (ends || row->known == row->most_known)
         completion_finish(wanted->result, ends ? FINISH_STOP : FINISH_LENGTH, setup->tokenizer);
     return completion_check(wanted->result, error);
+}
+
+// From the logits that precede it.
+static bool score_token(scheduler *self, sequence_slot *row, int64_t logit_row, osp_error *error) {
+    model *target = self->setup.target.model;
+    const int64_t vocabulary = target->shape.vocabulary;
+    completion *echo = row->wanted.echo;
+    const int32_t token = row->ids[echo->count + 1];
+    model_logits(target, logit_row, self->logits);
+    if (!isfinite(logits_highest(self->logits, vocabulary)))
+        return FAIL(error, OSP_ERROR_DIVERGED,
+                    "the model's logits are not finite: its weights are broken, or overflow the "
+                    "compute type");
+    const float logprob = sampling_rate(self->logits, vocabulary, token, NULL, 0);
+    completion_rank(echo, self->logits, vocabulary);
+    completion_add(echo, (sampled_token){token, logprob}, NULL, NULL);
+    if (!is_scoring(row) && row->known == row->most_known)
+        completion_finish(row->wanted.result, FINISH_LENGTH, NULL);
+    return completion_check(echo, error);
 }
 
 // The first logits are those of the last known token. Each next row of them is of use only if the
@@ -189,6 +187,20 @@ static bool choose_tokens(scheduler *self, sequence_slot *row, int64_t logit_row
         if (!accepted)
             break;
     }
+    return true;
+}
+
+static bool take_logits(scheduler *self, sequence_slot *row, int64_t logit_row, int32_t count,
+                        osp_error *error) {
+    osp_error *cause = row->wanted.failure ? row->wanted.failure : error;
+    bool done = true;
+    for (; done && count && is_scoring(row); count--)
+        done = score_token(self, row, logit_row++, cause);
+    done = done && choose_tokens(self, row, logit_row, count, cause);
+    if (!done && !row->wanted.failure)
+        return false;
+    if (!done)
+        completion_finish(row->wanted.result, FINISH_ERROR, NULL);
     row->drafted = 0;
     row->looked_up = -1;
     kv_cache_trim(self->setup.target.cache, &row->cached, row->known);
@@ -204,17 +216,18 @@ static bool run_pass(scheduler *self, osp_error *error) {
     generation_counts *counts = self->counts;
     const int64_t tokens_before = counts->new_tokens;
     const double drafting_began = setup->clock();
+    choose_running_rows(self);
     if (!speculate(self, error))
         return false;
     fill_pass(self);
     const double began = setup->clock();
-    if (!kv_cache_run(setup->target.cache, setup->target.model, self->sequences,
-                      self->sequence_count, setup->observer, error))
+    if (!kv_cache_run(setup->target.cache, self->sequences, self->sequence_count, setup->observer,
+                      error))
         return false;
     for (int64_t i = 0, logit_row = 0; i < self->sequence_count;
          logit_row += self->sequences[i++].wanted)
-        if (!choose_tokens(self, self->sequence_slots[i], logit_row, self->sequences[i].wanted,
-                           error))
+        if (!take_logits(self, self->sequence_slots[i], logit_row, self->sequences[i].wanted,
+                         error))
             return false;
 
     counts->passes++;

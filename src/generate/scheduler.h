@@ -1,6 +1,6 @@
 // Continuous batching. Requests join and leave between passes, each with its own sampling. A pass
 // takes a token from every request that is decoding, and fills the rest of its chunk with prompts,
-// oldest first. A request's tokens never depend on the others.
+// as filling.c decides. A request's tokens never depend on the others.
 #pragma once
 
 #include "generate/kv_cache.h"
@@ -13,7 +13,13 @@ typedef struct {
     // These three must last until the request has finished or is cancelled.
     const sampling *sampling;
     const stop_strings *stops;
-    completion *result; // empty, with room for the most new tokens
+    completion *result;      // empty, with room for the most new tokens
+    bool ends_at_first_call; // of a tool
+
+    // These may be NULL, and otherwise last as long.
+    osp_error *failure;     // lets it end alone, with FINISH_ERROR, if no token can be chosen
+    int32_t *cached_tokens; // gets how many of the prompt's did not have to be computed
+    completion *echo;       // gets the prompt's own tokens from the second on, as if chosen
 } generation_request;
 
 typedef struct {
@@ -32,6 +38,8 @@ typedef struct {
     clock_reader *clock;        // how long passes take decides how many draft tokens pay
     const tokenizer *tokenizer; // may be NULL
     const osp_observer *observer;
+    // The most tokens of prompts in a pass that others are waiting for; 0 if only the total counts.
+    int64_t prompt_share;
 } scheduler_setup;
 
 typedef struct {
@@ -54,8 +62,8 @@ void scheduler_close(scheduler *self);
 
 int64_t scheduler_free_slots(const scheduler *self);
 bool scheduler_is_idle(const scheduler *self);
-// Needs a free slot, and a prompt that fits the context and leaves room for a new token. Ranks in
-// lockstep add and cancel the same requests between the same passes.
+// Needs a free slot, and a prompt that fits the context and leaves room for a new token, or has
+// an echo. Ranks in lockstep add and cancel the same requests between the same passes.
 void scheduler_add(scheduler *self, const generation_request *wanted);
 // Names a request by its result, which keeps the tokens so far. One that has finished is gone.
 void scheduler_cancel(scheduler *self, const completion *result);

@@ -1,4 +1,4 @@
-// What scheduler.c and speculation.c share.
+// What scheduler.c, filling.c and speculation.c share.
 #pragma once
 
 #include "base/random.h"
@@ -15,6 +15,7 @@ typedef struct {
     int32_t *ids;                       // the prompt, the new tokens, and then draft tokens
     int32_t known, drafted, most_known; // so many of the first two, and of the last
     kv_row cached;
+    bool has_begun;
 
     acceptance record;
     int32_t looked_up; // prompt lookup's next token, whether or not it is run; or -1
@@ -32,10 +33,13 @@ struct scheduler {
     int64_t slot_count;
     sequence_slot **active; // oldest first
     int64_t active_count;
+    int64_t running_count; // the first so many of them; the others wait for pages
 
     sequence *sequences; // of the pass in hand
     sequence_slot **sequence_slots;
     int64_t sequence_count, decoding_count, room_tokens;
+    int64_t spare_logits;      // rows of them, beyond one for each running request
+    int64_t spare_draft_pages; // of the draft model's cache
     // Of a recent pass without prompts: the model's, and the draft model's.
     double decode_seconds, draft_seconds;
 
@@ -46,6 +50,21 @@ struct scheduler {
 
 static inline bool is_decoding(const sequence_slot *row) {
     return row->cached.tokens == row->known - 1 && row->wanted.result->count;
+}
+
+static inline bool is_scoring(const sequence_slot *row) {
+    return row->wanted.echo && row->wanted.echo->count < row->wanted.id_count - 1;
+}
+
+static inline kv_text text_of(const sequence_slot *row) {
+    return (kv_text){row->ids, row->known, row->drafted,
+                     is_scoring(row) ? (int32_t)row->wanted.echo->count : row->known - 1};
+}
+
+static inline void release_caches(scheduler *self, sequence_slot *row) {
+    kv_cache_release(self->setup.target.cache, &row->cached);
+    if (self->setup.draft.model)
+        kv_cache_release(self->setup.draft.cache, &row->draft_cached);
 }
 
 // From the first `vocabulary` of self->logits, the token that follows the row's first `length`.
@@ -61,6 +80,12 @@ static inline bool choose_after(scheduler *self, const sequence_slot *row, int32
                                  length == row->known ? row->wanted.result->constraint : NULL};
     return sampling_choose(row->wanted.sampling, &choosing, self->sampling_scratch, choice, error);
 }
+
+// ---- filling.c
+
+// Before the tokens are drafted.
+void choose_running_rows(scheduler *self);
+void fill_pass(scheduler *self);
 
 // ---- speculation.c
 

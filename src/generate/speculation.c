@@ -48,6 +48,13 @@ static int32_t order_draft(scheduler *self, sequence_slot *row, double cost, int
     limit = room_to_draft(row, draft.cache, min64(limit, draft.model->shape.context - row->known));
     cost += self->draft_seconds / self->decode_seconds;
     row->to_draft = tokens_that_pay(&row->record, DRAFT_MODEL_PRIOR, cost, limit);
+    const kv_text text = {row->ids, row->known, row->to_draft, row->known - 1};
+    const int32_t pages = draft.cache->serves && row->to_draft
+                              ? kv_cache_missing_pages(draft.cache, &row->draft_cached, text)
+                              : 0;
+    if (pages > self->spare_draft_pages)
+        return row->to_draft = 0;
+    self->spare_draft_pages -= pages;
     if (!row->to_draft) // the record fades, so that the draft model gets another chance
         row->record = (acceptance){MEMORY * row->record.accepted, MEMORY * row->record.tried};
     return row->to_draft;
@@ -60,8 +67,8 @@ static int64_t fill_draft_pass(scheduler *self) {
         sequence_slot *row = self->active[i];
         if (row->drafted >= row->to_draft)
             continue;
-        sequence next = kv_cache_next(self->setup.draft.cache, &row->draft_cached, row->ids,
-                                      row->known, row->drafted, room);
+        sequence next =
+            kv_cache_next(self->setup.draft.cache, &row->draft_cached, text_of(row), room);
         next.wanted = row->draft_cached.tokens == row->known + row->drafted;
         room -= next.count;
         self->sequences[count] = next;
@@ -91,8 +98,7 @@ static bool run_draft_model(scheduler *self, osp_error *error) {
     for (int64_t count; (count = fill_draft_pass(self));) {
         double start = setup->clock();
         int64_t logit_row = 0, tokens = 0;
-        if (!kv_cache_run(setup->draft.cache, setup->draft.model, self->sequences, count,
-                          setup->observer, error))
+        if (!kv_cache_run(setup->draft.cache, self->sequences, count, setup->observer, error))
             return false;
         for (int64_t i = 0; i < count; tokens += self->sequences[i++].count)
             if (self->sequences[i].wanted)
@@ -132,6 +138,8 @@ bool speculate(scheduler *self, osp_error *error) {
     double cost = (double)decoding * (model_token_seconds(target.model) / self->decode_seconds +
                                       model_token_growth(target.model, max64(decoding, 1)));
     int64_t spare_logits = model_logit_rows(target.model) - self->slot_count;
+    self->spare_draft_pages =
+        self->setup.draft.model ? self->setup.draft.cache->pages.free_count : 0;
     for (int64_t i = 0; decoding; i++) {
         sequence_slot *row = self->active[i];
         if (!is_decoding(row))

@@ -35,7 +35,7 @@ static bool serves(const placed_model *self, const workload *job) {
            placed->compute == job->compute && placed->rows >= job->rows &&
            placed->tokens >= job->tokens && placed->longest >= job->longest &&
            placed->most_batch == job->most_batch && placed->draft_tokens == job->draft_tokens &&
-           placed->zero_stage == job->zero_stage &&
+           placed->zero_stage == job->zero_stage && placed->pool_tokens == job->pool_tokens &&
            placed->parameters_on_disk == job->parameters_on_disk &&
            (job->kind != JOB_GENERATE || placed->steps >= job->steps) &&
            placed->other_bytes + self->spare_bytes / 2 >= job->other_bytes;

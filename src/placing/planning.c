@@ -77,6 +77,7 @@ static bool plan_draft(placed_model *self, const workload *job, int64_t budget_b
                                           .rows = rows,
                                           .tokens = min64(job->tokens, rows * longest),
                                           .longest = longest,
+                                          .pool_tokens = job->pool_tokens,
                                           .steps = job->steps,
                                           .other_bytes_per_prompt = kv_cache_bytes(1, longest)});
     draft->budget_bytes = budget_bytes;

@@ -5,8 +5,6 @@
 
 #include <math.h>
 
-// A modest NVMe drive. Only its ratio to the compute time matters, and that only to speed.
-#define DISK_BYTES_PER_SECOND 2e9
 #define DISK_SECONDS_PER_REQUEST 50e-6
 #define NETWORK_BYTES_PER_SECOND 2e9
 // A write also wears the drive.

@@ -7,6 +7,9 @@
 #include "base/buffer.h"
 #include "plan/state.h"
 
+// A modest NVMe drive. Only its ratio to the compute time matters, and that only to speed.
+#define DISK_BYTES_PER_SECOND 2e9
+
 // What a training step keeps for its backward pass. The rest is computed again, to the same bits.
 typedef enum {
     KEEP_ACTIVATIONS, // all that each block needs

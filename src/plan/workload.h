@@ -15,6 +15,9 @@ typedef struct {
     int64_t most_batch;   // generation: prompts in flight; 0 leaves it to the plan
     int64_t draft_tokens; // generation: most that follow a row in a pass
     bool continued;       // generation: later jobs may go on from its rows
+    // Generation for requests that come and go: the tokens of the KV cache, which all rows share,
+    // and how many recurrent states are kept beside them. Otherwise 0.
+    int64_t pool_tokens, pool_snapshots;
     bool evaluates;       // training: rows are also scored between steps
     int zero_stage;       // with other ranks; where the plan picks, the highest that it may
     bool picks_zero_stage;

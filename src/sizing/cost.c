@@ -275,6 +275,7 @@ bool demand_measure(model *self, geometry cut, demand *offer, osp_error *error) 
         state_demand *state = &offer->states[kind];
         // A reduction may end while a norm holds its two.
         int in_use = state_kinds[kind].tiles_in_use + (kind == STATE_GRADIENTS && self->comm);
+        in_use += kind == STATE_KV && job->pool_tokens; // whose pages are copied between tiers
         state->least_slots = state->tile_bytes ? in_use : 0;
         apply_wishes(self, kind, state);
     }

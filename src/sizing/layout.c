@@ -298,6 +298,8 @@ static void use_kv(model *self) {
     // A batch holds no more than its longest rows do, nor than all prompts and its new tokens.
     space->kv_pages = min64(batch * divide_up(job->longest, PAGE_TOKENS),
                             divide_up(job->tokens + batch * job->steps, PAGE_TOKENS) + batch);
+    if (job->pool_tokens)
+        space->kv_pages = divide_up(job->pool_tokens, PAGE_TOKENS);
     for (int i = 0; i < self->shape.block_count; i++) {
         const block *each = self->shape.blocks[i];
         if (!each->kind->cache_page)
@@ -321,7 +323,8 @@ static void use_recurrent_states(model *self) {
             continue;
         const int64_t pages =
             divide_up(each->kind->state_bytes(each, self->job.compute), PAGE_BYTES);
-        space->recurrent_states = self->geometry.batch + (may_share ? SNAPSHOTS : 0);
+        space->recurrent_states =
+            self->geometry.batch + max64(may_share ? SNAPSHOTS : 0, self->job.pool_snapshots);
         space->blocks[i].cache =
             store_new_tensor(self->store, STATE_RECURRENT, DTYPE_F32,
                              space->recurrent_states * pages, PAGE_BYTES / sizeof(float));

@@ -31,8 +31,9 @@ typedef struct {
     kv_cache cache;
 } served_model;
 
-static cached_model serve(served_model *self, const char *folder, block_adder *add_blocks,
-                          int64_t slots) {
+// With a pool of so many pages, as for requests, in the smallest budget that has `more_bytes`.
+static cached_model serve_from(served_model *self, const char *folder, block_adder *add_blocks,
+                               int64_t slots, int64_t pool_pages, int64_t more_bytes) {
     bare_open(&self->bare, folder, add_blocks, DTYPE_F32);
     workload job = {JOB_GENERATE,
                     DTYPE_F32,
@@ -41,10 +42,18 @@ static cached_model serve(served_model *self, const char *folder, block_adder *a
                     LONGEST,
                     .draft_tokens = DRAFT_LIMIT,
                     .continued = true,
+                    .pool_tokens = pool_pages * PAGE_TOKENS,
                     .steps = NEW_TOKENS};
-    assert_int_equal(bare_place(&self->bare, job, 64 * MIB).batch, slots);
+    plan least = {.budget_bytes = 1};
+    OK(model_plan(&self->bare.model, &job, &least, &error));
+    assert_int_equal(bare_place(&self->bare, job, least.minimum_bytes + more_bytes).batch, slots);
     OK(kv_cache_open(&self->cache, &self->bare.model, &error));
     return (cached_model){&self->bare.model, &self->cache};
+}
+
+static cached_model serve(served_model *self, const char *folder, block_adder *add_blocks,
+                          int64_t slots) {
+    return serve_from(self, folder, add_blocks, slots, 0, 64 * MIB);
 }
 
 static void stop_serving(served_model *self) {
@@ -86,8 +95,8 @@ static void submit(scheduler *to, ticket *self, int seed, int32_t length) {
                              .typical_p = 1,
                              .repetition_penalty = 1},
                      .result.tokens = self->tokens};
-    scheduler_add(
-        to, &(generation_request){ids, length, (uint64_t)seed, &self->how, &none, &self->result});
+    scheduler_add(to, &(generation_request){ids, length, (uint64_t)seed, &self->how, &none,
+                                            .result = &self->result});
 }
 
 static void finish_all(scheduler *self) {
@@ -107,12 +116,19 @@ static int32_t length_of(int seed) {
     return 1 + seed * 37 % (LONGEST - NEW_TOKENS);
 }
 
-static void check_crowd(const char *folder, block_adder *add_blocks) {
+// A pool of pages also brings short passes and a draft model.
+static void check_crowd(const char *folder, block_adder *add_blocks, int64_t pool_pages) {
     enum { REQUESTS = 16 };
-    served_model target;
+    served_model target, draft;
     ticket crowd[REQUESTS], alone;
-    scheduler *self =
-        open_scheduler((scheduler_setup){.target = serve(&target, folder, add_blocks, 4)}, 4);
+    pass_seconds = 1;
+    scheduler *self = open_scheduler(
+        (scheduler_setup){.target =
+                              serve_from(&target, folder, add_blocks, 4, pool_pages, 64 * MIB),
+                          .speculates = pool_pages,
+                          .draft = serve_from(&draft, folder, add_layer, 4, pool_pages, 64 * MIB),
+                          .prompt_share = pool_pages ? 20 : 0},
+        4);
     for (int next = 0, step = 0; next < REQUESTS; step++) {
         if (step % 3 == 0 && scheduler_free_slots(self)) {
             submit(self, &crowd[next], next, length_of(next));
@@ -136,12 +152,70 @@ static void check_crowd(const char *folder, block_adder *add_blocks) {
     }
     assert_in_range(cancelled, 2, REQUESTS / 2);
     scheduler_close(self);
+    stop_serving(&draft);
     stop_serving(&target);
 }
 
 static void a_request_gets_the_same_tokens_in_any_crowd(void **state) {
-    check_crowd(*state, add_layer);
-    check_crowd(*state, add_hybrid_layer);
+    for (int64_t pool_pages = 0; pool_pages < 10; pool_pages += 5) {
+        check_crowd(*state, add_layer, pool_pages);
+        check_crowd(*state, add_hybrid_layer, pool_pages);
+    }
+}
+
+static void a_long_prompt_lets_others_decode_and_pass(void **state) {
+    enum { SHARE = 16, LONG = 3 * PAGE_TOKENS + 30 };
+    served_model target;
+    ticket decoding, slow, twin, quick;
+    scheduler *self = open_scheduler(
+        (scheduler_setup){.target = serve_from(&target, *state, add_layer, 4, 16, 64 * MIB),
+                          .prompt_share = SHARE},
+        4);
+    submit(self, &decoding, 5, 3);
+    OK(scheduler_step(self, &error));
+    submit(self, &slow, 1, LONG);
+    submit(self, &twin, 1, LONG);
+    submit(self, &quick, 2, SHARE);
+    for (int step = 1; !quick.result.count; step++) {
+        const int64_t before = counts.run_tokens;
+        OK(scheduler_step(self, &error));
+        assert_int_equal(counts.run_tokens - before, 1 + SHARE);
+        assert_int_equal(decoding.result.count, 1 + step);
+        assert_in_range(step, 1, 2);
+    }
+    finish_all(self);
+    assert_int_equal(counts.run_tokens - (counts.new_tokens - 4), 3 + LONG + 30 + SHARE);
+    scheduler_close(self);
+    stop_serving(&target);
+}
+
+static void pages_move_to_disk_and_back(void **state) {
+    enum { PROMPT = 3 * PAGE_TOKENS + 1, POOL = 256 };
+    served_model target;
+    ticket first, again;
+    scheduler *self = open_scheduler(
+        (scheduler_setup){.target = serve_from(&target, *state, add_layer, 1, POOL, 2 * MIB)}, 1);
+    const pool_page *pages = target.cache.pages.pages;
+    int in_memory = 0;
+    while (in_memory < POOL && pages[in_memory].tier == TIER_RAM)
+        in_memory++;
+    assert_in_range(in_memory, 4, POOL - 8);
+    run_alone(self, &first, 1, PROMPT);
+    for (int seed = 2; seed < 3 + in_memory / 3; seed++)
+        run_alone(self, &again, seed, PROMPT);
+    const int64_t moved = store_moved_bytes(target.bare.store, STATE_KV);
+    assert_true(moved > 0);
+    submit(self, &again, 1, PROMPT);
+    const int64_t before = counts.run_tokens;
+    OK(scheduler_step(self, &error));
+    assert_int_equal(counts.run_tokens - before, 1);
+    for (int i = in_memory; i < POOL; i++)
+        assert_int_equal(pages[i].users, 0);
+    finish_all(self);
+    assert_memory_equal(first.tokens, again.tokens,
+                        (size_t)first.result.count * sizeof *first.tokens);
+    scheduler_close(self);
+    stop_serving(&target);
 }
 
 static bool always(void *context) {
@@ -246,6 +320,8 @@ static void tokens_are_drafted_only_where_they_pay(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         scratch_test(a_request_gets_the_same_tokens_in_any_crowd),
+        scratch_test(a_long_prompt_lets_others_decode_and_pass),
+        scratch_test(pages_move_to_disk_and_back),
         scratch_test(a_stopped_pass_cancels_all_and_leaves_no_wrong_page),
         scratch_test(a_recurrent_row_goes_on_from_its_latest_snapshot),
         scratch_test(the_least_recently_used_pages_go_first),
