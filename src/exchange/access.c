@@ -1,14 +1,94 @@
 #include "exchange/access.h"
 
+#include "backend/gpu.h"
 #include "exchange/exchange.h"
+#include "model/source_values.h"
 #include "model/update.h"
+#include "model/weights.h"
 
 int64_t access_scratch_bytes(const model *self) {
     int64_t elements = 64 * KIB;
-    for (int i = 0; i < self->parameter_count; i++)
-        elements = max64(elements, round_up(self->parameters[i].shape.columns, PACKED_BLOCK));
+    for (int i = 0; i < self->parameter_count; i++) {
+        const parameter *each = &self->parameters[i];
+        const int64_t rows = each->source.turned ? TURNED_ROWS : 1;
+        elements = max64(elements, rows * round_up(each->shape.columns, PACKED_BLOCK));
+    }
     return elements * (int64_t)sizeof(float);
 }
+
+// First the rows that a handler sees. With coded sources, the same in f32 and a decoder follow.
+int64_t access_host_scratch_bytes(const model *self) {
+    const bool has_access = self->job.kind == JOB_TRAIN || self->job.kind == JOB_ACCESS;
+    int64_t most = 0;
+    for (int i = 0; has_access && i < self->parameter_count; i++)
+        most = max64(most, source_decoder_bytes(&self->parameters[i]));
+    return most ? 2 * access_scratch_bytes(self) + IO_ALIGNMENT + most : access_scratch_bytes(self);
+}
+
+// ---- Coded sources, which each rank reads from the files, and not through the store
+
+typedef struct {
+    const parameter *target;
+    decoder from;
+} decoding;
+
+static decoding decoding_begin(const model *self, const parameter *target, int64_t end_row) {
+    char *memory = self->workspace->host_scratch.base + 2 * access_scratch_bytes(self);
+    memory += -(uintptr_t)memory % IO_ALIGNMENT;
+    return (decoding){target,
+                      source_decoder(self, target, end_row, memory, source_decoder_bytes(target))};
+}
+
+static bool fill_decoded(void *context, int64_t first_row, matrix rows, osp_error *error) {
+    decoding *self = context;
+    return source_values(&self->from, self->target, first_row, rows, error);
+}
+
+static bool read_decoded(model *self, const row_transfer *request, osp_error *error) {
+    const int64_t end = request->first_row + request->rows,
+                  columns = request->target->shape.columns;
+    const int64_t bytes = access_scratch_bytes(self),
+                  most = bytes / columns / (int64_t)sizeof(float);
+    char *memory = self->workspace->host_scratch.base;
+    backend *host = self->device->gpu ? self->device->gpu->host : self->device;
+    decoding source = decoding_begin(self, request->target, end);
+    for (int64_t row = request->first_row; row < end; row += most) {
+        const matrix values =
+            matrix_dense(memory + bytes, DTYPE_F32, min64(most, end - row), columns);
+        const matrix rows = matrix_dense(memory, request->type, values.rows, columns);
+        if (!fill_decoded(&source, row, values, error))
+            return false;
+        host->ops.convert(host, rows, values);
+        if (!request->handle(request->context, row, rows, error))
+            return false;
+    }
+    return true;
+}
+
+static bool write_decoded(model *self, parameter *target, osp_error *error) {
+    const int64_t rows = target->shape.rows;
+    decoding source = decoding_begin(self, target, rows);
+    return model_write(
+        self, &(row_transfer){target, PART_VALUE, DTYPE_F32, 0, rows, fill_decoded, &source},
+        error);
+}
+
+bool model_decode_trained(model *self, const osp_observer *observer, osp_error *error) {
+    osp_progress progress = {"dequantizing", "weights", .total = 0};
+    for (int i = 0; i < self->parameter_count; i++)
+        progress.total += self->parameters[i].is_decoded && !self->parameters[i].has_value;
+    for (parameter *each = self->parameters; progress.done < progress.total; each++) {
+        if (!each->is_decoded || each->has_value)
+            continue;
+        if (!may_continue(observer, error) || !write_decoded(self, each, error))
+            return false;
+        progress.done++;
+        notify_progress(observer, progress);
+    }
+    return true;
+}
+
+// ---- Tiles
 
 typedef struct {
     model *model;
@@ -140,7 +220,7 @@ static bool read_chosen_rows(access_run *run, tensor *table) {
     for (int64_t row = request->first_row, count; row < end && !run->failed; row += count) {
         const tile_choice choice = {table, row, ACCESS_READ};
         store_choose(p.store, &choice, 1);
-        const matrix held = store_acquire_chosen(p.store, choice);
+        const matrix held = store_acquire_chosen(p.store, choice).codes;
         count = min64(held.rows, end - row);
         if (!store_has_failed(p.store))
             read_rows(&p, run, comm_rank(run->model->comm),
@@ -161,12 +241,18 @@ static bool transfer(model *self, const row_transfer *request, bool write, bool 
     if (!model_flush(self, error))
         return false;
     parameter *target = request->target;
+    if (request->part == PART_VALUE && !target->has_value && tensor_is_coded(&target->source)) {
+        if (!write)
+            return (!to_all && comm_rank(self->comm)) || read_decoded(self, request, error);
+        if (request->rows < target->shape.rows && !write_decoded(self, target, error))
+            return false;
+    }
     access_run run = {.model = self,
                       .request = request,
                       .write = write,
                       .to_all = to_all,
                       .fresh = write && request->part == PART_VALUE && !target->has_value,
-                      .layout = target->source.rows ? &target->source : &target->weight,
+                      .layout = state_layout(target),
                       .most_elements = access_scratch_bytes(self) / (int64_t)sizeof(float),
                       .error = error};
     run.shared = (plain_tensor(&run) ? plain_tensor(&run) : &target->weight)->shard.ranks;

@@ -24,5 +24,9 @@ bool model_read(model *self, const row_transfer *request, osp_error *error);
 bool model_read_on_all_ranks(model *self, const row_transfer *request, osp_error *error);
 bool model_write(model *self, const row_transfer *request, osp_error *error);
 
-// The scratch memory that they take, in the back end's memory and again in the host's.
+// Gives each parameter that `is_decoded` its source's value, unless it has one.
+bool model_decode_trained(model *self, const osp_observer *observer, osp_error *error);
+
+// The scratch memory that they take, in the back end's memory and in the host's.
 int64_t access_scratch_bytes(const model *self);
+int64_t access_host_scratch_bytes(const model *self);

@@ -40,7 +40,7 @@ int64_t most_rows_looked_up(const model *self, table_kind kind) {
 static int64_t travelling_bytes(const model *self, const tensor *whole, dtype type) {
     int ranks = comm_ranks(self->comm);
     int64_t rows = round_up(tensor_share(whole, 0, 0, ranks).count, dtype_row_unit(whole->type));
-    return ranks * packed_bytes(packed_like(whole, type, NULL, rows));
+    return ranks * rows * packed_row_bytes(whole, type);
 }
 
 static int64_t buffer_bytes(const model *self) {
@@ -94,9 +94,6 @@ void exchange_carve(const model *owner) {
 }
 
 void pack_for_sending(pass *p, void *host_to, matrix packed, matrix from) {
-    if (dtype_is_quantized(from.type))
-        packed = from;
-    else
-        OP(p, convert, packed, from);
+    OP(p, convert, packed, from);
     OP(p, download, host_to, packed.data, packed_bytes(packed));
 }

@@ -7,7 +7,7 @@ static bool is_shared(const pass *p, const parameter *self) {
     return multiplied_tensor(p->model, self)->shard.ranks;
 }
 
-static matrix value_acquire(pass *p, parameter *self, int64_t index) {
+static weight_view value_acquire(pass *p, parameter *self, int64_t index) {
     return (is_shared(p, self) ? gathered_acquire : own_value_acquire)(p, self, index);
 }
 

@@ -77,9 +77,13 @@ static inline portion own_rows(const pass *p, const tensor *whole, int64_t index
 
 // Rows as they travel: with no padding between them.
 static inline matrix packed_like(const tensor *whole, dtype type, void *data, int64_t rows) {
-    return dtype_is_quantized(whole->type)
-               ? (matrix){data, whole->type, rows, whole->columns, whole->stride_bytes}
-               : matrix_dense(data, type, rows, whole->columns);
+    return matrix_dense(data, type, rows, whole->columns);
+}
+
+// The most that a row of a weight takes. A coded one travels as it is stored, with its scales.
+static inline int64_t packed_row_bytes(const tensor *whole, dtype type) {
+    return tensor_is_coded(whole) ? whole->stride_bytes + tensor_scales(whole, NULL, 0).stride_bytes
+                                  : whole->columns * dtype_bytes(type);
 }
 
 static inline int64_t packed_bytes(matrix rows) {
@@ -110,7 +114,7 @@ bool lockstep_run(model *self, int64_t stages, store_stage *stage, void *context
 
 // Lists the gathers of a pass, so that each can start some tiles early.
 void survey_gathers(model *self, int64_t stages, store_stage *stage, void *context);
-matrix gathered_acquire(pass *p, parameter *self, int64_t index);
+weight_view gathered_acquire(pass *p, parameter *self, int64_t index);
 void gathered_release(pass *p, parameter *self, int64_t index);
 
 // ---- reducing.c: gradients

@@ -78,7 +78,7 @@ static void fetch_slice(pass *p, parameter *table, slice some, matrix to) {
     comm *ranks = p->model->comm;
     int32_t *own_list = p->space->host_rows;
     matrix own =
-        matrix_dense(NULL, some.table->type,
+        matrix_dense(NULL, tensor_row_type(some.table),
                      index_rows_of(p, some, comm_rank(ranks), false, own_list), to.columns);
     if (own.rows) {
         own = current_rows(p, table, own_list, own.rows);

@@ -76,15 +76,6 @@ static void add_up_outputs(pass *p, matrix y) {
     OP(p, convert, y, packed);
 }
 
-// Scales are small, so every rank has all of them.
-static weight_view own_rows_acquire(pass *p, parameter *weight, int64_t index, int64_t count) {
-    tensor *value = multiplied_tensor(p->model, weight);
-    weight_view whole = weight_acquire(p, weight, index);
-    weight_view own = weight_rows(whole, tensor_held(value, index).first, count);
-    own.codes.data = whole.codes.data;
-    return own;
-}
-
 static void add_up(pass *p, matrix y) {
     int64_t row_bytes = round_up(y.columns, ranks_of(p)) * (int64_t)sizeof(float);
     int64_t fit = p->space->exchange->buffer_bytes / row_bytes;
@@ -102,7 +93,7 @@ static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumu
         portion own = weight_held_span(p->model, weight, index);
         if (!own.count)
             continue;
-        weight_view w = own_rows_acquire(p, weight, index, own.count);
+        weight_view w = weight_rows(weight_acquire(p, weight, index), 0, own.count);
         if (inputs)
             OP(p, matmul_weight, y, matrix_columns(x, own.first, own.count), w, MATMUL_ACCUMULATE);
         else

@@ -119,11 +119,12 @@ static bool refuse_quantized(const char *path, json_object *config, osp_error *e
     if (!method)
         method = json_object_object_get(settings, "load_in_8bit") ? "bitsandbytes"
                                                                   : "quantization_config";
-    return FAIL(
-        error, OSP_ERROR_UNSUPPORTED,
-        "%s: the weights are already quantized (%s), which Overspill does not read; use the "
-        "original model, with --quantize if it should be smaller",
-        path, method);
+    return !strcmp(method, "fp8") || !strcmp(method, "mxfp4") ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "%s: the weights are already quantized (%s), and Overspill reads only fp8 and "
+                "mxfp4; use a "
+                "GGUF file of the model, or the original, with --quantize if it should be smaller",
+                path, method);
 }
 
 bool model_folder_read_config(const char *folder, json_object **config, osp_error *error) {

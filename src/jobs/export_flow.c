@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "io/reader.h"
+#include "store/decoding.h"
 
 static bool append_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
     (void)first_row;
@@ -187,6 +188,33 @@ static bool copy_kept(const export_flow *self, const kept_tensor *each, osp_erro
     return done;
 }
 
+static bool decode_kept(const export_flow *self, const kept_tensor *each, dtype type,
+                        osp_error *error) {
+    const tensor_form *form = &each->stored.form;
+    tensor codes =
+        tensor_in_file(each->file, each->stored.offset, form->type, form->rows, form->columns);
+    codes.scales = each->scales;
+    codes.section_rows = each->scales->matrix_rows;
+    const int64_t row_bytes = round_up(form->columns * (int64_t)sizeof(float), IO_ALIGNMENT);
+    const int64_t bytes = max64(self->reading_bytes - row_bytes, decoder_bytes(&codes, 1));
+    arena memory;
+    if (!arena_map(&memory, row_bytes + bytes, error))
+        return false;
+    const matrix row = matrix_dense(memory.base, DTYPE_F32, 1, form->columns);
+    decoder from =
+        decoder_begin(self->loaded->store, &codes, codes.rows, memory.base + row_bytes, bytes);
+    bool done = true;
+    for (int64_t i = 0; done && i < codes.rows; i++) {
+        done = decode_rows(&from, i, row, error);
+        for (int64_t j = 0; done && j < row.columns; j++) // narrowed in place
+            number_store(memory.base + j * dtype_bytes(type), type, ((float *)row.data)[j]);
+        done =
+            done && export_append(self->output, row.data, row.columns * dtype_bytes(type), error);
+    }
+    arena_unmap(&memory);
+    return done;
+}
+
 // They are widened in place, from the last.
 static bool read_floats(io_reader *reader, dtype type, float *to, int64_t count, osp_error *error) {
     if (!io_reader_read(reader, to, count * dtype_bytes(type), error))
@@ -205,8 +233,11 @@ static bool read_kept(const export_flow *self, const kept_tensor *each, float *t
     return done;
 }
 
-bool export_flow_kept(const export_flow *self, const kept_tensor *each, osp_error *error) {
+bool export_flow_kept(const export_flow *self, const kept_tensor *each, dtype type,
+                      osp_error *error) {
     const kept_tensor *value = kept_value(each);
+    if (value->scales)
+        return decode_kept(self, value, type, error);
     if (!each->down)
         return copy_kept(self, value, error);
     const int64_t rank = self->loaded->adapter.config.rank;

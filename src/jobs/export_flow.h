@@ -16,4 +16,6 @@ int64_t export_merging_bytes(const loaded_model *loaded);
 // All ranks call this together.
 bool export_flow_parameter(const export_flow *self, parameter *weight, dtype type,
                            osp_error *error);
-bool export_flow_kept(const export_flow *self, const kept_tensor *each, osp_error *error);
+// `type` is that of a tensor which has to be dequantized.
+bool export_flow_kept(const export_flow *self, const kept_tensor *each, dtype type,
+                      osp_error *error);

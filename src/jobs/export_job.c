@@ -42,6 +42,12 @@ static dtype exported_type(const export_job *self, const parameter *each) {
     return each->shape.in_f32 ? DTYPE_F32 : self->request.type;
 }
 
+static tensor_form kept_form(const export_job *self, const kept_tensor *each) {
+    tensor_form form = kept_value(each)->stored.form;
+    form.type = kept_value(each)->scales ? self->request.type : form.type;
+    return form;
+}
+
 // A model is written as its source has it, so that whatever read the one reads the other.
 static void add_forms_of(export_job *self, const exported_tensor *each, bool adapter) {
     const model_source *source = &self->loaded->source;
@@ -65,7 +71,7 @@ static bool list_forms(export_job *self, bool adapter, osp_error *error) {
     FOR_EACH_KEPT(each, kept_list(self, adapter)) {
         if (!kept_check_copyable(kept_value(each), error))
             return false;
-        add_form(self, kept_value(each)->stored.form, each->stored.form.name);
+        add_form(self, kept_form(self, each), each->stored.form.name);
     }
     if (!buffer_check(&self->forms, error) || !buffer_check(&self->names, error))
         return false;
@@ -86,11 +92,18 @@ bool export_job_open(export_job *self, placed_model *placed, const char *folder,
                          .trained = trained,
                          .kind = kind};
     const osp_options *options = &self->runtime->options;
+    const bool may_be_adapter = trained && kind != EXPORT_OF_MERGE;
+    if (self->loaded->source.gguf && !(may_be_adapter && loaded_has_adapter(self->loaded)))
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s is a GGUF file, which cannot be merged or exported; do that with the "
+                    "original safetensors model. To use an adapter with this file, pass it as "
+                    "--adapter, or convert it for llama.cpp with convert_lora_to_gguf.py",
+                    self->loaded->source.name.data);
     if (!loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE, error) ||
         (*options->tokenizer && !loaded_open_text(self->loaded, error)) ||
         !loaded_hold_export_sources(self->loaded, error))
         return false;
-    bool adapter = loaded_has_adapter(self->loaded) && trained && kind != EXPORT_OF_MERGE;
+    bool adapter = may_be_adapter && loaded_has_adapter(self->loaded);
     dtype usual_type = adapter ? DTYPE_F32 : self->loaded->source.stored_type;
     self->request = (export_request){
         .folder = folder,
@@ -130,9 +143,11 @@ static const osp_observer *stopper_of(const export_job *self) {
 static bool export_kept(export_job *self, const export_flow *flow, osp_progress *progress,
                         osp_error *error) {
     FOR_EACH_KEPT(each, kept_list(self, self->request.adapter_config)) {
-        if (!may_continue(stopper_of(self), error) || !export_flow_kept(flow, each, error))
+        const tensor_form form = kept_form(self, each);
+        if (!may_continue(stopper_of(self), error) ||
+            !export_flow_kept(flow, each, form.type, error))
             return false;
-        progress->done += tensor_bytes(&kept_value(each)->stored.form);
+        progress->done += tensor_bytes(&form);
         notify_progress(&self->runtime->observer, *progress);
     }
     return true;

@@ -63,6 +63,11 @@ static bool check_lora(const training_session *self, const recipe *how, osp_erro
         (asked->alpha || asked->dropout || *asked->target_modules || *asked->target_parameters))
         notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
                *options->adapter ? options->adapter : adapter->folder.text);
+    if (self->loaded->source.gguf && !rank && !how->lora.rank)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED,
+                    "%s is a GGUF file, over which only LoRA can be trained; add --lora-rank, or "
+                    "fine-tune the original safetensors model",
+                    self->loaded->source.name.data);
     return !dtype_is_quantized(how->frozen_type) || rank || how->lora.rank ||
            FAIL(error, OSP_ERROR_USAGE,
                 "--quantize is for frozen weights, and full training changes them all; add "

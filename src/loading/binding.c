@@ -3,6 +3,7 @@
 #include "formats/hub.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
+#include "loading/scaled.h"
 #include "model/embedding.h"
 
 #include <stdlib.h>
@@ -44,12 +45,16 @@ static bool keep_unused(loaded_model *self, weight_files from, osp_error *error)
         const stored_tensor *stored = weights_at(from.index, i);
         const char *name = stored->form.name;
         const bool drafts = is_draft_tensor(shape, name);
+        if (scaled_is_scale(&shape->quantization, name)) // an export has none
+            weights_mark_used(from.index, stored);
         if (stored->used || !(drafts || shape->wrapper))
             continue;
         if (drafts || wrapper_tower_path(name))
             weights_mark_used(from.index, stored);
-        if (!kept_add(&source->kept, stored, source_file_of(source, from, stored), name,
-                      &source->index_bytes, error))
+        kept_tensor *kept = kept_add(&source->kept, stored, source_file_of(source, from, stored),
+                                     name, &source->index_bytes, error);
+        if (!kept ||
+            !scaled_find_scales(source, &shape->quantization, from, stored, &kept->scales, error))
             return false;
     }
     return true;
@@ -128,8 +133,9 @@ static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
         // Of two tied tensors, some writers keep only the head.
         bool as_head = i == self->model.shape.head.weight &&
                        !weights_has(index, each->shape.name) && weights_has(index, HEAD_NAME);
-        if (!(as_head ? source_bind(&self->source, from, HEAD_NAME, each, error)
-                      : source_bind_stored(&self->source, from, each, error)))
+        if (!(as_head
+                  ? source_bind(&self->source, from, HEAD_NAME, each, error)
+                  : scaled_bind(&self->source, &self->model.shape.quantization, from, each, error)))
             return false;
     }
     if (self->model.shape.wrapper)
@@ -150,8 +156,13 @@ static bool bind_absent(loaded_model *self, const char *named, osp_error *error)
                     "%s holds no weights: no model.safetensors, no pytorch_model.bin, and no "
                     "shards of either",
                     self->source.folder.text);
-    for (int i = 0; i < self->model.parameter_count; i++)
-        parameter_set_source(&self->model.parameters[i], NULL, 0, self->model.shape.config_type);
+    for (int i = 0; i < self->model.parameter_count; i++) {
+        parameter *each = &self->model.parameters[i];
+        parameter_set_source(each, NULL, 0, self->model.shape.config_type);
+        if (model_is_block_weight(&self->model, i) &&
+            !scaled_assume(&self->source, &self->model.shape.quantization, each, error))
+            return false;
+    }
     return true;
 }
 
@@ -170,7 +181,5 @@ bool loaded_bind_weights(loaded_model *self, osp_error *error) {
     bool done = self->source.has_weights ? bind_stored(self, index, error)
                                          : bind_absent(self, named, error);
     weights_close(index);
-    if (done)
-        self->source.stored_type = model_main_weight(&self->model)->source.type;
-    return done;
+    return done && source_settle_types(&self->source, &self->model, error);
 }

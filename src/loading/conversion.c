@@ -3,6 +3,7 @@
 #include "io/reader.h"
 #include "io/writer.h"
 #include "loading/quantize.h"
+#include "model/source_values.h"
 
 #define XXH_INLINE_ALL // for a state on the stack
 #include <xxhash.h>
@@ -13,6 +14,7 @@
 typedef struct {
     const quantize_request *request;
     backend *device;
+    const store *store;
     io_writer *writer;
     int64_t share_bytes; // for each of: reading, the source's rows, a band, and writing
     char *source, *band;
@@ -32,9 +34,18 @@ int64_t quantize_disk_bytes(const model *whole) {
     return bytes;
 }
 
-// A transposed source is read a block of inputs at a time, and any other a panel of outputs.
+static bool has_inputs_as_rows(const parameter *weight) {
+    return weight->shape.transposed && !weight->source.turned;
+}
+
+// A source is read a block of inputs, or a panel of outputs, at a time.
 static int64_t source_unit(const parameter *weight) {
-    return weight->shape.transposed ? QUANTIZED_BLOCK : QUANTIZED_PANEL;
+    return has_inputs_as_rows(weight) ? QUANTIZED_BLOCK : QUANTIZED_PANEL;
+}
+
+// Of its values, which for a coded one are decoded.
+static int64_t source_row_bytes(const tensor *source) {
+    return source->columns * dtype_bytes(tensor_row_type(source));
 }
 
 int64_t quantize_least_bytes(const model *whole) {
@@ -43,7 +54,7 @@ int64_t quantize_least_bytes(const model *whole) {
         const parameter *each = &whole->parameters[i];
         if (each->quantized.rows)
             share = max64(max64(share, LEAST_STREAM_BYTES),
-                          max64(source_unit(each) * each->source.stride_bytes,
+                          max64(source_unit(each) * source_row_bytes(&each->source),
                                 QUANTIZED_PANEL * each->quantized.stride_bytes));
     }
     return 4 * round_up(share, PAGE_BYTES);
@@ -53,32 +64,57 @@ int64_t quantize_memory_bytes(const model *whole, const quantize_request *reques
     return max64(min64(request->memory_bytes, MOST_MEMORY_BYTES), quantize_least_bytes(whole));
 }
 
-static io_reader *open_source(const conversion *self, const tensor *source, osp_error *error) {
+// The rows of the section in hand, in order.
+typedef struct {
+    io_reader *plain; // NULL for a coded source
+    decoder coded;
+    arena memory; // the decoder's
+    int64_t next_row;
+} section_reader;
+
+static bool open_source(const conversion *self, const tensor *source, section_reader *reader,
+                        osp_error *error) {
+    const int64_t rows = tensor_section_rows(source);
     const file_place home = tensor_section_home(source, self->section);
-    return io_reader_over(self->request->io, home.file, home.offset,
-                          tensor_section_rows(source) * source->stride_bytes, self->share_bytes,
-                          error);
+    *reader = (section_reader){.next_row = self->section * rows};
+    if (!tensor_is_coded(source))
+        return (reader->plain =
+                    io_reader_over(self->request->io, home.file, home.offset,
+                                   rows * source->stride_bytes, self->share_bytes, error));
+    if (!arena_map(&reader->memory, self->share_bytes, error))
+        return false;
+    reader->coded =
+        decoder_begin(self->store, source, source->rows, reader->memory.base, self->share_bytes);
+    return true;
+}
+
+static void close_source(section_reader *reader) {
+    io_reader_close(reader->plain);
+    arena_unmap(&reader->memory);
 }
 
 // Reads as many of the next rows as fit, and at most `left`.
-static bool read_source(const conversion *self, const parameter *weight, io_reader *reader,
+static bool read_source(const conversion *self, const parameter *weight, section_reader *reader,
                         int64_t left, matrix *rows, osp_error *error) {
     const tensor *source = &weight->source;
-    int64_t room = round_down(self->share_bytes / source->stride_bytes, source_unit(weight));
-    *rows = matrix_dense(self->source, source->type, min64(room, left), source->columns);
+    int64_t room = round_down(self->share_bytes / source_row_bytes(source), source_unit(weight));
+    *rows = matrix_dense(self->source, tensor_row_type(source), min64(room, left), source->columns);
+    reader->next_row += rows->rows;
     return may_continue(self->request->observer, error) &&
-           io_reader_read(reader, rows->data, rows->rows * rows->stride_bytes, error);
+           (reader->plain
+                ? io_reader_read(reader->plain, rows->data, rows->rows * rows->stride_bytes, error)
+                : decode_rows(&reader->coded, reader->next_row - rows->rows, *rows, error));
 }
 
 static bool quantize_rows(const conversion *self, const parameter *weight, matrix to, matrix from,
                           osp_error *error) {
-    return self->device->ops.quantize(self->device, to, from, weight->shape.transposed) ||
+    return self->device->ops.quantize(self->device, to, from, has_inputs_as_rows(weight)) ||
            FAIL(error, OSP_ERROR_INPUT,
                 "%s: %s cannot be quantized: it holds a value that is not finite, or is beyond %d",
                 io_file_path(weight->source.file), weight->shape.name, QUANTIZED_LARGEST);
 }
 
-static bool fill_band(const conversion *self, const parameter *weight, io_reader *reader,
+static bool fill_band(const conversion *self, const parameter *weight, section_reader *reader,
                       matrix band, osp_error *error) {
     matrix rows;
     for (int64_t row = 0; row < band.rows; row += rows.rows)
@@ -91,16 +127,14 @@ static bool fill_band(const conversion *self, const parameter *weight, io_reader
 // The band's rows are some of the source's columns, so each band reads all of the source.
 static bool fill_transposed_band(const conversion *self, const parameter *weight, int64_t first,
                                  matrix band, osp_error *error) {
-    io_reader *reader = open_source(self, &weight->source, error);
-    if (!reader)
-        return false;
-    bool done = true;
+    section_reader reader;
+    bool done = open_source(self, &weight->source, &reader, error);
     matrix rows;
     for (int64_t column = 0; done && column < band.columns; column += rows.rows)
-        done = read_source(self, weight, reader, band.columns - column, &rows, error) &&
+        done = read_source(self, weight, &reader, band.columns - column, &rows, error) &&
                quantize_rows(self, weight, quantized_columns(band, column, rows.rows),
                              matrix_columns(rows, first, band.rows), error);
-    io_reader_close(reader);
+    close_source(&reader);
     return done;
 }
 
@@ -115,17 +149,17 @@ static bool convert_section(conversion *self, const parameter *weight, osp_error
     const tensor *to = &weight->quantized;
     const int64_t outputs = parameter_section_outputs(weight);
     const int64_t room = round_down(self->share_bytes / to->stride_bytes, QUANTIZED_PANEL);
-    io_reader *reader = weight->shape.transposed ? NULL : open_source(self, &weight->source, error);
-    bool done = reader || weight->shape.transposed;
+    const bool transposes = has_inputs_as_rows(weight);
+    section_reader reader = {0};
+    bool done = transposes || open_source(self, &weight->source, &reader, error);
     for (int64_t first = 0; done && first < outputs; first += room) {
         matrix band =
             quantized_matrix(self->band, to->type, min64(room, outputs - first), to->columns);
-        done = (reader ? fill_band(self, weight, reader, band, error)
-                       : fill_transposed_band(self, weight, first, band, error)) &&
+        done = (transposes ? fill_transposed_band(self, weight, first, band, error)
+                           : fill_band(self, weight, &reader, band, error)) &&
                append(self, quantized_bytes(band), error);
     }
-    if (reader)
-        io_reader_close(reader);
+    close_source(&reader);
     return done;
 }
 
@@ -143,9 +177,12 @@ bool quantize_convert(const model *whole, const quantize_request *request, const
     XXH3_state_t hash;
     XXH3_64bits_reset(&hash);
     conversion self = {
-        request, whole->device,
+        request,
+        whole->device,
+        whole->store,
         .share_bytes = round_down(quantize_memory_bytes(whole, request) / 4, PAGE_BYTES),
-        .hash = &hash, .progress = {"quantizing", "bytes", .total = quantize_disk_bytes(whole)}};
+        .hash = &hash,
+        .progress = {"quantizing", "bytes", .total = quantize_disk_bytes(whole)}};
     arena memory = {0};
     if (!arena_map(&memory, 2 * self.share_bytes, error))
         return false;

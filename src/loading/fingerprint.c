@@ -14,9 +14,10 @@ static bool hash_samples(io_queue *queue, const tensor *source, sample_pattern p
     int64_t steps = max64(pattern.count - 1, 1);
     for (int i = 0; i < pattern.count; i++) {
         int64_t index = (tensor_sections(source) - 1) * i / steps;
-        int64_t section_bytes = tensor_rows_in(source, index) * source->stride_bytes;
-        int64_t bytes = min64(pattern.bytes, section_bytes);
         file_place section = tensor_section_home(source, index);
+        int64_t section_bytes =
+            tensor_rows_in(source, index) * dtype_row_bytes(section.type, source->columns);
+        int64_t bytes = min64(pattern.bytes, section_bytes);
         int64_t start = section.offset + (section_bytes - bytes) * i / steps;
         int64_t lead = start % IO_ALIGNMENT;
         io_request read = {section.file, blocks, start - lead, round_up(lead + bytes, IO_ALIGNMENT),
@@ -42,6 +43,10 @@ static bool hash_parameters(const loaded_model *self, sample_pattern pattern, ui
             *hash = XXH3_64bits_withSeed(&each->lora_scale, sizeof each->lora_scale, *hash);
         done = !source->file ||
                hash_samples(self->runtime->io, source, pattern, blocks.base, hash, error);
+        if (done && source->file && source->scales) {
+            const tensor scales = tensor_first_scales(source);
+            done = hash_samples(self->runtime->io, &scales, pattern, blocks.base, hash, error);
+        }
     }
     arena_unmap(&blocks);
     return done;

@@ -7,22 +7,23 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool kept_add(buffer *list, const stored_tensor *stored, io_file *file, const char *name,
-              int64_t *held_bytes, osp_error *error) {
+kept_tensor *kept_add(buffer *list, const stored_tensor *stored, io_file *file, const char *name,
+                      int64_t *held_bytes, osp_error *error) {
     const char *layout = stored->form.layout ? stored->form.layout : "";
     const size_t name_bytes = strlen(name) + 1, layout_bytes = strlen(layout) + 1;
     kept_tensor kept = {*stored, file, .text = malloc(name_bytes + layout_bytes)};
     kept_tensor *slot = kept.text ? buffer_extend(list, sizeof kept) : NULL;
     if (!slot) {
         free(kept.text);
-        return FAIL_MEMORY(error);
+        (void)FAIL_MEMORY(error);
+        return NULL;
     }
     kept.stored.form.name = memcpy(kept.text, name, name_bytes);
     if (*layout)
         kept.stored.form.layout = memcpy(kept.text + name_bytes, layout, layout_bytes);
     *slot = kept;
     *held_bytes += (int64_t)(2 * sizeof kept + name_bytes + layout_bytes);
-    return true;
+    return slot;
 }
 
 void kept_free(buffer *list) {

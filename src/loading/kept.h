@@ -4,12 +4,14 @@
 
 #include "base/buffer.h"
 #include "formats/tensor.h"
-#include "io/io.h"
+#include "model/model.h"
 
 typedef struct kept_tensor {
     stored_tensor stored; // its name and layout are in `text`
     io_file *file;
     char *text;
+    const stored_scales
+        *scales; // borrowed. With them, an export holds its values and not its codes
     // Of a model's tensor, after kept_pair: the adapter's value for it, and its LoRA factors.
     const struct kept_tensor *whole, *down, *up;
 } kept_tensor;
@@ -19,9 +21,9 @@ typedef struct kept_tensor {
     for (kept_tensor * (each) = BUFFER_ITEMS(list, kept_tensor);                                   \
          (each) && (char *)(each) < (list)->data + (list)->size; (each)++)
 
-// `name` is the tensor's in an export. Adds what the entry takes to *held_bytes.
-bool kept_add(buffer *list, const stored_tensor *stored, io_file *file, const char *name,
-              int64_t *held_bytes, osp_error *error);
+// `name` is the tensor's in an export. Adds what the entry takes to *held_bytes. NULL on failure.
+kept_tensor *kept_add(buffer *list, const stored_tensor *stored, io_file *file, const char *name,
+                      int64_t *held_bytes, osp_error *error);
 void kept_free(buffer *list);
 
 // Fails unless a safetensors file can hold the tensor's bytes as they are.

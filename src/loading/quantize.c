@@ -78,6 +78,19 @@ static bool list_file(io_file *source, buffer *sources, char path[PATH_MAX], osp
     return true;
 }
 
+static bool list_scales(const tensor *from, buffer *sources, uint64_t *layout, osp_error *error) {
+    const stored_scales *scales = from->scales;
+    char path[PATH_MAX];
+    for (int64_t i = 0; i < divide_up(from->rows, scales->matrix_rows); i++) {
+        const file_place *home = &scales->homes[i];
+        if ((!i || home->file != home[-1].file) && !list_file(home->file, sources, path, error))
+            return false;
+        const int64_t place[] = {home->offset, scales->block_rows, scales->block_columns};
+        *layout = XXH64(place, sizeof place, hash_text(path, *layout));
+    }
+    return true;
+}
+
 // Gives each file's stamp and path once, and adds all that places a weight to the hashes.
 static bool list_sources(const model *whole, buffer *sources, uint64_t *name, uint64_t *layout,
                          osp_error *error) {
@@ -92,10 +105,12 @@ static bool list_sources(const model *whole, buffer *sources, uint64_t *name, ui
                 return false;
             listed = home.file;
             *name = random_derive(hash_text(path, *name), each->quantized.type);
-            int64_t place[] = {home.offset, from->type, from->rows, from->columns,
+            int64_t place[] = {home.offset, home.type, from->rows, from->columns,
                                each->shape.transposed};
             *layout = XXH64(place, sizeof place, random_derive(*layout, *name));
         }
+        if (each->quantized.rows && from->scales && !list_scales(from, sources, layout, error))
+            return false;
     }
     return buffer_check(sources, error);
 }

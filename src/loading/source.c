@@ -38,9 +38,9 @@ void source_close(model_source *self) {
     gguf_close(self->gguf);
     for (int64_t i = 0; i < BUFFER_COUNT(&self->files, io_file *); i++)
         io_file_close(BUFFER_ITEMS(&self->files, io_file *)[i]);
-    for (int64_t i = 0; i < BUFFER_COUNT(&self->section_tables, file_place *); i++)
-        free(BUFFER_ITEMS(&self->section_tables, file_place *)[i]);
-    buffer_free(&self->section_tables);
+    for (int64_t i = 0; i < BUFFER_COUNT(&self->tables, void *); i++)
+        free(BUFFER_ITEMS(&self->tables, void *)[i]);
+    buffer_free(&self->tables);
     kept_free(&self->kept);
     buffer_free(&self->files);
     buffer_free(&self->name);
@@ -95,25 +95,99 @@ tensor_form parameter_form(const parameter_shape *shape, const char *name) {
                          shape->rows, shape->columns, .leading = shape->leading};
 }
 
-void parameter_set_source(parameter *self, io_file *file, int64_t offset, dtype type) {
-    self->source = tensor_in_file(file, offset, type, self->shape.rows, self->shape.columns);
-    self->source.section_rows = shape_section_rows(&self->shape);
+void parameter_set_home(parameter *self, file_place home, bool turned) {
+    const parameter_shape *shape = &self->shape;
+    const int64_t rows = turned ? max64(shape->experts, 1) * shape->columns : shape->rows;
+    self->source = tensor_in_file(home.file, home.offset, home.type, rows,
+                                  turned ? parameter_rows(self) : shape->columns);
+    self->source.section_rows =
+        turned && shape->experts ? parameter_section_outputs(self) : shape_section_rows(shape);
+    self->source.turned = turned;
 }
 
-static const stored_tensor *take(weights *index, tensor_form form, osp_error *error) {
-    const stored_tensor *found = weights_find_form(index, &form, error);
+void parameter_set_source(parameter *self, io_file *file, int64_t offset, dtype type) {
+    parameter_set_home(self, (file_place){file, offset, type}, false);
+}
+
+void parameter_set_sections(parameter *self, const file_place *sections, bool turned) {
+    tensor *source = &self->source;
+    parameter_set_home(self, sections[0], turned);
+    source->sections = sections;
+    for (int64_t i = 1; i < tensor_sections(source); i++) {
+        const int64_t stride_bytes = dtype_row_bytes(sections[i].type, source->columns);
+        source->mixed |= sections[i].type != sections[0].type;
+        if (stride_bytes > source->stride_bytes)
+            source->type = sections[i].type, source->stride_bytes = stride_bytes;
+    }
+}
+
+void *source_new_table(model_source *self, int64_t bytes, osp_error *error) {
+    void *table = calloc(1, (size_t)bytes);
+    BUFFER_PUSH(&self->tables, void *, table);
+    if (!table || self->tables.failed) {
+        free(table);
+        (void)FAIL_MEMORY(error);
+        return NULL;
+    }
+    self->index_bytes += bytes;
+    return table;
+}
+
+file_place *source_new_sections(model_source *self, const parameter_shape *shape,
+                                osp_error *error) {
+    const int64_t rows = shape_section_rows(shape), count = rows ? divide_up(shape->rows, rows) : 1;
+    return source_new_table(self, count * (int64_t)sizeof(file_place), error);
+}
+
+// Ops other than products and looking rows up take only plain numbers.
+static bool check_type(const char *path, const parameter *self, osp_error *error) {
+    const bool is_plain =
+        self->shape.vector || self->shape.taps || path_has_suffix(self->shape.name, "_bias");
+    return !is_plain || !tensor_is_coded(&self->source) ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "%s: %s is stored as %s, but only a matrix of weights can be quantized", path,
+                self->shape.name, dtype_name(self->source.type));
+}
+
+// GGUF's blocks ask for speed, which f32 would give up. Beside other quantized types, transformers
+// computes in that of the rest of the model.
+bool source_settle_types(model_source *self, const model *whole, osp_error *error) {
+    const dtype of_tokens = whole->parameters[whole->shape.embedding.tokens].source.type;
+    self->stored_type = model_main_weight(whole)->source.type;
+    if (!dtype_is_compute_type(self->stored_type))
+        self->stored_type = dtype_is_compute_type(of_tokens) ? of_tokens : whole->shape.config_type;
+    for (int i = 0; i < whole->shape.parameter_count; i++) {
+        const tensor *source = &whole->parameters[i].source;
+        if (!check_type(self->folder.text, &whole->parameters[i], error))
+            return false;
+        for (int64_t j = 0; tensor_is_coded(source) && j < tensor_sections(source); j++)
+            if (dtype_is_gguf_block(tensor_section_home(source, j).type))
+                self->stored_type = DTYPE_BF16;
+    }
+    return true;
+}
+
+const stored_tensor *source_take(weight_files from, tensor_form form, osp_error *error) {
+    const stored_tensor *found = weights_find_form(from.index, &form, error);
     if (found)
-        weights_mark_used(index, found);
+        weights_mark_used(from.index, found);
+    return found;
+}
+
+static bool bind_whole(const model_source *self, weight_files from, const char *name, dtype type,
+                       parameter *target, osp_error *error) {
+    tensor_form form = parameter_form(&target->shape, name);
+    form.type = type;
+    const stored_tensor *found = source_take(from, form, error);
+    if (found)
+        parameter_set_source(target, source_file_of(self, from, found), found->offset,
+                             found->form.type);
     return found;
 }
 
 bool source_bind(const model_source *self, weight_files from, const char *name, parameter *target,
                  osp_error *error) {
-    const stored_tensor *found = take(from.index, parameter_form(&target->shape, name), error);
-    if (found)
-        parameter_set_source(target, source_file_of(self, from, found), found->offset,
-                             found->form.type);
-    return found;
+    return bind_whole(self, from, name, DTYPE_UNKNOWN, target, error);
 }
 
 static bool is_split(const model_source *self, const parameter_shape *shape) {
@@ -149,43 +223,42 @@ stored_name source_exported_name(const model_source *self, const char *name) {
     return result;
 }
 
-bool source_bind_stored(model_source *self, weight_files from, parameter *target,
-                        osp_error *error) {
+bool source_bind_typed(model_source *self, weight_files from, dtype type, parameter *target,
+                       osp_error *error) {
     const parameter_shape *shape = &target->shape;
     if (!is_split(self, shape))
-        return source_bind(self, from, stored_name_of(self->naming, shape->name).text, target,
-                           error);
+        return bind_whole(self, from, stored_name_of(self->naming, shape->name).text, type, target,
+                          error);
     const int64_t count = source_tensor_count(self, shape);
-    file_place *sections = calloc((size_t)count, sizeof *sections);
-    BUFFER_PUSH(&self->section_tables, file_place *, sections);
-    if (!sections || self->section_tables.failed) {
-        free(sections);
-        return FAIL_MEMORY(error);
-    }
-    self->index_bytes += count * (int64_t)sizeof *sections;
+    file_place *sections = source_new_sections(self, shape, error);
+    if (!sections)
+        return false;
     self->split_tensors += count;
-    dtype type = DTYPE_UNKNOWN; // and then that of the first
     for (int64_t i = 0; i < count; i++) {
         stored_name name;
         tensor_form form = source_tensor_form(self, shape, i, &name);
         form.type = type;
-        const stored_tensor *found = take(from.index, form, error);
+        const stored_tensor *found = source_take(from, form, error);
         if (!found)
             return false;
-        sections[i] = (file_place){source_file_of(self, from, found), found->offset};
-        type = found->form.type;
+        type = found->form.type; // which the others must have too
+        sections[i] = (file_place){source_file_of(self, from, found), found->offset, type};
     }
-    parameter_set_source(target, sections->file, sections->offset, type);
-    target->source.sections = sections;
+    parameter_set_sections(target, sections, false);
     return true;
+}
+
+bool source_bind_stored(model_source *self, weight_files from, parameter *target,
+                        osp_error *error) {
+    return source_bind_typed(self, from, DTYPE_UNKNOWN, target, error);
 }
 
 bool source_compare(const model_source *self, weight_files from, const char *const names[2],
                     const parameter_shape *shape, int64_t memory_bytes,
                     const osp_observer *observer, bool *equal, osp_error *error) {
-    const stored_tensor *one = take(from.index, parameter_form(shape, names[0]), error);
+    const stored_tensor *one = source_take(from, parameter_form(shape, names[0]), error);
     const stored_tensor *other =
-        one ? take(from.index, parameter_form(shape, names[1]), error) : NULL;
+        one ? source_take(from, parameter_form(shape, names[1]), error) : NULL;
     return other && tensors_compare(self->io, (open_tensor){source_file_of(self, from, one), one},
                                     (open_tensor){source_file_of(self, from, other), other},
                                     memory_bytes, observer, equal, error);

@@ -1,5 +1,6 @@
 // Finds a config's family, and lays out the parameters and blocks that its blueprint calls for.
 #include "model/families/family.h"
+#include "model/quantization_config.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -84,9 +85,6 @@ static void complete(blueprint *design, const fields *config) {
 }
 
 static void refuse_foreign_features(const fields *config) {
-    if (fields_is_set(config, "quantization_config"))
-        fields_reject(config, "quantization_config", OSP_ERROR_UNSUPPORTED,
-                      "Overspill does not read quantized folders; use the original model");
     if (!fields_flag(config, "is_causal", true))
         fields_reject(config, "is_causal", OSP_ERROR_UNSUPPORTED,
                       "Overspill runs only causal models; run this one with transformers");
@@ -148,6 +146,8 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
 
     blueprint design = *kind->defaults;
     refuse_foreign_features(&whole);
+    self->quantization =
+        quantization_config_read(fields_is_set(&whole, "quantization_config") ? &whole : &text);
     kind->read(&design, &text);
     if (!design.full_head_size)
         refuse_if_set(&text, "per_layer_config", "settings for single layers in this family");
@@ -160,7 +160,9 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
     self->wrapper = outer;
     self->layers = design.layers;
     self->draft_layers = design.draft_layers;
-    self->config_type = read_type(&whole, read_type(&text, DTYPE_F32));
+    self->config_type = read_type(
+        &whole,
+        read_type(&text, dtype_is_quantized(self->quantization.type) ? DTYPE_BF16 : DTYPE_F32));
     self->context = design.context;
     self->width = design.width;
     self->vocabulary = design.vocabulary;

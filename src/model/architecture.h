@@ -61,6 +61,12 @@ typedef struct {
     int last_weight; // its index keeps the block's dropout apart from that of others
 } block;
 
+// What config.json says of quantized weights.
+typedef struct {
+    dtype type;                    // FP8 or MXFP4; any compute type if none are quantized
+    int block_rows, block_columns; // FP8's weights that share a scale; 0 if it does not say
+} quantization_config;
+
 typedef struct architecture {
     const char *family;
     const wrapper *wrapper; // NULL unless the model is multimodal
@@ -74,6 +80,7 @@ typedef struct architecture {
     int64_t context;    // most positions in a row
     int64_t long_after; // longer rows turn by other rotary frequencies; 0 if none do
     dtype config_type;  // what the config says of the weights; f32 if silent
+    quantization_config quantization;
     norm_form norm;
     const char *cpu_only; // the name of what has no CUDA kernel; or NULL
 

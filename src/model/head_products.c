@@ -3,8 +3,6 @@
 #include "model/parallelism.h"
 #include "model/weights.h"
 
-#include <assert.h>
-
 // y = x W or x W', a head at a time.
 typedef struct {
     parameter *weight;
@@ -46,7 +44,6 @@ static void add_tile(pass *p, const head_product *job, int64_t tile, portion hel
 }
 
 static void add_product(pass *p, const head_product *job) {
-    assert(!dtypes[multiplied_tensor(p->model, job->weight)->type].scales.rows);
     for (int64_t tile = 0; tile < parameter_tiles(job->weight); tile++) {
         const portion held = weight_held_span(p->model, job->weight, tile);
         if (held.count)

@@ -159,7 +159,7 @@ void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, ma
 static bool sums_in_steps(const model *owner, projection which) {
     const parameter *weight = &owner->parameters[which.weight];
     return weight->shape.transposed || which.bias != NO_PARAMETER || weight->down ||
-           dtypes[weight->source.type].decode;
+           multiplies_by_codes(weight);
 }
 
 // `room` takes the sums of a y that is not f32, if they need that.

@@ -41,7 +41,7 @@ bool model_is_routed(const model *self, int index) {
                      shape->columns == self->shape.width && path_has_suffix(shape->name, ".weight");
 }
 
-static bool is_block_weight(const model *self, int index) {
+bool model_is_block_weight(const model *self, int index) {
     const architecture *shape = &self->shape;
     return index >= shape->blocks[0]->first_parameter &&
            index < shape->blocks[shape->block_count - 1]->end_parameter &&
@@ -53,7 +53,7 @@ const parameter *model_main_weight(const model *self) {
     const parameter *largest = NULL;
     for (int i = 0; i < self->shape.parameter_count; i++) {
         const parameter *each = &self->parameters[i];
-        if (is_block_weight(self, i) &&
+        if (model_is_block_weight(self, i) &&
             (!largest ||
              each->shape.rows * each->shape.columns > largest->shape.rows * largest->shape.columns))
             largest = each;
@@ -82,10 +82,18 @@ void model_adapt(model *self, parameter *weight, int rank, float scale) {
     weight->lora_scale = scale;
 }
 
+// To quantize a quantized weight again loses more, which has to gain a tenth of its bytes.
+static bool is_worth_quantizing(const parameter *self, dtype type) {
+    return !dtype_is_quantized(self->source.type) ||
+           10 * dtype_row_bytes(type, self->source.columns) < 9 * self->source.stride_bytes;
+}
+
 bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error) {
     for (int i = 0; i < self->shape.parameter_count; i++) {
         parameter *each = &self->parameters[i];
-        if (!is_block_weight(self, i) && i != self->shape.head.weight)
+        const dtype type = i == self->shape.head.weight ? head : blocks;
+        if ((!model_is_block_weight(self, i) && i != self->shape.head.weight) ||
+            !is_worth_quantizing(each, type))
             continue;
         int64_t inputs = parameter_inputs(each);
         if (inputs > QUANTIZED_MOST_COLUMNS)
@@ -94,8 +102,7 @@ bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error) {
                         (long long)inputs, QUANTIZED_MOST_COLUMNS);
         int64_t section_rows = round_up(parameter_section_outputs(each), QUANTIZED_PANEL);
         int64_t sections = max64((int64_t)each->shape.experts * each->shape.expert_sections, 1);
-        each->quantized = tensor_in_file(NULL, 0, is_block_weight(self, i) ? blocks : head,
-                                         sections * section_rows, inputs);
+        each->quantized = tensor_in_file(NULL, 0, type, sections * section_rows, inputs);
         each->quantized.section_rows = each->shape.experts ? section_rows : 0;
     }
     return true;

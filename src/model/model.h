@@ -21,9 +21,8 @@ typedef struct parameter {
     struct parameter *down, *up; // its LoRA factors A and B, or NULL
     float lora_scale;            // of their product
 
-    // In the user's file. They give the value until the parameter has one of its own.
-    tensor source, scales; // scales only where the source's type keeps them beside its codes
-    tensor quantized;      // if it has rows: the source as [outputs, inputs], in whole panels
+    tensor source;    // in the user's files. It gives the value until the parameter has its own
+    tensor quantized; // if it has rows: the source as [outputs, inputs], in whole panels
 
     bool has_value, has_moments; // until it has moments, they are zero
     tensor weight, low_half;     // its own value: the two parts of a `master`
@@ -31,6 +30,7 @@ typedef struct parameter {
 
     // Of the current placement.
     bool is_quantized; // products use `quantized`; looking rows up still uses the source
+    bool is_decoded;   // it is trained, so its coded source becomes a value of its own at once
     bool is_chosen;    // a bank whose tiles are read as tokens need them, and not on a schedule
     tensor gradient;
     // The f32 sums of a gradient while there are more chunks to come. Blocks of one shape share
@@ -93,12 +93,14 @@ void model_close(model *self);
 bool model_is_projection(const model *self, int index);
 // Whether it is a router's weight or a bank, which PEFT adapts through target_parameters.
 bool model_is_routed(const model *self, int index);
+// Whether it is one of the blocks' weights that may be quantized.
+bool model_is_block_weight(const model *self, int index);
 // The largest of the blocks' weights. Its type and its layout are taken for the model's.
 const parameter *model_main_weight(const model *self);
 // Adds the factors of either kind of weight, with no source and no name.
 void model_adapt(model *self, parameter *weight, int rank, float scale);
-// Makes later placements multiply by quantized copies of the blocks' weights and of the head's. The
-// caller gives the copies their file.
+// Makes later placements multiply by quantized copies of the blocks' weights and of the head's,
+// where those are smaller than the sources. The caller gives the copies their file.
 bool model_quantize(model *self, dtype blocks, dtype head, osp_error *error);
 
 // ---- Passes, over a model that is placed ----

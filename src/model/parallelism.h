@@ -18,7 +18,7 @@ typedef struct parallelism {
     // Adds up the f32 y of all processes. NULL unless each multiplies by a part of the weights.
     void (*add_up)(pass *p, matrix y);
     // A whole tile of a parameter's current value.
-    matrix (*value_acquire)(pass *p, parameter *self, int64_t index);
+    weight_view (*value_acquire)(pass *p, parameter *self, int64_t index);
     void (*value_release)(pass *p, parameter *self, int64_t index);
     // As gradient_acquire and gradient_release, in weights.h.
     matrix (*gradient_acquire)(pass *p, parameter *self, int64_t index);

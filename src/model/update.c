@@ -122,7 +122,7 @@ bool model_flush(model *self, osp_error *error) {
 // ---- Rows that are looked up
 
 static matrix rows_like(const tensor *whole, void *data, int64_t count) {
-    return matrix_dense(data, whole->type, count, whole->columns);
+    return matrix_dense(data, tensor_row_type(whole), count, whole->columns);
 }
 
 static matrix read_rows(pass *p, tensor *whole, const int32_t *rows, int64_t count, void *data) {

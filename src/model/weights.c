@@ -7,7 +7,8 @@
 
 tensor *current_value(const model *owner, const parameter *self) {
     parameter *same = &owner->parameters[self - owner->parameters];
-    bool own = self->has_value || !self->source.rows || awaits_update(owner, self);
+    bool own =
+        self->has_value || self->is_decoded || !self->source.rows || awaits_update(owner, self);
     return own ? &same->weight : &same->source;
 }
 
@@ -16,17 +17,13 @@ tensor *multiplied_tensor(const model *owner, const parameter *self) {
                               : current_value(owner, self);
 }
 
-matrix own_value_acquire(pass *p, parameter *self, int64_t index) {
+weight_view own_value_acquire(pass *p, parameter *self, int64_t index) {
     apply_update(p, self, index);
-    return store_acquire(p->store, multiplied_tensor(p->model, self), index, ACCESS_READ);
+    return store_acquire_weight(p->store, multiplied_tensor(p->model, self), index);
 }
 
 void own_value_release(pass *p, parameter *self, int64_t index) {
     store_release(p->store, multiplied_tensor(p->model, self), index);
-}
-
-static bool has_scales(const pass *p, const parameter *self) {
-    return dtypes[multiplied_tensor(p->model, self)->type].scales.rows;
 }
 
 portion weight_tile_span(const model *owner, const parameter *self, int64_t index) {
@@ -47,17 +44,13 @@ portion weight_held_span(const model *owner, const parameter *self, int64_t inde
 }
 
 weight_view weight_acquire(pass *p, parameter *self, int64_t index) {
-    weight_view w = {.codes = p->space->parallelism->value_acquire(p, self, index)};
-    if (has_scales(p, self))
-        w.scales = store_acquire(p->store, &self->scales, index, ACCESS_READ);
+    weight_view w = p->space->parallelism->value_acquire(p, self, index);
     w.codes.rows = weight_tile_span(p->model, self, index).count;
     return w;
 }
 
 void weight_release(pass *p, parameter *self, int64_t index) {
     p->space->parallelism->value_release(p, self, index);
-    if (has_scales(p, self))
-        store_release(p->store, &self->scales, index);
 }
 
 // ---- Gradients

@@ -3,10 +3,21 @@
 
 #include "model/pass.h"
 
+// Whether products take a coded source as it lies. It is not cut up as the parameter's state is.
+static inline bool multiplies_by_codes(const parameter *self) {
+    return tensor_is_coded(&self->source) && !self->is_quantized && !self->has_value &&
+           !self->is_decoded;
+}
+
+// A tensor that is cut up as the parameter's own value and state are.
+static inline const tensor *state_layout(const parameter *self) {
+    return self->source.rows && !tensor_is_coded(&self->source) ? &self->source : &self->weight;
+}
+
 static inline int64_t parameter_tiles(const parameter *self) {
-    if (self->is_quantized)
-        return tensor_tiles(&self->quantized);
-    return tensor_tiles(self->source.rows ? &self->source : &self->weight);
+    return tensor_tiles(self->is_quantized          ? &self->quantized
+                        : multiplies_by_codes(self) ? &self->source
+                                                    : state_layout(self));
 }
 
 // Of a bank, those of each expert.
@@ -16,7 +27,8 @@ static inline int64_t expert_tiles(const parameter *self) {
 
 // Whether a tile of the weight is a run of its inputs, and not of its outputs.
 static inline bool rows_are_inputs(const parameter *weight) {
-    return weight->shape.transposed && !weight->is_quantized;
+    return weight->shape.transposed && !weight->is_quantized &&
+           !(weight->source.turned && multiplies_by_codes(weight));
 }
 
 // The tensor that has the parameter's value once the pending update is applied.
@@ -50,7 +62,7 @@ void vector_gradient_store(pass *p, int index, matrix from);
 
 // ---- The same in the process's own store, for the tables of parallelism.h ----
 
-matrix own_value_acquire(pass *p, parameter *self, int64_t index);
+weight_view own_value_acquire(pass *p, parameter *self, int64_t index);
 void own_value_release(pass *p, parameter *self, int64_t index);
 // The tensor in which this stage sums: the accumulator, or the gradient itself.
 tensor *gradient_sums(const pass *p, parameter *self);

@@ -18,6 +18,11 @@ static bool load_draft(loaded_model *draft, const loaded_model *target, const ch
         draft->adapter.folder = target->adapter.folder;
     if (!loaded_prepare(draft, SETTINGS_FOR_INFERENCE, error))
         return false;
+    if (is_self && !model_main_weight(&draft->model)->quantized.rows)
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "the model is stored in %s, so a copy in 4 bits would be no faster; name a "
+                    "smaller model",
+                    dtype_name(model_main_weight(&draft->model)->source.type));
     long long tokens = draft->model.shape.vocabulary, wanted = target->model.shape.vocabulary;
     return llabs(tokens - wanted) <= VOCABULARY_SLACK ||
            FAIL(error, OSP_ERROR_INPUT,

@@ -38,24 +38,36 @@ static bool measure_disk(placed_model *self, osp_error *error) {
     return going;
 }
 
+// A tile of the type that most products of the job take. It has no memory yet.
+static weight_view sample_tile(const placed_model *self) {
+    const model *whole = &self->loaded->model;
+    const parameter *sample = model_main_weight(whole);
+    const bool as_stored =
+        tensor_is_coded(&sample->source) && !sample->trainable && !sample->quantized.rows;
+    const int64_t columns = as_stored ? sample->source.columns : whole->shape.width;
+    const int64_t rows = max64(
+        round_down(min64(self->plan.demand.geometry.tile_elements / columns, whole->shape.width),
+                   TILE_ROW_UNIT),
+        TILE_ROW_UNIT);
+    if (as_stored)
+        return (weight_view){tensor_codes(&sample->source, 0, NULL, rows),
+                             tensor_scales(&sample->source, NULL, rows)};
+    if (sample->quantized.rows && self->planned.kind != JOB_TRAIN)
+        return (weight_view){.codes =
+                                 quantized_matrix(NULL, sample->quantized.type, rows, columns)};
+    const dtype type = sample->trainable ? self->planned.compute : self->loaded->source.stored_type;
+    return (weight_view){.codes = matrix_dense(NULL, type, rows, columns)};
+}
+
 // Seconds for each weight, to multiply `tokens` tokens by tiles that are not in the caches.
 static bool measure_products(placed_model *self, double tokens, double *seconds, osp_error *error) {
     const model *whole = &self->loaded->model;
-    const parameter *sample = model_main_weight(whole);
     backend *device = self->runtime->device;
-    int64_t columns = whole->shape.width, room = probe_bytes(self);
-    int64_t rows =
-        max64(round_down(min64(self->plan.demand.geometry.tile_elements / columns, columns),
-                         TILE_ROW_UNIT),
-              TILE_ROW_UNIT);
+    weight_view w = sample_tile(self);
+    const int64_t rows = w.codes.rows, columns = w.codes.columns, room = probe_bytes(self);
     int64_t count = max64(min64(min64((int64_t)tokens, 512), room / 16 / (rows + columns)), 1);
     arena memory = {0};
-    matrix w = matrix_dense(
-        NULL, sample->trainable ? self->planned.compute : self->loaded->source.stored_type, rows,
-        columns);
-    if (sample->quantized.rows && self->planned.kind != JOB_TRAIN)
-        w = quantized_matrix(NULL, sample->quantized.type, rows, columns);
-    int64_t tile_bytes = rows * w.stride_bytes;
+    int64_t tile_bytes = rows * w.codes.stride_bytes;
     int64_t tiles = max64(
         min64(room * 3 / 4 / tile_bytes, (int64_t)model_token_weights(whole) / (rows * columns)),
         1);
@@ -71,8 +83,8 @@ static bool measure_products(placed_model *self, double tokens, double *seconds,
     int64_t done = 0;
     int64_t enough = 4 * divide_up((int64_t)model_token_weights(whole), rows * columns); // passes
     for (; done < enough && taken < PROBE_SECONDS; taken = monotonic_seconds() - start) {
-        w.data = first_tile + done++ % tiles * tile_bytes;
-        device->ops.matmul_weight(device, y, x, (weight_view){.codes = w}, MATMUL_TRANSPOSE_B);
+        w.codes.data = w.scales.data = first_tile + done++ % tiles * tile_bytes;
+        device->ops.matmul_weight(device, y, x, w, MATMUL_TRANSPOSE_B);
     }
     arena_unmap(&memory);
     *seconds = OTHER_OPS * taken / (double)(done * rows * columns) * tokens / (double)count;
@@ -180,10 +192,12 @@ static bool advise_on_quantizing(placed_model *self, osp_error *error) {
         double bytes;
     } forms[] = {{"--quantize int8 (lossy)", 8.5 / 8}, {"--quantize int4 (lossy)", 4.6 / 8}};
     const state_kind kinds[] = {STATE_FROZEN, STATE_EXPERT_CACHE};
+    const tensor *source = &model_main_weight(&self->loaded->model)->source;
     for (int i = 0; i < COUNT_OF(forms) && !dtype_is_quantized(self->runtime->options.quantize);
          i++) {
         plan smaller = self->plan;
-        double share = forms[i].bytes / (double)dtype_bytes(self->loaded->source.stored_type), rate;
+        double share = forms[i].bytes * (double)source->columns / (double)source->stride_bytes,
+               rate;
         for (int j = 0; j < COUNT_OF(kinds); j++) {
             const state_demand *state = &self->plan.demand.states[kinds[j]];
             double busy = (double)(state->bytes - state->idle_bytes);
@@ -192,7 +206,7 @@ static bool advise_on_quantizing(placed_model *self, osp_error *error) {
             smaller.read_bytes = fmax(smaller.read_bytes - spared, 0);
         }
         if (!(smaller.read_bytes < self->plan.read_bytes))
-            break;
+            continue;
         if (!rate_of(self, &self->planned, &smaller, &rate, error))
             return false;
         advise(self, forms[i].change, rate);

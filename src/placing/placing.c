@@ -4,7 +4,7 @@
 
 // A conversion works in the memory that the placement is about to take.
 static bool bind_quantized(placed_model *self, osp_error *error) {
-    if (self->loaded->quantized_file || !dtype_is_quantized(self->loaded->asked.quantize) ||
+    if (self->loaded->quantized_file || !quantize_disk_bytes(&self->loaded->model) ||
         self->planned.kind == JOB_ACCESS)
         return true;
     quantize_request request = {self->runtime->io, self->runtime->spill_folder.text,
@@ -22,6 +22,7 @@ bool placed_carry_out_plan(placed_model *self, osp_error *error) {
         (!has_batch(job) || batch_open(&self->batch, placed_batch_limits(self, job), error)) &&
         (!self->trainer ||
          trainer_initialize_factors(self->trainer, &self->loaded->model, error)) &&
+        model_decode_trained(&self->loaded->model, &self->runtime->observer, error) &&
         (!placed_uses_draft(self) || placed_carry_out_plan(&self->draft->placed, error)))
         return true;
     placed_release(self, &(osp_error){0});

@@ -72,6 +72,28 @@ static void describe_ngrams(const model *whole, buffer *text) {
                       size_format(bytes).text);
 }
 
+// The weights that the model's own files hold quantized.
+static void describe_types(const model *whole, buffer *text) {
+    int64_t bytes[DTYPES] = {0};
+    for (int i = 0; i < whole->parameter_count; i++) {
+        const tensor *source = &whole->parameters[i].source;
+        for (int64_t j = 0; !whole->parameters[i].quantized.rows && tensor_is_coded(source) &&
+                            j < tensor_sections(source);
+             j++) {
+            const matrix codes =
+                tensor_codes(source, j * source->section_rows, NULL, tensor_rows_in(source, j));
+            bytes[codes.type] += codes.rows * codes.stride_bytes;
+        }
+    }
+    const char *before = "\n  stored:   ";
+    for (dtype type = 0; type < DTYPES; type++) {
+        if (!bytes[type] || !dtype_is_quantized(type))
+            continue;
+        buffer_format(text, "%s%s in %s", before, size_format(bytes[type]).text, dtype_name(type));
+        before = ", ";
+    }
+}
+
 static void warn_of_writing(const placed_model *self, buffer *text) {
     disk_facts disk;
     if (self->plan.written_bytes * self->plan.demand.passes > HEAVY_WRITING_BYTES)
@@ -140,7 +162,8 @@ const char *placed_summary(placed_model *self) {
     if (self->plan.disk_bytes)
         buffer_format(text, " in %s", self->runtime->spill_folder.text);
     describe_ngrams(&self->loaded->model, text);
-    if (dtype_is_quantized(self->runtime->options.quantize))
+    describe_types(&self->loaded->model, text);
+    if (quantize_disk_bytes(&self->loaded->model))
         buffer_format(text, "\n  cache:    %s of weights in %s, converted once and kept in %s",
                       size_format(quantize_disk_bytes(&self->loaded->model)).text,
                       dtype_name(self->runtime->options.quantize),

@@ -52,8 +52,11 @@ static work_sizes measure_work(const model *self) {
 // Quantized weights are multiplied in integers, but only on the way forward.
 static double nominal_flops(const model *self) {
     const parameter *weight = model_main_weight(self);
-    bool in_integers = weight->is_quantized && self->job.kind != JOB_TRAIN;
-    return self->device->flops[in_integers ? weight->quantized.type : self->job.compute];
+    const dtype type = multiplied_tensor(self, weight)->type;
+    const bool in_integers = self->job.kind != JOB_TRAIN && dtype_is_quantized(type) &&
+                             self->device->flops[type] > 0 &&
+                             (weight->is_quantized || self->job.compute != DTYPE_F32);
+    return self->device->flops[in_integers ? type : self->job.compute];
 }
 
 static double seconds_for(const model *self, double multiplications, double chunk_tokens) {
@@ -94,6 +97,17 @@ static double sent_bytes(const model *self, double elements) {
     return elements * (double)dtype_bytes(self->job.compute) * (ranks - 1) / ranks;
 }
 
+// What the weights take as they are gathered, over what they would in the compute type.
+static double gathered_share(const model *self) {
+    double packed = 0, plain = 0;
+    for (int i = 0; i < self->shape.parameter_count; i++) {
+        const tensor *value = multiplied_tensor(self, &self->parameters[i]);
+        packed += (double)(value->rows * packed_row_bytes(value, self->job.compute));
+        plain += (double)(value->rows * value->columns * dtype_bytes(self->job.compute));
+    }
+    return packed / plain;
+}
+
 // Weights that ranks share are read to be gathered, and it is their copies that are read again.
 static void weigh_sharing(const model *self, demand *offer, double groups) {
     work_sizes sizes = measure_work(self);
@@ -104,7 +118,8 @@ static void weigh_sharing(const model *self, demand *offer, double groups) {
         const parameter *each = &self->parameters[i];
         trained += each->trainable ? (double)(each->shape.rows * each->shape.columns) : 0;
     }
-    offer->sent_bytes = sent_bytes(self, stage < 3 ? 2 * trained : trained + 2 * all);
+    offer->sent_bytes =
+        sent_bytes(self, stage < 3 ? 2 * trained : trained + 2 * all * gathered_share(self));
     if (!stage)
         return;
     copies->moved = states[STATE_WEIGHTS].moved;
@@ -116,7 +131,8 @@ static void weigh_sharing(const model *self, demand *offer, double groups) {
         return;
     states[STATE_FROZEN].moved.reads = 2;
     states[STATE_FROZEN].holding_slots = 0;
-    double scale = (double)dtype_bytes(self->job.compute) / (double)max64(copies->bytes, 1);
+    double scale = gathered_share(self) * (double)dtype_bytes(self->job.compute) /
+                   (double)max64(copies->bytes, 1);
     copies->moved = (traffic){scale * fmax(copies->moved.reads - 2, 0) * all,
                               scale * (2 * sizes.stored + (groups > 1 ? sizes.head : 0))};
     copies->holding_slots = 0;
@@ -226,7 +242,7 @@ static void weigh_inference(const model *self, demand *offer) {
     offer->multiplications = (tokens * sizes.blocks + scored * sizes.head) / offer->passes;
     offer->compute_seconds = seconds_for(self, offer->multiplications, tokens / offer->passes);
     if (self->workspace->parallelism == &data_parallel)
-        offer->sent_bytes = sent_bytes(self, sizes.stored + sizes.head);
+        offer->sent_bytes = sent_bytes(self, (sizes.stored + sizes.head) * gathered_share(self));
     if (self->workspace->parallelism == &tensor_parallel) {
         offer->compute_seconds /= comm_ranks(self->comm);
         offer->sent_bytes = sent_bytes(

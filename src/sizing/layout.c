@@ -57,8 +57,8 @@ static void use_quantized(model *self, parameter *each) {
     use_as_if_16_bit(self, &each->quantized, RESIDE_SPREAD);
     if (each == table_of(self, TABLE_TOKENS))
         use_as_if_16_bit(self, &each->source, RESIDE_LAST);
-    else if (self->job.kind == JOB_TRAIN) // model_read may ask for it between steps
-        use_as_if_16_bit(self, &each->source, RESIDE_NEVER);
+    else if (self->job.kind == JOB_TRAIN && !tensor_is_coded(&each->source))
+        use_as_if_16_bit(self, &each->source, RESIDE_NEVER); // model_read may ask for it
 }
 
 // A table of n-grams can be far larger than the rest of the model. With one tile for each of its
@@ -73,12 +73,14 @@ static void use_parameter(model *self, parameter *each) {
     each->accumulator = NULL;
     each->is_chosen = each->shape.experts && self->job.kind == JOB_GENERATE;
     each->is_quantized = each->quantized.rows && !each->has_value && self->job.kind != JOB_ACCESS;
+    const bool trained = self->job.kind == JOB_TRAIN && each->trainable;
+    const bool opened = trained || self->job.kind == JOB_ACCESS;
+    const bool coded = tensor_is_coded(&each->source);
+    each->is_decoded = coded && trained;
     if (each->is_quantized) {
         use_quantized(self, each);
         return;
     }
-    bool trained = self->job.kind == JOB_TRAIN && each->trainable;
-    bool opened = trained || self->job.kind == JOB_ACCESS;
     if (!opened && !each->has_value && is_ngram_table(self, each)) {
         use_by_rows_only(self, &each->source);
         return;
@@ -89,6 +91,10 @@ static void use_parameter(model *self, parameter *each) {
     if (trained)
         model_make_room(self, each, true);
     bool uses_own = each->has_value || opened || !each->source.rows;
+    if (coded && !uses_own) {
+        use_as_if_16_bit(self, &each->source, order);
+        return;
+    }
     bool shared = uses_own ? each->weight.shard.ranks > 0
                            : self->geometry.zero_stage == 3 && is_divisible(each);
     const tensor form = {.rows = each->shape.rows,
@@ -97,17 +103,14 @@ static void use_parameter(model *self, parameter *each) {
     int64_t tile_rows = shared || (trained && self->comm)
                             ? shared_tile_rows(self, tensor_section_rows(&form), form.columns)
                             : fit_tile_rows(&form, self->geometry.tile_elements / form.columns);
-    tile_rows = round_up(tile_rows, dtype_row_unit(each->source.type));
-    each->source.shard = shard_if(self, shared);
-    // The source of a weight in training serves only until the first update, through the same
-    // slots.
-    each->source.kind = trained || each->source.spilled ? STATE_WEIGHTS : STATE_FROZEN;
     each->source.tile_rows = tile_rows;
-    if (!each->has_value || self->job.kind == JOB_ACCESS) {
-        use(self, &each->source, tile_rows, trained ? RESIDE_NEVER : order);
-        if (each->scales.rows)
-            use(self, &each->scales, tile_rows / dtypes[each->source.type].scales.rows,
-                RESIDE_FIRST);
+    if (!coded) {
+        each->source.shard = shard_if(self, shared);
+        // The source of a weight in training serves only until the first update, through the same
+        // slots.
+        each->source.kind = trained || each->source.spilled ? STATE_WEIGHTS : STATE_FROZEN;
+        if (!each->has_value || self->job.kind == JOB_ACCESS)
+            use(self, &each->source, tile_rows, trained ? RESIDE_NEVER : order);
     }
     if (uses_own)
         use(self, &each->weight, tile_rows, order);
@@ -164,16 +167,21 @@ static void choose_experts(model *self) {
 
 // ---- What a training step keeps for a weight from one chunk to the next
 
-// The weight in the same place of an earlier block of the same kind, if one has its shape.
+static bool are_alike(const model *self, const parameter *one, const parameter *other) {
+    const tensor *a = multiplied_tensor(self, one), *b = multiplied_tensor(self, other);
+    return one->shape.rows == other->shape.rows && one->shape.columns == other->shape.columns &&
+           one->shape.experts == other->shape.experts && tensor_is_coded(a) == tensor_is_coded(b) &&
+           (!tensor_is_coded(a) || (a->type == b->type && a->turned == b->turned));
+}
+
+// The weight in the same place of an earlier block of the same kind, if one is like it.
 static const parameter *find_peer(const model *self, int block_index, int offset) {
     block *const *blocks = self->shape.blocks, *own = blocks[block_index];
-    const parameter_shape *shape = &self->parameters[own->first_parameter + offset].shape;
     for (int i = block_index - 1; i >= 0; i--) {
         int index = blocks[i]->first_parameter + offset;
         if (blocks[i]->kind == own->kind && index < blocks[i]->end_parameter &&
-            self->parameters[index].shape.rows == shape->rows &&
-            self->parameters[index].shape.columns == shape->columns &&
-            self->parameters[index].shape.experts == shape->experts)
+            are_alike(self, &self->parameters[index],
+                      &self->parameters[own->first_parameter + offset]))
             return &self->parameters[index];
     }
     return NULL;
@@ -232,7 +240,7 @@ static void use_copy(model *self, parameter *each, const parameter *peer) {
         return;
     }
     // Its tiles are only room to the store, which pads rows and knows no quantized ones.
-    int64_t row_bytes = packed_like(value, self->job.compute, NULL, 0).stride_bytes;
+    int64_t row_bytes = packed_row_bytes(value, self->job.compute);
     own->tiles = store_new_like(self->store, (tensor){STATE_GATHERED, DTYPE_BF16, value->rows,
                                                       divide_up(row_bytes, 2),
                                                       .section_rows = value->section_rows});

@@ -42,7 +42,7 @@ static arena take_arena(arena *memory, int64_t bytes) {
 static void carve_scratch(workspace *self, const model *owner) {
     self->scratch = self->host_scratch = (arena){0};
     block_sizes most = overlay_head_and_tables(owner);
-    fit(&most, access_scratch_bytes(owner), access_scratch_bytes(owner));
+    fit(&most, access_scratch_bytes(owner), access_host_scratch_bytes(owner));
     if (owner->job.kind == JOB_TRAIN)
         fit_blocks(&most, owner, true);
     if (owner->job.kind != JOB_TRAIN || owner->job.evaluates)

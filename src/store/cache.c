@@ -47,8 +47,7 @@ void cache_measure(tensor_set set, demand *sizes) {
             continue;
         assert(state_kinds[whole->chosen.cache].role == ROLE_CACHE);
         state_demand *cache = &sizes->states[whole->chosen.cache];
-        int64_t bytes = round_up(whole->chosen.rows * whole->stride_bytes, IO_ALIGNMENT) +
-                        (fills_disk_blocks(whole) ? 0 : IO_ALIGNMENT);
+        int64_t bytes = landing_bytes(whole, whole->chosen.rows, fills_disk_blocks(whole));
         cache->tile_bytes = max64(cache->tile_bytes, bytes + SLOT_OVERHEAD_BYTES);
         cache->passing = true;
     }
@@ -104,9 +103,19 @@ static int32_t rows_of(tile_choice choice) {
     return (int32_t)min64(whole->chosen.rows, left);
 }
 
-// Where a row is in the memory of a tile that holds it.
-static char *row_data(const tile *holder, int64_t row) {
-    return tile_data(holder) + (row - holder->first_row) * holder->whole->stride_bytes;
+// Some of a tensor's rows, in the memory of a tile that holds them.
+static weight_view rows_in(const tile *holder, int64_t first_row, int64_t rows) {
+    return weight_rows(tile_view(holder), first_row - holder->first_row, rows);
+}
+
+// A chosen tile's rows, from the memory of one tile to that of another.
+static void copy_rows(const tile *to, const tile *from, const tile *chosen) {
+    const weight_view copy = rows_in(to, chosen->first_row, chosen->filled_rows);
+    const weight_view rows = rows_in(from, chosen->first_row, chosen->filled_rows);
+    memcpy(copy.codes.data, rows.codes.data, (size_t)(rows.codes.rows * rows.codes.stride_bytes));
+    if (rows.scales.columns)
+        memcpy(copy.scales.data, rows.scales.data,
+               (size_t)(rows.scales.rows * rows.scales.stride_bytes));
 }
 
 static cache_entry **bucket_of(const store *self, const tile_cache *cache, const tensor *whole,
@@ -237,8 +246,7 @@ double store_cache_share(const store *self, state_kind cache) {
 static void load(store *self, tile *piece, tile *scheduled) {
     if (scheduled->loaded) { // its home may be behind
         wait_for_read(self, scheduled);
-        memcpy(tile_data(piece), row_data(scheduled, piece->first_row),
-               (size_t)(piece->filled_rows * piece->whole->stride_bytes));
+        copy_rows(piece, scheduled, piece);
     } else if (scheduled->filled_rows) {
         self->cache_usage[piece->whole->chosen.cache].reads++;
         start_read(self, piece);
@@ -315,10 +323,10 @@ bool store_has_chosen(store *self, tile_choice choice) {
         holder = entry ? &entry->tile : NULL;
     }
     return holder && holder->loaded &&
-           (!holder->transfer || io_is_done(&transfer_of(self, holder)->request));
+           (!holder->transfer || transfer_is_done(transfer_of(self, holder)));
 }
 
-static matrix acquire_chosen_in_ram(store *self, tile_choice choice) {
+static weight_view acquire_chosen_in_ram(store *self, tile_choice choice) {
     tensor *whole = choice.whole;
     tile *holder = scheduled_tile(choice);
     int32_t first_row = first_row_of(choice);
@@ -337,16 +345,16 @@ static matrix acquire_chosen_in_ram(store *self, tile_choice choice) {
         holder->changed_row = (int32_t)min64(holder->changed_row, first_row - holder->first_row);
         holder->loaded = whole->written = true;
     }
-    return (matrix){row_data(holder, choice.row), whole->type,
-                    first_row + rows_of(choice) - choice.row, whole->columns, whole->stride_bytes};
+    return rows_in(holder, choice.row, first_row + rows_of(choice) - choice.row);
 }
 
-matrix store_acquire_chosen(store *self, tile_choice choice) {
+weight_view store_acquire_chosen(store *self, tile_choice choice) {
     assert(choice.access != ACCESS_CONSUME);
     self->cache_usage[choice.whole->chosen.cache].uses++;
     if (!self->above || choice.whole->residence != RESIDE_CACHED)
         return acquire_chosen_in_ram(self, choice);
-    matrix below = is_on_gpu(self, choice) ? NO_MATRIX : acquire_chosen_in_ram(self, choice);
+    const weight_view below =
+        is_on_gpu(self, choice) ? (weight_view){0} : acquire_chosen_in_ram(self, choice);
     return gpu_tier_acquire_chosen(self, scheduled_tile(choice), below);
 }
 
@@ -370,8 +378,7 @@ void store_release_chosen(store *self, tile_choice choice) {
         return;
     if (piece->changed_row != UNCHANGED && scheduled->loaded) {
         wait_for_tile(self, scheduled);
-        memcpy(row_data(scheduled, piece->first_row), tile_data(piece),
-               (size_t)(piece->filled_rows * piece->whole->stride_bytes));
+        copy_rows(scheduled, piece, piece);
     }
     start_write(self, piece);
 }

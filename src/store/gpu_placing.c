@@ -7,7 +7,7 @@
 void gpu_tier_carve(store *self, arena *memory, tensor_set set) {
     int64_t packed_bytes = PACKED_ROWS_BYTES;
     for (int64_t i = 0; i < set.count; i++)
-        packed_bytes = max64(packed_bytes, set.tensors[i]->stride_bytes);
+        packed_bytes = max64(packed_bytes, set.tensors[i]->columns * (int64_t)sizeof(float));
     gpu_tier *above = self->above = ARENA_ARRAY(memory, gpu_tier, 1);
     gpu_tile *tiles = ARENA_ARRAY(memory, gpu_tile, self->tile_count);
     slot *slots = ARENA_ARRAY(memory, slot, self->tile_count);

@@ -35,7 +35,7 @@ matrix gpu_tier_acquire(store *self, tensor *whole, int64_t index, tile_access a
 void gpu_tier_release(store *self, tensor *whole, int64_t index);
 // For a tile of a RESIDE_CACHED tensor. `below` is its value in RAM, unless the card has it.
 bool gpu_tier_has_chosen(const store *self, const tile *piece);
-matrix gpu_tier_acquire_chosen(store *self, tile *piece, matrix below);
+weight_view gpu_tier_acquire_chosen(store *self, tile *piece, weight_view below);
 int64_t gpu_tier_hold_limit(const store *self, state_kind kind);
 // Waits for the oldest copy that uses one of a kind's slots in RAM. False if there is none.
 bool gpu_tier_give_back(store *self, state_kind kind);

@@ -64,14 +64,19 @@ void gpu_tier_end_run(store *self) {
 static void upload(store *self, tile *piece, int64_t rows) {
     gpu *card = self->above->card;
     gpu_tile *copy = copy_of(self, piece);
-    int64_t bytes = rows * piece->whole->stride_bytes;
+    const weight_view below = tile_view(piece);
+    const int64_t bytes = rows * below.codes.stride_bytes;
+    const int64_t scale_bytes = rows * below.scales.stride_bytes;
     card->follow(card, QUEUE_UPLOADS, copy->used);
     card->follow(card, QUEUE_UPLOADS, copy->downloaded);
-    card->copy(card, QUEUE_UPLOADS, copy->memory, tile_data(piece), bytes);
+    card->copy(card, QUEUE_UPLOADS, copy->memory, below.codes.data, bytes);
+    if (scale_bytes)
+        card->copy(card, QUEUE_UPLOADS, tile_scales(piece, copy->memory).data, below.scales.data,
+                   scale_bytes);
     copy->uploaded = card->mark(card, QUEUE_UPLOADS);
     card->follow(card, QUEUE_OPS, copy->uploaded);
     lend(self, piece, copy->uploaded);
-    self->gpu_usage.uploaded_bytes += bytes;
+    self->gpu_usage.uploaded_bytes += bytes + scale_bytes;
 }
 
 static void download(store *self, tile *piece) {
@@ -155,7 +160,7 @@ matrix gpu_tier_acquire(store *self, tensor *whole, int64_t index, tile_access a
     bool below = !copy->resident || fetched;
     if (below)
         acquire_in_ram(self, whole, index, copy->resident ? ACCESS_READ : access, kept, filled);
-    matrix view = {self->memory.base, whole->type, filled, whole->columns, whole->stride_bytes};
+    matrix view = tile_codes(piece, self->memory.base, filled);
     if (self->turn != TURN_RUN) {
         copy->current[TURN_REHEARSAL] = true;
         return view;
@@ -205,18 +210,24 @@ bool gpu_tier_has_chosen(const store *self, const tile *piece) {
     return copy_of(self, piece)->resident && copy_of(self, piece)->current[TURN_RUN];
 }
 
-matrix gpu_tier_acquire_chosen(store *self, tile *piece, matrix below) {
-    const tensor *whole = piece->whole;
-    const slot_pool *pool = &self->above->pools[placed_kind(whole)];
+static void upload_now(store *self, matrix to, matrix host_from) {
+    self->device->ops.upload(self->device, to.data, host_from.data, to.rows * to.stride_bytes);
+    self->gpu_usage.uploaded_bytes += to.rows * to.stride_bytes;
+}
+
+weight_view gpu_tier_acquire_chosen(store *self, tile *piece, weight_view below) {
+    const slot_pool *pool = &self->above->pools[placed_kind(piece->whole)];
     gpu_tile *copy = copy_of(self, piece);
-    matrix view = {copy->memory, whole->type, piece->filled_rows, whole->columns,
-                   whole->stride_bytes};
-    if (!below.columns)
+    char *memory = copy->resident ? copy->memory
+                                  : pool->memory + self->above->chosen_uploads++ % pool->count *
+                                                       pool->slot_bytes;
+    const weight_view view = {tile_codes(piece, memory, piece->filled_rows),
+                              tile_scales(piece, memory)};
+    if (!below.codes.columns)
         return view;
-    if (!copy->resident)
-        view.data = pool->memory + self->above->chosen_uploads++ % pool->count * pool->slot_bytes;
-    self->device->ops.upload(self->device, view.data, below.data, view.rows * view.stride_bytes);
-    self->gpu_usage.uploaded_bytes += view.rows * view.stride_bytes;
+    upload_now(self, view.codes, below.codes);
+    if (view.scales.columns)
+        upload_now(self, view.scales, below.scales);
     copy->current[TURN_RUN] = copy->resident;
     return view;
 }
@@ -255,7 +266,8 @@ static void move_rows_below(store *self, tensor *whole, const int32_t *rows, mat
 void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write) {
     gpu *card = self->above->card;
     int64_t first_below = 0;
-    for (int64_t first = 0, end = 0; first < other.rows; first = end) {
+    // Only the host decodes rows.
+    for (int64_t first = 0, end = 0; first < other.rows && !tensor_is_coded(whole); first = end) {
         int64_t index = tensor_tile_at(whole, rows[first]);
         while (end < other.rows && tensor_tile_at(whole, rows[end]) == index)
             end++;

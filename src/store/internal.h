@@ -45,7 +45,8 @@ typedef struct tile {
 
 typedef struct transfer {
     io_request request;
-    tile *tile; // NULL when free
+    io_request scales; // of no bytes if the tile has none
+    tile *tile;        // NULL when free
     int64_t serial;
 } transfer;
 
@@ -126,6 +127,14 @@ static inline transfer *transfer_of(store *self, const tile *piece) {
     return &self->transfers[piece->transfer - 1];
 }
 
+static inline bool transfer_is_done(const transfer *moving) {
+    return io_is_done(&moving->request) && (!moving->scales.bytes || io_is_done(&moving->scales));
+}
+
+static inline matrix tile_codes(const tile *piece, void *data, int64_t rows) {
+    return tensor_codes(piece->whole, piece->first_row, data, rows);
+}
+
 static inline bool has_failed(const store *self) {
     return self->failure.status != OSP_OK;
 }
@@ -191,10 +200,24 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
 void release_in_ram(store *self, tile *piece);
 void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write);
 
-// ---- transfer.c ----
+// ---- landing.c
 
+// The memory for so many rows and their scales. `aligned` says that they start at a disk block.
+int64_t landing_bytes(const tensor *whole, int64_t rows, bool aligned);
 // Where a tile's rows start in its memory, which begins with the disk block that holds them.
 char *tile_data(const tile *piece);
+// Its scales, if its memory were at `memory`. They lie alike in RAM and on a GPU.
+matrix tile_scales(const tile *piece, char *memory);
+// Its filled rows, in RAM.
+weight_view tile_view(const tile *piece);
+// For the disk blocks that hold its filled rows from `first_row` on. A spill file is left out.
+io_request tile_request(const tile *piece, int64_t first_row);
+io_request tile_scales_request(const tile *piece);
+// Once both have been read: puts what they brought where tile_view has it.
+void tile_settle(const tile *piece);
+
+// ---- transfer.c ----
+
 // Reads the filled rows into a tile that has memory.
 void start_read(store *self, tile *piece);
 void start_write(store *self, tile *piece);

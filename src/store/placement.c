@@ -5,9 +5,8 @@
 
 // Of memory, which holds whole disk blocks.
 static int64_t tile_bytes(const tensor *whole, int64_t index) {
-    int64_t rows = max64(tensor_held(whole, index).count, 1);
-    return round_up(rows * whole->stride_bytes, IO_ALIGNMENT) +
-           (tensor_is_aligned(whole) ? 0 : IO_ALIGNMENT);
+    return landing_bytes(whole, max64(tensor_held(whole, index).count, 1),
+                         tensor_is_aligned(whole));
 }
 
 // Of the tiles [first, last] of one section.

@@ -1,4 +1,5 @@
 // Copying scattered rows of a tensor, such as the embeddings of some tokens.
+#include "store/decoding.h"
 #include "store/gpu_tier.h"
 
 #include <assert.h>
@@ -6,8 +7,8 @@
 enum { ROWS_AT_ONCE = 64 };
 
 void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bool write) {
-    assert(other.type == whole->type && other.columns == whole->columns);
-    size_t row_bytes = (size_t)(whole->columns * dtype_bytes(whole->type));
+    assert(other.type == tensor_row_type(whole) && other.columns == whole->columns);
+    size_t row_bytes = (size_t)(whole->columns * dtype_bytes(other.type));
     tile_choice choices[ROWS_AT_ONCE];
     for (int64_t first = 0, count; first < other.rows; first += count) {
         count = min64(other.rows - first, ROWS_AT_ONCE);
@@ -16,9 +17,14 @@ void move_rows(store *self, tensor *whole, const int32_t *rows, matrix other, bo
         count = store_choose(self, choices, count);
         assert(count > 0);
         for (int64_t i = 0; i < count; i++) {
-            void *stored = store_acquire_chosen(self, choices[i]).data;
-            void *copy = matrix_row(other, first + i);
-            memcpy(write ? stored : copy, write ? copy : stored, row_bytes);
+            const weight_view stored = store_acquire_chosen(self, choices[i]);
+            const matrix copy = matrix_rows(other, first + i, 1);
+            if (write)
+                memcpy(stored.codes.data, copy.data, row_bytes);
+            else if (tensor_is_coded(whole))
+                decode_weight(copy, weight_rows(stored, 0, 1));
+            else
+                memcpy(copy.data, stored.codes.data, row_bytes);
             store_release_chosen(self, choices[i]);
         }
     }

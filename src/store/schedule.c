@@ -83,7 +83,7 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
                       int64_t filled) {
     assert(whole->tiles && index < tensor_tiles(whole));
     tile *piece = &whole->tiles[index];
-    matrix view = {self->memory.base, whole->type, filled, whole->columns, whole->stride_bytes};
+    matrix view = tile_codes(piece, self->memory.base, filled);
     if (self->turn != TURN_RUN) {
         assert(self->visit_count - self->next_visit < self->visit_capacity);
         *visit_at(self, self->visit_count++) = (visit){(uint32_t)(piece - self->tiles), access};
@@ -117,14 +117,20 @@ matrix acquire_in_ram(store *self, tensor *whole, int64_t index, tile_access acc
 static matrix acquire(store *self, tensor *whole, int64_t index, tile_access access, int64_t kept,
                       int64_t filled) {
     if (self->turn == TURN_SURVEY)
-        return (matrix){self->memory.base, whole->type, filled, whole->columns,
-                        whole->stride_bytes};
+        return tile_codes(&whole->tiles[index], self->memory.base, filled);
     return (self->above ? gpu_tier_acquire : acquire_in_ram)(self, whole, index, access, kept,
                                                              filled);
 }
 
 matrix store_acquire(store *self, tensor *whole, int64_t index, tile_access access) {
     return acquire(self, whole, index, access, 0, tensor_held(whole, index).count);
+}
+
+weight_view store_acquire_weight(store *self, tensor *whole, int64_t index) {
+    const tile *piece = &whole->tiles[index];
+    const matrix codes = store_acquire(self, whole, index, ACCESS_READ);
+    const bool in_ram = self->turn == TURN_RUN && (!self->above || self->on_host);
+    return (weight_view){codes, tile_scales(piece, in_ram ? piece->memory : codes.data)};
 }
 
 matrix store_fill(store *self, tensor *whole, int64_t index, int64_t kept, int64_t filled) {

@@ -14,6 +14,14 @@ tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, i
                     .written = true};
 }
 
+tensor tensor_first_scales(const tensor *self) {
+    const stored_scales *scales = self->scales;
+    const file_place home = scales->homes[0];
+    return tensor_in_file(home.file, home.offset, home.type,
+                          divide_up(scales->matrix_rows, scales->block_rows),
+                          divide_up(self->columns, scales->block_columns));
+}
+
 store *store_open(io_queue *io, backend *device, const char *folder, osp_error *error) {
     store *self = calloc(1, sizeof *self);
     if (!self) {

@@ -40,7 +40,15 @@ typedef struct {
 typedef struct {
     io_file *file; // borrowed
     int64_t offset;
+    dtype type; // of what lies there
 } file_place;
+
+// Scales that the user's files keep beside a tensor's codes. They are read with each of its tiles.
+typedef struct {
+    int64_t block_rows, block_columns; // that share one
+    int64_t matrix_rows; // the tensor is a stack of such matrices, whose blocks each start anew
+    file_place homes[];  // of each matrix's scales, all of one type
+} stored_scales;
 
 typedef struct {
     state_kind kind;
@@ -55,6 +63,11 @@ typedef struct {
     int64_t section_rows; // 0: it is one section. The last may have fewer
     const file_place
         *sections; // borrowed: where each lies, unless they follow each other in `file`
+
+    // Only of a weight in the user's files.
+    const stored_scales *scales; // borrowed; NULL unless its type has them beside its codes
+    bool mixed;  // its sections differ in type; `type` and `stride_bytes` are the largest one's
+    bool turned; // it holds the transpose of its parameter, or of each expert of that
 
     // Set before each placement.
     int64_t tile_rows;
@@ -135,13 +148,42 @@ static inline int64_t tensor_block_rows(const tensor *self) {
     return rows;
 }
 
+// Whether only products can take its tiles as they are. Any other use needs store/decoding.h.
+static inline bool tensor_is_coded(const tensor *self) {
+    return dtype_is_quantized(self->type) || self->mixed || self->turned;
+}
+
+// The type in which store_read_rows gives its rows.
+static inline dtype tensor_row_type(const tensor *self) {
+    return tensor_is_coded(self) ? DTYPE_F32 : self->type;
+}
+
+// A view of rows from `first_row` on, within one section, that lie at `data`.
+static inline matrix tensor_codes(const tensor *self, int64_t first_row, void *data, int64_t rows) {
+    if (!self->mixed)
+        return (matrix){data, self->type, rows, self->columns, self->stride_bytes};
+    const dtype type = self->sections[first_row / self->section_rows].type;
+    return (matrix){data, type, rows, self->columns, dtype_row_bytes(type, self->columns)};
+}
+
+// The same for their scales. In memory every row has its own, whatever the file's blocks are.
+static inline matrix tensor_scales(const tensor *self, void *data, int64_t rows) {
+    if (!self->scales)
+        return NO_MATRIX;
+    const dtype type = dtypes[self->type].scales.type;
+    const int64_t columns = divide_up(self->columns, dtypes[self->type].scales.columns);
+    return (matrix){data, type, rows, columns, dtype_row_bytes(type, columns)};
+}
+
 // Where a section of a tensor in the user's files starts.
 static inline file_place tensor_section_home(const tensor *self, int64_t section) {
     int64_t offset = self->offset + section * tensor_section_rows(self) * self->stride_bytes;
-    return self->sections ? self->sections[section] : (file_place){self->file, offset};
+    return self->sections ? self->sections[section] : (file_place){self->file, offset, self->type};
 }
 
 tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, int64_t columns);
+// Of a tensor that has stored scales, those of its first matrix.
+tensor tensor_first_scales(const tensor *self);
 
 typedef struct store store;
 
@@ -217,6 +259,8 @@ typedef enum {
 } tile_access;
 
 matrix store_acquire(store *self, tensor *whole, int64_t index, tile_access access);
+// The same, to read a weight that may have scales.
+weight_view store_acquire_weight(store *self, tensor *whole, int64_t index);
 // For tiles that are not always full: keeps the first `kept` rows, for the caller to write the
 // others up to `filled`. Only those rows are ever moved.
 matrix store_fill(store *self, tensor *whole, int64_t index, int64_t kept, int64_t filled);
@@ -257,11 +301,11 @@ double store_cache_share(const store *self, state_kind cache);
 // Whether the tile is in memory, so that acquiring it would not wait for the disk.
 bool store_has_chosen(store *self, tile_choice choice);
 // Waits for a claimed tile, and returns its rows from the chosen one on.
-matrix store_acquire_chosen(store *self, tile_choice choice);
+weight_view store_acquire_chosen(store *self, tile_choice choice);
 // Ends a claim. One that was never acquired has only read ahead.
 void store_release_chosen(store *self, tile_choice choice);
 
-// Chooses rows, listed in rising order, and copies them to or from a matrix of the tensor's type in
+// Chooses rows, listed in rising order, and copies them to or from a matrix of tensor_row_type in
 // the back end's memory. A rehearsal passes over these.
 void store_read_rows(store *self, tensor *whole, const int32_t *rows, matrix to);
 void store_write_rows(store *self, tensor *whole, const int32_t *rows, matrix from);

@@ -4,33 +4,6 @@
 
 #include <assert.h>
 
-// Of a tile's first row. A spilled tensor's file is not the tensor's to know.
-static file_place home_of(const tile *piece) {
-    const tensor *whole = piece->whole;
-    const int64_t row = piece->first_row, rows = tensor_section_rows(whole);
-    file_place home = {whole->file, whole->offset};
-    if (whole->shard.packed) {
-        home.offset += tensor_tile_at(whole, row) * packed_tile_bytes(whole) +
-                       row_in_tile(whole, row) * whole->stride_bytes;
-        return home;
-    }
-    if (whole->spilled)
-        home.offset += row / rows * spilled_section_bytes(whole);
-    else
-        home = tensor_section_home(whole, row / rows);
-    home.offset += row % rows * whole->stride_bytes;
-    return home;
-}
-
-static int64_t offset_of(const tile *piece) {
-    return home_of(piece).offset;
-}
-
-char *tile_data(const tile *piece) {
-    return piece->memory +
-           round_down(offset_of(piece) % IO_ALIGNMENT, dtypes[piece->whole->type].alignment_bytes);
-}
-
 static void wait_for_request(store *self, io_request *request) {
     osp_error error;
     double start = io_is_done(request) ? 0 : monotonic_seconds();
@@ -43,13 +16,11 @@ static void wait_for_request(store *self, io_request *request) {
 static void finish(store *self, transfer *moving) {
     tile *piece = moving->tile;
     wait_for_request(self, &moving->request);
+    if (moving->scales.bytes)
+        wait_for_request(self, &moving->scales);
     if (!moving->request.write) {
         self->reads_in_flight--;
-        // A file may hold a tensor at an odd offset; kernels need whole elements aligned.
-        char *landed = piece->memory + offset_of(piece) % IO_ALIGNMENT;
-        if (landed != tile_data(piece))
-            memmove(tile_data(piece), landed,
-                    (size_t)(piece->filled_rows * piece->whole->stride_bytes));
+        tile_settle(piece);
     }
     self->transfers_in_flight--;
     piece->transfer = 0;
@@ -82,7 +53,7 @@ void wait_for_all(store *self) {
 
 void collect_finished(store *self) {
     for (int i = 0; i < TRANSFERS && self->transfers_in_flight; i++)
-        if (self->transfers[i].tile && io_is_done(&self->transfers[i].request))
+        if (self->transfers[i].tile && transfer_is_done(&self->transfers[i]))
             finish(self, &self->transfers[i]);
 }
 
@@ -103,16 +74,10 @@ static void start(store *self, tile *piece, int64_t first_row, bool write) {
     if (has_failed(self) || first_row >= piece->filled_rows)
         return;
     const tensor *whole = piece->whole;
-    int64_t offset = offset_of(piece);
-    int64_t from = round_down(offset + first_row * whole->stride_bytes, IO_ALIGNMENT);
-    int64_t to = offset + piece->filled_rows * whole->stride_bytes;
-    io_request request = {.file =
-                              whole->spilled ? self->spills[whole->kind].file : home_of(piece).file,
-                          .data = piece->memory + from - round_down(offset, IO_ALIGNMENT),
-                          .offset = from,
-                          .bytes = round_up(to, IO_ALIGNMENT) - from,
-                          .needed_bytes = to - from,
-                          .write = write};
+    io_request request = tile_request(piece, first_row);
+    request.write = write;
+    if (whole->spilled)
+        request.file = self->spills[whole->kind].file;
     if (whole->chosen.rows && whole->spilled)
         wait_for_overlaps(self, whole, &request);
     if (self->transfers_in_flight == TRANSFERS)
@@ -120,11 +85,13 @@ static void start(store *self, tile *piece, int64_t first_row, bool write) {
     transfer *moving = self->transfers;
     while (moving->tile)
         moving++;
-    *moving = (transfer){request, piece, .serial = self->clock++};
-    self->moved_bytes[whole->kind] += request.bytes;
+    *moving = (transfer){request, tile_scales_request(piece), piece, .serial = self->clock++};
+    self->moved_bytes[whole->kind] += request.bytes + moving->scales.bytes;
     piece->transfer = (uint8_t)(moving - self->transfers + 1);
     self->transfers_in_flight++;
     self->reads_in_flight += !write;
+    if (moving->scales.bytes)
+        io_submit(self->io, &moving->scales);
     io_submit(self->io, &moving->request);
 }
 

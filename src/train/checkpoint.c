@@ -82,6 +82,11 @@ static bool hash_rows(void *context, int64_t first_row, matrix rows, osp_error *
     return true;
 }
 
+// Whether model_read can give what the model's files hold, in this placement.
+static bool has_source_at_hand(const parameter *self) {
+    return self->source.tiles || tensor_is_coded(&self->source);
+}
+
 // A checkpoint leaves out what the model's files hold, so it remembers a sample: the first row of
 // each such parameter.
 static bool fingerprint_frozen(model *trained, const bool *saved, uint64_t *hash,
@@ -91,7 +96,7 @@ static bool fingerprint_frozen(model *trained, const bool *saved, uint64_t *hash
     for (int i = 0; done && i < trained->parameter_count; i++) {
         parameter *each = &trained->parameters[i];
         bool has_value = each->has_value;
-        if ((saved ? saved[i] : has_value) || !each->source.tiles)
+        if ((saved ? saved[i] : has_value) || !has_source_at_hand(each))
             continue;
         each->has_value = false;
         done = model_read(
@@ -362,7 +367,7 @@ static bool load_tensors(const run_state *run, weights *const files[2], const bo
     for (int i = 0; i < run->model->parameter_count; i++) {
         parameter *each = &run->model->parameters[i];
         bool has_value = values[i] || (each->trainable && has_moments) || !each->source.rows;
-        if (!has_value && each->has_value && !each->source.tiles)
+        if (!has_value && each->has_value && !has_source_at_hand(each))
             return FAIL(error, OSP_ERROR_INPUT, "it was saved before %s was set", each->shape.name);
         if (!only_check) {
             each->has_value = each->has_value && has_value;

@@ -13,6 +13,7 @@ from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 ORIGINAL = "original_max_position_embeddings"
 LLAMA3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL: 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32768}
+FP8 = {"quant_method": "fp8"}
 FACTORS = {
     "short_factor": [1 + i / 37 for i in range(48)],
     "long_factor": [1 + i * 1.3 for i in range(48)],
@@ -265,7 +266,8 @@ def test_default_never_replaces_a_value_spelled_another_way(read):
         (config("olmoe", clip_qkv=8), "clip_qkv is 8: Overspill has no clipping"),
         (config("glm4_moe", n_group=3), "n_group is 3: 128 experts do not make 3 equal groups"),
         (config("glm4_moe", n_group=64, topk_group=3), "topk_group is 3: a token cannot have"),
-        (config("deepseek_v3", quantization_config={"quant_method": "fp8"}), '"fp8"'),
+        (config("deepseek_v3", quantization_config=FP8 | {"expert_dtype": "fp4"}), '"fp4"'),
+        (config("qwen3", quantization_config=FP8 | {"weight_block_size": [1, 32]}), "multiple of"),
         (config("deepseek_v3", num_key_value_heads=8), "a key for each of the 128 heads"),
         (config("deepseek_v3", qk_rope_head_dim=7), "qk_rope_head_dim is 7: an odd number"),
         (config("deepseek_v3", qk_rope_head_dim=400), "heads of at most 512 columns"),

@@ -116,7 +116,7 @@ static void touch_chosen_tiles(bench *self, uint64_t key) {
     int64_t granted = store_choose(self->tiles, choices, COUNT_OF(choices));
     assert_true(granted > 0);
     for (int64_t i = 0; i < min64(granted, COUNT_OF(choices) - 1); i++) {
-        matrix rows = store_acquire_chosen(self->tiles, choices[i]);
+        matrix rows = store_acquire_chosen(self->tiles, choices[i]).codes;
         for (int64_t row = 0; row < rows.rows; row++)
             touch_row(self, matrix_row(rows, row), choices[i].row + row, choices[i].access, key);
     }

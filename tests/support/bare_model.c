@@ -4,6 +4,7 @@
 #include "io/files.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 void bare_add_attention(builder *parts, int heads, int key_heads, int head_size) {
     const attention_design design = {.names = {.inputs = {"q", "k", "v"}, .output = "o"},
@@ -69,11 +70,13 @@ static void append_parameter(buffer *file, parameter *each, dtype type, uint64_t
             append_value(file, type, random_derive(key, (uint64_t)i), i / columns, i % columns);
     if (type != DTYPE_FP8)
         return;
-    each->scales =
-        tensor_in_file(NULL, (int64_t)file->size, DTYPE_F32, rows, divide_up(columns, 128));
-    for (int64_t row = 0; row < each->scales.rows; row++)
-        for (int64_t column = 0; column < each->scales.columns; column++)
-            BUFFER_PUSH(file, float, scale_of(row / 128, column));
+    stored_scales *scales = calloc(1, sizeof *scales + sizeof(file_place));
+    assert_non_null(each->source.scales = scales);
+    *scales = (stored_scales){128, 128, rows};
+    scales->homes[0] = (file_place){NULL, (int64_t)file->size, DTYPE_F32};
+    for (int64_t row = 0; row < divide_up(rows, 128); row++)
+        for (int64_t column = 0; column < divide_up(columns, 128); column++)
+            BUFFER_PUSH(file, float, scale_of(row, column));
 }
 
 void bare_open(bare_model *self, const char *folder, block_adder *add_blocks, dtype type) {
@@ -91,12 +94,17 @@ void bare_open(bare_model *self, const char *folder, block_adder *add_blocks, dt
     put_file(path.text, file.data, file.size);
     buffer_free(&file);
     OK(self->file = io_file_open(self->io, path.text, &error));
-    for (int i = 0; i < self->model.parameter_count; i++)
-        all[i].source.file = all[i].scales.file = self->file;
+    for (int i = 0; i < self->model.parameter_count; i++) {
+        all[i].source.file = self->file;
+        if (all[i].source.scales)
+            ((stored_scales *)all[i].source.scales)->homes[0].file = self->file;
+    }
 }
 
 void bare_close(bare_model *self) {
     model_drop_placement(&self->model);
+    for (int i = 0; i < self->model.parameter_count; i++)
+        free((void *)self->model.parameters[i].source.scales);
     model_close(&self->model);
     store_close(self->store);
     io_file_close(self->file);

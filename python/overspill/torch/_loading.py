@@ -25,6 +25,9 @@ from ._storage import Storage
 from ._tensor import gather, is_offloaded, wrap
 
 _one_at_a_time = threading.RLock()
+_DEQUANTIZE = (
+    ", or open this folder with overspill.initialize, whose save_pretrained writes it dequantized"
+)
 
 
 def _in_file(heap: Heap, path: str, offset: int, length: int, dtype: torch.dtype) -> Storage:
@@ -97,6 +100,18 @@ def _without_deepspeed() -> Iterator[None]:
         deepspeed._hf_deepspeed_config_weak_ref = before
 
 
+def _refusal_of(quantization: Any) -> str:
+    method = getattr(quantization.quant_method, "value", quantization.quant_method)
+    ways = {
+        "gguf": ", or run this file with overspill.initialize",
+        "fp8": _DEQUANTIZE,
+        "mxfp4": _DEQUANTIZE,
+    }
+    return (
+        f"a quantized model ({method}) cannot be offloaded; load its original{ways.get(method, '')}"
+    )
+
+
 @contextlib.contextmanager
 def _weights_left_in_files(heap: Heap) -> Iterator[None]:
     """transformers has no hook between finding a checkpoint's files and reading them."""
@@ -115,7 +130,7 @@ def _weights_left_in_files(heap: Heap) -> Iterator[None]:
         if threading.get_ident() != thread:
             return stock(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
         if load_config.hf_quantizer is not None:
-            raise UnsupportedError("a quantized model cannot be offloaded; load its original")
+            raise UnsupportedError(_refusal_of(load_config.hf_quantizer.quantization_config))
         if state_dict is None:
             state_dict = _read_files(heap, checkpoint_files)
         with converting(heap):

@@ -124,6 +124,7 @@ static bool set_type(json_object *config, dtype type, osp_error *error) {
 // The text model of a multimodal one can be loaded alone, by its own part of the config.
 static bool update_text_config(const exporter *self, json_object *whole, json_object *text,
                                osp_error *error) {
+    json_object_object_del(text, "quantization_config");
     json_object *tied = json_object_object_get(whole, "tie_word_embeddings");
     return set_type(text, self->request.type, error) &&
            (!tied || set(text, "tie_word_embeddings", json_object_get(tied), error));
@@ -145,6 +146,8 @@ static bool prepare_model_config(exporter *self, osp_error *error) {
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
     }
+    if (ok) // an export holds plain values
+        json_object_object_del(config, "quantization_config");
     ok = ok && prepare_json(self, export_config_name(false), config, error);
     json_object_put(config);
     return ok;

@@ -115,8 +115,13 @@ bool bank_is_divided(const model *owner, const parameter *bank) {
     return bank->is_chosen && multiplied_tensor(owner, bank)->shard.ranks;
 }
 
-bool bank_sums_in_steps(const model *owner, const parameter *bank) {
+// Whether products add to y, or leave some of it out.
+static bool starts_from_zero(const model *owner, const parameter *bank) {
     return rows_are_inputs(bank) || bank_is_divided(owner, bank);
+}
+
+bool bank_sums_in_steps(const model *owner, const parameter *bank) {
+    return starts_from_zero(owner, bank) || multiplies_by_codes(bank);
 }
 
 // Products wait here, with the tiles that they hold, until the threads can share many at once.
@@ -178,7 +183,7 @@ static weight_view acquire_next(pass *p, product_queue *queue, int64_t tile) {
     if (queue->count && (next == walk->claimed || !store_has_chosen(p->store, walk->choices[next])))
         multiply_now(p, queue);
     assert(next < walk->claimed);
-    return (weight_view){.codes = store_acquire_chosen(p->store, walk->choices[next])};
+    return store_acquire_chosen(p->store, walk->choices[next]);
 }
 
 static void multiply_soon(pass *p, product_queue *queue, int64_t tile, matrix y, matrix x) {
@@ -204,7 +209,7 @@ static matrix rows_of_expert(const bank_walk *self, wave part, int expert, matri
 void bank_multiply(pass *p, bank_walk *self, parameter *bank, wave part, matrix y, matrix x) {
     product_queue queue = {self, bank, .limit = hold_limit(p, bank)};
     const int64_t tiles = expert_tiles(bank);
-    if (bank_sums_in_steps(p->model, bank))
+    if (starts_from_zero(p->model, bank))
         OP(p, zero, y);
     for (int i = part.first; i < part.end; i++) {
         const int expert = self->order[i];
