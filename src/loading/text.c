@@ -96,7 +96,7 @@ static bool load_models_own(loaded_model *self, osp_error *error) {
 
 static bool load_tokenizer(loaded_model *self, const char *place, osp_error *error) {
     const int64_t limit_bytes = loaded_reading_limit(self);
-    if (self->source.gguf && place == self->source.folder.text)
+    if (self->source.gguf && !*self->asked.tokenizer && !self->text.adapter_has_tokenizer)
         return load_models_own(self, error);
     if (!gguf_recognize(place))
         return tokenizer_load(place, limit_bytes, &self->text.tokenizer, error);

@@ -15,7 +15,9 @@ def write(path, keys=(), tensors=(), alignment=None, **options):
     if alignment:
         writer.add_custom_alignment(alignment)
     for key, value in dict(keys).items():
-        if value is not None:
+        if type(value) is int and value >= 0:  # llama.cpp takes no signed count or id
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in dict(tensors).items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

@@ -246,7 +246,9 @@ ROWS = {
 
 def gguf(message, pairs):
     command = "tokenize model/m.gguf --input model/rows"
-    return Case(message, lambda: {"m.gguf": gguf_files.raw(pairs())}, command)
+    return Case(
+        message, lambda: {"m.gguf": gguf_files.raw(pairs()), "rows": {"text": "a"}}, command
+    )
 
 
 def gguf_tokens(count, text):
@@ -257,7 +259,7 @@ def gguf_tokens(count, text):
 
 GGUF = {
     "gguf list": gguf("at most 4194304", lambda: gguf_tokens((1 << 22) + 1, "")),
-    "gguf tokens": gguf("not between 0 and 2097151", lambda: gguf_tokens((1 << 21) + 1, "")),
+    "gguf tokens": gguf("more than 2097152 tokens", lambda: gguf_tokens((1 << 21) + 1, "")),
     "gguf token text": gguf("raise --memory", lambda: gguf_tokens(10_000, "a" * 4096)),
     "gguf metadata": gguf(
         "more than 8 MiB",

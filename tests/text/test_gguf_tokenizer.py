@@ -123,6 +123,41 @@ def test_byte_level_ids_and_text(holding, name):
     assert ours.decode(rows, skip_special=True) == reference.decode_batch(rows, True)
 
 
+OTHERS = """afmoe chameleon deepseek-coder deepseek-llm default exaone-moe flint jais-2 k2-horizon
+kimi-k2 laguna minicpm5 seed-coder spark2_5 superbpe tekken-num3 tiny_aya ufakzeka viking youtu
+zonos3 gpt-4o""".split()  # noqa: SIM905
+
+
+def test_long_runs_take_little_stack_and_work(holding):
+    reference = Tokenizer.from_str(json.dumps(unsplit()))
+    texts = [unit * 20_000 + "x" for unit in ["A", " ", "7", "語", "a ", "\u0301"]]
+    for name in OTHERS:
+        ours = holding(pair_keys(reference, pre=name))
+        ours.line = ["prlimit", "--stack=262144", "--cpu=5", "--core=0", *ours.line]
+        replies = ours.ask([{"text": text, "repeat": 1} for text in texts])
+        assert all(reply["count"] > 500 for reply in replies), name
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("llama-bpe", ["111", "111", "1"]),
+        ("tekken-num3", ["1", "111", "111"]),
+        ("afmoe", ["1", "111", "111"]),
+        ("superbpe", ["1", "111", "111"]),
+    ],
+)
+def test_how_digits_are_grouped(holding, name, words):
+    tokens = ["1", "11", "111", "1111"]
+    ours = holding(letters(*tokens, merges=["1 1", "11 11", "11 1"], pre=name))
+    assert [tokens[i - 4] for i in ids_of(ours, "1" * 7)] == words
+
+
+def test_no_merge_makes_a_control_token_of_plain_text(holding):
+    ours = holding(letters(token_type=[NORMAL, NORMAL, CONTROL, CONTROL]))
+    assert [ids_of(ours, "ab"), ids_of(ours, "ab", plain=[0, 2])] == [[2], [0, 1]]
+
+
 def test_llama_cpps_own_rules_for_merges(holding):
     merges = ["a b", "b c", "a b", "x y", "nonsense"]
     ours = holding(letters("c", "bc", merges=merges))
@@ -138,8 +173,8 @@ def test_the_longer_of_two_added_tokens_wins(holding):
 
 
 def test_types_decide_what_is_found_and_written(holding):
-    types = [NORMAL] * 3 + [CONTROL, USER_DEFINED, UNUSED, NORMAL]
-    ours = holding(letters("Ġé", "[PAD5]", b"\xff".decode(errors="replace"), token_type=types))
+    types = [NORMAL] * 3 + [CONTROL, USER_DEFINED, UNUSED]
+    ours = holding(letters("Ġé", "[PAD5]", token_type=types))
     assert ids_of(ours, "<stop>Ġé[PAD5]") == [3, 4]
     assert ids_of(ours, "<stop>Ġé", plain=[0, 10]) == [4]
     assert ours.decode([[3, 4, 5, 0]]) == ["<stop>Ġéa"]
@@ -220,31 +255,23 @@ def test_what_surrounds_a_text(holding, keys, before, after):
     assert (ours.facts["before"], ours.facts["after"]) == (before, after)
 
 
+GLM = {"eot_token_id": 4, "eom_token_id": 5, "fim_pad_token_id": 0}
+
+
 @pytest.mark.parametrize(
-    ("tokens", "keys", "ends"),
+    ("tokens", "keys", "ends", "controls"),
     [
-        (
-            ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|fim_prefix|>", "<|fim_pad|>"],
-            {},
-            [5, 6, 8],
-        ),
-        (
-            ["<|user|>", "<|observation|>", "<|fim_pad|>"],
-            {"eot_token_id": 4, "eom_token_id": 5, "fim_pad_token_id": 0},
-            [0, 4, 5],
-        ),
-        (["<|end|>"], {}, [4]),
-        (["<|end|>", "<|return|>", "<|call|>"], {"eot_token_id": 4}, [5, 6]),
-        (["</s>", "<turn|>", "<|tool_response>"], {}, [5, 6]),
+        ("<|im_start|> <|im_end|> <|fim_prefix|> <|fim_pad|>", {}, [5, 7], [5, 6, 7]),
+        ("<|user|> <|observation|> <|fim_pad|>", GLM, [0, 4, 5], []),
+        ("<|end|>", {}, [4], [4]),
+        ("<|end|> <|return|> <|call|>", {"eot_token_id": 4}, [5, 6], [4, 5, 6]),
+        ("</s> <turn|> <|tool_response>", {}, [5, 6], [5, 6]),
     ],
 )
-def test_end_tokens(holding, tokens, keys, ends):
-    ours = holding(letters(*tokens, **keys))
-    found = [ids_of(ours, token) == [i] for i, token in enumerate(tokens, 4)]
+def test_tokens_that_are_known_by_their_spelling(holding, tokens, keys, ends, controls):
+    ours = holding(letters(*tokens.split(), **keys))
+    assert [i for i in ids_of(ours, tokens) if i >= 4] == controls
     assert sorted(ours.facts["ends"]) == sorted([3, *ends])
-    assert found == [
-        t not in ("<|im_start|>", "</s>") and not (keys.get("eom_token_id")) for t in tokens
-    ]
 
 
 # ---- Through the command

@@ -125,6 +125,9 @@ static void set_stripping(gguf_reader *self) {
 
 static bool read_tokens(gguf_reader *self, osp_error *error) {
     vocabulary *tokens = &self->result->tokens;
+    if (gguf_list_count(self->file, GGUF_TOKENS_KEY) > VOCABULARY_LIMIT)
+        return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s has more than %d tokens",
+                    gguf_path(self->file), VOCABULARY_LIMIT);
     if (!gguf_list_read(self->file, GGUF_TOKENS_KEY, GGUF_TEXTS, read_token, self, error) ||
         !read_for_each_token(self, KEY("token_type"), read_type, error) ||
         !vocabulary_index(tokens, 0, error) || !gguf_marks_find(self->file, &self->marks, error))
@@ -145,7 +148,7 @@ static bool read_tokens(gguf_reader *self, osp_error *error) {
 // ---- Merges
 
 // A merge is two tokens with a space between them. One that needs a token which the vocabulary
-// lacks could give no id, and is left out.
+// lacks could give no id, and is left out. So is one that would make a control token of plain text.
 static bool read_merge(void *context, const gguf_item *item, osp_error *error) {
     gguf_reader *self = context;
     const vocabulary *tokens = &self->result->tokens;
@@ -160,6 +163,7 @@ static bool read_merge(void *context, const gguf_item *item, osp_error *error) {
                              vocabulary_find(tokens, joined + left_bytes, bytes - left_bytes),
                              vocabulary_find(tokens, joined, bytes), (uint32_t)item->index + 1};
     return rule.left == TOKEN_NONE || rule.right == TOKEN_NONE || rule.result == TOKEN_NONE ||
+           vocabulary_entry(tokens, rule.result)->flags & TOKEN_SPECIAL ||
            (bpe_add_rule(&self->result->model, rule, error) &&
             loader_check_memory(self->load, error));
 }
