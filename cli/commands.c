@@ -11,7 +11,7 @@ static const command commands[] = {
      "openai-community/gpt2 --prompt \"The meaning of life is\" --memory 128MiB"},
     {"train", OSP_FOR_TRAIN, "MODEL --data FILE --output-dir DIR", "Fine-tune a model",
      "openai-community/gpt2 --data rows.jsonl --output-dir tuned --memory 256MiB"},
-    {"eval", OSP_FOR_EVAL, "MODEL --data FILE", "Measure loss and perplexity",
+    {"eval", OSP_FOR_EVAL, "MODEL --data FILE [--output FILE]", "Measure loss and perplexity",
      "tuned --data rows.jsonl --memory 128MiB"},
     {"chat", OSP_FOR_CHAT, "MODEL", "Talk with a model",
      "HuggingFaceTB/SmolLM2-135M-Instruct --memory 512MiB"},
@@ -37,7 +37,7 @@ static const osp_option own_flags[OWN_FLAGS] = {
     [FLAG_EVAL_DATA] = {"eval-data", "FILE", "rows to evaluate on during the run", OSP_FOR_TRAIN},
     [FLAG_OUTPUT] =
         {"output", "FILE",
-         "write the results here instead of standard output",
+         "write the results here instead of standard output; for eval, each row with its loss",
          OSP_FOR_GENERATE | OSP_FOR_EVAL | OSP_FOR_TOKENIZE},
     [FLAG_OUTPUT_DIR] = {"output-dir", "DIR", "the folder for the new model and what goes with it",
                          OSP_FOR_TRAIN | OSP_FOR_MERGE},

@@ -118,15 +118,22 @@ static bool generate(job *self, const osp_rows *rows, osp_error *error) {
            osp_generate(self->engine, &prompts, &(osp_sink){self, end_text, write_text}, error);
 }
 
+// The score goes to standard output, unless the rows do.
 static bool evaluate(job *self, const osp_rows *rows, osp_error *error) {
+    const char *path = self->request->given[FLAG_OUTPUT];
     osp_score score;
-    if (!osp_evaluate(self->engine, rows, &score, error))
+    if (path ? !osp_evaluate_rows(self->engine, rows, &(osp_sink){self, write_row, NULL}, &score,
+                                  error)
+             : !osp_evaluate(self->engine, rows, &score, error))
         return false;
-    if (self->request->dry_run)
+    if (self->request->dry_run || osp_rank(self->engine) || (path && output_goes_to_standard(path)))
         return true;
     char json[160];
     snprintf(json, sizeof json, "{\"loss\":%s,\"perplexity\":%s,\"tokens\":%" PRId64 "}",
              number_of(score.loss).text, number_of(score.perplexity).text, score.tokens);
+    display_clear(self->screen);
+    if (path)
+        return output_replace(NULL, json, error);
     write_row(self, json);
     return true;
 }

@@ -50,7 +50,7 @@ static bool is_relayed_to_file(void) {
 
 // If standard output is redirected to this very file, write through standard output: two
 // descriptors would overwrite each other.
-static bool goes_to_standard(const char *path) {
+bool output_goes_to_standard(const char *path) {
     return output_is_standard(path) || osp_same_file(path, "/dev/stdout");
 }
 
@@ -68,7 +68,7 @@ static int open_alone(const char *path) {
 
 static bool open_once(output *self) {
     if (!self->opened && !self->failure) {
-        const bool standard = goes_to_standard(self->path);
+        const bool standard = output_goes_to_standard(self->path);
         self->descriptor = standard ? dup(STDOUT_FILENO) : open_alone(self->path);
         self->opened = self->descriptor >= 0;
         self->failure = self->opened ? 0 : errno;
@@ -147,9 +147,9 @@ bool output_replace(const char *path, const char *text, osp_error *error) {
     // A pipe, a device or a link such as /dev/stdout is written through, not renamed over.
     struct stat status;
     const bool in_place =
-        goes_to_standard(path) || (!lstat(path, &status) && !S_ISREG(status.st_mode));
+        output_goes_to_standard(path) || (!lstat(path, &status) && !S_ISREG(status.st_mode));
     char temporary[PATH_MAX + 32];
-    snprintf(temporary, sizeof temporary, "%s.%d.partial", path, (int)getpid());
+    snprintf(temporary, sizeof temporary, "%s.%d.partial", in_place ? "" : path, (int)getpid());
     output file = {.path = in_place ? path : temporary};
     output_write(&file, text, strlen(text), "\n");
     const bool written = output_close(&file, error);

@@ -19,6 +19,8 @@ static inline bool output_is_standard(const char *path) {
     return !path || !strcmp(path, "-");
 }
 
+// The same, or the file that standard output has been redirected to.
+bool output_goes_to_standard(const char *path);
 // Whether it is a regular file, and not a pipe or a device.
 bool output_is_file(const char *path);
 // Whether a file could be written there, without making one.

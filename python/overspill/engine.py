@@ -180,11 +180,24 @@ class Engine:
 
     # ---- Inference
 
-    def evaluate(self, rows: Rows) -> Score:
+    def evaluate(
+        self, rows: Rows, *, on_row: Callable[[dict[str, Any]], object] | None = None
+    ) -> Score:
+        """The mean loss of all targets. `on_row` hears each row as `score` would return it."""
         score = ffi.new("osp_score *")
-        with self._session.use() as engine:
-            call(lib.osp_evaluate, engine, self._examples(rows), score)
+        with self._session.use(Job(on_row=[on_row] if on_row else [])) as engine:
+            source = self._examples(rows)
+            if on_row:
+                call(lib.osp_evaluate_rows, engine, source, self._session.sink(), score)
+            else:
+                call(lib.osp_evaluate, engine, source, score)
         return {"loss": score.loss, "perplexity": score.perplexity, "tokens": score.tokens}
+
+    def score(self, rows: Rows) -> list[dict[str, Any]]:
+        """Each row in order, with its `loss`, and the `token_ids` and `logprobs` of its targets."""
+        scored: list[dict[str, Any]] = []
+        self.evaluate(rows, on_row=scored.append)
+        return scored
 
     def generate(
         self,

@@ -25,7 +25,12 @@ bool osp_tokenize(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
 }
 
 bool osp_evaluate(osp_engine *self, const osp_rows *rows, osp_score *score, osp_error *error) {
-    return conclude(self, evaluate_rows(&self->placed, rows, score, error), error);
+    return conclude(self, evaluate_rows(&self->placed, rows, NULL, score, error), error);
+}
+
+bool osp_evaluate_rows(osp_engine *self, const osp_rows *rows, const osp_sink *sink,
+                       osp_score *score, osp_error *error) {
+    return conclude(self, evaluate_rows(&self->placed, rows, sink, score, error), error);
 }
 
 static bool conclude_generation(osp_engine *self, bool succeeded, osp_error *error) {

@@ -66,7 +66,7 @@ static bool evaluate_if_due(fit *self, bool last, osp_error *error) {
     if (!self->evaluation.data || !(last || (interval && step % interval == 0)))
         return true;
     osp_score score;
-    if (!evaluate(&self->loaded->model, &self->evaluation, &self->placed->batch, NULL, &score,
+    if (!evaluate(&self->loaded->model, &self->evaluation, &self->placed->batch, NULL, NULL, &score,
                   error))
         return false;
     notify(&self->runtime->observer, "Evaluation after step %lld: loss %s, perplexity %s",

@@ -201,8 +201,13 @@ static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, doub
     for (const chunk *each = p->space->chunks + first; each < p->space->chunks + end; each++) {
         for (const sequence *row = each->rows; row < each->rows + each->count; row++) {
             for (int32_t token = 0; token < row->count; token++) {
-                if (row->targets[token] >= 0)
-                    *loss += (double)state->maximum - state->target_logit + log(state->sum);
+                if (row->targets[token] >= 0) {
+                    const double own =
+                        (double)state->maximum - state->target_logit + log(state->sum);
+                    *loss += own;
+                    if (row->logprobs)
+                        row->logprobs[token] = (float)-own;
+                }
                 state += is_scored(row, token);
             }
         }

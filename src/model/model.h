@@ -124,6 +124,7 @@ typedef struct {
     // For a loss: the id that should follow each token, or a negative number. The count is even,
     // so that pairs of tokens are summed alike in any chunk, and there is at least one target.
     const int32_t *targets;
+    float *logprobs; // unless NULL, gets that of each target
     uint64_t random_key;
     // For generation: the row's KV pages, and how many of the last tokens need logits.
     const int32_t *pages;

@@ -115,6 +115,7 @@ static bool build_samples(placed_model *self, const osp_rows *rows, bool packing
     if (!feed_open(self, rows, &feed, error) || !open_source(self, &feed, &source, error))
         return false;
     source.may_be_empty = may_be_empty;
+    source.fields = read->fields;
     bool done = samples_build(read, &source, packing, self->runtime->io,
                               self->runtime->spill_folder.text, error);
     pool_close(source.threads);
@@ -143,6 +144,7 @@ static bool share_samples(placed_model *self, samples *read, bool packing, osp_e
         return false;
     figures.data = read->data;
     figures.packs = read->packs;
+    figures.fields = read->fields;
     *read = figures;
     if (self->runtime->options.dry_run)
         return true;
@@ -161,6 +163,16 @@ bool placed_read_samples(placed_model *self, const osp_rows *rows, bool packing,
                     ? assume_samples(self, assumed_rows, read, error)
                     : build_samples(self, rows, packing, false, read, error);
     return done && (!self->runtime->comm || share_samples(self, read, packing, error));
+}
+
+bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
+                                    samples *read, osp_error *error) {
+    const runtime *shared = self->runtime;
+    if (rows && runtime_is_leader(shared) &&
+        !(read->fields = spool_open(shared->io, shared->spill_folder.text, error)))
+        return false;
+    return placed_read_samples(self, rows, false, assumed_rows, read, error) &&
+           (!shared->comm || shared->options.dry_run || share_spool(self, &read->fields, error));
 }
 
 bool placed_stream_tokens(placed_model *self, const osp_rows *rows, dataset_visitor *visit,

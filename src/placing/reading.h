@@ -17,6 +17,9 @@ int64_t row_reading_bytes(int64_t row_bytes);
 // Rank 0 reads for all. Without rows, a dry run assumes some: of samples, `assumed_rows` long ones.
 bool placed_read_samples(placed_model *self, const osp_rows *rows, bool packing,
                          int64_t assumed_rows, samples *read, osp_error *error);
+// The same without packing, and with each row's fields.
+bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
+                                    samples *read, osp_error *error);
 bool placed_read_prompts(placed_model *self, const osp_rows *rows, request_defaults *defaults,
                          prompts *read, osp_error *error);
 // Each rank reads its own rows, which may be none if there are other ranks.

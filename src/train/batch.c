@@ -103,7 +103,7 @@ static bool make_packs(samples *self, int64_t max_length, osp_error *error) {
 
 bool samples_build(samples *self, const dataset_source *source, bool packing, io_queue *queue,
                    const char *spill_folder, osp_error *error) {
-    *self = (samples){.most_rows = 1};
+    *self = (samples){.fields = source->fields, .most_rows = 1};
     if (!(self->data = dataset_build(source, queue, spill_folder, &self->facts, error)))
         return false;
     self->count = self->facts.rows;
@@ -115,6 +115,7 @@ bool samples_build(samples *self, const dataset_source *source, bool packing, io
 void samples_close(samples *self) {
     dataset_close(self->data);
     spool_close(self->packs);
+    spool_close(self->fields);
     *self = (samples){0};
 }
 
@@ -199,16 +200,20 @@ static bool fill_chunk(batch *room, samples *all, int64_t *next, int64_t apart, 
     return true;
 }
 
-bool evaluate(model *scorer, samples *all, batch *room, const osp_observer *observer,
-              osp_score *score, osp_error *error) {
+bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *listener,
+              const osp_observer *observer, osp_score *score, osp_error *error) {
     enum { ROWS, TOKENS, TARGETS, LOSS, SUMS };
     osp_progress progress = {"evaluating", "rows", .total = all->facts.rows};
     double own[SUMS] = {0}, total[SUMS] = {0};
     for (int64_t next = comm_rank(scorer->comm); progress.done < progress.total;) {
         notify_progress(observer, progress);
         if (!fill_chunk(room, all, &next, comm_ranks(scorer->comm), scorer->geometry.chunk_tokens,
-                        error) ||
-            !model_score(scorer, room->rows, room->count, &own[LOSS], observer, error))
+                        error))
+            return false;
+        for (int64_t i = 0; listener && i < room->count; i++)
+            room->rows[i].logprobs = listener->logprobs + (room->rows[i].targets - room->targets);
+        if (!model_score(scorer, room->rows, room->count, &own[LOSS], observer, error) ||
+            (listener && !listener->take(listener->context, room, next, error)))
             return false;
         own[ROWS] += (double)room->count;
         own[TOKENS] += (double)room->tokens;

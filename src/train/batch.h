@@ -36,7 +36,8 @@ bool batch_add(batch *self, dataset *data, int64_t index, osp_error *error);
 typedef struct {
     dataset *data;
     dataset_facts facts;
-    spool *packs; // first row and count of each; NULL without packing
+    spool *packs;  // first row and count of each; NULL without packing
+    spool *fields; // see dataset_source; NULL unless they were asked for
     int64_t count;
     int64_t most_rows, most_tokens; // in one
 } samples;
@@ -51,6 +52,15 @@ void samples_close(samples *self);
 bool batch_of_step(batch *self, samples *all, const recipe *how, int64_t step, const comm *ranks,
                    osp_error *error);
 
+// Hears of each pass: this rank's rows in it, with their `logprobs`, and its next row. Of N ranks,
+// each has every Nth.
+typedef struct {
+    float *logprobs; // room for a chunk's
+    bool (*take)(void *context, const batch *scored, int64_t next_row, osp_error *error);
+    void *context;
+} pass_listener;
+
 // The mean loss of all rows. The model is placed for evaluation, or for training that evaluates.
-bool evaluate(model *scorer, samples *all, batch *room, const osp_observer *observer,
-              osp_score *score, osp_error *error);
+// The listener may be NULL.
+bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *listener,
+              const osp_observer *observer, osp_score *score, osp_error *error);

@@ -22,6 +22,9 @@ typedef struct {
     pool *threads;        // may be NULL
     const osp_observer *observer;
     bool may_be_empty; // other ranks bring rows too
+    // Unless NULL, gets a record for every row, kept or not: a byte that says whether it has
+    // targets, and its fields as JSON, less those that scoring sets.
+    spool *fields;
 } dataset_source;
 
 // Nothing here depends on the budget or the threads.
@@ -32,6 +35,7 @@ typedef struct {
     // The smallest memory_bytes with which these rows can be tokenized. After an OSP_ERROR_BUDGET,
     // what the rows up to the refused one are known to need.
     int64_t minimum_memory_bytes;
+    int64_t longest_fields_bytes; // if they are kept
 } dataset_facts;
 
 // An empty dataset, to receive a copy of another rank's. The queue is borrowed until it is closed.

@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <xxhash.h>
 
 enum {
@@ -54,15 +55,15 @@ typedef struct {
 
 // ---- Memory
 
-static int64_t fixed_bytes(void) {
-    return ROWS_MEMORY_BYTES + DATASET_MEMORY_BYTES + ENCODER_WORKER_BYTES +
-           BATCH_ROWS * (int64_t)sizeof(slot);
+static int64_t fixed_bytes(const tokenizing *self) {
+    return (self->source->fields ? SPOOL_MEMORY_BYTES : 0) + ROWS_MEMORY_BYTES +
+           DATASET_MEMORY_BYTES + ENCODER_WORKER_BYTES + BATCH_ROWS * (int64_t)sizeof(slot);
 }
 
 static void divide_memory(tokenizing *self) {
     const dataset_source *source = self->source;
     int64_t quarter = source->memory_bytes / 4;
-    self->row_limit_bytes = 3 * quarter - fixed_bytes();
+    self->row_limit_bytes = 3 * quarter - fixed_bytes(self);
     int threads = source->threads ? pool_threads(source->threads) : 1;
     self->batch_limit_bytes = min64(quarter / 8, threads * MIB);
     int64_t shared = quarter - 2 * self->batch_limit_bytes;
@@ -72,7 +73,7 @@ static void divide_memory(tokenizing *self) {
 
 static int64_t minimum_memory_bytes(const tokenizing *self) {
     int64_t row_bytes = max64(self->largest_row_bytes, rows_largest_bytes(self->reader));
-    return 4 * divide_up(fixed_bytes() + row_bytes, 3);
+    return 4 * divide_up(fixed_bytes(self) + row_bytes, 3);
 }
 
 // ---- Encoding
@@ -116,6 +117,22 @@ static void count_row(tally *rows, const input_row *input) {
         rows->first_line = input->line;
 }
 
+// A row of running text has no fields.
+static bool keep_fields(tokenizing *self, const input_row *input, bool has_targets,
+                        osp_error *error) {
+    static const char *const results[] = {"loss", "token_ids", "logprobs"};
+    for (int i = 0; i < COUNT_OF(results); i++)
+        json_object_object_del(input->fields, results[i]);
+    const char *json =
+        input->running ? "{}" : json_text(input->fields, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (!json)
+        return FAIL_MEMORY(error);
+    const int64_t bytes = (int64_t)strlen(json);
+    self->facts->longest_fields_bytes = max64(self->facts->longest_fields_bytes, bytes);
+    return spool_write(self->source->fields, &(char){(char)has_targets}, 1, error) &&
+           spool_append(self->source->fields, json, bytes, error);
+}
+
 static bool deliver(tokenizing *self, const input_row *input, const int32_t *ids,
                     const int32_t *labels, int64_t length, bool empty, osp_error *error) {
     int64_t targets = 0;
@@ -123,6 +140,8 @@ static bool deliver(tokenizing *self, const input_row *input, const int32_t *ids
         targets += labels[i] != NO_TARGET;
     if (empty || !targets)
         count_row(empty ? &self->empty : &self->without_targets, input);
+    if (self->source->fields && !keep_fields(self, input, targets, error))
+        return false;
     if (!targets && self->choice == ROWS_WITH_TARGETS)
         return true;
     dataset_facts *facts = self->facts;
