@@ -255,7 +255,7 @@ def schema_seeds():
 
 def reply_seeds():
     marks = "<think> <function= <tool_call> <|tool_call> <function_calls> [TOOL_CALLS] <|channel|>"
-    template = "{{ messages[0].content }}{# " + marks + " #}"
+    template = "{{ tools|tojson }}{{ messages[0].content }}{# " + marks + " #}"
     tool = {"name": "f", "parameters": {"properties": {"a": {"type": ["integer", "null"]}}}}
     row = {"messages": [{"role": "user", "content": "a"}], "tools": [tool]}
     reply = '<think>é</think>b<tool_call>{"name": "f", "arguments": {"a": "1"}}</tool_call>'
@@ -384,10 +384,11 @@ def write_model(model, changes):
     layer |= {"mlp.gate_proj": [2, 4], "mlp.up_proj": [2, 4]}
     shapes = {"embed_tokens": [4, 4], "norm": [4]} | {f"layers.0.{k}": v for k, v in layer.items()}
     tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["a", "b", "ab"]
+    stages = {"decoder": step("Sequence", decoders=[step("ByteFallback"), step("Fuse")])}
     files = {
         "config.json": LLAMA,
         "model.safetensors": safetensors({f"model.{k}.weight": v for k, v in shapes.items()}),
-        "tokenizer.json": tokenizer_json(tokens, ["a b"], {}, byte_fallback=True),
+        "tokenizer.json": tokenizer_json(tokens, ["a b"], stages, byte_fallback=True),
         "tokenizer_config.json": SETTINGS,
         "chat_template.jinja": TEMPLATE,
         "rows": CHAT,
