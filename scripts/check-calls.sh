@@ -5,7 +5,7 @@
 set -eu
 
 calls=$(echo "$1" | tr ';' '\n' |
-    grep -E '/src/(settings|runtime|loading|placing|jobs|engine)/[^/]*$' |
+    grep -E '/src/(settings|runtime|loading|placing|requests|jobs|engine)/[^/]*$' |
     xargs -d '\n' nm --print-file-name --portability --extern-only | awk -F ': ' '
 { file = $1; gsub(/^.*\/src\/|\.o$/, "", file); split($2, symbol, " ") }
 symbol[2] == "U" { caller[++count] = file; called[count] = symbol[1] }

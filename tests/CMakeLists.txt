@@ -78,6 +78,8 @@ add_command_with_clock(forecast cpu_backend_open monotonic_seconds)
 
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)
+add_executable(requests_example ${PROJECT_SOURCE_DIR}/examples/requests.c)
+target_link_libraries(requests_example PRIVATE library)
 
 add_subdirectory(backend/cpu)
 add_subdirectory(backend/cuda)

@@ -17,6 +17,7 @@ from .events import Progress, Step
 
 if TYPE_CHECKING:
     from .engine import Engine, Score, init_inference, initialize
+    from .requests import Reply, Request, Usage
 
     __version__: str
 
@@ -27,11 +28,14 @@ __all__ = [
     "InputError",
     "OverspillError",
     "Progress",
+    "Reply",
+    "Request",
     "ResourceError",
     "Score",
     "Step",
     "StoppedError",
     "UnsupportedError",
+    "Usage",
     "UsageError",
     "init_inference",
     "initialize",
@@ -42,6 +46,8 @@ def __getattr__(name: str) -> Any:
     """Imports on first use: PyTorch is optional, and the command has no use for the binding."""
     if name == "torch":
         return importlib.import_module(".torch", __name__)
+    if name in ("Reply", "Request", "Usage"):
+        return getattr(importlib.import_module(".requests", __name__), name)
     if name in __all__:
         return getattr(importlib.import_module(".engine", __name__), name)
     if name == "__version__":

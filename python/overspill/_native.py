@@ -28,6 +28,7 @@ _EXCEPTIONS = {
     lib.OSP_ERROR_SYSTEM: errors.ResourceError,
     lib.OSP_ERROR_DIVERGED: errors.DivergedError,
     lib.OSP_ERROR_STOPPED: errors.StoppedError,
+    lib.OSP_ERROR_BUSY: errors.BusyError,
 }
 
 
@@ -36,8 +37,12 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     error = ffi.new("osp_error *")
     result = function(*arguments, error)
     if not result:
-        raise _EXCEPTIONS[error.status](from_c(error.message))
+        raise exception_of(error)
     return result
+
+
+def exception_of(error: Any) -> errors.OverspillError:
+    return _EXCEPTIONS[error.status](from_c(error.message))
 
 
 def to_c(text: str) -> bytes:

@@ -109,7 +109,10 @@ class Session:
         if self._caller == threading.get_ident():
             raise UsageError("an engine cannot be called from its own callback, or its own rows")
         if not self._lock.acquire(blocking=False):
-            raise UsageError("the engine is busy in another thread, or with an unfinished stream")
+            raise UsageError(
+                "the engine is busy in another thread, or with an unfinished stream; threads share "
+                "an engine through submit()"
+            )
         try:
             self._caller, self._job = threading.get_ident(), job
             yield

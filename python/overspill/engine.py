@@ -19,6 +19,7 @@ from ._rows import Row, Rows, json_rows
 from ._session import Job, Session
 from .errors import OverspillError, UsageError
 from .events import Progress, Step
+from .requests import Queue, Request
 
 if TYPE_CHECKING:  # importing NumPy would double the time to import this package
     import numpy as np
@@ -81,6 +82,7 @@ class Engine:
         self._training = trains
         self._no_optimizer = "" if trains else "init_inference builds no optimizer; use initialize"
         self._session = Session(Screen() if progress is True else Silent(progress or None))
+        self._requests = Queue(self._session)
         weakref.finalize(self, self._session.close)
         try:
             self._session.open(os.fspath(model), options)
@@ -254,6 +256,16 @@ class Engine:
         finally:
             job.stopped = True
             worker.join()
+
+    def submit(self, prompt: Row, **settings: Any) -> Request:
+        """Adds a request, from any thread. Requests share the passes that waiting for one runs.
+
+        `settings` are fields of its row, such as `max_new_tokens`. It samples anew unless it has a
+        `seed`, and runs to its end token unless it has a limit. A fault in it is raised to whoever
+        waits for it.
+        """
+        row = json.loads(next(json_rows([prompt], "prompt")))
+        return self._requests.add(next(json_rows([row | settings], "prompt")))
 
     def tokenize(self, rows: Rows) -> list[dict[str, Any]]:
         """The `input_ids` and `labels` of each row, as training would see it."""

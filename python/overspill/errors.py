@@ -26,6 +26,10 @@ class BudgetError(OverspillError, MemoryError):
     """The job does not fit in the memory budget or on the disk."""
 
 
+class BusyError(BudgetError):
+    """There is no room for a request until others have ended. `Engine.submit` waits instead."""
+
+
 class ResourceError(OverspillError, OSError):
     """The operating system or the network failed."""
 

@@ -28,7 +28,8 @@ osp_engine *engine_open(const char *name, const osp_options *options, const osp_
     }
     placed_open(&self->placed, &self->loaded);
     training_open(&self->training, &self->placed);
-    generation_open(&self->generation, &self->placed);
+    generation_open(&self->generation, &self->placed, name);
+    serving_open(&self->serving, &self->generation);
     return self;
 }
 
@@ -41,6 +42,7 @@ void osp_close(osp_engine *engine) {
     if (!engine)
         return;
     buffer_free(&engine->report);
+    serving_close(&engine->serving);
     placed_close(&engine->placed);
     loaded_close(&engine->loaded);
     runtime_close(&engine->runtime);
@@ -49,7 +51,8 @@ void osp_close(osp_engine *engine) {
 }
 
 bool osp_set_option(osp_engine *self, const char *name, const char *value, osp_error *error) {
-    return options_override(&self->runtime.options, &self->runtime.opened_with, name, value, error);
+    return serving_stop(&self->serving, error) &&
+           options_override(&self->runtime.options, &self->runtime.opened_with, name, value, error);
 }
 
 int osp_rank(const osp_engine *engine) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "jobs/generation.h"
+#include "jobs/serving.h"
 #include "jobs/training.h"
 
 struct osp_engine {
@@ -10,6 +11,7 @@ struct osp_engine {
     placed_model placed;
     training_session training;
     generation_session generation;
+    serving_session serving;
     buffer report;
 };
 

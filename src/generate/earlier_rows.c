@@ -2,6 +2,7 @@
 #include "generate/earlier_rows.h"
 
 #include "base/random.h"
+#include "generate/batch_lines.h"
 
 #include <string.h>
 
@@ -76,6 +77,22 @@ static bool take_results(cursor *self, bool *ran) {
            self->next == '\n';
 }
 
+// The same for the output of a batch file. Of its body, what follows the model's name is hashed.
+static bool take_response(cursor *self, bool *ran) {
+    if (!take_string(self) || !take(self, ",\"response\":{\"status_code\":"))
+        return false;
+    *ran = self->next == '2';
+    while (self->next >= ' ' && self->next != '{')
+        advance(self);
+    while (*ran && self->next >= ' ' && !take(self, BATCH_RESULTS_KEY))
+        if (self->next != *BATCH_RESULTS_KEY)
+            advance(self);
+    self->hash = 0;
+    return take_nested(self) &&
+           (!*ran || (take(self, ",\"usage\":") && take_nested(self) && take(self, "}"))) &&
+           take(self, BATCH_LINE_END) && self->next == '\n';
+}
+
 // What a line is that went wrong at the cursor. `is_own`: it began as its prompt's row does.
 static rest_kind judge_rest(cursor *self, bool is_own) {
     if (self->next == EOF)
@@ -91,9 +108,11 @@ static rest_kind judge_rest(cursor *self, bool is_own) {
 }
 
 static void read_row(earlier_rows *self, cursor *at, const buffer *fields) {
-    bool ran, is_own = take_bytes(at, fields->data, fields->size - strlen("}")) &&
-                       take(at, ",\"generated_text\":");
-    if (!is_own || !take_results(at, &ran)) {
+    bool ran, is_own = self->is_batch_file
+                           ? take(at, batch_line_opening(fields).text)
+                           : take_bytes(at, fields->data, fields->size - strlen("}")) &&
+                                 take(at, ",\"generated_text\":");
+    if (!is_own || !(self->is_batch_file ? take_response : take_results)(at, &ran)) {
         self->rest = judge_rest(at, is_own);
         return;
     }
@@ -108,7 +127,7 @@ static void read_row(earlier_rows *self, cursor *at, const buffer *fields) {
 
 bool earlier_rows_read(earlier_rows *self, line_file *file, prompts *all,
                        const osp_observer *observer, osp_error *error) {
-    *self = (earlier_rows){.last_run = -1};
+    *self = (earlier_rows){.last_run = -1, .is_batch_file = all->is_batch_file};
     cursor at = {file, .next = line_file_get(file)};
     buffer fields = {0};
     bool going = true;
@@ -127,8 +146,9 @@ bool earlier_rows_read(earlier_rows *self, line_file *file, prompts *all,
 
 bool earlier_rows_agree(const earlier_rows *self, const char *row) {
     const char *results = row; // the row's own fields may hold the key too
-    for (const char *found = row; (found = strstr(found, TOKENS_KEY)); found++)
-        results = found + strlen(TOKENS_KEY);
+    const char *key = self->is_batch_file ? BATCH_RESULTS_KEY : TOKENS_KEY;
+    for (const char *found = row; (found = strstr(found, key)); found++)
+        results = found + strlen(key);
     uint64_t hash = 0;
     for (; *results; results++)
         hash = random_derive(hash, (unsigned char)*results);

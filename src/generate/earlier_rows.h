@@ -17,6 +17,7 @@ typedef struct {
     rest_kind rest;
     int64_t last_run;       // the last of them that is no error, or else `count`
     uint64_t last_run_hash; // of its tokens and their log-probabilities
+    bool is_batch_file;
 } earlier_rows;
 
 bool earlier_rows_read(earlier_rows *self, line_file *file, prompts *all,

@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "base/sizes.h"
 #include "formats/rows.h"
+#include "generate/batch_lines.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -140,8 +141,33 @@ static bool refuse_setting(const prompt_reader *self, osp_error *error) {
     return row_blame(&self->row, error);
 }
 
+static bool add_batch_line(prompt_reader *self, osp_error *error) {
+    prompts *all = self->result;
+    if (all->count && !all->is_batch_file)
+        return FAIL(
+            error, OSP_ERROR_INPUT,
+            "this is a line of one of OpenAI's batch files, and the rows before it are not");
+    const char *json = json_text(self->row.fields, JSON_C_TO_STRING_NOSLASHESCAPE);
+    if (!json)
+        return FAIL_MEMORY(error);
+    if (!batch_line_check(self->row.fields, error))
+        return false;
+    const int64_t bytes = (int64_t)strlen(json);
+    prompt_head head;
+    memset(&head, 0, sizeof head);
+    head.line = self->row.line;
+    all->is_batch_file = true;
+    all->batch_sequences += batch_line_sequences(self->row.fields);
+    all->longest_bytes = max64(all->longest_bytes, bytes);
+    count_prompt(all, &head, XXH3_64bits(json, (size_t)bytes), self->source->context);
+    return spool_append(all->records, &head, sizeof head, error) &&
+           spool_append(all->records, json, bytes, error);
+}
+
 static bool read_row(prompt_reader *self, int64_t limit_bytes, osp_error *error) {
     request_defaults *defaults = self->source->defaults;
+    if (self->result->is_batch_file || batch_line_is_meant(self->row.fields))
+        return add_batch_line(self, error) || row_blame(&self->row, error);
     if (!request_rules_read(&self->rules, defaults, self->row.fields, limit_bytes, error))
         return refuse_setting(self, error);
     if ((self->rules.asked && !request_rules_check_text(&self->rules, error)) ||

@@ -39,7 +39,10 @@ typedef struct {
     int64_t too_long;             // that are refused; a rank's share still counts those of all
     prompt_needs needs;
     prompt_head first_too_long;
-    int64_t dropped_answers;          // of rows that ended in the assistant's
+    int64_t dropped_answers; // of rows that ended in the assistant's
+    // Of one of OpenAI's batch files only the lines are kept, each as one prompt without tokens.
+    bool is_batch_file;
+    int64_t batch_sequences;
     uint64_t digests[PROMPT_DIGESTS]; // of the tokens of the first 1, 2, 4, ... prompts
 } prompts;
 

@@ -4,6 +4,7 @@
 #include "base/sizes.h"
 #include "base/streams.h"
 #include "generate/relay.h"
+#include "jobs/batch_file.h"
 #include "jobs/results.h"
 #include "placing/reading.h"
 
@@ -16,11 +17,6 @@ enum {
     BUDGET_BYTES_PER_CHAT_BYTE = 128,
     CHAT_COPIES = 4,
 };
-
-void generation_open(generation_session *self, placed_model *placed) {
-    *self = (generation_session){
-        .runtime = placed->runtime, .loaded = placed->loaded, .placed = placed};
-}
 
 // ---- Placing
 
@@ -87,33 +83,15 @@ static bool run_generation(generation_session *self, const generation *job, osp_
     return done && source_check_unchanged(&self->loaded->source, error);
 }
 
-static bool resolve_defaults(generation_session *self, request_defaults *defaults,
-                             const osp_observer *told, osp_error *error) {
-    const loaded_model *loaded = self->loaded;
-    *defaults = (request_defaults){0};
-    return loaded_prepare(self->loaded, SETTINGS_FOR_INFERENCE, error) &&
-           settings_resolve_requests(defaults, &self->runtime->options,
-                                     loaded->text.generation_config, loaded->source.config,
-                                     loaded->model.shape.vocabulary, told, error);
-}
-
 // Describes all of a job but its prompts. Notices on the sampling go to `told`. The caller closes
 // the defaults, whatever the outcome.
 static bool begin_generation(generation_session *self, const osp_observer *told, generation *job,
                              request_defaults *defaults, osp_error *error) {
+    const bool done = generation_begin(self, defaults, told, error);
     *job = (generation){.defaults = defaults,
                         .is_chat = self->runtime->chat_bytes,
-                        .setup = {.target = {&self->loaded->model, &self->placed->cache},
-                                  .speculates = strcmp(self->runtime->options.draft, "none") != 0,
-                                  .clock = monotonic_seconds,
-                                  .observer = &self->runtime->observer}};
-    placed_begin_job(self->placed);
-    if (!resolve_defaults(self, defaults, told, error) || !placed_open_draft(self->placed, error))
-        return false;
-    draft_model *draft = self->placed->draft;
-    if (draft)
-        job->setup.draft = (cached_model){&draft->loaded.model, &draft->placed.cache};
-    return true;
+                        .setup = generation_setup(self)};
+    return done;
 }
 
 // Every rank chooses tokens and spells them out, from the files of its own host.
@@ -129,54 +107,6 @@ static bool check_same_generation(generation_session *self, const generation *jo
                               "all need the same flags and generation_config.json", error);
 }
 
-// The smaller Qwen3.5 models come without a generation_config.json, and their text_config lists
-// only the end of a document. The end of a turn is the tokenizer's EOS.
-static void add_end_of_turn(const loaded_model *loaded, bool is_chat, sampling *rules) {
-    const bool is_unstated = loaded->model.shape.wrapper && !loaded->text.generation_config;
-    if (!loaded->text.tokenizer || !(is_chat || is_unstated))
-        return;
-    const int32_t eos = tokenizer_describe(loaded->text.tokenizer)->eos;
-    if (eos != TOKEN_NONE && eos < loaded->model.shape.vocabulary &&
-        !sampling_ends_row(rules, eos) && rules->eos_count < EOS_ID_LIMIT)
-        rules->eos_ids[rules->eos_count++] = eos;
-}
-
-// Once the tokenizer is loaded.
-static bool complete_defaults(const loaded_model *loaded, bool is_chat, request_defaults *defaults,
-                              osp_error *error) {
-    const request_rules *usual = &defaults->rules;
-    defaults->words = loaded->text.tokenizer;
-    defaults->encoder = loaded->text.encoder;
-    add_end_of_turn(loaded, is_chat, &defaults->rules.sampling);
-    if (defaults->words || (!usual->stops.count && !usual->schema))
-        return true;
-    if (usual->sampling.stop_strings)
-        return FAIL(
-            error, OSP_ERROR_INPUT,
-            "the model's stop_strings need a tokenizer, and it has none; give --tokenizer, or "
-            "--ignore-generation-keys stop_strings");
-    return FAIL(error, OSP_ERROR_USAGE, "--%s needs a tokenizer, and %s has none",
-                usual->schema ? "json-schema" : "stop", loaded->source.folder.text);
-}
-
-static bool check_reply_format(generation_session *self, osp_error *error) {
-    const reply_format *format = encoder_reply_format(self->loaded->text.encoder, error);
-    const osp_error *ignored = format ? &reply_format_describe(format)->ignored : NULL;
-    if (ignored && ignored->status != OSP_OK && !self->placed->has_generated)
-        notify(&self->runtime->observer, "%s", ignored->message);
-    return format;
-}
-
-bool generation_open_defaults(generation_session *self, request_defaults *defaults,
-                              const osp_observer *told, osp_error *error) {
-    if (!resolve_defaults(self, defaults, told, error) || !placed_open_text(self->placed, error))
-        return false;
-    encoder_set_continuing(self->loaded->text.encoder,
-                           self->runtime->options.continue_final_message);
-    return complete_defaults(self->loaded, true, defaults, error) &&
-           (!defaults->words || check_reply_format(self, error));
-}
-
 // A run that goes on in `file` reads its prompts as of the day on which it began.
 static bool read_prompts(generation_session *self, const osp_rows *rows, const results *file,
                          generation *job, osp_error *error) {
@@ -189,9 +119,9 @@ static bool read_prompts(generation_session *self, const osp_rows *rows, const r
         encoder_set_time(self->loaded->text.encoder, time(NULL));
     job->source = rows && rows->path ? rows->path : "prompt";
     job->setup.tokenizer = self->loaded->text.tokenizer;
-    return done && complete_defaults(self->loaded, job->is_chat, job->defaults, error) &&
+    return done && generation_complete_defaults(self, job->is_chat, job->defaults, error) &&
            check_same_generation(self, job, error) &&
-           (!job->prompts->needs.parses || check_reply_format(self, error));
+           (!job->prompts->needs.parses || generation_check_reply_format(self, error));
 }
 
 static bool run_prompts(generation_session *self, const generation *job, results *file,
@@ -203,9 +133,13 @@ static bool run_prompts(generation_session *self, const generation *job, results
     prompts_skip(job->prompts, kept);
     // A prompt that is too long fails the job, even if all its rows are written already.
     bool all_kept = kept && !job->prompts->count && !job->prompts->too_long;
-    done = done &&
-           (all_kept || (place_for_generation(self, job, error) &&
-                         (self->runtime->options.dry_run || run_generation(self, job, error))));
+    if (job->prompts->is_batch_file)
+        done = done && (all_kept ||
+                        batch_file_run(self, job, file ? file->job.began_at : time(NULL), error));
+    else
+        done = done &&
+               (all_kept || (place_for_generation(self, job, error) &&
+                             (self->runtime->options.dry_run || run_generation(self, job, error))));
     return file ? results_finish(file, done, error) : done;
 }
 
@@ -270,7 +204,7 @@ static bool plan_chat(generation_session *self, request_defaults *defaults, osp_
     self->runtime->chat_bytes = CHAT_COPIES * (int64_t)LEAST_CHAT_BYTES;
     if (!begin_generation(self, NULL, &job, defaults, error) ||
         !placed_open_text(self->placed, error) ||
-        !complete_defaults(self->loaded, true, defaults, error))
+        !generation_complete_defaults(self, true, defaults, error))
         return false;
     int64_t context = self->loaded->model.shape.context,
             tokens = min64(ASSUMED_PROMPT_TOKENS, context);

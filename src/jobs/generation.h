@@ -1,23 +1,7 @@
 // Generating from a set of prompts, to a sink or to a file, and the plan for a chat.
 #pragma once
 
-#include "generate/generate.h"
-#include "placing/placed_model.h"
-
-// It holds no memory of its own, so there is nothing to close.
-typedef struct {
-    runtime *runtime;
-    loaded_model *loaded;
-    placed_model *placed;
-    generation_counts counts; // of all calls so far
-} generation_session;
-
-void generation_open(generation_session *self, placed_model *placed);
-
-// The defaults of requests that may be conversations, with the tokenizer loaded. Notices go to
-// `told`. Close them whatever the outcome.
-bool generation_open_defaults(generation_session *self, request_defaults *defaults,
-                              const osp_observer *told, osp_error *error);
+#include "jobs/generation_session.h"
 
 bool generation_to_sink(generation_session *self, const osp_rows *rows, const osp_sink *sink,
                         osp_error *error);

@@ -34,7 +34,8 @@ struct osp_options {
     dtype dtype;                         // *
     bool bf16, fp16;                     // *
 
-    int64_t batch_size, context_length;
+    int64_t batch_size, context_length, cache_tokens;
+    char served_model_name[OPTION_KEYS_BYTES];
     char draft[OPTION_PATH_BYTES]; // a model, "self", "none", or "" to draft from the text
     stop_strings stop;
     int64_t max_new_tokens, min_new_tokens, top_k; // *

@@ -140,7 +140,8 @@ static bool render_prompt(job *self, conversation *talk, rendered_chat *chat, os
     truth continues = value_as_switch(row_field(self->fields, "continue_final_message"));
     if (continues == TRUTH_NEITHER ? self->shared->continuing : continues == TRUTH_TRUE)
         return fit_unfinished(chat, talk, error);
-    while (talk->count && is_assistant(talk, talk->count - 1)) {
+    truth adds_turn = value_as_switch(row_field(self->fields, "add_generation_prompt"));
+    while (adds_turn != TRUTH_TRUE && talk->count && is_assistant(talk, talk->count - 1)) {
         conversation_drop_last(talk);
         self->out.row->dropped_answer = true;
     }

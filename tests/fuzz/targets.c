@@ -402,6 +402,47 @@ static bool resume(osp_error *error) {
     return done;
 }
 
+// ---- Requests
+
+// A response, or each event of a stream, is JSON.
+static void check_response(osp_response part) {
+    const char *prefix = part.is_stream ? "data: " : "", *end = part.data + part.bytes;
+    for (const char *line = part.data, *next; line < end; line = next + 2) {
+        json_object *value = NULL;
+        next = part.is_stream ? strstr(line, "\n\n") : end;
+        assert(next && !strncmp(line, prefix, strlen(prefix)));
+        line += strlen(prefix);
+        assert(!strncmp(line, "[DONE]", 6) ||
+               json_parse(line, (size_t)(next - line), &value, &(osp_error){0}));
+        json_object_put(value);
+    }
+}
+
+// What is not answered within some passes is cancelled.
+static bool read_request(osp_error *error) {
+    static osp_engine *engine; // which no request may change
+    if (!engine && !(engine = open_engine("./served", "max-new-tokens", "3", error)))
+        return false;
+    const bool is_chat = path_exists(INPUT "/chat");
+    buffer body = contents_of(is_chat ? INPUT "/chat" : INPUT "/text");
+    osp_request *request =
+        osp_submit_openai(engine, is_chat ? "/v1/chat/completions" : "/v1/completions",
+                          buffer_text(&body), body.size, error);
+    buffer_free(&body);
+    osp_response part = {0};
+    for (int pass = 0; request && !part.is_last; pass++) {
+        if (pass == 12)
+            osp_cancel(request);
+        assert(osp_advance(engine, error));
+        if (osp_next_response(request, &part))
+            check_response(part);
+    }
+    if (request && part.status != 200)
+        *error = request->failure;
+    osp_request_free(request);
+    return part.status == 200;
+}
+
 // ---- The targets
 
 struct fuzz_target {
@@ -431,6 +472,7 @@ static const fuzz_target targets[] = {
     {"config", read_configs, {"config.json", "generation_config.json", ADAPTER_CONFIG_FILE}},
     {"plan", plan_jobs, {"config.json"}},
     {"deepspeed", read_deepspeed, {"deepspeed.json"}},
+    {"request", read_request, {"chat", "text"}},
     {"checkpoint",
      resume,
      {"state.json", "master.safetensors", "optimizer.safetensors", "checksums.xxh128"}},

@@ -376,13 +376,36 @@ def gguf_text_seeds():
 # ---- The folder
 
 
-def write_model(model, changes):
+def request_seeds():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    shape = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": shape}}]
+    asked = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    turns = [*asked, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "b"}]
+    common = {"n": 2, "seed": 1, "temperature": 0.5, "stop": ["ab"], "logit_bias": {"1": 2}}
+    common |= {"model": "served", "frequency_penalty": 1, "user": "u", "best_of": 2}
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    schema = {"type": "json_schema", "json_schema": {"name": "s", "schema": shape}}
+    return [
+        bundle(common | {"messages": turns, "tools": tools, "parallel_tool_calls": False}),
+        bundle(streamed | {"messages": asked, "logprobs": True, "top_logprobs": 2}),
+        bundle(streamed | {"messages": asked, "response_format": schema}),
+        bundle(
+            "", common | {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1, "max_tokens": 0}
+        ),
+        bundle("", streamed | {"prompt": ["ab", "é"], "echo": True, "logprobs": 0, "suffix": ""}),
+    ]
+
+
+def write_model(model, changes, vocabulary=4):
     """A tiny Llama with a tokenizer, a template and rows. A change of None leaves a file out."""
     model.mkdir()
     layer = {"input_layernorm": [4], "post_attention_layernorm": [4], "mlp.down_proj": [4, 2]}
     layer |= {f"self_attn.{name}_proj": [4 if name in "qo" else 2, 4] for name in "qkvo"}
     layer |= {"mlp.gate_proj": [2, 4], "mlp.up_proj": [2, 4]}
-    shapes = {"embed_tokens": [4, 4], "norm": [4]} | {f"layers.0.{k}": v for k, v in layer.items()}
+    shapes = {"embed_tokens": [vocabulary, 4], "norm": [4]} | {
+        f"layers.0.{k}": v for k, v in layer.items()
+    }
     tokens = [f"<0x{byte:02X}>" for byte in range(256)] + ["a", "b", "ab"]
     stages = {"decoder": step("Sequence", decoders=[step("ByteFallback"), step("Fuse")])}
     files = {
@@ -403,6 +426,8 @@ def write_model(model, changes):
 def prepare(folder, program):
     """Makes the folder ready for the targets, and returns each one's seeds."""
     write_model(folder / "model", {})
+    roomy = LLAMA | {"vocab_size": 272, "max_position_embeddings": 512}
+    write_model(folder / "served", {"config.json": roomy}, vocabulary=272)
     train = "train ./model --data model/ids --output-dir run --offload-dir spill --dtype f16"
     train += " --max-steps 2 --save-steps 1 --threads 1"
     subprocess.run([program, *train.split()], cwd=folder, check=True, capture_output=True)
@@ -422,6 +447,7 @@ def prepare(folder, program):
         "config": config_seeds(),
         "plan": [bundle(config) for config in model_configs()],
         "deepspeed": deepspeed_seeds(),
+        "request": request_seeds(),
         "checkpoint": [bundle(*checkpoint), bundle(checkpoint[0], *map(unpadded, checkpoint[1:3]))],
     }
 
@@ -440,6 +466,7 @@ SOURCES = {
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],
     "plan": ["model/families/*.c"],
     "deepspeed": ["formats/deepspeed/*.c", "formats/hjson.c"],
+    "request": ["requests/openai_requests.c", "generate/rules.c", "text/chat/message.c"],
     "checkpoint": ["train/recipe.c", "formats/tensor.c"],
 }
 
