@@ -45,10 +45,10 @@ set_target_properties(library PROPERTIES OUTPUT_NAME overspill VERSION ${PROJECT
                                          SOVERSION 0)
 
 # The command carries the library inside it, but sees only the public header.
-pkg_check_modules(COMMAND_LIBRARIES REQUIRED IMPORTED_TARGET json-c libedit)
-file(GLOB command_sources CONFIGURE_DEPENDS cli/*.c)
+pkg_check_modules(COMMAND_LIBRARIES REQUIRED IMPORTED_TARGET json-c libedit libmicrohttpd>=0.9.73)
+file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS cli/*.c)
 add_library(command OBJECT ${command_sources})
-target_include_directories(command PRIVATE include)
+target_include_directories(command PRIVATE include cli)
 target_link_libraries(command PRIVATE PkgConfig::COMMAND_LIBRARIES)
 add_executable(overspill $<TARGET_OBJECTS:command> $<TARGET_OBJECTS:objects>)
 target_link_libraries(overspill PRIVATE $<LINK_ONLY:objects> PkgConfig::COMMAND_LIBRARIES)

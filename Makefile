@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The tests that are quick enough to repeat under the sanitizers.
 SANITIZED_TESTS = $(addprefix tests/, \
     cli/test_cli.py limits/test_bad_input.py train/test_rows.py formats/test_model_folders.py \
-    formats/test_hub.py text/test_templates.py fuzz/test_fuzz.py \
+    requests/test_openai.py formats/test_hub.py text/test_templates.py fuzz/test_fuzz.py \
     exchange/test_ranks_training.py::test_saved_on_two_ranks_resumes_on_any \
     exchange/test_ranks_inference.py::test_output_is_that_of_one_process \
     backend/cuda/test_cuda.py::test_the_slots_are_pinned_first_where_little_may_be \

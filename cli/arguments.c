@@ -74,15 +74,30 @@ static bool read_more_words(arguments *self, const osp_option *flag, char ***at,
     return true;
 }
 
+static void append_word(const char **list, const char *word) {
+    while (*list)
+        list++;
+    *list = word;
+}
+
+// Other users of the machine can read a process's arguments.
+static bool hide_key(arguments *self, char *word, osp_error *error) {
+    self->api_key = strdup(word);
+    memset(word, '*', strlen(word));
+    return self->api_key || FAIL_MEMORY(error);
+}
+
 static bool set_own_flag(arguments *self, size_t index, const char *value, osp_error *error) {
     if (index == FLAG_PROMPT)
         self->prompts[self->prompt_count++] = value;
     else if (!*value)
         return FAIL(error, OSP_ERROR_USAGE, "--%s is empty", flag_at(index)->name);
+    else if (index == FLAG_ALLOW_ORIGIN || index == FLAG_ALLOW_HOST)
+        append_word(index == FLAG_ALLOW_HOST ? self->hosts : self->origins, value);
     else if (self->given[index])
         return FAIL(error, OSP_ERROR_USAGE, "--%s is given twice", flag_at(index)->name);
     self->given[index] = value;
-    return true;
+    return index != FLAG_API_KEY || hide_key(self, (char *)value, error);
 }
 
 // Reads the flag at **at, and leaves *at on its last word.
@@ -210,7 +225,9 @@ bool arguments_parse(arguments *self, char **words, osp_error *error) {
     while (words[count])
         count++;
     self->prompts = calloc(count, sizeof *self->prompts);
-    if (!self->prompts)
+    self->origins = calloc(count, sizeof *self->origins);
+    self->hosts = calloc(count, sizeof *self->hosts);
+    if (!self->prompts || !self->origins || !self->hosts)
         return FAIL_MEMORY(error);
     self->options = osp_options_new(error);
     return self->options &&
@@ -221,5 +238,8 @@ bool arguments_parse(arguments *self, char **words, osp_error *error) {
 
 void arguments_free(arguments *self) {
     free(self->prompts);
+    free(self->origins);
+    free(self->hosts);
+    free(self->api_key);
     osp_options_free(self->options);
 }

@@ -10,6 +10,8 @@ typedef struct {
     const char *system;           // or NULL
     const char **prompts;         // ends with NULL
     size_t prompt_count;
+    const char **origins, **hosts; // that serve allows; each ends with NULL
+    char *api_key;                 // a copy, since its word is blanked out
     osp_options *options;
     bool help, version, dry_run, has_adapter, raw, resume;
     bool alone; // --ranks 1

@@ -15,6 +15,8 @@ static const command commands[] = {
      "tuned --data rows.jsonl --memory 128MiB"},
     {"chat", OSP_FOR_CHAT, "MODEL", "Talk with a model",
      "HuggingFaceTB/SmolLM2-135M-Instruct --memory 512MiB"},
+    {"serve", OSP_FOR_SERVE, "MODEL [--host ADDRESS] [--port N] [--api-key KEY]",
+     "Answer OpenAI's API over HTTP", "HuggingFaceTB/SmolLM2-135M-Instruct --memory 512MiB"},
     {"tokenize", OSP_FOR_TOKENIZE, "MODEL --input FILE",
      "Show the tokens and targets that training would see",
      "openai-community/gpt2 --input rows.jsonl"},
@@ -43,7 +45,24 @@ static const osp_option own_flags[OWN_FLAGS] = {
                          OSP_FOR_TRAIN | OSP_FOR_MERGE},
     [FLAG_REPORT] = {"report", "FILE", "write the plan and what was measured as one JSON object",
                      OSP_FOR_GENERATE | OSP_FOR_TRAIN | OSP_FOR_EVAL | OSP_FOR_CHAT |
-                         OSP_FOR_MERGE},
+                         OSP_FOR_MERGE | OSP_FOR_SERVE},
+    [FLAG_HOST] = {"host", "ADDRESS",
+                   "listen there; any but loopback needs an API key (default 127.0.0.1)",
+                   OSP_FOR_SERVE},
+    [FLAG_PORT] = {"port", "N", "listen on this port; 0 takes a free one (default 8000)",
+                   OSP_FOR_SERVE},
+    [FLAG_API_KEY] = {"api-key", "KEY",
+                      "what clients must send as their bearer token (default: $OVERSPILL_API_KEY)",
+                      OSP_FOR_SERVE},
+    [FLAG_ALLOW_ORIGIN] =
+        {"allow-origin", "URL",
+         "let web pages from there call the server, or with * all; may be repeated", OSP_FOR_SERVE},
+    [FLAG_ALLOW_HOST] = {"allow-host", "NAME",
+                         "accept this Host header on loopback, as from a proxy; may be repeated",
+                         OSP_FOR_SERVE},
+    [FLAG_MAX_REQUESTS] = {"max-requests", "N",
+                           "most requests that run or wait; further ones get 429 (default 192)",
+                           OSP_FOR_SERVE},
 };
 
 const command *command_at(size_t index) {

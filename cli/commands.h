@@ -9,7 +9,8 @@ typedef struct {
     const char *usage, *summary, *example;
 } command;
 
-// The flags that say where rows come from and where results go. The rest are the library's.
+// The flags that say where rows come from, where results go, and who may send requests. The rest
+// are the library's.
 enum {
     FLAG_PROMPT,
     FLAG_RAW,
@@ -19,6 +20,12 @@ enum {
     FLAG_OUTPUT,
     FLAG_OUTPUT_DIR,
     FLAG_REPORT,
+    FLAG_HOST,
+    FLAG_PORT,
+    FLAG_API_KEY,
+    FLAG_ALLOW_ORIGIN,
+    FLAG_ALLOW_HOST,
+    FLAG_MAX_REQUESTS,
     OWN_FLAGS
 };
 

@@ -5,6 +5,7 @@
 #include "destinations.h"
 #include "fail.h"
 #include "output.h"
+#include "serve/server.h"
 #include "signals.h"
 
 #include <errno.h>
@@ -17,6 +18,7 @@ typedef struct {
     const arguments *request;
     display *screen;
     osp_engine *engine;
+    server *server; // of serve, on rank 0
     output results;
     json_object *prompt_rows; // of --prompt
     size_t prompts_read;
@@ -156,6 +158,10 @@ static bool run_command(job *self, osp_error *error) {
         return self->request->dry_run ? chat_plan(self->engine, error)
                                       : chat_run(self->engine, self->request->system, self->screen,
                                                  &self->results, error);
+    case OSP_FOR_SERVE: // which refuses ranks
+        return self->server
+                   ? server_run(self->server, self->engine, error)
+                   : osp_prepare_requests(self->engine, 0, &(osp_request_limits){0}, error);
     case OSP_FOR_TRAIN:
         return train(self, rows, error);
     case OSP_FOR_EVAL:
@@ -181,7 +187,9 @@ static void finish_results(job *self) {
 }
 
 bool job_run(const arguments *request, display *screen, osp_error *error) {
-    if (!destinations_check(request, error)) {
+    server *web = NULL;
+    if (!destinations_check(request, error) ||
+        (request->command->bit == OSP_FOR_SERVE && !(web = server_open(request, screen, error)))) {
         if (osp_ranks(NULL) > 1 && !request->alone) // the others are waiting to join this one
             osp_close(osp_open(request->model, request->options, NULL, &(osp_error){0}));
         return false;
@@ -189,12 +197,17 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     const bool own_file = !request->dry_run && !destinations_resumable(request);
     job self = {.request = request,
                 .screen = screen,
+                .server = web,
                 .results = {.path = own_file ? request->given[FLAG_OUTPUT] : NULL}};
     osp_observer observer = display_observer(screen);
     observer.should_stop = signals_asked_to_stop;
+    if (web)
+        observer = server_observer(web);
     self.engine = osp_open(request->model, request->options, &observer, error);
-    if (!self.engine)
+    if (!self.engine) {
+        server_close(web);
         return false;
+    }
 
     bool done =
         destinations_check_against(self.engine, request, error) && run_command(&self, error);
@@ -207,6 +220,7 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
     if (done && request->given[FLAG_REPORT])
         done = output_replace(request->given[FLAG_REPORT], osp_report(self.engine), error);
     osp_close(self.engine);
+    server_close(web);
     json_object_put(self.prompt_rows);
     return done;
 }

@@ -1,6 +1,7 @@
 #include "linux.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
@@ -15,6 +16,10 @@ int terminal_columns(int descriptor) {
 
 bool lock_unless_busy(int descriptor) {
     return !flock(descriptor, LOCK_EX | LOCK_NB) || errno != EWOULDBLOCK;
+}
+
+bool peer_has_left(int socket) {
+    return poll(&(struct pollfd){socket, POLLRDHUP, 0}, 1, 0) > 0;
 }
 
 bool parent_output_is_redirected(void) {

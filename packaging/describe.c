@@ -81,7 +81,10 @@ static void write_man(void) {
     }
     puts(".SH SIGNALS\n"
          "The first SIGINT or SIGTERM stops the job; training saves a checkpoint first.\n"
+         "The server gives its requests three seconds to finish, and exits with 0.\n"
          "A second ends the process at once.\n"
+         ".SH ENVIRONMENT\n"
+         "OVERSPILL_API_KEY is the key of serve, unless a flag gives one.\n"
          ".SH EXIT STATUS\n"
          "0 when done, 1 after a failure or a stop, and 2 for wrong usage.");
 }

@@ -16,7 +16,7 @@ BEGIN {
         "|sched|spawn|strings|termios|unistd|arpa/inet|netinet/(in|tcp)" \
         "|sys/(mman|resource|select|socket|stat|statvfs|time|types|uio|un|utsname|wait)"
     compilers = "arm_neon|cpuid|immintrin"
-    libraries = "cublas.*|cuda.*|curl/curl|histedit|json|mpi|nettle/.*|overspill|pcre2|utf8proc|xxhash"
+    libraries = "cublas.*|cuda.*|curl/curl|histedit|json|microhttpd|mpi|nettle/.*|overspill|pcre2|utf8proc|xxhash"
     portable = "^(" standard "|" posix "|" compilers "|" libraries ")[.]h$"
 }
 

@@ -24,6 +24,7 @@ build libcurl4-openssl-dev  pkg-config libcurl
 build libxxhash-dev         pkg-config libxxhash
 build nettle-dev            pkg-config nettle
 build libedit-dev           pkg-config libedit
+build libmicrohttpd-dev     pkg-config libmicrohttpd
 demo  ca-certificates       test -d /etc/ssl/certs
 demo  jq                    command -v jq
 test  libcmocka-dev         pkg-config cmocka
