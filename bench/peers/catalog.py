@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib.metadata
+import json
 import os
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from bench.support.machine import CPU_INFO, THREADS
 
 PINS = Path(__file__).with_name("requirements.txt").read_text()
 LIMIT_SECONDS = 900
+LM_EVAL_PIN = "lm-eval==0.4.13"
 
 # Both llama.cpp and DeepSpeed's ops are compiled for this very processor.
 CPU_FLAGS = next(line for line in CPU_INFO.splitlines() if line.startswith(("flags", "Features")))
@@ -91,8 +93,20 @@ def compile_deepspeed_ops() -> None:
     subprocess.run(["env", *ENVIRONMENT, sys.executable, "-c", program], check=True)
 
 
+def install_lm_eval() -> None:
+    """With only those of its dependencies that the tests' environment lacks."""
+    pip = [sys.executable, "-m", "pip", "--quiet", "install"]
+    asked = [*pip, "--dry-run", "--report=-", LM_EVAL_PIN.replace("==", "[api]==")]
+    missing = json.loads(subprocess.run(asked, stdout=subprocess.PIPE, check=True).stdout)[
+        "install"
+    ]
+    pins = ["{name}=={version}".format(**each["metadata"]) for each in missing]
+    subprocess.run([*pip, "--no-deps", "--upgrade", "--target", PACKAGES, *pins], check=True)
+
+
 PYTORCH = Peer("PyTorch", "bench.peers.pytorch", "torch")  # with transformers and accelerate
 LLAMA = Peer("llama.cpp", "bench.peers.llama", compile=compile_llama)
+LM_EVAL = Peer("lm-eval", "bench.peers.lm_evaluation", compile=install_lm_eval)
 DEEPSPEED = Peer("DeepSpeed", "bench.peers.deepspeed", "deepspeed")
 DEEPSPEED_OPS = dataclasses.replace(
     DEEPSPEED, name="DeepSpeed with its ops", compile=compile_deepspeed_ops

@@ -1,4 +1,4 @@
-"""GGUF files in bf16 for llama.cpp, laid out as its converter would. They have no tokenizer."""
+"""GGUF files in bf16 for llama.cpp, laid out as its converter would."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from bench.support import shapes
+from bench.support import shapes, vocabulary
 from bench.support.shapes import Shape, Tensor
 
 GRANITE_SCALES = {
@@ -35,7 +35,16 @@ def describe(writer: gguf.GGUFWriter, shape: Shape, config: dict[str, Any]) -> N
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_rope_freq_base(config.get("rope_theta", 1e4))
     writer.add_vocab_size(shape.vocab_size)
-    writer.add_tokenizer_model("none")
+    if config.get("with_tokenizer"):
+        tokens, merges = vocabulary.tokens_and_merges(shape.vocab_size)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list(tokens)
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(config["bos_token_id"])
+        writer.add_eos_token_id(config["eos_token_id"])
+    else:
+        writer.add_tokenizer_model("none")
     if shape.experts:
         writer.add_expert_count(shape.experts)
         writer.add_expert_used_count(shape.experts_per_token)
@@ -105,10 +114,11 @@ def write(
     shapes.drop_from_page_cache(Path(path))
 
 
-def write_random(path: str, fields: list[Any]) -> None:
+def write_random(path: str, fields: list[Any], with_tokenizer: bool = False) -> None:
     """The values that shapes.write_model writes, which needs no folder of them on the disk."""
     shape = Shape(*fields)
-    write(path, shape, shape.config(), lambda: shapes.tensor_pieces(shape))
+    config = shape.config() | {"with_tokenizer": with_tokenizer}
+    write(path, shape, config, lambda: shapes.tensor_pieces(shape))
 
 
 def write_from_folder(path: str, fields: list[Any], folder: str) -> None:
