@@ -115,6 +115,59 @@ static void time_decode(int tokens, int columns, bool in_out) {
                 in_out ? MATMUL_ACCUMULATE : MATMUL_TRANSPOSE_B);
 }
 
+// Every byte is one that makes a sane scale, in whichever way a type reads it.
+static matrix filled_with_bytes(dtype of, int64_t rows, int64_t columns) {
+    const int64_t stride_bytes = dtype_row_bytes(of, columns);
+    void *data = arena_take(&memory, rows * stride_bytes, PAGE_BYTES);
+    memset(data, 0x3b, (size_t)(rows * stride_bytes));
+    return (matrix){data, of, rows, columns, stride_bytes};
+}
+
+typedef struct {
+    int tokens, rows, columns; // of one product
+    int group;                 // so many go together, as experts do
+    bool backward;
+} stored_case;
+
+// With weights that come from memory, and are `stored` in any type.
+static void time_stored(dtype stored, stored_case of) {
+    if (!CHOSEN("%s %s %dx%dx%d, %d at once", dtype_name(stored),
+                of.backward ? "backward" : "forward", of.tokens, of.rows, of.columns, of.group))
+        return;
+    const dtype_entry *entry = &dtypes[stored];
+    const int64_t step = of.group * of.rows, row_bytes = dtype_row_bytes(stored, of.columns);
+    const int64_t rows = round_up(LARGER_THAN_CACHES / row_bytes / (1 + of.tokens / 16), step);
+    weight_view weights = {.codes = filled_with_bytes(stored, rows, of.columns)};
+    if (entry->scales.rows)
+        weights.scales = filled_with_bytes(entry->scales.type, rows,
+                                           divide_up(of.columns, entry->scales.columns));
+    const int64_t all_tokens = of.group * of.tokens;
+    const matrix a = filled(type, all_tokens, of.backward ? of.rows : of.columns);
+    const matrix c = filled(DTYPE_F32, all_tokens, of.backward ? of.columns : of.rows);
+    weight_product group[GROUP_LIMIT];
+    MEASURE (rows *(of.tokens == 1 ? row_bytes : 2 * of.tokens * of.columns),
+             of.tokens == 1 ? "GB/s" : "GFLOP/s")
+        for (int64_t row = 0; row < rows; row += step) {
+            for (int i = 0; i < of.group; i++)
+                group[i] = (weight_product){matrix_rows(c, i * of.tokens, of.tokens),
+                                            matrix_rows(a, i * of.tokens, of.tokens),
+                                            weight_rows(weights, row + i * of.rows, of.rows),
+                                            of.backward ? 0 : MATMUL_TRANSPOSE_B};
+            RUN(matmul_group, group, of.group);
+        }
+}
+
+static void time_stored_types(void) {
+    static const stored_case cases[] = {{1, 2048, 2048, 1, false},   {1, 512, 8192, 1, false},
+                                        {1, 768, 2048, 8, false},    {1, 2048, 768, 8, false},
+                                        {8, 2048, 2048, 1, false},   {32, 768, 2048, 8, false},
+                                        {512, 2048, 2048, 1, false}, {512, 512, 8192, 1, false},
+                                        {32, 768, 2048, 8, true},    {512, 2048, 2048, 1, true}};
+    for (dtype stored = 0; stored <= DTYPE_IQ4_XS; stored++)
+        for (int i = 0; i < COUNT_OF(cases) && (stored == type || dtype_is_quantized(stored)); i++)
+            time_stored(stored, cases[i]);
+}
+
 // Only the products of pairs that the mask keeps are counted: two forward and five backward.
 static void time_attention(attention_form form, int queries, int keys, bool backward) {
     if (!CHOSEN("attention %s %d of %d, heads %d/%d of %d", backward ? "backward" : "forward",
@@ -217,6 +270,7 @@ int main(int count, char **arguments) {
     static const int tokens[] = {1, 2, 4, 8, 16, 32, 48};
     for (int i = 0; i < 3 * COUNT_OF(tokens); i++)
         time_decode(tokens[i / 3], (int[]){576, 4096, 3072}[i % 3], i % 3 == 2);
+    time_stored_types();
     static const attention_form forms[] = {{9, 3, 64, .scale = 0.1f}, {8, 8, 128, .scale = 0.1f}};
     for (int i = 0; i < COUNT_OF(forms); i++) {
         time_attention(forms[i], 1, ROW_LIMIT, false);

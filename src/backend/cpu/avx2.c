@@ -11,6 +11,12 @@ static bool has_avx2(void) {
            __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
 
+// Alder Lake and later.
+static bool has_avx_vnni(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+}
+
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #else
@@ -22,6 +28,13 @@ static bool has_avx2(void) {
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
 #define HAS_PAIRS 0
+#define UNSIGNED_CODES 0
+#define HALF_SUMS 1
+#if __GNUC__ >= 11 || __clang_major__ >= 12 // whose assemblers know AVX-VNNI
+#define OPTIONAL_DOT 1
+#else
+#define OPTIONAL_DOT 0
+#endif
 #include "backend/cpu/level.h"
 
 INLINE vec vec_splat(float value) {
@@ -92,6 +105,35 @@ INLINE void vec_load_columns(vec columns[4], const char *rows, int64_t stride_by
     columns[3] = (vec)_mm256_unpackhi_epi64(high01, high23);
 }
 
+INLINE vec_ints vec_load_codes(const void *from) {
+    return (vec_ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+}
+
+INLINE vec_bits vec_lookup(byte_table table, vec_bits nibbles) {
+    return (vec_bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table),
+                                         (__m256i)nibbles);
+}
+
+INLINE vec_ints vec_add_halves(vec_ints halves) {
+    return (vec_ints)_mm256_madd_epi16((__m256i)halves, _mm256_set1_epi16(1));
+}
+
+INLINE vec_ints dot_bytes(vec_ints sums, vec_bits codes, int32_t inputs, bool wide, bool extended) {
+    __m256i a = (__m256i)codes, b = _mm256_set1_epi32(inputs);
+    if (wide) { // one operand has to be unsigned, and two products of 255 would not fit a half
+        b = _mm256_sign_epi8(b, a);
+        a = _mm256_abs_epi8(a);
+    }
+    if (OPTIONAL_DOT && extended)
+        __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    else if (wide)
+        sums += vec_add_halves((vec_ints)_mm256_maddubs_epi16(a, b));
+    else
+        sums = (vec_ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16(a, b));
+    __asm__("" : "+x"(sums)); // or the compiler regroups the additions, and runs out of registers
+    return sums;
+}
+
 typedef __m256i dot_sums; // for int4, two 16-bit sums a lane
 
 INLINE dot_sums dot_add(dot_sums sums, vec_bits codes, int32_t inputs, dtype type) {
@@ -114,7 +156,7 @@ INLINE vec dot_total(dot_sums sums, dtype type) {
 #endif
 
 const cpu_level cpu_level_avx2 = {
-    "avx2", "cpu avx2", has_avx2, &OPS, {85e9, 85e9, 85e9, 110e9, 220e9}};
+    "avx2", "cpu avx2", has_avx2, &OPS, {85e9, 85e9, 85e9, 110e9, 220e9}, has_avx_vnni};
 #else
 const cpu_level cpu_level_avx2 = {.name = "avx2"};
 #endif

@@ -31,7 +31,7 @@ static bool has_avx512(void) {
 #endif
 
 const cpu_level cpu_level_avx512 = {
-    "avx512", "cpu avx512", has_avx512, &OPS, {170e9, 340e9, 170e9, 300e9, 500e9}};
+    "avx512", "cpu avx512", has_avx512, &OPS, {170e9, 340e9, 170e9, 300e9, 500e9}, NULL};
 #else
 const cpu_level cpu_level_avx512 = {.name = "avx512"};
 #endif

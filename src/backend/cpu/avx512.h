@@ -5,6 +5,9 @@
 #define REGISTERS 32
 #define TILE_ROWS 12
 #define TILE_VECTORS 2
+#define UNSIGNED_CODES 1
+#define HALF_SUMS 0
+#define OPTIONAL_DOT 0
 #include "backend/cpu/level.h"
 
 INLINE vec vec_splat(float value) {
@@ -79,6 +82,19 @@ INLINE void vec_load_columns(vec columns[4], const char *rows, int64_t stride_by
     columns[1] = (vec)_mm512_unpackhi_epi64(low01, low23);
     columns[2] = (vec)_mm512_unpacklo_epi64(high01, high23);
     columns[3] = (vec)_mm512_unpackhi_epi64(high01, high23);
+}
+
+INLINE vec_ints vec_load_codes(const void *from) {
+    return (vec_ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
+INLINE vec_bits vec_lookup(byte_table table, vec_bits nibbles) {
+    return (vec_bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (__m512i)nibbles);
+}
+
+INLINE vec_ints dot_bytes(vec_ints sums, vec_bits codes, int32_t inputs, bool wide, bool extended) {
+    (void)wide, (void)extended;
+    return (vec_ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(inputs));
 }
 
 typedef __m512i dot_sums;

@@ -26,7 +26,8 @@ static bool has_avx512_vnni(void) {
 #endif
 
 const cpu_level cpu_level_avx512_vnni = {
-    "avx512-vnni", "cpu avx512-vnni", has_avx512_vnni, &OPS, {120e9, 120e9, 120e9, 200e9, 350e9}};
+    "avx512-vnni", "cpu avx512-vnni", has_avx512_vnni, &OPS, {120e9, 120e9, 120e9, 200e9, 350e9},
+    NULL};
 #else
 const cpu_level cpu_level_avx512_vnni = {.name = "avx512-vnni"};
 #endif

@@ -55,6 +55,7 @@ backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *
         return NULL;
     }
     cpu->threads = threads;
+    cpu->has_dot_extension = level->has_dot_extension && level->has_dot_extension();
     cpu->scratch = ARENA_ARRAY(&cpu->memory, cpu_scratch, threads);
     cpu->base = (backend){
         .ops = *level->ops,

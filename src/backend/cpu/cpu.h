@@ -19,7 +19,8 @@ typedef struct {
     const char *name, *backend_name;
     bool (*is_supported)(void); // NULL in a build for another architecture
     const backend_ops *ops;
-    double thread_flops[DTYPES]; // nominal, by type
+    double thread_flops[DTYPES];     // nominal, by type
+    bool (*has_dot_extension)(void); // NULL without OPTIONAL_DOT
 } cpu_level;
 
 extern const cpu_level cpu_level_portable, cpu_level_avx2, cpu_level_avx512_vnni, cpu_level_avx512,
@@ -41,6 +42,7 @@ typedef struct {
     backend base;
     pool *pool;
     int threads;
+    bool has_dot_extension; // it changes no bit
     arena memory;
     cpu_scratch *scratch; // by thread
     uint64_t products;    // so far

@@ -4,6 +4,10 @@
 //   REGISTERS                vector registers
 //   TILE_ROWS, TILE_VECTORS  the block of sums that a product keeps in registers
 //   HAS_PAIRS                whether vec_dot_pairs is an instruction
+//   UNSIGNED_CODES           whether codes that fill a byte are unsigned, or else signed
+//   HALF_SUMS                whether dot_bytes can add in the 16-bit halves of a lane
+//   OPTIONAL_DOT             whether it can use an extension that only some of the level's CPUs
+//   have
 //
 // The operators on these types are the compiler's own.
 #pragma once
@@ -13,6 +17,7 @@
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vec_bits __attribute__((vector_size(4 * LANES)));
 typedef int32_t vec_ints __attribute__((vector_size(4 * LANES)));
+typedef int8_t byte_table __attribute__((vector_size(16)));
 
 // For functions whose arguments are constants that shape their loops. Where vectors do not live in
 // registers, flattening them all would only swell the stack frames and the time to compile.
@@ -49,7 +54,19 @@ INLINE void vec_load_columns(vec columns[4], const char *rows, int64_t stride_by
 INLINE vec vec_dot_pairs(vec a, vec b, vec c);
 #endif
 
-// For quantized products, a level also defines a type dot_sums, which starts as zero bits, and two
+// LANES codes in memory, a byte each.
+INLINE vec_ints vec_load_codes(const void *from);
+// Each byte, which is below 16, becomes that entry of the table.
+INLINE vec_bits vec_lookup(byte_table table, vec_bits nibbles);
+// Each lane adds the products of its four codes with the signed bytes of `inputs`, none of which is
+// -128. Codes that are not `wide` are below 64. With HALF_SUMS, and neither `wide` nor `extended`,
+// each half of the lane takes two of the products.
+INLINE vec_ints dot_bytes(vec_ints sums, vec_bits codes, int32_t inputs, bool wide, bool extended);
+#if HALF_SUMS
+INLINE vec_ints vec_add_halves(vec_ints halves);
+#endif
+
+// For int8 and int4, a level also defines a type dot_sums, which starts as zero bits, and two
 // functions. Each lane of dot_add adds up the products of its codes with the signed `inputs`: four
 // in a byte each for int4, or two in 16 bits each for int8. The sums have room for one block.
 //

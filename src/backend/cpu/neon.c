@@ -1,5 +1,6 @@
 // Every aarch64 CPU.
 #include "backend/cpu/cpu.h"
+#include "base/processor.h"
 
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -9,6 +10,9 @@
 #define TILE_ROWS 6
 #define TILE_VECTORS 4
 #define HAS_PAIRS 0
+#define UNSIGNED_CODES 0
+#define HALF_SUMS 0
+#define OPTIONAL_DOT 1
 #include "backend/cpu/level.h"
 
 INLINE vec vec_splat(float value) {
@@ -67,6 +71,33 @@ INLINE void vec_load_columns(vec columns[4], const char *rows, int64_t stride_by
     columns[3] = (vec)vzip2q_u32(high02, high13);
 }
 
+INLINE vec_ints vec_load_codes(const void *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four)))));
+}
+
+INLINE vec_bits vec_lookup(byte_table table, vec_bits nibbles) {
+    return (vec_bits)vqtbl1q_s8((int8x16_t)table, (uint8x16_t)nibbles);
+}
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define ALLOW_SDOT
+#else
+#define ALLOW_SDOT ".arch armv8.2-a+dotprod\n"
+#endif
+
+// In assembly, so that the code around it still runs on CPUs that lack the instruction.
+INLINE vec_ints dot_bytes(vec_ints sums, vec_bits codes, int32_t inputs, bool wide, bool extended) {
+    (void)wide;
+    const int8x16_t a = (int8x16_t)codes, b = (int8x16_t)vdupq_n_s32(inputs);
+    if (!extended)
+        return vpadalq_s16(
+            sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
+    __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
+    return sums;
+}
+
 typedef struct {
     int32x4_t low, high; // of two lanes each; for int4, in 16 bits
 } dot_sums;
@@ -95,7 +126,7 @@ static bool has_neon(void) {
 }
 
 const cpu_level cpu_level_neon = {
-    "neon", "cpu neon", has_neon, &OPS, {40e9, 40e9, 40e9, 35e9, 60e9}};
+    "neon", "cpu neon", has_neon, &OPS, {40e9, 40e9, 40e9, 35e9, 60e9}, processor_has_dot_product};
 #else
 const cpu_level cpu_level_neon = {.name = "neon"};
 #endif

@@ -4,6 +4,9 @@
 #define TILE_ROWS 6
 #define TILE_VECTORS 2
 #define HAS_PAIRS 0
+#define UNSIGNED_CODES 0
+#define HALF_SUMS 1
+#define OPTIONAL_DOT 0
 #include "backend/cpu/level.h"
 
 INLINE vec vec_splat(float value) {
@@ -72,6 +75,34 @@ INLINE void vec_load_columns(vec columns[4], const char *rows, int64_t stride_by
         columns[j] = (vec)(vec_bits){row[0][j], row[1][j], row[2][j], row[3][j]};
 }
 
+INLINE vec_ints vec_load_codes(const void *from) {
+    const int8_t *codes = from;
+    return (vec_ints){codes[0], codes[1], codes[2], codes[3]};
+}
+
+static __attribute__((noinline)) vec_bits look_up_each(byte_table table, byte_table nibbles) {
+    for (int i = 0; i < 16; i++)
+        nibbles[i] = table[nibbles[i]];
+    return (vec_bits)nibbles;
+}
+
+INLINE vec_bits vec_lookup(byte_table table, vec_bits nibbles) {
+    return look_up_each(table, (byte_table)nibbles);
+}
+
+INLINE vec_ints vec_add_halves(vec_ints halves) {
+    return ((vec_ints)((vec_bits)halves << 16) >> 16) + (halves >> 16);
+}
+
+INLINE vec_ints dot_bytes(vec_ints sums, vec_bits codes, int32_t inputs, bool wide, bool extended) {
+    typedef int16_t halves __attribute__((vector_size(4 * LANES)));
+    (void)extended;
+    const vec_bits spread = (vec_bits){0} + (uint32_t)inputs;
+    const halves two = ((halves)(codes << 8) >> 8) * ((halves)(spread << 8) >> 8) +
+                       ((halves)codes >> 8) * ((halves)spread >> 8);
+    return wide ? sums + vec_add_halves((vec_ints)two) : (vec_ints)((halves)sums + two);
+}
+
 // For int4, two 16-bit sums a lane. For int8, floats: some baselines have no 32-bit product.
 typedef int16_t dot_sums __attribute__((vector_size(4 * LANES)));
 
@@ -100,4 +131,4 @@ static bool always(void) {
 }
 
 const cpu_level cpu_level_portable = {
-    "portable", "cpu portable", always, &OPS, {20e9, 20e9, 20e9, 15e9, 30e9}};
+    "portable", "cpu portable", always, &OPS, {20e9, 20e9, 20e9, 15e9, 30e9}, NULL};

@@ -76,6 +76,8 @@ void cuda_move_rows(gpu *card, matrix tile, int64_t first_row, const int32_t *ho
 void cuda_multiply_few_rows(backend *self, matrix c, matrix a, matrix b, bool accumulate);
 void cuda_multiply_quantized(backend *self, matrix c, matrix a, matrix b, bool accumulate);
 void cuda_dequantize(backend *self, matrix to, matrix from);
+// For the types of base/encodings.h.
+void cuda_decode(backend *self, matrix to, weight_view from);
 
 #ifdef __cplusplus
 }

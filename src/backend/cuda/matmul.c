@@ -99,13 +99,27 @@ static void matmul(backend *base, matrix c, matrix a, matrix b, unsigned flags) 
         multiply_converted(cuda_of(base), c, a, b, flags);
 }
 
+// The pieces are rows of b, which any of these types can be cut at.
+static void multiply_decoded(backend *base, matrix c, matrix a, weight_view b, unsigned flags) {
+    matrix values = aligned_in(cuda_of(base)->scratch, a.type, 0, b.codes.columns);
+    const int64_t most = round_down(B_SCRATCH_BYTES / values.stride_bytes, PIECE_UNIT);
+    assert(most > 0 && c.type == DTYPE_F32);
+    for (int64_t first = 0; c.rows && first < b.codes.rows; first += most) {
+        values.rows = min64(most, b.codes.rows - first);
+        cuda_decode(base, values, weight_rows(b, first, values.rows));
+        if (flags & MATMUL_TRANSPOSE_B)
+            matmul(base, matrix_columns(c, first, values.rows), a, values, flags);
+        else
+            matmul(base, c, matrix_columns(a, first, values.rows), values,
+                   flags | (first ? MATMUL_ACCUMULATE : 0));
+    }
+}
+
 static void matmul_weight(backend *base, matrix c, matrix a, weight_view b, unsigned flags) {
-    if (base->flops[b.codes.type] > 0)
+    if (dtypes[b.codes.type].decode)
+        multiply_decoded(base, c, a, b, flags);
+    else
         matmul(base, c, a, b.codes, flags);
-    else if (cuda_enter(cuda_of(base)))
-        error_set(&cuda_of(base)->failure, OSP_ERROR_UNSUPPORTED,
-                  "the GPU has no kernel for weights in %s; use --device cpu",
-                  dtype_name(b.codes.type));
 }
 
 static void matmul_group(backend *base, const weight_product *host_products, int count) {

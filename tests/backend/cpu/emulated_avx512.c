@@ -41,7 +41,7 @@ INTRINSIC __m512i _mm512_set1_epi32(int32_t value) {
     RETURN_LANES(__m512i, (uint32_t)value);
 }
 
-static int32_t dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes) {
+static int32_t dot_four(uint32_t unsigned_bytes, uint32_t signed_bytes) {
     int32_t sum = 0;
     for (int shift = 0; shift < 32; shift += 8)
         sum += (uint8_t)(unsigned_bytes >> shift) * (int8_t)(signed_bytes >> shift);
@@ -49,7 +49,7 @@ static int32_t dot_bytes(uint32_t unsigned_bytes, uint32_t signed_bytes) {
 }
 
 INTRINSIC __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
-    RETURN_LANES(__m512i, sum[i] + (uint32_t)dot_bytes(a[i], b[i]));
+    RETURN_LANES(__m512i, sum[i] + (uint32_t)dot_four(a[i], b[i]));
 }
 
 INTRINSIC __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
@@ -89,6 +89,21 @@ INTRINSIC void _mm256_storeu_si256(void *to, __m256i a) {
 }
 INTRINSIC __m512i _mm512_cvtepu16_epi32(__m256i a) {
     RETURN_LANES(__m512i, a[i]);
+}
+INTRINSIC __m512i _mm512_cvtepu8_epi32(__m128i a) {
+    RETURN_LANES(__m512i, a[i / 4] >> i % 4 * 8 & 0xff);
+}
+INTRINSIC __m512i _mm512_broadcast_i32x4(__m128i a) {
+    RETURN_LANES(__m512i, a[i % 4]);
+}
+
+typedef uint8_t m512_bytes __attribute__((vector_size(64)));
+
+static m512_bytes shuffle_bytes(m512_bytes a, m512_bytes b) {
+    RETURN_LANES(m512_bytes, b[i] & 0x80 ? 0 : a[i / 16 * 16 + b[i] % 16]);
+}
+INTRINSIC __m512i _mm512_shuffle_epi8(__m512i a, __m512i b) {
+    return (__m512i)shuffle_bytes((m512_bytes)a, (m512_bytes)b);
 }
 INTRINSIC __m256i _mm512_cvtepi32_epi16(__m512i a) {
     RETURN_LANES(__m256i, (uint16_t)a[i]);

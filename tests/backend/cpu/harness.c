@@ -124,6 +124,7 @@ int main(int count, char **arguments) {
     check_rows();
     check_matmul();
     check_quantized();
+    check_encoded();
     check_layers();
     check_attention();
     check_recurrence();

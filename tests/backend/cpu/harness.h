@@ -38,9 +38,13 @@ double get(matrix values, int64_t row, int64_t column);
 void put(matrix values, int64_t row, int64_t column, double value);
 double rounded(double value, dtype type);
 
+// a b' where the rows of a are rounded to integers. An `exact` a is one that 8 bits hold.
+void check_rounding_product(matrix b, int64_t rows, dtype a_type, bool exact);
+
 void check_rows(void);
 void check_matmul(void);
 void check_quantized(void);
+void check_encoded(void);
 void check_layers(void);
 void check_attention(void);
 void check_recurrence(void);

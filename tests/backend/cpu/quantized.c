@@ -1,4 +1,5 @@
 #include "base/quantized.h"
+#include "base/encodings.h"
 #include "harness.h"
 
 #include <stdlib.h>
@@ -21,6 +22,8 @@ static decoded decode(matrix b, int64_t row, int64_t column) {
 }
 
 static double weight_at(matrix b, int64_t row, int64_t column) {
+    if (dtype_is_gguf_block(b.type))
+        return encoded_weight(&(weight_view){.codes = b}, row, column);
     decoded weight = decode(b, row, column);
     return weight.scale * (weight.code - weight.zero);
 }
@@ -103,8 +106,8 @@ static matrix check_quantize(dtype type, int64_t rows, int64_t columns) {
 }
 
 // Multiples of a power of two that reach 127 times it in every block, so that 8 bits hold them.
-static matrix exact_inputs(int64_t rows, int64_t columns) {
-    matrix a = random_matrix(random_type(), rows, columns, 1);
+static matrix exact_inputs(dtype type, int64_t rows, int64_t columns) {
+    matrix a = random_matrix(type, rows, columns, 1);
     for (int64_t i = 0; i < rows; i++)
         for (int64_t first = 0; first < columns; first += 32) {
             int exponent = (int)random_below(6) - 9;
@@ -124,8 +127,8 @@ static void expect_forward(matrix c, matrix start, matrix a, matrix b, bool exac
         double sum = start.columns ? get(start, i, j) : 0, error = 0, half_step = 0;
         for (int64_t k = 0; k < a.columns; k++) {
             double weight = weight_at(b, j, k), term = get(a, i, k) * weight;
-            if (k % 32 == 0 && !(exact && b.type == DTYPE_INT4))
-                half_step = block_bound(a, i, k) / (b.type == DTYPE_INT4 ? 254 : 65000);
+            if (k % 32 == 0 && !(exact && b.type != DTYPE_INT8))
+                half_step = block_bound(a, i, k) / (b.type == DTYPE_INT8 ? 65000 : 254);
             sum += term;
             error += (fabs(sum) / 8 + 4 * fabs(term)) * 0x1p-22 + half_step * fabs(weight);
         }
@@ -133,19 +136,20 @@ static void expect_forward(matrix c, matrix start, matrix a, matrix b, bool exac
     }
 }
 
-static void check_forward(matrix b, int64_t rows, bool exact) {
+void check_rounding_product(matrix b, int64_t rows, dtype a_type, bool exact) {
     const unsigned flags = MATMUL_TRANSPOSE_B | (random_below(2) ? MATMUL_ACCUMULATE : 0);
     const bool adds = flags & MATMUL_ACCUMULATE;
     matrix a =
-        exact ? exact_inputs(rows, b.columns) : random_matrix(random_type(), rows, b.columns, 1);
-    matrix start = random_matrix(adds || random_below(2) ? DTYPE_F32 : DTYPE_BF16, rows, b.rows, 1);
+        exact ? exact_inputs(a_type, rows, b.columns) : random_matrix(a_type, rows, b.columns, 1);
+    const bool in_f32 = adds || dtype_is_gguf_block(b.type) || random_below(2);
+    matrix start = random_matrix(in_f32 ? DTYPE_F32 : DTYPE_BF16, rows, b.rows, 1);
     matrix c = copy_of(start), pieces = copy_of(start);
     RUN(threaded, matmul_weight, c, a, (weight_view){.codes = b}, flags);
     expect_forward(c, adds ? start : NO_MATRIX, a, b, exact);
     for (int64_t i = 0, height; i < rows; i += height) {
         height = min64(1 + random_below(6), rows - i);
         for (int64_t j = 0, width; j < b.rows; j += width) {
-            width = min64(16 * (1 + random_below(4)), b.rows - j);
+            width = min64(round_up(1 + random_below(64), dtype_row_unit(b.type)), b.rows - j);
             RUN(serial, matmul_weight, matrix_columns(matrix_rows(pieces, i, height), j, width),
                 matrix_rows(a, i, height), (weight_view){.codes = matrix_rows(b, j, width)}, flags);
         }
@@ -172,47 +176,7 @@ static void check_backward(matrix b, int64_t rows) {
     EXPECT(same_bits(c, wanted));
 }
 
-// E4M3 as the OCP's specification of 8-bit floats defines it.
-static double fp8_value(uint8_t code) {
-    const int exponent = code >> 3 & 15, fraction = code & 7;
-    const double magnitude =
-        exponent ? ldexp(1 + fraction / 8.0, exponent - 7) : ldexp(fraction / 8.0, -6);
-    return code & 0x80 ? -magnitude : magnitude;
-}
-
-// A type with no kernel, and scales beside its codes: the same bits as its values in f32.
-static void check_decoded(int64_t tokens, int64_t rows, int64_t columns, unsigned flags) {
-    const bool turned = flags & MATMUL_TRANSPOSE_B;
-    uint8_t *codes = malloc((size_t)(rows * columns));
-    EXPECT(codes);
-    const weight_view b = {{codes, DTYPE_FP8, rows, columns, columns},
-                           random_matrix(DTYPE_F32, rows, divide_up(columns, 128), 0.01)};
-    matrix values = random_matrix(DTYPE_F32, rows, columns, 1);
-    for (int64_t i = 0; i < rows; i++)
-        for (int64_t k = 0; k < columns; k++) {
-            const uint8_t code = (uint8_t)(random_below(127) | random_below(2) << 7); // no NaN
-            codes[i * columns + k] = code;
-            put(values, i, k, fp8_value(code) * get(b.scales, i, k / 128));
-        }
-    matrix a = random_matrix(random_type(), tokens, turned ? columns : rows, 1);
-    matrix c = random_matrix(DTYPE_F32, tokens, turned ? rows : columns, 1), wanted = copy_of(c);
-    RUN(threaded, matmul_weight, c, a, b, flags);
-    RUN(serial, matmul, wanted, a, values, flags);
-    EXPECT(same_bits(c, wanted));
-
-    codes[0] = 0x7f;
-    RUN(serial, matmul_weight, c, a, b, flags);
-    EXPECT(isnan(get(c, 0, 0)));
-    free(codes);
-    free_matrices();
-}
-
 void check_quantized(void) {
-    for (int i = 0; i < 8; i++) {
-        describe("fp8, case %d", i);
-        check_decoded(i % 2 ? 1 : 21, i < 4 ? 270 : 130, i < 4 ? 131 : 300,
-                      (i & 2 ? MATMUL_TRANSPOSE_B : 0) | (i % 3 ? 0 : MATMUL_ACCUMULATE));
-    }
     // Tokens, outputs and inputs. The last ones pass a piece of b, and a band of a.
     static const int sizes[][3] = {{1, 1, 1},   {1, 67, 131}, {2, 32, 64},   {3, 35, 97},
                                    {7, 49, 40}, {21, 33, 70}, {40, 270, 33}, {53, 5, 8300}};
@@ -221,8 +185,8 @@ void check_quantized(void) {
         dtype type = i % 2 ? DTYPE_INT4 : DTYPE_INT8;
         describe("%s, %d by %d by %d", dtype_name(type), size[0], size[1], size[2]);
         matrix b = check_quantize(type, size[1], size[2]);
-        check_forward(b, size[0], true);
-        check_forward(b, size[0], false);
+        check_rounding_product(b, size[0], random_type(), true);
+        check_rounding_product(b, size[0], random_type(), false);
         check_backward(b, size[0]);
         free(b.data);
         free_matrices();

@@ -110,6 +110,32 @@ static void quantized_products(int variant) {
     expect_close("matmul", c, !turn_b && a.type == DTYPE_F32 ? ROUNDING : 0x1p-6);
 }
 
+static void multiply_encoded(weight_view b, int64_t rows, dtype a_type, unsigned flags) {
+    const bool turn_b = flags & MATMUL_TRANSPOSE_B;
+    matrix a = random_matrix(a_type, rows, turn_b ? b.codes.columns : b.codes.rows, 1);
+    matrix c = random_matrix(DTYPE_F32, rows, turn_b ? b.codes.rows : b.codes.columns, 1);
+    RUN(matmul_weight, c, a, b, flags);
+    // With GGUF's types, the two round different operands.
+    const bool rounds_alike = a_type == DTYPE_F32 || !dtype_is_gguf_block(b.codes.type);
+    expect_close("matmul", c, rounds_alike ? 5 * ROUNDING : 0x1p-6);
+}
+
+static void encoded_products(int variant) {
+    const dtype type = DTYPE_FP8 + variant / 6;
+    const int64_t outputs = 20 + random_size();
+    weight_view b =
+        random_encoded(type, outputs, round_up(200 + random_size(), dtypes[type].block_columns));
+    const unsigned flags =
+        (variant % 2 ? MATMUL_TRANSPOSE_B : 0) | (random_below(2) ? MATMUL_ACCUMULATE : 0);
+    multiply_encoded(b, 1 + random_below(9), variant % 3, flags);
+}
+
+// Its values outgrow the scratch space.
+static void large_encoded_products(int variant) {
+    multiply_encoded(random_encoded(DTYPE_MXFP4, 1900, 4000), 1, DTYPE_F32,
+                     variant ? MATMUL_TRANSPOSE_B : 0);
+}
+
 static void norms(int variant) {
     norm_form form = {variant % 2, 1e-5f, variant % 3 ? 0 : 1};
     int64_t rows = random_size(), width = 4 + random_size(), runs = 1 + random_below(3);
@@ -320,6 +346,8 @@ const trial trials[] = {
     {"products", products, 2 * 162},
     {"large products", large_products, 2},
     {"quantized products", quantized_products, 48},
+    {"products with published types", encoded_products, 6 * (DTYPE_IQ4_XS - DTYPE_FP8 + 1)},
+    {"large ones", large_encoded_products, 2},
     {"norms", norms, 16},
     {"activations", activations, 20},
     {"rotation and dropout", rotation_and_dropout, 12},

@@ -1,6 +1,7 @@
 // Usage: check_gpu_ops. Prints a line for each group of ops that agrees with the CPU.
 #include "trial.h"
 
+#include "../random_weight.h"
 #include "backend/gpu.h"
 #include "base/arena.h"
 #include "base/buffer.h"
@@ -86,6 +87,20 @@ matrix random_quantized(dtype type, int64_t rows, int64_t columns) {
     free(host);
     free(plain);
     return values;
+}
+
+static void move_to_device(matrix *whole) {
+    void *host = whole->data;
+    if (host)
+        whole->data = on_device(host, stored_bytes(*whole));
+    free(host);
+}
+
+weight_view random_encoded(dtype type, int64_t rows, int64_t columns) {
+    weight_view b = random_weight(type, rows, columns, random_derive(seed, draws++));
+    move_to_device(&b.codes);
+    move_to_device(&b.scales);
+    return b;
 }
 
 const token_place *random_places(int64_t count) {

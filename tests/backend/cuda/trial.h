@@ -19,6 +19,7 @@ void *on_device(const void *host, int64_t bytes);
 // Uniform in (-range, range), with NaN between the rows. Half have rows aligned to 16 bytes.
 matrix random_matrix(dtype type, int64_t rows, int64_t columns, double range);
 matrix random_quantized(dtype type, int64_t rows, int64_t columns);
+weight_view random_encoded(dtype type, int64_t rows, int64_t columns);
 const token_place *random_places(int64_t count);
 
 // Within `tolerance` of the largest value, plus a step of the type, and with the gaps untouched.

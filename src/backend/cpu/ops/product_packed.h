@@ -20,6 +20,10 @@ _Static_assert((BLOCK_DEPTH * TILE_COLUMNS) <= SPARE_FLOATS, "a panel fits");
 _Static_assert(ALONG_STRIP_ROWS % TILE_ROWS == 0 && ACROSS_STRIP_ROWS % TILE_ROWS == 0,
                "they divide");
 
+static float *packed_panels(cpu_scratch *scratch) {
+    return scratch->packed + STRIP_FLOATS;
+}
+
 INLINE void pack_across_as(float *to, int64_t width, matrix from, int64_t columns, dtype type,
                            dtype a_type) {
     from.type = type;
@@ -131,19 +135,14 @@ static void multiply_strip(product strip, matrix result, matrix next, cpu_scratc
         fetcher_of(next, divide_up(sums.rows, TILE_ROWS) * divide_up(sums.columns, TILE_COLUMNS));
     for (int64_t row = 0; row < sums.rows; row += TILE_ROWS, self.a += band_floats) {
         const int64_t rows = min64(TILE_ROWS, sums.rows - row);
-        multiply_band(matrix_rows(sums, row, rows), &self, scratch->packed + STRIP_FLOATS);
+        multiply_band(matrix_rows(sums, row, rows), &self, packed_panels(scratch));
         if (result.columns)
             convert_matrix(matrix_rows(result, row, rows), matrix_rows(sums, row, rows));
     }
 }
 
-// At most BLOCK_DEPTH cells by BLOCK_COLUMNS. `next_b` is for the call after this one.
-static void multiply_block(product job, matrix result, matrix next_b, cpu_scratch *scratch) {
-    float *b = scratch->packed + STRIP_FLOATS;
-    if (job.flags & MATMUL_TRANSPOSE_B)
-        pack_along(b, job.b, job.a.type, scratch->spare);
-    else
-        pack_across(b, TILE_COLUMNS, job.b, job.b.columns, cell_type(&job));
+// A block whose b is already in panels. `next_b` is for the call after this one.
+static void multiply_panels(product job, matrix result, matrix next_b, cpu_scratch *scratch) {
     const bool a_across = job.flags & MATMUL_TRANSPOSE_A;
     const int64_t step =
         a_across || is_as_good_as_packed(&job) ? ACROSS_STRIP_ROWS : ALONG_STRIP_ROWS;
@@ -157,6 +156,16 @@ static void multiply_block(product job, matrix result, matrix next_b, cpu_scratc
                                    : next_b,
                        scratch);
     }
+}
+
+// At most BLOCK_DEPTH cells by BLOCK_COLUMNS.
+static void multiply_block(product job, matrix result, matrix next_b, cpu_scratch *scratch) {
+    float *b = packed_panels(scratch);
+    if (job.flags & MATMUL_TRANSPOSE_B)
+        pack_along(b, job.b, cell_type(&job), scratch->spare);
+    else
+        pack_across(b, TILE_COLUMNS, job.b, job.b.columns, cell_type(&job));
+    multiply_panels(job, result, next_b, scratch);
 }
 
 static void multiply_packed(product job, matrix result, cpu_scratch *scratch) {

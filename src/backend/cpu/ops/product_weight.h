@@ -1,88 +1,130 @@
-// Products with a weight of any stored type. A type that has no kernel of its own is decoded to
-// f32, a piece at a time, and gives the bits that its values would.
+// Products with a weight of any stored type, alone or several at once.
 #pragma once
 
+#include "backend/cpu/ops/product_blocks.h"
+#include "backend/cpu/ops/product_decoded.h"
 #include "backend/cpu/ops/product_quantized.h"
 
-enum { DECODED_SIDE = 256 }; // of a piece; every type's blocks divide it
-_Static_assert(WORK_FLOATS >= DECODED_SIDE * DECODED_SIDE, "a piece fits");
+enum { LEAST_BAND_ROWS = 32, TASK_WEIGHTS = 128 * 1024 };
 
+// A grid of tasks over c, for a type of base/encodings.h. Each thread prepares the rows of a for
+// itself, so no task waits for another.
 typedef struct {
-    matrix c, a;
-    weight_view b;
-    unsigned flags;
-    cpu_scratch *scratch;
-} decoded_product;
+    weight_product whole;
+    int64_t bands, parts; // of c's rows, and of its columns
+    uint64_t serial;      // of the first band
+    const cpu_backend *cpu;
+} encoded_job;
 
-// A task has some columns of c.
-static void decoded_product_task(void *context, int64_t task, int thread) {
-    const decoded_product *job = context;
-    cpu_scratch *scratch = &job->scratch[thread];
-    const int64_t first = task * DECODED_SIDE, count = min64(DECODED_SIDE, job->c.columns - first);
-    for (int64_t done = 0; done < job->a.columns; done += DECODED_SIDE) {
-        const int64_t depth = min64(DECODED_SIDE, job->a.columns - done);
-        const weight_view piece =
-            job->flags & MATMUL_TRANSPOSE_B
-                ? weight_columns(weight_rows(job->b, first, count), done, depth)
-                : weight_columns(weight_rows(job->b, done, depth), first, count);
-        matrix values =
-            matrix_dense(scratch->work, DTYPE_F32, piece.codes.rows, piece.codes.columns);
-        dtypes[piece.codes.type].decode(values, piece);
-        multiply((product){matrix_columns(job->c, first, count),
-                           matrix_columns(job->a, done, depth), values,
-                           job->flags | (done ? MATMUL_ACCUMULATE : 0)},
-                 scratch);
-    }
+// Where c's columns can be cut.
+static int64_t column_unit(const weight_product *job) {
+    const dtype_entry *type = &dtypes[job->b.codes.type];
+    return job->flags & MATMUL_TRANSPOSE_B ? COLUMN_UNIT
+                                           : max64(type->block_columns, type->scales.columns);
 }
 
-static void op_matmul_weight(backend *self, matrix c, matrix a, weight_view b, unsigned flags) {
-    cpu_backend *cpu = cpu_of(self);
-    assert(!(flags & MATMUL_TRANSPOSE_A) && c.rows == a.rows);
-    if (!dtype_is_quantized(b.codes.type)) {
-        op_matmul(self, c, a, b.codes, flags);
-    } else if (dtypes[b.codes.type].decode) {
-        assert(c.type == DTYPE_F32);
-        pool_run(cpu->pool, divide_up(c.columns, DECODED_SIDE), decoded_product_task,
-                 &(decoded_product){c, a, b, flags, cpu->scratch});
-    } else if (flags & MATMUL_TRANSPOSE_B) {
-        multiply_in_integers(self, (product){c, a, b.codes, flags});
-    } else {
-        multiply_dequantized(self, (product){c, a, b.codes, flags});
+static int64_t band_unit(const weight_product *job) {
+    if (!goes_by_slices(job))
+        return ROW_UNIT;
+    return min64(slices_band_rows(job), PASS_ROWS);
+}
+
+static void encoded_task(void *context, int64_t task, int thread) {
+    const encoded_job *job = context;
+    cpu_scratch *scratch = &job->cpu->scratch[thread];
+    weight_product own = job->whole;
+    const int64_t band = task / job->parts, part = task % job->parts;
+    const int64_t height = band_unit(&own), width = column_unit(&own);
+    const int64_t row = part_start(own.c.rows, height, job->bands, band);
+    const int64_t rows = part_start(own.c.rows, height, job->bands, band + 1) - row;
+    const int64_t first = part_start(own.c.columns, width, job->parts, part);
+    const int64_t end = part_start(own.c.columns, width, job->parts, part + 1);
+    const bool again = scratch->last_product == job->serial + (uint64_t)band;
+    scratch->last_product = job->serial + (uint64_t)band;
+    own.a = matrix_rows(own.a, row, rows);
+    own.c = matrix_rows(own.c, row, rows);
+    own = weight_product_columns(own, first, end - first);
+    if (goes_by_slices(&job->whole))
+        multiply_by_slices(own, again, job->cpu->has_dot_extension, scratch);
+    else
+        multiply_decoded(own, scratch);
+}
+
+// Returns the number of tasks. Every band unpacks b again, and every part may prepare a again; only
+// beside the integer kernel is the second the dearer.
+static int64_t prepare_encoded(encoded_job *job, cpu_backend *cpu, weight_product whole,
+                               int threads) {
+    const int64_t rows = whole.c.rows, columns = whole.c.columns;
+    assert(whole.c.type == DTYPE_F32 && whole.a.columns > 0);
+    if (!rows || !columns)
+        return 0;
+    *job = (encoded_job){whole, 1, 1, cpu->products + 1, cpu};
+    const bool by_slices = goes_by_slices(&whole);
+    if (by_slices)
+        job->bands = divide_up(rows, slices_band_rows(&whole));
+    const int64_t wanted = threads == 1 ? 1 : threads * (rows > DIRECT_ROWS && by_slices ? 4 : 2);
+    const int64_t worthwhile = (rows + UNPACKING_ROWS) * columns * whole.a.columns / TASK_WEIGHTS;
+    for (int64_t tasks; (tasks = job->bands * job->parts) < worthwhile;) {
+        const bool cut_rows = rows / (job->bands + 1) >= LEAST_BAND_ROWS;
+        const bool cut_columns = job->parts < divide_up(columns, column_unit(&whole));
+        const bool balanced = tasks >= wanted && round_up(tasks, threads) * 100 <= tasks * 107;
+        const int64_t height = rows / job->bands, width = columns / job->parts;
+        if (balanced || !(cut_rows || cut_columns))
+            break;
+        if (cut_rows && (!cut_columns || (by_slices ? 4 * height > width : height > 2 * width)))
+            job->bands++;
+        else
+            job->parts++;
     }
+    cpu->products += (uint64_t)job->bands;
+    return job->bands * job->parts;
 }
 
 typedef struct {
-    matmul_job jobs[GROUP_LIMIT];
-    int64_t first_tasks[GROUP_LIMIT + 1];
-} product_group;
+    pool_task *task;
+    int64_t end; // of its tasks, among the group's
+    union {
+        matmul_job plain;
+        encoded_job encoded;
+    } job;
+} group_member;
 
 static void group_task(void *context, int64_t task, int thread) {
-    product_group *group = context;
-    int index = 0;
-    while (task >= group->first_tasks[index + 1])
-        index++;
-    matmul_task(&group->jobs[index], task - group->first_tasks[index], thread);
+    group_member *member = context;
+    int64_t first = 0;
+    for (; task >= member->end; member++)
+        first = member->end;
+    member->task(&member->job, task - first, thread);
 }
 
 // A product is cut only as finely as its place in the queue needs: the last for all the threads, so
 // that they finish together, and the first not at all, if there are enough behind it.
 static void op_matmul_group(backend *self, const weight_product *products, int count) {
     cpu_backend *cpu = cpu_of(self);
-    product_group group;
-    int grouped = 0;
+    group_member members[GROUP_LIMIT], *next = members;
+    int64_t tasks = 0;
     assert(count <= GROUP_LIMIT);
-    group.first_tasks[0] = 0;
     for (const weight_product *each = products; each < products + count; each++) {
-        if (dtype_is_quantized(each->b.codes.type)) {
-            op_matmul_weight(self, each->c, each->a, each->b, each->flags);
-            continue;
+        const product plain = {each->c, each->a, each->b.codes, each->flags};
+        const int threads =
+            (int)min64(divide_up(2 * cpu->threads, products + count - each), cpu->threads);
+        assert(!(each->flags & MATMUL_TRANSPOSE_A) && each->c.rows == each->a.rows);
+        if (dtypes[plain.b.type].decode) {
+            next->task = encoded_task;
+            next->end = tasks += prepare_encoded(&next->job.encoded, cpu, *each, threads);
+            next++;
+        } else if (!dtype_is_quantized(plain.b.type)) {
+            next->task = matmul_task;
+            next->end = tasks += prepare_product(&next->job.plain, cpu, plain, threads);
+            next++;
+        } else {
+            (each->flags & MATMUL_TRANSPOSE_B ? multiply_in_integers : multiply_dequantized)(self,
+                                                                                             plain);
         }
-        int64_t threads = min64(divide_up(2 * cpu->threads, products + count - each), cpu->threads);
-        group.first_tasks[grouped + 1] =
-            group.first_tasks[grouped] +
-            prepare_product(&group.jobs[grouped], cpu,
-                            (product){each->c, each->a, each->b.codes, each->flags}, (int)threads);
-        grouped++;
     }
-    pool_run(cpu->pool, group.first_tasks[grouped], group_task, &group);
+    pool_run(cpu->pool, tasks, group_task, members);
+}
+
+static void op_matmul_weight(backend *self, matrix c, matrix a, weight_view b, unsigned flags) {
+    op_matmul_group(self, &(weight_product){c, a, b, flags}, 1);
 }
