@@ -1,9 +1,10 @@
 #include "text/schema/token_index.h"
 
 #include "base/sizes.h"
-#include "base/utf8.h"
+#include "text/schema/lexers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void carve(token_index *self, int32_t count) {
     self->count = count;
@@ -24,14 +25,19 @@ int64_t token_index_bytes(const tokenizer *words) {
     return table_bytes(words) + 2 * tokenizer_spelling_bytes(words) + 64 * KIB;
 }
 
-static uint8_t count_plain_characters(const char *text, size_t bytes) {
-    int characters = 0;
-    for (size_t i = 0; i < bytes; i++) {
-        if ((uint8_t)text[i] < ' ' || text[i] == '"' || text[i] == '\\' || text[i] == '>')
+static bool is_plain(const token_index *self, int32_t id) {
+    const uint8_t *bytes = token_bytes(self, id);
+    const size_t length = (size_t)token_length(self, id);
+    return !memchr(bytes, '"', length) && !memchr(bytes, '\\', length) &&
+           !memchr(bytes, '>', length);
+}
+
+static uint8_t count_characters(const token_index *self, int32_t id) {
+    lexer string = {0};
+    for (int i = 0; i < token_length(self, id); i++)
+        if (lex_string(&string, 0, INT64_MAX, token_bytes(self, id)[i]) == BYTE_REFUSED)
             return 0;
-        characters += !utf8_is_continuation(text[i]);
-    }
-    return utf8_valid_bytes(text, bytes) == bytes ? (uint8_t)characters : 0;
+    return (uint8_t)string.count;
 }
 
 static void spell_tokens(token_index *self) {
@@ -42,8 +48,8 @@ static void spell_tokens(token_index *self) {
         if (self->text.size - start > LONGEST_TOKEN_BYTES)
             buffer_truncate(&self->text, start);
         self->offsets[id + 1] = (uint32_t)self->text.size;
-        self->plain_characters[id] =
-            count_plain_characters(buffer_text(&self->text) + start, self->text.size - start);
+        if (token_length(self, id) && is_plain(self, id))
+            self->plain_characters[id] = count_characters(self, id);
     }
 }
 
@@ -88,7 +94,7 @@ static void sort_tokens(const token_index *self, int32_t *ids, int32_t count, in
 
 static void fill_run(const token_index *self, token_run *run, bool plain) {
     for (int32_t id = 0; id < self->count; id++)
-        if (token_length(self, id) && (self->plain_characters[id] > 0) == plain)
+        if (token_length(self, id) && is_plain(self, id) == plain)
             run->ids[run->count++] = id;
     sort_tokens(self, run->ids, run->count, 0);
     for (int32_t i = 1; i < run->count; i++) {

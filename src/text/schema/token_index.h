@@ -20,9 +20,9 @@ struct token_index {
     arena memory;
     uint32_t *offsets; // of each id's bytes in `text`, and of the end. A special token has none
     buffer text;
-    // A plain token is whole characters that can end neither a string nor the reasoning, and need
-    // no escape. Nearly all are, and within a string they need not be tried one by one.
-    uint8_t *plain_characters; // by id; 0 if it is not plain
+    // A plain token can end neither a string nor the reasoning, and has no escape. Nearly all are,
+    // and within a string they need not be tried one by one.
+    uint8_t *plain_characters; // that each id begins; 0 unless it is plain, and fit for a string
     token_run plain, others;
 };
 
