@@ -87,6 +87,12 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
     if (*options->deepspeed && path_leads_to(path, options->deepspeed))
         return FAIL(error, OSP_ERROR_USAGE,
                     "cannot write %s: it is the DeepSpeed configuration, which is only read", path);
+    const char *const files[] = {options->json_schema, options->generation_config,
+                                 options->chat_template_kwargs, options->logit_bias};
+    for (size_t i = 0; i < sizeof files / sizeof *files; i++)
+        if (*files[i] && strlen(files[i]) < OPTION_PATH_BYTES && path_leads_to(path, files[i]))
+            return FAIL(error, OSP_ERROR_USAGE,
+                        "cannot write %s: it holds settings of this job, and is only read", path);
     return check_source(path, self->source.name.data, "model", error) &&
            (self->source.gguf || !source_is_from_hub(&self->source) ||
             check_folder(path, self->source.folder.text, "model", error)) &&

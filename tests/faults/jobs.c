@@ -25,18 +25,21 @@ static const char *const inputs[][2] = {
      "{\"added_tokens\": [{\"id\": 5, \"content\": \"<end>\", \"special\": true}],"
      " \"normalizer\": {\"type\": \"NFC\"}, \"decoder\": {\"type\": \"ByteLevel\"},"
      " \"pre_tokenizer\": {\"type\": \"ByteLevel\", \"add_prefix_space\": false},"
-     " \"model\": {\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2, \"Ġ\": 3, \"Ġab\": 4},"
+     " \"model\": {\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2, \"Ġ\": 3, \"Ġab\": 4, \"1\": 6},"
      " \"merges\": [\"a b\", \"Ġ ab\"]}}"},
     {"model/tokenizer_config.json", "{\"eos_token\": \"<end>\"}"},
     {"model/chat_template.jinja",
      "{% for m in messages %}{{ ('a ' if m.role == 'user' else 'b ') + m.content | trim }}<end>"
-     "{% endfor %}{% if add_generation_prompt %}b {% endif %}"},
+     "{% endfor %}{% if add_generation_prompt %}b {% endif %}{# <think> <tool_call> #}"},
     {"rows.jsonl", "{\"text\": \"ab ba abba\"}\n{\"input_ids\": [7, 40, 9]}\n"
                    "{\"messages\": [{\"role\": \"user\", \"content\": \"ab\"},"
                    " {\"role\": \"assistant\", \"content\": \"ba ab\"}]}\n"},
     {"held-out.csv", "prompt,completion\nab,\" ba\"\n"},
     {"prompts.json", "[{\"prompt\": \"ab ab ab\", \"id\": 0.5},\n"
-                     " {\"messages\": [{\"role\": \"user\", \"content\": \"ba\"}]}]"},
+                     " {\"messages\": [{\"role\": \"user\", \"content\": \"ba\"}]},\n"
+                     " {\"prompt\": \"b\", \"top_logprobs\": 2, \"logit_bias\": {\"1\": 1},"
+                     " \"json_schema\": {\"anyOf\": [{\"enum\": [11]}, {\"required\": [\"a\"], "
+                     "\"type\": \"object\"}]}}]"},
 };
 
 int jobs_prepare(void **state) {

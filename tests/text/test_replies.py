@@ -144,6 +144,7 @@ GRANITE = "<|start_of_role|>assistant<|end_of_role|>{# <|tool_call|> <think> <re
         ("phi4_mini_reasoning", "<think>Hm</think> A <think>", ("A <think>", "Hm", [])),
         ("phi4_mini", f"<|tool_call|>[{CALL}]<|/tool_call|>", ("", "", CLOCK)),
         ("{{ messages[0].content }}" + GRANITE, f"<|tool_call|>[{CALL}]", ("", "", CLOCK)),
+        ("{{ messages[0].content }}" + GRANITE, f"<tool_call>[{CALL}]", ("", "", CLOCK)),
         (
             "{{ messages[0].content }}" + GRANITE,
             "<think>Hm</think><response>Yes</response>",

@@ -270,6 +270,7 @@ def test_the_flag_names_a_file(overspill, folder, tmp_path):
     path = tmp_path / "schema.json"
     path.write_text("\ufeff" + json.dumps({"const": "é"}, indent=1))
     assert overspill("generate", folder, prompt="a", json_schema=path).stdout.strip() == '"é"'
+    overspill("generate", folder, prompt="a", json_schema=path, output=path, status=2)
     path.write_text('{"multipleOf": 2}')
     said = overspill("generate", folder, prompt="a", json_schema=path, status=1).stderr
     assert '"multipleOf" is not supported' in errors_in(said)[0]

@@ -58,9 +58,9 @@ const known_format known_formats[] = {
           "open_pattern": "<\\|tool_call>call:(?P<name>[\\w.:-]+)", "close": "<tool_call|>",
           "content_args": {"unquoted_keys": true, "string_delims": [["<|\"|>", "<|\"|>"]]}}]),
      {.call_open = "<|tool_call>"}},
-    {"<|tool_call|>", "<|tool_call|>", NULL, JSON([ // Granite 3, Phi-4-mini
+    {"<|tool_call|>", "<|tool_call|>", NULL, JSON([ // Granite 3 and Phi-4-mini, which also write other marks
          {"name": "tool_calls", "content": "json", "close": "<|/tool_call|>",
-          "open_pattern": "<\\|tool_call\\|>|\\Afunctools(?=\\[)"}]),
+          "open_pattern": "<\\|tool_call\\|>|\\A(?:<tool_call>|functools)(?=\\[)"}]),
      {.call_open = "<|tool_call|>"}},
     {"[TOOL_CALLS]", NULL, NULL, JSON([ // Mistral, old and new
          {"name": "tool_calls", "content": "json", "close_pattern": "(?=\\[TOOL_CALLS\\])",

@@ -156,17 +156,28 @@ static void try_run(constraint *self, const token_run *run, position from, uint8
     }
 }
 
+// Those with 1 to `most` characters. A loop of fixed length is one that the compiler vectorizes.
+static void allow_short(uint8_t *restrict allowed, const uint8_t *restrict characters,
+                        int64_t count, uint8_t most) {
+    enum { BLOCK = 64 };
+    int64_t first = 0;
+    for (; first + BLOCK <= count; first += BLOCK)
+        for (int i = 0; i < BLOCK; i++)
+            allowed[first + i] = (uint8_t)(characters[first + i] - 1) < most;
+    for (; first < count; first++)
+        allowed[first] = (uint8_t)(characters[first] - 1) < most;
+}
+
 static void mask_value(constraint *self, uint8_t *allowed, int64_t count) {
     const token_index *index = self->setting.index;
-    const uint8_t *characters = index->plain_characters;
     position outside = self->now;
     int64_t room = 0;
     memset(allowed, 0, (size_t)count);
     if (outside.stretch == IN_VALUE)
         outside.value = match_outside_strings(&self->matcher, outside.value, &room);
-    const uint8_t most = (uint8_t)min64(room, LONGEST_TOKEN_BYTES);
-    for (int64_t id = 0, end = most ? min64(count, index->count) : 0; id < end; id++)
-        allowed[id] = (uint8_t)(characters[id] - 1) < most;
+    if (room)
+        allow_short(allowed, index->plain_characters, min64(count, index->count),
+                    (uint8_t)min64(room, LONGEST_TOKEN_BYTES));
     if (match_is_alive(outside.value))
         try_run(self, &index->plain, outside, allowed, count, 1);
     try_run(self, &index->others, self->now, allowed, count, 1);
