@@ -5,13 +5,21 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.peers.catalog import LLAMA
+from bench.peers.catalog import LLAMA, LLAMA_CONVERTER
 from bench.support.figure import Figure
 from bench.support.harness import Bench
 from bench.support.job import download, job
 from bench.support.texts import english, write_texts
 
 MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
+INSTRUCT = {
+    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "Granite 3.1 1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
+FILES = (
+    *(("SmolLM2-135M", kind) for kind in ("Q4_K_M", "Q8_0", "IQ4_XS")),
+    ("Granite 3.1 1B-A400M", "Q4_K_M"),
+)
 LICENSES = Path("/usr/share/common-licenses")
 ROW_CHARACTERS = 2000
 
@@ -54,3 +62,29 @@ def perplexity(
         q4_0 = score(rounded, "none")
         yield figure(f"{name}'s perplexity in `int4`", int4, "llama.cpp's Q4_0", q4_0, 1)
         shutil.rmtree(rounded)
+
+
+@job(
+    smoke={"files": FILES[:1], "characters": 1},
+    disk_gb=5,
+    downloads=list(INSTRUCT.values()),
+    peers=[LLAMA, LLAMA_CONVERTER],
+)
+def gguf_perplexity(
+    bench: Bench, files: tuple[tuple[str, str], ...] = FILES, characters: int = 16000
+) -> Iterator[Figure]:
+    """The same text, in files that llama.cpp converts and quantizes from the instruct models. Each
+    program scores the same tokens with its defaults."""
+    file, data = bench.folder / "quantized.gguf", bench.folder / "tokens.jsonl"
+    exact = {name: bench.folder / f"{name}.gguf" for name, _ in files}
+    for name, path in exact.items():
+        LLAMA_CONVERTER.run(bench, "convert", download(INSTRUCT[name]), path)
+    for name, kind in files:
+        LLAMA_CONVERTER.run(bench, "quantize", exact[name], file, kind)
+        theirs, rows = LLAMA_CONVERTER.run(bench, "score", file, prose(characters))["result"]
+        data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in rows))
+        ours = json.loads(bench.overspill("eval", file, data=data)["stdout"])["perplexity"]
+        what, against = f"{name}'s perplexity in {kind}", f"llama.cpp: {theirs:.2f}"
+        yield Figure(what, f"{ours:.2f}", against, ours / theirs, at_most=1.01, decimals=3)
+    for path in (file, *exact.values()):
+        path.unlink()

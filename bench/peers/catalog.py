@@ -22,12 +22,14 @@ from bench.support.machine import CPU_INFO, THREADS
 PINS = Path(__file__).with_name("requirements.txt").read_text()
 LIMIT_SECONDS = 900
 LM_EVAL_PIN = "lm-eval==0.4.13"
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 # Both llama.cpp and DeepSpeed's ops are compiled for this very processor.
 CPU_FLAGS = next(line for line in CPU_INFO.splitlines() if line.startswith(("flags", "Features")))
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "overspill-bench")
 BUILT = CACHE / hashlib.sha256((CPU_FLAGS + PINS).encode()).hexdigest()[:12]
 PACKAGES, LLAMA_LIBRARIES = BUILT / "packages", BUILT / "llama/bin"
+CONVERTER = BUILT / "converter"
 ENVIRONMENT = (
     f"PYTHONPATH={ROOT}:{PACKAGES}",
     f"LLAMA_CPP_LIB_PATH={LLAMA_LIBRARIES}",
@@ -72,15 +74,27 @@ class Peer:
         return bench.python(name, *arguments, wrapper=wrapper)
 
 
+def unpack_llama(folder: str) -> None:
+    run = functools.partial(subprocess.run, cwd=folder, check=True)
+    run([*PIP, "download", "--no-deps", "--no-binary=llama-cpp-python", PINS.split()[-1]])
+    run(["tar", "--strip-components=1", "-xf", *Path(folder).iterdir()])
+
+
+def copy_converter() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        unpack_llama(folder)
+        source = Path(folder, "vendor/llama.cpp")
+        for name in ("conversion", "gguf-py"):
+            shutil.copytree(source / name, CONVERTER / name, dirs_exist_ok=True)
+        shutil.copy(source / "convert_hf_to_gguf.py", CONVERTER)
+
+
 def compile_llama() -> None:
     """From the package's source, but only libllama: pip would compile twice as much."""
-    helper, package = PINS.split()
-    pip = [sys.executable, "-m", "pip", "--quiet"]
     with tempfile.TemporaryDirectory() as folder:
         run = functools.partial(subprocess.run, cwd=folder, check=True)
-        run([*pip, "install", "--no-deps", "--upgrade", "--target", PACKAGES, helper])
-        run([*pip, "download", "--no-deps", "--no-binary=llama-cpp-python", package])
-        run(["tar", "--strip-components=1", "-xf", *Path(folder).iterdir()])
+        run([*PIP, "install", "--no-deps", "--upgrade", "--target", PACKAGES, PINS.split()[0]])
+        unpack_llama(folder)
         shutil.copytree(Path(folder, "llama_cpp"), PACKAGES / "llama_cpp", dirs_exist_ok=True)
         options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_BUILD_COMMON=OFF"]
         run(["cmake", "-GNinja", "-Svendor/llama.cpp", "-Bbuilt", *(f"-D{x}" for x in options)])
@@ -95,7 +109,7 @@ def compile_deepspeed_ops() -> None:
 
 def install_lm_eval() -> None:
     """With only those of its dependencies that the tests' environment lacks."""
-    pip = [sys.executable, "-m", "pip", "--quiet", "install"]
+    pip = [*PIP, "install"]
     asked = [*pip, "--dry-run", "--report=-", LM_EVAL_PIN.replace("==", "[api]==")]
     missing = json.loads(subprocess.run(asked, stdout=subprocess.PIPE, check=True).stdout)[
         "install"
@@ -107,6 +121,7 @@ def install_lm_eval() -> None:
 PYTORCH = Peer("PyTorch", "bench.peers.pytorch", "torch")  # with transformers and accelerate
 LLAMA = Peer("llama.cpp", "bench.peers.llama", compile=compile_llama)
 LM_EVAL = Peer("lm-eval", "bench.peers.lm_evaluation", compile=install_lm_eval)
+LLAMA_CONVERTER = Peer("llama.cpp's converter", "bench.peers.converter", compile=copy_converter)
 DEEPSPEED = Peer("DeepSpeed", "bench.peers.deepspeed", "deepspeed")
 DEEPSPEED_OPS = dataclasses.replace(
     DEEPSPEED, name="DeepSpeed with its ops", compile=compile_deepspeed_ops

@@ -39,6 +39,18 @@ class Session:
         logits = llama.llama_get_logits(self.context)
         return np.ctypeslib.as_array(logits, (rows, self.vocabulary)).argmax(1, keepdims=True)
 
+    def all_logits(self, ids: np.ndarray) -> np.ndarray:
+        """Of each token of one row."""
+        batch = self.batch
+        batch.n_tokens = len(ids)
+        for at, token in enumerate(ids):
+            batch.token[at], batch.pos[at] = int(token), at
+            batch.n_seq_id[at], batch.seq_id[at][0], batch.logits[at] = 1, 0, True
+        if status := llama.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        logits = llama.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (len(ids), self.vocabulary))
+
 
 def pass_times(model: Any, ids: np.ndarray, passes: int, flash_attention: int) -> list[float]:
     """The seconds of each pass of continuing these rows greedily."""

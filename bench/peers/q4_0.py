@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 import gguf
-import llama_cpp as llama
 import numpy as np
 import safetensors.torch
 import torch
 from transformers import AutoConfig, PretrainedConfig
+
+from bench.peers.converter import quantize
 
 
 def write_gguf(path: Path, config: PretrainedConfig, matrices: dict[str, np.ndarray]) -> None:
@@ -28,15 +29,6 @@ def write_gguf(path: Path, config: PretrainedConfig, matrices: dict[str, np.ndar
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def quantize(source: Path, target: Path) -> None:
-    """As `llama-quantize SOURCE TARGET Q4_0` does."""
-    settings = llama.llama_model_quantize_default_params()
-    settings.ftype = llama.LLAMA_FTYPE_MOSTLY_Q4_0
-    llama.llama_backend_init()
-    if status := llama.llama_model_quantize(bytes(source), bytes(target), settings):
-        raise RuntimeError(f"llama_model_quantize returned {status}")
 
 
 def copy_rounded(source: str, target: str) -> None:
@@ -60,7 +52,7 @@ def copy_rounded(source: str, target: str) -> None:
         theirs: turned(ours, tensors[ours].float().numpy()) for theirs, ours in names.items()
     }
     write_gguf(exact, config, matrices)
-    quantize(exact, rounded)
+    quantize(exact, rounded, "Q4_0")
     for tensor in gguf.GGUFReader(rounded).tensors:
         values = turned(names[tensor.name], gguf.dequantize(tensor.data, tensor.tensor_type))
         tensors[names[tensor.name]] = torch.tensor(values).contiguous()

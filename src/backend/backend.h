@@ -61,6 +61,7 @@ typedef enum {
 // the limit on both sides.
 typedef struct {
     float alpha, limit;
+    bool halves; // x is [gate | up]
 } swiglu_form;
 
 // Whether an element is dropped is a hash of its token's key, the site and its column (in
@@ -112,6 +113,9 @@ typedef struct {
 typedef struct {
     int key_heads, value_heads, key_size, value_size; // sizes up to DELTA_SIZE_LIMIT
     const float *log_rates, *biases;                  // of each value head
+    // As GGUF has them: head h uses key head h % key_heads; log_rates holds -exp(log_rate). The
+    // gradient is still that of the logarithms.
+    bool tiled, rates_given;
 } delta_form;
 
 typedef struct {

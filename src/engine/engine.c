@@ -69,11 +69,15 @@ int64_t osp_steps_taken(const osp_engine *engine) {
 
 bool osp_parameter_at(const osp_engine *self, size_t index, osp_parameter *described) {
     const model *whole = &self->loaded.model;
-    if (index >= (size_t)whole->parameter_count)
-        return false;
-    const parameter_shape *shape = &whole->parameters[index].shape;
-    *described = (osp_parameter){shape->name, shape->vector ? 1 : 2, shape->rows, shape->columns};
-    return true;
+    for (int i = 0; i < whole->parameter_count; i++) {
+        const parameter_shape *shape = &whole->parameters[i].shape;
+        if (shape->stored.leads || index--)
+            continue;
+        const element_map map = map_to_original(shape);
+        *described = (osp_parameter){shape->name, shape->vector ? 1 : 2, map.rows, map.columns};
+        return true;
+    }
+    return false;
 }
 
 const char *osp_plan_summary(osp_engine *engine) {

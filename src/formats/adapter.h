@@ -77,12 +77,6 @@ typedef struct {
 // Of one weight, which is a target through its module, or by target_parameters.
 factor_form adapter_factor_form(adapter_config *self, const char *weight_name, bool by_parameter);
 
-// For the weights of several experts, A is [experts * rank, inputs], expert by expert, but B is
-// [outputs, rank * experts], with the experts innermost. This is B's column for a row of A.
-static inline int64_t adapter_column_of(int64_t row, int64_t rank, int64_t experts) {
-    return row % rank * experts + row / rank;
-}
-
 // Whether the module of a weight such as "model.layers.0.mlp.up_proj.weight" is a target.
 // `is_projection` is false for embeddings, norms and the head, which "all-linear" leaves alone.
 bool adapter_targets(adapter_config *self, const char *weight_name, bool is_projection);

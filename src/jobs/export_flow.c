@@ -117,39 +117,30 @@ static bool merge_expert(const export_flow *self, parameter *weight, int expert,
                       error);
 }
 
-// The elements [first, end) of a bank's factor B, in PEFT's order.
 typedef struct {
-    const parameter *factor;
-    char *data;
-    int64_t first, end;
-} window;
+    element_map map;
+    array_window window;
+} rearrangement;
 
-static bool interleave_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
-    const window *self = context;
-    const parameter_shape *shape = &self->factor->shape;
-    const int64_t size = dtype_bytes(rows.type), rank = parameter_rows(self->factor);
+static bool scatter_rows(void *context, int64_t first_row, matrix rows, osp_error *error) {
+    const rearrangement *self = context;
     (void)error;
-    for (int64_t i = 0; i < rows.rows; i++) {
-        const int64_t column = adapter_column_of(first_row + i, rank, shape->experts);
-        for (int64_t output = divide_up(max64(self->first - column, 0), shape->rows);
-             output * shape->rows + column < self->end; output++)
-            memcpy(self->data + (output * shape->rows + column - self->first) * size,
-                   (char *)matrix_row(rows, i) + output * size, (size_t)size);
-    }
+    map_scatter(&self->map, self->window, rows, first_row);
     return true;
 }
 
-static bool export_interleaved(const export_flow *self, parameter *factor, dtype type,
-                               osp_error *error) {
-    const int64_t count = factor->shape.rows * factor->shape.columns, size = dtype_bytes(type);
+// A window of the adapter's tensor at a time, each from one sweep.
+static bool export_rearranged(const export_flow *self, parameter *held, dtype type,
+                              osp_error *error) {
+    const int64_t count = held->shape.rows * held->shape.columns, size = dtype_bytes(type);
     const int64_t most = loaded_reordering_bytes(self->loaded) / size;
     for (int64_t first = 0; first < count; first += most) {
-        window part = {factor, (char *)self->room, first, min64(first + most, count)};
-        row_transfer all = {factor,          PART_VALUE, type, 0, factor->shape.rows,
-                            interleave_rows, &part};
+        rearrangement part = {adapter_map(held),
+                              {self->room, type, first, min64(first + most, count)}};
+        row_transfer all = {held, PART_VALUE, DTYPE_F32, 0, held->shape.rows, scatter_rows, &part};
         if (!model_read(&self->loaded->model, &all, error) ||
             (self->output &&
-             !export_append(self->output, part.data, (part.end - first) * size, error)))
+             !export_append(self->output, self->room, (part.window.end - first) * size, error)))
             return false;
     }
     return true;
@@ -157,8 +148,8 @@ static bool export_interleaved(const export_flow *self, parameter *factor, dtype
 
 bool export_flow_parameter(const export_flow *self, parameter *weight, dtype type,
                            osp_error *error) {
-    if (is_interleaved(weight))
-        return export_interleaved(self, weight, type, error);
+    if (is_rearranged(weight))
+        return export_rearranged(self, weight, type, error);
     row_transfer all = {weight, PART_VALUE, type, 0, weight->shape.rows, append_rows, self->output};
     if (!self->merges || !weight->down)
         return model_read(&self->loaded->model, &all, error);

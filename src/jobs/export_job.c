@@ -8,11 +8,13 @@
 
 static bool describe_adapter(const loaded_model *self, json_object **config, osp_error *error) {
     const parameter_shape *main_weight = &model_main_weight(&self->model)->shape;
+    const bool transposed = main_weight->transposed != main_weight->stored.flipped;
+    const char *base =
+        *self->source.original.text ? self->source.original.text : self->source.name.data;
     buffer text = {0};
-    bool done =
-        adapter_config_format(&self->adapter.config, self->source.name.data,
-                              main_weight->transposed && !main_weight->experts, &text, error) &&
-        json_parse(text.data, text.size, config, error);
+    bool done = adapter_config_format(&self->adapter.config, base,
+                                      transposed && !main_weight->experts, &text, error) &&
+                json_parse(text.data, text.size, config, error);
     buffer_free(&text);
     return done;
 }

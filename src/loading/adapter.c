@@ -56,8 +56,9 @@ static adapter_naming own_naming(const loaded_model *self) {
 
 static bool is_module_target(loaded_model *self, int index) {
     const parameter_shape *shape = &self->model.parameters[index].shape;
-    return !shape->vector && adapter_targets(&self->adapter.config, shape->name,
-                                             model_is_projection(&self->model, index));
+    return !shape->vector && !shape->stored.leads &&
+           adapter_targets(&self->adapter.config, shape->name,
+                           model_is_projection(&self->model, index));
 }
 
 static bool is_parameter_target(loaded_model *self, int index) {
@@ -151,7 +152,7 @@ static bool add_factors(loaded_model *self, osp_error *error) {
     }
     whole->lora_scale = (float)adapter_scale(config);
     whole->lora_dropout = (float)config->dropout;
-    config->base_on_hub = source_is_from_hub(&self->source);
+    config->base_on_hub = source_is_from_hub(&self->source) && !*self->source.original.text;
     return adapter_check_targets(config, error);
 }
 
@@ -328,7 +329,7 @@ static bool bind_whole(loaded_model *self, weight_files from, int index, osp_err
         if (half)
             weights_mark_used(from.index, half);
     }
-    return (!by_name || source_bind(&self->source, from, name.text, target, error)) &&
+    return (!by_name || loaded_bind_held(self, from, name.text, target, error)) &&
            (!by_head || source_bind(&self->source, from, head.text, target, error));
 }
 
@@ -418,13 +419,12 @@ static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {
         return FAIL_MEMORY(error);
     for (int i = 0; i < whole->parameter_count; i++) {
         parameter *each = &whole->parameters[i];
-        if (!(is_interleaved(each) ? loaded_bind_interleaved(self, from, each, error)
-              : each->is_factor    ? source_bind(&self->source, from, each->shape.name, each, error)
-                                   : bind_whole(self, from, i, error)))
+        if (!(each->is_factor ? loaded_bind_held(self, from, each->shape.name, each, error)
+                              : bind_whole(self, from, i, error)))
             return false;
     }
     return keep_towers(self, from, error) && check_patterns(self, error) &&
-           refuse_leftovers(index, error) && loaded_sort_interleaved(self, error) &&
+           refuse_leftovers(index, error) && loaded_sort_held(self, error) &&
            spell_out_modules(self, error);
 }
 

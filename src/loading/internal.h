@@ -19,6 +19,13 @@ bool loaded_bind_weights(loaded_model *self, osp_error *error);
 // ---- ngram_hashes.c
 
 bool loaded_read_ngram_hashes(loaded_model *self, weight_files from, osp_error *error);
+bool loaded_check_ngram_heads(const loaded_model *self, const ngram_hash *hash, osp_error *error);
+
+// ---- gguf/binding.c
+
+// Sets the source's config, layout and original.
+bool loaded_read_gguf_config(model_source *source, osp_error *error);
+bool loaded_bind_gguf(loaded_model *self, osp_error *error);
 
 // ---- adapter.c
 
@@ -26,12 +33,12 @@ bool loaded_read_ngram_hashes(loaded_model *self, weight_files from, osp_error *
 bool loaded_find_adapter(loaded_model *self, osp_error *error);
 bool loaded_bind_adapter(loaded_model *self, osp_error *error);
 
-// ---- interleaved.c
+// ---- rearranged.c
 
-// Finds such a factor in an adapter's file. It has its value once they are all sorted.
-bool loaded_bind_interleaved(loaded_model *self, weight_files from, parameter *factor,
-                             osp_error *error);
-bool loaded_sort_interleaved(loaded_model *self, osp_error *error);
+// Finds a parameter in an adapter's file. One that is_rearranged has its value once all are sorted.
+bool loaded_bind_held(loaded_model *self, weight_files from, const char *name, parameter *target,
+                      osp_error *error);
+bool loaded_sort_held(loaded_model *self, osp_error *error);
 
 // ---- text.c and end_tokens.c
 

@@ -3,23 +3,11 @@
 #include "formats/model_folder.h"
 #include "loading/internal.h"
 
-static bool read_config(loaded_model *self, osp_error *error) {
-    if (self->source.gguf) {
-        error_set(&self->unusable, OSP_ERROR_UNSUPPORTED,
-                  "%s is a GGUF file, whose weights are not run; use the original model",
-                  self->source.folder.text);
-        return true;
-    }
-    // A folder with only a tokenizer can still tokenize.
-    if (!model_folder_read_config(self->source.folder.text, &self->source.config,
-                                  &self->unusable)) {
-        *error = self->unusable;
-        return path_exists(path_join(self->source.folder.text, "tokenizer.json").text) &&
-               !path_exists(path_join(self->source.folder.text, "config.json").text);
-    }
+// `origin` is the file that the config came from.
+static bool open_model(loaded_model *self, const char *origin, osp_error *error) {
     architecture shape;
-    if (!architecture_read(&shape, self->source.config, error))
-        return FAIL_WITHIN(error, "%s", path_join(self->source.folder.text, "config.json").text);
+    if (!architecture_read_for(&shape, self->source.config, self->source.layout, error))
+        return FAIL_WITHIN(error, "%s", origin);
     if (!model_open(&self->model, &shape, self->store, self->runtime->device, error))
         return false;
     if (self->model.shape.cpu_only && self->runtime->device->gpu)
@@ -27,7 +15,25 @@ static bool read_config(loaded_model *self, osp_error *error) {
                     "%s has no CUDA kernel yet; run this model with --device cpu",
                     self->model.shape.cpu_only);
     self->model.comm = self->asked.is_draft ? NULL : self->runtime->comm;
-    return loaded_find_text(self, error);
+    return true;
+}
+
+// Any GGUF file can still tokenize, and so can a folder with only a tokenizer.
+static bool read_config(loaded_model *self, osp_error *error) {
+    const char *folder = self->source.folder.text;
+    if (self->source.gguf) {
+        if (loaded_read_gguf_config(&self->source, &self->unusable) &&
+            open_model(self, path_format("%s, as a config.json", folder).text, &self->unusable))
+            return loaded_find_text(self, error);
+        json_object_put(self->source.config);
+        self->source.config = NULL;
+        return true;
+    }
+    const path_text path = path_join(folder, "config.json");
+    if (model_folder_read_config(folder, &self->source.config, &self->unusable))
+        return open_model(self, path.text, error) && loaded_find_text(self, error);
+    *error = self->unusable;
+    return path_exists(path_join(folder, "tokenizer.json").text) && !path_exists(path.text);
 }
 
 bool loaded_open(loaded_model *self, runtime *shared, const char *name, load_request asked,
@@ -60,7 +66,8 @@ static bool quantize_frozen(loaded_model *self, osp_error *error) {
 }
 
 static bool bind_all(loaded_model *self, osp_error *error) {
-    if (!loaded_read_generation_config(self, error) || !loaded_bind_weights(self, error))
+    if (!loaded_read_generation_config(self, error) ||
+        !(self->source.gguf ? loaded_bind_gguf : loaded_bind_weights)(self, error))
         return false;
     if ((*self->adapter.folder.text && !loaded_bind_adapter(self, error)) ||
         (dtype_is_quantized(self->asked.quantize) && !quantize_frozen(self, error))) {

@@ -67,7 +67,7 @@ bool loaded_reshape(loaded_model *self, json_object *section, const char *key, j
     if (!value || !json_put(section, key, value))
         return FAIL_MEMORY(error);
     architecture shape;
-    if (!architecture_read(&shape, self->source.config, error))
+    if (!architecture_read_for(&shape, self->source.config, self->source.layout, error))
         return false;
     // The caller may still hold the names of the earlier model's parameters.
     model *earlier = buffer_extend(&self->earlier_models, sizeof *earlier);

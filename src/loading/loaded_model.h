@@ -27,7 +27,7 @@ typedef struct {
     adapter_holding *holdings; // for each of the architecture's parameters; NULL without a folder
     bool made_on_wrapper;      // its files name the text model as a part of a multimodal one
     buffer towers;             // of kept_tensor
-    io_file *sorted_file;      // see interleaved.c
+    io_file *sorted_file;      // see rearranged.c
 } model_adapter;
 
 typedef struct {
@@ -102,16 +102,18 @@ adapter_holding loaded_holding(const loaded_model *self, int index);
 // it, and two for a tied embedding.
 int loaded_adapter_names(const loaded_model *self, int index, adapter_name names[2]);
 
-// ---- interleaved.c
+// ---- rearranged.c
 
-// Whether it is the factor B of a bank, which PEFT's files hold in another order than we do.
-static inline bool is_interleaved(const parameter *self) {
-    return self->is_factor && self->shape.transposed;
+// Whether an adapter's file would hold it in another order than we do: the factor B of a bank, and
+// whatever follows a GGUF file's order.
+static inline bool is_rearranged(const parameter *self) {
+    return (self->is_factor && self->shape.transposed) || !shape_is_original(&self->shape);
 }
 
-// A parameter's form in an adapter's file, without its type.
+// A parameter's form in an adapter's file, without its type; and where its elements are there.
 tensor_form adapter_tensor_form(const parameter *self, const char *name);
-// The memory in which an export reorders such factors, a part at a time.
+element_map adapter_map(const parameter *self);
+// The memory in which an export reorders such parameters, a part at a time.
 int64_t loaded_reordering_bytes(const loaded_model *self);
 
 // ---- text.c and end_tokens.c

@@ -26,7 +26,7 @@ static bool read_buffer(model_source *source, weight_files from, const char *tab
                     &source->index_bytes, error);
 }
 
-static bool check_heads(const loaded_model *self, const ngram_hash *hash, osp_error *error) {
+bool loaded_check_ngram_heads(const loaded_model *self, const ngram_hash *hash, osp_error *error) {
     const parameter_shape *table = &self->model.shape.parameters[hash->table];
     for (int head = 0; head < hash->heads; head++)
         if (hash->sizes[head] < 1 || hash->offsets[head] < 0 ||
@@ -51,7 +51,7 @@ bool loaded_read_ngram_hashes(loaded_model *self, weight_files from, osp_error *
                          error) ||
             !read_buffer(source, from, table, "ngram_heads_offsets", hash->offsets, hash->heads,
                          error) ||
-            !check_heads(self, hash, error))
+            !loaded_check_ngram_heads(self, hash, error))
             return false;
     }
     return true;

@@ -18,6 +18,8 @@ typedef struct {
     int64_t index_bytes; // of memory that reading their headers took
     path_text largest_file;
     int64_t largest_file_bytes;
+    weight_layout layout;
+    path_text original; // the repository that a GGUF file says it was made from; or empty
     const stored_naming *naming;
     buffer tables;         // of pointers to the sections and the scales that its tensors borrow
     int64_t split_tensors; // how many sections are tensors of their own

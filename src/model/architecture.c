@@ -43,7 +43,8 @@ static void add_rotaries(builder *parts, blueprint *design, const fields *config
         if (table.frequencies)
             design->turns[i] = (rotary_embedding){
                 table.pairs, table.scale,
-                add_constants(parts, table.frequencies, (int64_t)2 * table.pairs)};
+                add_constants(parts, table.frequencies, (int64_t)2 * table.pairs),
+                design->layout.adjacent_pairs};
         if (!i)
             shape->long_after = table.long_after;
         free(table.frequencies);
@@ -133,6 +134,11 @@ static dtype read_type(const fields *config, dtype fallback) {
 }
 
 bool architecture_read(architecture *self, json_object *config, osp_error *error) {
+    return architecture_read_for(self, config, (weight_layout){0}, error);
+}
+
+bool architecture_read_for(architecture *self, json_object *config, weight_layout layout,
+                           osp_error *error) {
     *self = (architecture){0};
     const fields whole = fields_begin(config, error);
     const char *model_type = fields_text(&whole, "model_type", "");
@@ -155,6 +161,9 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
         design.tied = outer->tied;
     design.tied = fields_flag(&whole, "tie_word_embeddings", design.tied);
     complete(&design, &text);
+    const blueprint original = design;
+    if (layout.ggml)
+        ggml_adapt_design(&design, layout);
 
     self->family = kind->model_type;
     self->wrapper = outer;
@@ -174,8 +183,11 @@ bool architecture_read(architecture *self, json_object *config, osp_error *error
         design.check(&design, &text);
     if (fields_ok(&whole))
         add_parts(&parts, kind, &design);
-    if (builder_finish(&parts, error) && fields_ok(&whole))
-        return true;
-    architecture_free(self);
-    return false;
+    if (!builder_finish(&parts, error) || !fields_ok(&whole)) {
+        architecture_free(self);
+        return false;
+    }
+    if (layout.ggml)
+        ggml_note_forms(self, &original, layout);
+    return true;
 }

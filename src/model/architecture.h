@@ -5,13 +5,14 @@
 #include "backend/backend.h"
 #include "model/families/wrappers.h"
 #include "model/ngram_hash.h"
+#include "model/stored_form.h"
 
 struct json_object;
 
 // Parameters are named by their index in architecture.parameters.
 enum { NO_PARAMETER = -1, PARAMETER_NAME_BYTES = 128 };
 
-typedef struct {
+typedef struct parameter_shape {
     char name[PARAMETER_NAME_BYTES]; // as transformers' causal language model names it
     int64_t rows, columns;
     int64_t
@@ -29,6 +30,7 @@ typedef struct {
     // gate and up. Both are 0 for any other parameter.
     int experts, expert_sections;
     int64_t part_rows; // of a table that its files hold in parts: in each but the last; or 0
+    stored_form stored;
 } parameter_shape;
 
 // The rows of one matrix of a bank, or of one part of a table; 0 for any other parameter.
@@ -119,6 +121,15 @@ typedef struct architecture {
     int64_t constant_count;
 } architecture;
 
+// How a model's files hold its weights. All false is as transformers does.
+typedef struct {
+    bool ggml;           // as llama.cpp's converter leaves them, which may also mean that:
+    bool adjacent_pairs; // the rows of queries and keys that turn together are neighbors
+    bool split_latents;  // kv_b_proj is in two parts
+} weight_layout;
+
 // Refuses, by name, whatever in the config would make transformers compute something else.
 bool architecture_read(architecture *self, struct json_object *config, osp_error *error);
+bool architecture_read_for(architecture *self, struct json_object *config, weight_layout layout,
+                           osp_error *error);
 void architecture_free(architecture *self);

@@ -44,6 +44,23 @@ projection add_projection(builder *self, const char *module, int64_t inputs, int
     return (projection){weight, add_vector(self, biased ? module : NULL, "bias", outputs)};
 }
 
+int split_parameter(builder *self, int runs, int64_t leading_outputs) {
+    parameter_shape *second = buffer_extend(&self->parameters, sizeof *second);
+    if (!second)
+        return NO_PARAMETER;
+    parameter_shape *first = second - 1;
+    const int64_t all = first->transposed ? first->columns : first->rows / runs;
+    first->stored = (stored_form){.runs = runs, .all_outputs = (int)all};
+    *second = *first;
+    if (first->transposed)
+        first->columns = leading_outputs, second->columns -= first->columns;
+    else
+        first->rows = runs * leading_outputs, second->rows -= first->rows;
+    first->stored.leads = first->bare = true;
+    second->stored.first_output = (int)leading_outputs;
+    return parameter_count(self) - 1;
+}
+
 void keep_exact(builder *self, projection which) {
     if (!self->parameters.failed)
         BUFFER_ITEMS(&self->parameters, parameter_shape)[which.weight].exact = true;

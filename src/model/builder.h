@@ -19,6 +19,9 @@ int add_parameter(builder *self, const char *name, parameter_shape shape);
 int add_matrix(builder *self, const char *module, int64_t rows, int64_t columns);
 projection add_projection(builder *self, const char *module, int64_t inputs, int64_t outputs,
                           bool biased);
+// Makes two parameters of the latest one, as in stored_form: the first has so many outputs of each
+// of its `runs` matrices. Returns the second.
+int split_parameter(builder *self, int runs, int64_t leading_outputs);
 // Spares a projection from being quantized.
 void keep_exact(builder *self, projection which);
 // For a parameter that gets no gradient.

@@ -17,6 +17,10 @@ int64_t head_products_room(const model *owner, head_rows which);
 void project_heads(pass *p, head_rows which, matrix y, matrix x, float *room);
 void project_heads_back(pass *p, head_rows which, matrix y, matrix x, float *room);
 
+// project and project_backward, for a frozen weight in two parts, each with a run for every head.
+void project_parts(pass *p, projection which, matrix y, matrix x);
+void project_parts_backward(pass *p, projection which, matrix dx, matrix dy, matrix x);
+
 // A dense matrix with a row for each token, as one with a row for each head of each token.
 static inline matrix by_head(matrix dense, int64_t heads) {
     return matrix_dense(dense.data, dense.type, dense.rows * heads, dense.columns / heads);

@@ -123,8 +123,16 @@ static matrix adapter_down(pass *p, projection which, matrix *x) {
     return low;
 }
 
-static void adapter_backward(pass *p, projection which, matrix dx, matrix dy, matrix x) {
+void add_adapter_term(pass *p, projection which, matrix sums, matrix x) {
     parameter *weight = parameter_at(p, which.weight);
+    if (weight->down)
+        multiply(p, weight->up, sums, true, adapter_down(p, which, &x));
+}
+
+void adapter_backward(pass *p, projection which, matrix dx, matrix dy, matrix x) {
+    parameter *weight = parameter_at(p, which.weight);
+    if (!weight->down)
+        return;
     matrix low = adapter_down(p, which, &x);
     matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, low.columns);
     matrix d_low = per_token(p, p->space->adapter.d_low, p->compute, low.columns);
@@ -168,8 +176,7 @@ static void project_through(pass *p, projection which, matrix y, matrix x, float
     bool aside = y.type != DTYPE_F32 && sums_in_steps(p->model, which);
     matrix sums = aside ? per_token(p, room, DTYPE_F32, y.columns) : y;
     multiply(p, weight, sums, false, x);
-    if (weight->down)
-        multiply(p, weight->up, sums, true, adapter_down(p, which, &x));
+    add_adapter_term(p, which, sums, x);
     if (bias) {
         OP(p, add, y, sums, weight_acquire(p, bias, 0).codes);
         weight_release(p, bias, 0);
@@ -205,8 +212,7 @@ void project_from(pass *p, projection which, matrix y, matrix x, int64_t first) 
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x) {
     parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
     multiply_backward(p, weight, dx, accumulate, dy, x);
-    if (weight->down)
-        adapter_backward(p, which, dx, dy, x);
+    adapter_backward(p, which, dx, dy, x);
     matrix d_bias = vector_gradient_acquire(p, bias);
     if (d_bias.columns)
         OP(p, sum_rows, d_bias, dy);

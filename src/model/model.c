@@ -76,8 +76,13 @@ static parameter *add_factor(model *self, int experts, int64_t inputs, int64_t o
 
 void model_adapt(model *self, parameter *weight, int rank, float scale) {
     const int experts = weight->shape.experts;
+    const stored_form *stored = &weight->shape.stored;
+    const int64_t outputs =
+        stored->runs ? (int64_t)stored->runs * stored->all_outputs : parameter_outputs(weight);
     weight->down = add_factor(self, experts, parameter_inputs(weight), rank, false);
-    weight->up = add_factor(self, experts, rank, parameter_outputs(weight), experts);
+    weight->up = add_factor(self, experts, rank, outputs, experts);
+    weight->down->shape.stored.inputs = stored->inputs;
+    weight->up->shape.stored.outputs = stored->outputs;
     weight->down->shape.constant = weight->up->shape.constant = weight->shape.constant;
     weight->lora_scale = scale;
 }

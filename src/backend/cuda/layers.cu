@@ -199,16 +199,20 @@ struct clamped_swiglu {
 
 static void swiglu(backend *self, swiglu_form form, matrix y, matrix x) {
     each_element(self, y.rows, y.columns, [=] __device__(int64_t row, int64_t column) {
-        const clamped_swiglu f(form, load(x, row, 2 * column), load(x, row, 2 * column + 1));
+        const int64_t gate = form.halves ? column : 2 * column;
+        const int64_t up = gate + (form.halves ? y.columns : 1);
+        const clamped_swiglu f(form, load(x, row, gate), load(x, row, up));
         store(y, row, column, f.value);
     });
 }
 
 static void swiglu_backward(backend *self, swiglu_form form, matrix x, matrix dy) {
     each_element(self, dy.rows, dy.columns, [=] __device__(int64_t row, int64_t column) {
-        const clamped_swiglu f(form, load(x, row, 2 * column), load(x, row, 2 * column + 1));
-        store(x, row, 2 * column, load(dy, row, column) * f.by_gate);
-        store(x, row, 2 * column + 1, load(dy, row, column) * f.by_up);
+        const int64_t gate = form.halves ? column : 2 * column;
+        const int64_t up = gate + (form.halves ? dy.columns : 1);
+        const clamped_swiglu f(form, load(x, row, gate), load(x, row, up));
+        store(x, row, gate, load(dy, row, column) * f.by_gate);
+        store(x, row, up, load(dy, row, column) * f.by_up);
     });
 }
 

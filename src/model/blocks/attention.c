@@ -158,7 +158,8 @@ void rotate_at(pass *p, const rotary_embedding *rotary, matrix x, int head_size,
     if (rotary->pairs)
         OP(p, rotate, x, head_size,
            matrix_dense(p->space->constants + rotary->frequencies, DTYPE_F32, 2, rotary->pairs),
-           rotary->scale, places, inverse ? ROTATE_INVERSE : 0);
+           rotary->scale, places,
+           (inverse ? ROTATE_INVERSE : 0) | (rotary->adjacent ? ROTATE_INTERLEAVED : 0));
 }
 
 static void rotate(pass *p, const attention_design *design, matrix queries_and_keys, bool inverse) {

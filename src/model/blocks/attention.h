@@ -17,6 +17,7 @@ typedef struct {
     float scale; // of the sines and cosines
     // In architecture.constants: a frequency for each pair, and then those for long rows.
     int64_t frequencies;
+    bool adjacent; // as ROTATE_INTERLEAVED
 } rotary_embedding;
 
 // A block that borrows has no keys or values of its own. In generation it reads the lender's pages,

@@ -26,10 +26,12 @@ static void declare(block *base, builder *parts, const void *given) {
     self->design = *design;
     self->projection = add_projection(parts, design->names.projection, shape->width,
                                       query_columns(self) + design->head_size, false);
-    self->query_norm = add_norm(parts, design->names.query_norm, design->head_size);
-    self->key_norm = add_norm(parts, design->names.key_norm, design->head_size);
     keep_exact(parts, self->projection);
     keep_constant(parts, self->projection.weight);
+    if (design->split)
+        self->projection.weight = split_parameter(parts, 1, query_columns(self));
+    self->query_norm = add_norm(parts, design->names.query_norm, design->head_size);
+    self->key_norm = add_norm(parts, design->names.key_norm, design->head_size);
     keep_constant(parts, self->query_norm.weight);
     keep_constant(parts, self->key_norm.weight);
     shape->passed_columns =
@@ -188,6 +190,22 @@ static bool any_selects(const pass *p, const indexer *self) {
     return false;
 }
 
+static void project_keys(pass *p, const indexer *self, matrix y, matrix x, bool with_queries) {
+    const int64_t queries = query_columns(self);
+    parameter *keys = parameter_at(p, self->projection.weight);
+    if (!self->design.split) {
+        project_from(p, self->projection, y, x, with_queries ? 0 : queries);
+        return;
+    }
+    const parallelism *team = p->space->parallelism;
+    if (with_queries || team != &on_its_own)
+        team->multiply(p, keys - 1, matrix_columns(y, 0, queries), false, x);
+    else
+        OP(p, zero, y);
+    team->multiply(p, keys, matrix_columns(y, queries, y.columns - queries), false, x);
+    add_adapter_term(p, self->projection, y, x);
+}
+
 static void forward(pass *p, const block *base, block_room room, matrix y, matrix x) {
     const indexer *self = (const indexer *)base;
     const indexer_design *design = &self->design;
@@ -200,7 +218,7 @@ static void forward(pass *p, const block *base, block_room room, matrix y, matri
     OP(p, zero, y);
     if (!job_may_select(p->model, &design->selection) || (!chooses && !caches && alone))
         return;
-    project_from(p, self->projection, own.projected, x, chooses ? 0 : queries);
+    project_keys(p, self, own.projected, x, chooses);
     OP(p, convert, own.keys, matrix_columns(own.projected, queries, design->head_size));
     vector_fetch(p, self->key_norm.weight, own.key_scales);
     if (chooses) {

@@ -16,6 +16,7 @@ typedef struct {
     int heads, head_size; // of the queries, which share one key
     rotary_embedding rotary;
     key_selection selection; // its group size divides PAGE_TOKENS
+    bool split;              // the files hold the projection in two parts
 } indexer_design;
 
 extern const block_kind indexer_kind;

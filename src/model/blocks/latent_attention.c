@@ -34,6 +34,18 @@ static head_rows value_rows(const latent_attention *self) {
 
 // ---- Parameters and memory
 
+static void split_expand(latent_attention *self, builder *parts) {
+    const latent_design *design = &self->design;
+    self->expand.weight = split_parameter(parts, design->heads, design->plain_size);
+    if (self->expand.weight == NO_PARAMETER)
+        return;
+    parameter_shape *keys =
+        &BUFFER_ITEMS(&parts->parameters, parameter_shape)[self->expand.weight - 1];
+    keys->rows = (int64_t)design->heads * design->latent_rank;
+    keys->columns = design->plain_size;
+    keys->transposed = keys->stored.flipped = true;
+}
+
 static void declare(block *base, builder *parts, const void *given) {
     latent_attention *self = (latent_attention *)base;
     const latent_design *design = given;
@@ -52,6 +64,8 @@ static void declare(block *base, builder *parts, const void *given) {
     // A quantized weight can be cut into heads only between its panels.
     if (design->plain_size % QUANTIZED_PANEL || design->value_size % QUANTIZED_PANEL)
         keep_exact(parts, self->expand);
+    if (design->split)
+        split_expand(self, parts);
     self->output =
         add_projection(parts, names->output, heads * design->value_size, width, design->biased);
     parts->shape->cpu_only = "latent attention";
@@ -201,7 +215,8 @@ static void attend_expanded(pass *p, const latent_attention *self, const buffers
     const int64_t heads = design->heads;
     OP(p, convert, own->queries, queries);
     const matrix expanded = per_token(p, own->sums, DTYPE_F32, heads * expanded_size(design));
-    project(p, self->expand, expanded, latent_of(design, own->cached));
+    (design->split ? project_parts : project)(p, self->expand, expanded,
+                                              latent_of(design, own->cached));
     OP(p, convert, plain_of(design, by_head(own->keys, heads)),
        plain_of(design, by_head(expanded, heads)));
     OP(p, convert, by_head(own->values, heads),
@@ -297,9 +312,13 @@ static void keys_and_values_backward(pass *p, const latent_attention *self, cons
            head_of(design, d_values, head));
     }
     rotate(p, design, d_shared, design->turned_size, ROTATE_INVERSE);
-    project_backward(p, self->expand, latent_of(design, d_compressed), false, d_expanded,
-                     latent_of(design, own->cached));
-    normalize_as_backward(p, latent_norm, self->latent_norm, latent_of(design, d_compressed),
+    const matrix d_latent = latent_of(design, d_compressed),
+                 latent = latent_of(design, own->cached);
+    if (design->split)
+        project_parts_backward(p, self->expand, d_latent, d_expanded, latent);
+    else
+        project_backward(p, self->expand, d_latent, false, d_expanded, latent);
+    normalize_as_backward(p, latent_norm, self->latent_norm, d_latent,
                           latent_of(design, own->compressed), p->space->norm_sums);
     project_backward(p, self->compress, dx, false, rounded(p, own, d_compressed), x);
 }

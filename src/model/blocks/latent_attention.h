@@ -24,6 +24,7 @@ typedef struct {
     rotary_embedding rotary;
     bool interleaved; // the rotary pairs are neighbors
     bool biased;      // the projections from and to the stream are, but for `queries`
+    bool split; // `expand` is in two parts: each head's key rows, transposed, and its value rows
 } latent_design;
 
 typedef struct {

@@ -8,7 +8,7 @@ static matrix rows_of(const int32_t *first_rows, matrix all, int64_t expert) {
 }
 
 // Processes that divide the weights each fill in the rows of their own experts.
-void biases_spread(pass *p, parameter *bias, const int32_t *first_rows, matrix all) {
+static void spread(pass *p, parameter *bias, const int32_t *first_rows, matrix all) {
     const parallelism *team = p->space->parallelism;
     const bool divided = team->add_up && multiplied_tensor(p->model, bias)->shard.ranks;
     OP(p, zero, all);
@@ -26,6 +26,13 @@ void biases_spread(pass *p, parameter *bias, const int32_t *first_rows, matrix a
     }
     if (divided)
         team->add_up(p, all);
+}
+
+void biases_spread(pass *p, parameter *bias, const int32_t *first_rows, matrix all) {
+    const int64_t leading = bias->shape.stored.first_output;
+    if (leading)
+        spread(p, bias - 1, first_rows, matrix_columns(all, 0, leading));
+    spread(p, bias, first_rows, matrix_columns(all, leading, all.columns - leading));
 }
 
 void biases_backward(pass *p, parameter *bias, const int32_t *first_rows, matrix all, float *room) {

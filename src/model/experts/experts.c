@@ -36,9 +36,12 @@ experts add_experts(builder *parts, const experts_design *design) {
     self.choice_bias = add_parameter(parts, design->names.choice_bias, for_each);
     self.gate_up = add_bank(parts, design->names.gate_up, design, width, 2 * inner, 2);
     self.down = add_bank(parts, design->names.down, design, inner, width, 1);
-    parameter_shape biases = {.rows = design->router.experts, .columns = 2 * inner, .bare = true};
+    parameter_shape biases = {
+        .rows = design->router.experts, .columns = 2 * inner, .transposed = true, .bare = true};
     self.gate_up_bias = add_parameter(parts, design->names.gate_up_bias, biases);
-    biases.columns = width, biases.transposed = true;
+    if (design->names.gate_up_bias && design->swiglu.halves)
+        self.gate_up_bias = split_parameter(parts, design->router.experts, inner);
+    biases.columns = width;
     self.down_bias =
         (projection){add_parameter(parts, design->names.down_bias, biases), NO_PARAMETER};
     self.scales = add_parameter(

@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct blueprint {
     module_names names;
+    weight_layout layout;
     int vocabulary, width, layers, heads, context;
     int draft_layers;
     int key_heads;   // 0: as many as heads
@@ -154,6 +155,10 @@ void add_hybrid_attention(builder *parts, const blueprint *design, int layer);
 void read_gemma_layers(blueprint *self, const fields *config, int period);
 // A soft cap, for which null means none and gives 0.
 float read_cap(const fields *config, const char *key, float fallback);
+
+// For a GGUF file: before the parts are added, and after, with the design as it was at first.
+void ggml_adapt_design(blueprint *design, weight_layout layout);
+void ggml_note_forms(architecture *self, const blueprint *original, weight_layout layout);
 
 #define LLAMA_STACK                                                                                \
     .tokens = "model.embed_tokens", .layers = "model.layers", .head_norm = "model.norm"

@@ -6,8 +6,9 @@ static void read_gpt_oss(blueprint *self, const fields *config) {
     read_experts(self, config, "intermediate_size");
     self->query_key_value_bias = fields_flag(config, "attention_bias", true);
     self->attention_output_bias = self->query_key_value_bias;
-    self->swiglu = (swiglu_form){(float)fields_number(config, "swiglu_alpha", 1.702, 0, 1e6),
-                                 (float)fields_number(config, "swiglu_limit", 7, 1e-6, 1e30)};
+    self->swiglu =
+        (swiglu_form){.alpha = (float)fields_number(config, "swiglu_alpha", 1.702, 0, 1e6),
+                      .limit = (float)fields_number(config, "swiglu_limit", 7, 1e-6, 1e30)};
     read_window(self, config, 0);
     make_full_every(self, 2);
     read_layer_types(self, config);

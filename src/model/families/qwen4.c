@@ -166,7 +166,8 @@ static void add_qwen4_layer(builder *parts, const blueprint *design, int layer) 
                                     .heads = design->index_heads,
                                     .head_size = design->index_head_size,
                                     .rotary = design->turns[0],
-                                    .selection = design->selection};
+                                    .selection = design->selection,
+                                    .split = design->layout.ggml};
     for (int i = 0; i < design->ngram_tables; i++)
         if (design->ngram_layers[i] == layer)
             add_ngram_layer(parts, design, &design->ngrams[i]);

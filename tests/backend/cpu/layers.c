@@ -129,22 +129,23 @@ static double clamped_swiglu(swiglu_form form, double gate, double up) {
     return (fmax(fmin(up, form.limit), -form.limit) + 1) * gate / (1 + exp(-form.alpha * gate));
 }
 
-static void check_swiglu(dtype type, int width) {
+static void check_swiglu(dtype type, int width, bool halves) {
     describe("clamped SwiGLU, %d wide", width);
-    const swiglu_form form = {1.702f, 2.3f};
+    const swiglu_form form = {1.702f, 2.3f, halves};
     matrix x = random_matrix(type, 40, 2 * width, 4), dx = copy_of(x);
     matrix dy = random_matrix(type, x.rows, width, 1), y = copy_of(dy);
     RUN(threaded, swiglu, form, y, x);
     RUN(threaded, swiglu_backward, form, dx, dy);
     for (int i = 0; i < x.rows; i++)
         for (int j = 0; j < width; j++) {
-            const double gate = get(x, i, 2 * j), up = get(x, i, 2 * j + 1);
+            const int at_gate = halves ? j : 2 * j, at_up = at_gate + (halves ? width : 1);
+            const double gate = get(x, i, at_gate), up = get(x, i, at_up);
             const double value = clamped_swiglu(form, gate, up), step = 1e-8;
             const double by_gate = (clamped_swiglu(form, gate + step, up) - value) / step;
             const double by_up = (clamped_swiglu(form, gate, up + step) - value) / step;
             EXPECT_NEAR(y, i, j, value, 2e-6);
-            EXPECT_NEAR(dx, i, 2 * j, get(dy, i, j) * by_gate, 3e-6);
-            EXPECT_NEAR(dx, i, 2 * j + 1, get(dy, i, j) * by_up, 3e-6);
+            EXPECT_NEAR(dx, i, at_gate, get(dy, i, j) * by_gate, 3e-6);
+            EXPECT_NEAR(dx, i, at_up, get(dy, i, j) * by_up, 3e-6);
         }
     free_matrices();
 }
@@ -235,9 +236,10 @@ void check_layers(void) {
         check_activation((activation)(i / 2), i % 2, DTYPE_F32, 6);
         check_activation((activation)(i / 2), i % 2, random_type(), 200);
     }
-    check_swiglu(DTYPE_F32, 211);
-    check_swiglu(DTYPE_BF16, 13);
-    check_swiglu(DTYPE_F16, 1);
+    check_swiglu(DTYPE_F32, 211, false);
+    check_swiglu(random_type(), 37, true);
+    check_swiglu(DTYPE_BF16, 13, false);
+    check_swiglu(DTYPE_F16, 1, false);
     check_soft_cap(50, 1);
     check_soft_cap(30, 90);
     check_soft_cap(2, 1000);

@@ -162,7 +162,7 @@ static void activations(int variant) {
     RUN(activate_backward, variant % 5, dx, any_matrix(y.rows, y.columns, 1), x);
     expect_close("activate_backward", dx, ROUNDING);
 
-    const swiglu_form form = {1.702f, 3};
+    const swiglu_form form = {1.702f, 3, .halves = variant & 1};
     matrix pairs = any_matrix(y.rows, 2 * y.columns, 8);
     RUN(swiglu, form, y, pairs);
     expect_close("swiglu", y, ROUNDING);

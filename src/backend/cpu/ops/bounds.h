@@ -70,13 +70,30 @@ typedef struct {
     matrix y, x; // backward, y is its gradient
 } swiglu_job;
 
+INLINE column_pairs load_gated(swiglu_form form, row_view x, int64_t at) {
+    const int64_t half = x.count / 2;
+    return form.halves
+               ? (column_pairs){load(row_part(x, 0, half), at), load(row_part(x, half, half), at)}
+               : load_pairs(x, at);
+}
+
+INLINE void store_gated(swiglu_form form, row_view x, int64_t at, column_pairs both) {
+    const int64_t half = x.count / 2;
+    if (!form.halves) {
+        store_pairs(x, at, both);
+        return;
+    }
+    store(row_part(x, 0, half), at, both.even);
+    store(row_part(x, half, half), at, both.odd);
+}
+
 static void swiglu_task(const void *context, int64_t first, int64_t end) {
     const swiglu_job job = *(const swiglu_job *)context;
     for (int64_t row = first; row < end; row++) {
         const row_view y = row_of(job.y, row), x = row_of(job.x, row);
         column_pairs unused;
         for (int64_t i = 0; i < y.count; i += LANES)
-            store(y, i, clamped_swiglu(job.form, load_pairs(x, i), &unused));
+            store(y, i, clamped_swiglu(job.form, load_gated(job.form, x, i), &unused));
     }
 }
 
@@ -90,8 +107,9 @@ static void swiglu_backward_task(const void *context, int64_t first, int64_t end
         const row_view dy = row_of(job.y, row), x = row_of(job.x, row);
         for (int64_t i = 0; i < dy.count; i += LANES) {
             column_pairs slopes;
-            clamped_swiglu(job.form, load_pairs(x, i), &slopes);
-            store_pairs(x, i, (column_pairs){load(dy, i) * slopes.even, load(dy, i) * slopes.odd});
+            clamped_swiglu(job.form, load_gated(job.form, x, i), &slopes);
+            store_gated(job.form, x, i,
+                        (column_pairs){load(dy, i) * slopes.even, load(dy, i) * slopes.odd});
         }
     }
 }

@@ -40,14 +40,19 @@ static float logistic(float x) {
     return 1 / (1 + expf(-x));
 }
 
+// -exp(log_rate)
+static float decay_rate(const delta_form *form, int64_t head) {
+    return form->rates_given ? form->log_rates[head] : -expf(form->log_rates[head]);
+}
+
 // Among [queries | keys | values]: those of a value head.
 static matrix head_part(const delta_form *form, matrix all, int part, int64_t head) {
     const int64_t keys = (int64_t)form->key_heads * form->key_size;
     if (part == 2)
         return matrix_columns(all, 2 * keys + head * form->value_size, form->value_size);
-    return matrix_columns(
-        all, part * keys + head / (form->value_heads / form->key_heads) * form->key_size,
-        form->key_size);
+    const int64_t key_head =
+        form->tiled ? head % form->key_heads : head / (form->value_heads / form->key_heads);
+    return matrix_columns(all, part * keys + key_head * form->key_size, form->key_size);
 }
 
 static void open_block(delta_block *self, const delta_job *job, int64_t head, int64_t first,
@@ -67,7 +72,7 @@ static void open_block(delta_block *self, const delta_job *job, int64_t head, in
         const float step =
             element(job->gates, first + t, form->value_heads + head) + form->biases[head];
         self->beta[t] = logistic(element(job->gates, first + t, head));
-        self->log_decay[t] = -expf(form->log_rates[head]) * (step > 20 ? step : log1pf(expf(step)));
+        self->log_decay[t] = decay_rate(form, head) * (step > 20 ? step : log1pf(expf(step)));
         self->decay[t] = self->log_decay[t] < -40 ? 0 : expf(self->log_decay[t]); // no subnormals
     }
 }
@@ -223,7 +228,7 @@ static void finish_block(const delta_job *job, const delta_block *block,
                 row_of_floats((part ? sums->keys : sums->queries) + t * block->width, to.count));
         }
         const float d_log_decay = sums->decay[t] * block->decay[t];
-        const float d_step = -d_log_decay * expf(form->log_rates[head]) *
+        const float d_step = d_log_decay * decay_rate(form, head) *
                              logistic(element(job->gates, row, column) + form->biases[head]);
         job->sums.log_rates[head] += d_log_decay * block->log_decay[t];
         job->sums.biases[head] += d_step;
@@ -263,10 +268,12 @@ static void delta_rule_backward_task(void *context, int64_t key_head, int thread
     const int64_t group = form->value_heads / form->key_heads;
     float *kept =
         job->state + key_head * (delta_scratch_floats(form, job->inputs.rows) / form->key_heads);
+    const int64_t first = form->tiled ? key_head : key_head * group;
     for (int part = 0; part < 2; part++)
-        zero_matrix(head_part(form, job->d_inputs, part, key_head * group));
-    for (int64_t head = key_head * group; head < (key_head + 1) * group; head++)
-        head_backward(job, head, kept, &job->scratch[thread]);
+        zero_matrix(head_part(form, job->d_inputs, part, first));
+    for (int64_t i = 0; i < group; i++)
+        head_backward(job, first + i * (form->tiled ? form->key_heads : 1), kept,
+                      &job->scratch[thread]);
 }
 
 static void op_delta_rule_backward(backend *self, const delta_form *form, matrix d_inputs,
