@@ -114,12 +114,15 @@ osp_heap *heap_open(heap_settings given, const osp_observer *observer, const io_
     self->folder = path_format("%s", given.folder);
     self->history = (pin_history){calloc((size_t)layout.history_entries, sizeof(history_entry)),
                                   layout.history_entries, .now = 1};
+    // Gradients are a quarter of what training holds.
+    self->idle.slots =
+        (int)clamp64(layout.capacity_bytes / 4 / layout.page_bytes, 64, MOST_IDLE_FRAMES);
     osp_observer keeper = {.context = self, .notice = keep_notice};
     if ((self->history.entries || FAIL_MEMORY(error)) &&
         (*given.folder || default_offload_folder(&self->folder, error)) &&
         arena_map(&self->staging, layout.staging_slots * (layout.page_bytes + IO_ALIGNMENT),
                   error) &&
-        arena_map_sparse(&self->idle.memory, IDLE_FRAMES * layout.page_bytes,
+        arena_map_sparse(&self->idle.memory, self->idle.slots * layout.page_bytes,
                          layout.page_bytes == HUGE_PAGE_BYTES, error) &&
         (self->io = io_open(calls, &keeper, error)) &&
         (self->device = cpu_backend_open((int)self->threads, error)))

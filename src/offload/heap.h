@@ -25,7 +25,7 @@
 
 #include <pthread.h>
 
-enum { HEAP_TRANSFERS = 48, IDLE_FRAMES = 64, ARRAY_USES = OSP_ACTIVATIONS + 1 };
+enum { HEAP_TRANSFERS = 48, MOST_IDLE_FRAMES = 4096, ARRAY_USES = OSP_ACTIVATIONS + 1 };
 enum { FIRST_MOMENT, SECOND_MOMENT, MASTER_WEIGHTS, STATE_PARTS };
 
 typedef enum { HOME_ZEROS, HOME_SOURCES, HOME_SPILL } page_home;
@@ -129,8 +129,9 @@ typedef struct {
 // RAM that pages have left, kept in room that invariant 6 does not need.
 typedef struct {
     arena memory; // slots of a page's size
-    int64_t slot_bytes[IDLE_FRAMES], bytes;
-    int hand;
+    int32_t slot_bytes[MOST_IDLE_FRAMES];
+    int64_t bytes;
+    int slots, hand;
 } idle_frames;
 
 // How a budget is divided.
@@ -141,7 +142,7 @@ typedef struct {
 
 struct osp_heap {
     pthread_mutex_t lock; // between the caller's threads, over all that follows
-    int64_t references;
+    int64_t references, optimizers;
     io_queue *io;
     backend *device;
     osp_observer observer;
@@ -322,6 +323,7 @@ void heap_write_behind(osp_heap *self);
 void frame_give_up(page *dropped);
 // The page then holds anything, so all of it must be overwritten.
 void frame_take_over(page *admitted);
+void frames_release_idle(osp_heap *heap);
 // After more of the capacity is used: idle frames give way, and the peak is noted.
 void heap_note_growth(osp_heap *self);
 

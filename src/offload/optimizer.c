@@ -15,6 +15,7 @@ osp_optimizer *osp_optimizer_open_in(osp_heap *heap, osp_error *error) {
     }
     heap_lock(self->heap = heap);
     heap->references++;
+    heap->optimizers++;
     heap_unlock(heap);
     return self;
 }
@@ -32,6 +33,8 @@ void osp_optimizer_close(osp_optimizer *optimizer) {
     osp_heap *heap = optimizer->heap;
     heap_lock(heap);
     keep_only(optimizer, 0);
+    frames_release_idle(heap);
+    heap->optimizers--;
     heap->references--;
     heap_unlock(heap);
     buffer_free(&optimizer->tensors);

@@ -271,6 +271,15 @@ static int64_t page_faults(void) {
     return usage.ru_minflt;
 }
 
+// From Linux 5.7 on.
+static bool frames_can_move(void) {
+    arena probe;
+    OK(arena_map(&probe, 2 * (int64_t)HUGE_PAGE_BYTES, &error));
+    bool moved = arena_move(&probe, 0, &probe, HUGE_PAGE_BYTES, HUGE_PAGE_BYTES, true);
+    arena_unmap(&probe);
+    return moved;
+}
+
 static void pages_that_stream_reuse_each_others_ram(void **state) {
     osp_heap *heap = open_in(*state, 8 * MIB + POOL_STACK_BYTES, &io_system_calls);
     osp_array *layers[LAYERS];
@@ -286,17 +295,35 @@ static void pages_that_stream_reuse_each_others_ram(void **state) {
     int64_t faults_since = page_faults() - faults_before;
     bool can_move = heap->moved_frames > 0;
     free_all(heap, layers, LAYERS);
-    arena probe;
-    OK(arena_map(&probe, 2 * (int64_t)HUGE_PAGE_BYTES, &error));
-    assert_int_equal(can_move,
-                     arena_move(&probe, 0, &probe, HUGE_PAGE_BYTES, HUGE_PAGE_BYTES, true));
-    arena_unmap(&probe);
-    if (!can_move) // Linux before 5.7
+    assert_int_equal(can_move, frames_can_move());
+    if (!can_move)
         skip();
 #if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
     skip(); // their own shadow memory faults too
 #endif
     assert_in_range(faults_since, 0, pages_read / 4);
+}
+
+static void a_steps_gradients_leave_their_ram_to_the_next(void **state) {
+    enum { BYTES = 4 << 20 };
+    static char values[BYTES];
+    osp_heap *heap = open_in(*state, 64 * MIB, &io_system_calls);
+    osp_optimizer *optimizer;
+    OK((optimizer = osp_optimizer_open_in(heap, &error)));
+    int64_t moved_frames = 0;
+    for (int step = 0; step < 2; step++) {
+        osp_array *gradient = new_array(heap, (osp_array_form){BYTES, .use = OSP_GRADIENTS});
+        OK(osp_array_write(gradient, 0, BYTES, values, &error));
+        moved_frames = heap->moved_frames;
+        osp_array_free(gradient);
+    }
+    const int64_t page_bytes = heap->layout.page_bytes;
+    osp_optimizer_close(optimizer);
+    assert_int_equal(heap->idle.bytes, 0);
+    osp_heap_close(heap);
+    if (!frames_can_move())
+        skip();
+    assert_int_equal(moved_frames, BYTES / page_bytes);
 }
 
 static void only_chosen_parts_and_asked_rows_are_read(void **state) {
@@ -413,6 +440,7 @@ int main(void) {
         scratch_test(a_pass_that_repeats_is_read_ahead_and_keeps_what_fits),
         scratch_test(gradients_between_weights_do_not_stop_the_reading_ahead),
         scratch_test(pages_that_stream_reuse_each_others_ram),
+        scratch_test(a_steps_gradients_leave_their_ram_to_the_next),
         scratch_test(only_chosen_parts_and_asked_rows_are_read),
         scratch_test(a_cache_knows_what_it_holds_and_is_never_written),
         scratch_test(a_refused_budget_names_one_that_does),
