@@ -56,7 +56,7 @@ int jobs_prepare(void **state) {
     assert_false(setenv("HF_HUB_OFFLINE", "1", 1) || setenv("HF_HOME", folder, 1));
     toy_make(folder, WIDTH, VOCABULARY, DTYPE_BF16);
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
-        put_file(folder, inputs[i][0], inputs[i][1]);
+        put_under(folder, inputs[i][0], inputs[i][1]);
     return 0;
 }
 

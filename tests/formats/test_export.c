@@ -32,7 +32,7 @@ static void assert_holds(const char *folder, const char *expected) {
 // Exports SCRATCH/source to SCRATCH/out.
 static bool run_export(const char *scratch, faults *plan, int64_t shard_bytes, osp_error *error) {
     path_text source = path_join(scratch, "source"), out = path_join(scratch, "out");
-    put_file(source.text, "vocab.json", "{}");
+    put_under(source.text, "vocab.json", "{}");
     io_calls calls = faulty_calls(plan);
     io_queue *queue = io_open(&calls, NULL, error);
     json_object *config = json_object_new_object();
@@ -68,7 +68,7 @@ static void a_failure_leaves_no_folder(void **state) {
 static void a_failure_spares_the_earlier_export(void **state) {
     path_text out = path_join(*state, "out");
     osp_error error;
-    put_file(out.text, "log.jsonl", "{}");
+    put_under(out.text, "log.jsonl", "{}");
     assert_true(run_export(*state, &(faults){0}, 25000, &error));
     for (int64_t call = 1; !run_export(*state, &(faults){.failing_call = call}, 0, &error); call++)
         assert_holds(out.text, SHARDED);
@@ -78,7 +78,7 @@ static void a_failure_spares_the_earlier_export(void **state) {
 static void a_crash_leaves_no_config_without_its_weights(void **state) {
     path_text out = path_join(*state, "out");
     osp_error error;
-    put_file(out.text, "log.jsonl", "{}");
+    put_under(out.text, "log.jsonl", "{}");
     for (int64_t call = 1;; call++) {
         assert_true(run_export(*state, &(faults){0}, 0, &error));
         assert_holds(out.text, SINGLE);

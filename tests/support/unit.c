@@ -24,7 +24,7 @@ void put_file(const char *path, const char *data, size_t bytes) {
     assert_int_equal(fclose(file), 0);
 }
 
-void put_file(const char *root, const char *name, const char *text) {
+void put_under(const char *root, const char *name, const char *text) {
     path_text path = path_join(root, name);
     OK(folder_make(path_parent(path.text).text, &error));
     put_file(path.text, text, strlen(text));

@@ -32,6 +32,6 @@ int remove_scratch_folder(void **state);
 
 // A failure of these fails the test.
 void put_file(const char *path, const char *data, size_t bytes);
-void put_file(const char *root, const char *name, const char *text); // makes its folders
-buffer contents_of(const char *path);                                // for the caller to free
+void put_under(const char *root, const char *name, const char *text); // makes its folders
+buffer contents_of(const char *path);                                 // for the caller to free
 int entries_in(const char *folder);

@@ -16,7 +16,7 @@ static const char file[] =
     "             \"merges\": [\"a b\", \"Ġ ab\"]}}";
 
 static tokenizer *load(const char *folder) {
-    put_file(folder, "tokenizer.json", file);
+    put_under(folder, "tokenizer.json", file);
     tokenizer *loaded;
     osp_error error;
     assert_true(tokenizer_load(folder, INT64_MAX, &loaded, &error));
