@@ -55,10 +55,11 @@ def second_call(folder: str, first: Ids, second: Ids, steps: int, options: dict[
     with overspill.init_inference(folder, progress=False, **options) as engine:
         engine.generate(first)
         before, start = engine.report(), time.perf_counter()
-        engine.generate(second)
+        answers = engine.generate(second)
         seconds, after = time.perf_counter() - start, engine.report()
     added = {key: after[key] - before[key] for key in after if key.startswith(("decode", "expert"))}
     decoding = added["decode_seconds"]
+    added["tokens"] = answers[0]["token_ids"]
     return added | {"prompt": seconds - decoding, "seconds": decoding / added["decode_passes"]}
 
 
@@ -70,10 +71,17 @@ def warm_run(bench: Bench, model: Model, first: Ids, second: Ids, steps: int, **
 
 
 def against_peers(
-    bench: Bench, name: str, length: int, batches: tuple[int, ...], steps: int, target: float
+    bench: Bench,
+    model: Model,
+    name: str,
+    length: int,
+    steps: int,
+    prompt_target: float,
+    batches: dict[int, float],
 ) -> Iterator[Figure]:
-    """The faster peer sets the target. Only a mixture meets transformers."""
-    model, gguf = open_model(bench, name), bench.folder / "model.gguf"
+    """`batches` has a target for each size. The faster peer sets it. Only a mixture meets
+    transformers."""
+    gguf = model.path if model.path.is_file() else bench.folder / "model.gguf"
     prompts = [prompt_ids(model, rows, length // rows) for rows in batches]
     ours = {
         f"decoding at batch {rows}": partial(
@@ -99,7 +107,8 @@ def against_peers(
     cases = [(f"a prompt of {length} tokens", length, runs[next(iter(ours))]["prompt"], "0")]
     for i, (what, rows) in enumerate(zip(ours, batches, strict=True)):
         cases.append((what, rows, runs[what]["seconds"], str(2 * i + 1)))
-    for what, tokens, seconds, index in cases:
+    targets = [prompt_target, *batches.values()]
+    for (what, tokens, seconds, index), target in zip(cases, targets, strict=True):
         for place, (peer, run) in enumerate(sorted(peers.items(), key=lambda x: x[1][index])):
             theirs = run | {"seconds": run[index]}
             figure = against_peer(
@@ -148,7 +157,8 @@ def generate_granite(
     """The real model continues the same prose on each side: one prompt, and eight of an eighth of
     its length. Each side has its weights loaded. Our time for the prompt is that of a whole call,
     less its decoding. transformers has its faster type, and eager or grouped experts."""
-    yield from against_peers(bench, shape, length, (1, 8), steps, 1.2)
+    model = open_model(bench, shape)
+    yield from against_peers(bench, model, shape, length, steps, 1.2, {1: 1.2, 8: 1.2})
 
 
 @job(
@@ -161,7 +171,7 @@ def generate_hybrid(
     bench: Bench, shape: str = "Qwen3.5-0.8B", length: int = 512, steps: int = 32
 ) -> Iterator[Figure]:
     """As `generate-granite`, with random weights and ids."""
-    yield from against_peers(bench, shape, length, (1,), steps, 1)
+    yield from against_peers(bench, bench.model(shape), shape, length, steps, 1, {1: 1})
 
 
 @job(smoke={"shape": "toy hybrid mixture", "memory_mib": 96, "steps": 4}, disk_gb=12)

@@ -26,15 +26,7 @@ def architecture(shape: Shape) -> gguf.MODEL_ARCH:
 
 
 def describe(writer: gguf.GGUFWriter, shape: Shape, config: dict[str, Any]) -> None:
-    writer.add_block_count(shape.num_hidden_layers)
-    writer.add_context_length(shapes.CONTEXT)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(config.get("rope_theta", 1e4))
-    writer.add_vocab_size(shape.vocab_size)
+    shapes.describe(writer, shape, config.get("rope_theta", 1e4))
     if config.get("with_tokenizer"):
         tokens, merges = vocabulary.tokens_and_merges(shape.vocab_size)
         writer.add_tokenizer_model("gpt2")
@@ -46,8 +38,6 @@ def describe(writer: gguf.GGUFWriter, shape: Shape, config: dict[str, Any]) -> N
     else:
         writer.add_tokenizer_model("none")
     if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_per_token)
         for theirs, key in GRANITE_SCALES.items():
             writer.add_float32(f"{writer.arch}.{key}", config.get(theirs, 1))
     if shape.delta_heads:

@@ -7,7 +7,7 @@ from typing import Any
 import llama_cpp as llama
 import numpy as np
 
-from bench.support.machine import THREADS
+from bench.support.machine import THREADS, available_memory
 
 ATTENTIONS = [llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, llama.LLAMA_FLASH_ATTN_TYPE_DISABLED]
 
@@ -69,9 +69,11 @@ def pass_seconds(model: Any, rows: int, length: int, passes: int, flash_attentio
     return statistics.median(pass_times(model, ids, passes, flash_attention))
 
 
-def load(path: str) -> Any:
+def load(path: str, repack: bool = True) -> Any:
     llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    settings = llama.llama_model_default_params()
+    settings.use_extra_bufts = repack
+    model = llama.llama_model_load_from_file(path.encode(), settings)
     if not model:
         raise RuntimeError(f"{path} did not load")
     pass_seconds(model, 1, 1, 1, ATTENTIONS[0])
@@ -96,3 +98,23 @@ def continue_rows(path: str, batches: list[list[list[int]]], steps: int) -> list
         runs = [pass_times(model, np.array(ids), 1 + steps, each) for each in ATTENTIONS]
         seconds += [min(run[0] for run in runs), min(statistics.mean(run[1:]) for run in runs)]
     return seconds
+
+
+def follow(
+    path: str, prompts: list[list[int]], tokens: list[int], repack: bool, memory_bytes: int
+) -> list[float]:
+    """The seconds of the last prompt, those of the mean step through the tokens after it, and the
+    bytes of a ballast that leaves only `memory_bytes` to llama.cpp and the page cache. With 0 there
+    is none, and a first run warms the cache."""
+    ballast = np.ones(max(available_memory() - memory_bytes, 0) if memory_bytes else 0, np.uint8)
+    model = load(path, repack)
+    rows = [[prompt] for prompt in prompts[:-1]]
+    rows += [[prompts[-1], *([token] for token in tokens)]] * (1 if memory_bytes else 2)
+    for passes in rows:
+        session = Session(model, 1, sum(map(len, passes)), ATTENTIONS[0])
+        times = [time.perf_counter()]
+        for ids in passes:
+            session.extend(np.array([ids]))
+            times.append(time.perf_counter())
+        llama.llama_free(session.context)
+    return [times[1] - times[0], (times[-1] - times[1]) / len(tokens), ballast.size]

@@ -11,10 +11,14 @@ HAS_BF16 = "avx512_bf16" in CPU_INFO
 THREADS = len(os.sched_getaffinity(0))
 
 
+def available_memory() -> int:
+    fields = Path("/proc/meminfo").read_text().split()
+    return int(fields[fields.index("MemAvailable:") + 1]) * 1024
+
+
 def ample_memory() -> int:
     """A budget of nearly all that is free."""
-    fields = Path("/proc/meminfo").read_text().split()
-    return int(fields[fields.index("MemAvailable:") + 1]) * 1024 * 95 // 100
+    return available_memory() * 95 // 100
 
 
 def description() -> str:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import numpy as np
 
-Tensor = tuple[str, tuple[int, ...], list[np.ndarray]]  # its name, sizes and runs of bf16 values
+Tensor = tuple[str, tuple[int, ...], list[np.ndarray]]  # its name, sizes and runs of bf16 or bytes
 Sizes = dict[str, tuple[int, ...]]  # by name
 ATTENTION_INTERVAL, DELTA_KEY_HEADS, DELTA_HEAD_SIZE = 4, 16, 128  # in every Qwen3.5
 
@@ -153,7 +154,7 @@ class Model(NamedTuple):
 
     @property
     def weights(self) -> list[Path]:
-        return sorted(self.path.glob("*.safetensors"))
+        return [self.path] if self.path.is_file() else sorted(self.path.glob("*.safetensors"))
 
     @property
     def weight_bytes(self) -> int:
@@ -191,13 +192,37 @@ def bf16(values: np.ndarray) -> np.ndarray:
 def safetensors_header(tensors: list[Tensor]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for name, sizes, _ in tensors:
-        end = offset + 2 * math.prod(sizes)
-        entries[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": [offset, end]}
+    for name, sizes, pieces in tensors:
+        end = offset + pieces[0].itemsize * math.prod(sizes)
+        kind = "U8" if pieces[0].itemsize == 1 else "BF16"
+        entries[name] = {"dtype": kind, "shape": sizes, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+def write_safetensors(path: Path, tensors: list[Tensor]) -> None:
+    with path.open("wb") as file:
+        file.write(safetensors_header(tensors))
+        for _, _, pieces in tensors:
+            file.writelines(np.ascontiguousarray(piece).data for piece in pieces)
+
+
+def describe(writer: gguf.GGUFWriter, shape: Shape, rope_theta: float = 1e4) -> None:
+    """What every architecture has among GGUF's metadata."""
+    writer.add_block_count(shape.num_hidden_layers)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(shape.hidden_size)
+    writer.add_feed_forward_length(shape.intermediate_size)
+    writer.add_head_count(shape.num_attention_heads)
+    writer.add_head_count_kv(shape.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(rope_theta)
+    writer.add_vocab_size(shape.vocab_size)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_per_token)
 
 
 def drop_from_page_cache(*paths: Path) -> None:
@@ -257,10 +282,7 @@ def write_model(folder: Path, shape: Shape) -> Model:
     (folder / "config.json").write_text(json.dumps(shape.config()))
     files = shards(shape)
     for name, tensors in files.items():
-        with (folder / name).open("wb") as file:
-            file.write(safetensors_header(tensors))
-            for _, _, pieces in tensors:
-                file.writelines(piece.data for piece in pieces)
+        write_safetensors(folder / name, tensors)
         drop_from_page_cache(folder / name)
     if len(files) > 1:
         homes = {tensor: name for name, tensors in files.items() for tensor, _, _ in tensors}
