@@ -29,3 +29,6 @@ typedef struct {
 } hub_name;
 
 hub_name hub_name_parse(const char *model);
+// The hub name `model` with the commit that it was `found` at as its revision. Empty if it names
+// something on this machine.
+path_text hub_pinned_name(const char *model, const char *found);

@@ -118,6 +118,7 @@ bool training_begin(training_session *self, osp_error *error) {
         !mark_trained(self, how, error))
         return false;
     self->trainer = trainer_begin(how);
+    loaded_name_inputs(loaded, &self->inputs);
     self->placed->trainer = &self->trainer;
     self->phase = TRAINING_BEGUN;
     return true;
@@ -176,7 +177,8 @@ run_state training_run_state(training_session *self, uint64_t data_hash) {
                        data_hash,
                        self->runtime->io,
                        placed_buffer_bytes(self->placed),
-                       .config = self->loaded->source.config};
+                       .config = self->loaded->source.config,
+                       .inputs = &self->inputs};
 }
 
 // ---- A step at a time

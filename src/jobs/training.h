@@ -20,6 +20,7 @@ typedef struct {
     placed_model *placed;
     training_phase phase;
     trainer trainer;
+    run_inputs inputs;
     double checkpoint_seconds; // that the latest one of a whole run took to save
 } training_session;
 

@@ -101,6 +101,24 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
            check_source(path, options->draft, "draft", error);
 }
 
+// A file's own name is kept: in the hub's cache it is a link, and it leads to a GGUF model's parts.
+static path_text absolute(const char *path) {
+    if (!*path || path_is_folder(path))
+        return *path ? path_resolve(path) : (path_text){""};
+    const char *slash = strrchr(path, '/');
+    return path_join(path_resolve(path_parent(path).text).text, slash ? slash + 1 : path);
+}
+
+void loaded_name_inputs(const loaded_model *self, run_inputs *names) {
+    const osp_options *options = &self->runtime->options;
+    names->model = hub_pinned_name(self->source.name.data, self->source.folder.text);
+    if (!*names->model.text)
+        names->model = absolute(self->source.folder.text);
+    names->adapter = absolute(self->adapter.folder.text);
+    names->tokenizer = absolute(self->text.given.text);
+    names->save_type = OPTION_GIVEN(options, save_dtype) ? options->save_dtype : DTYPE_UNKNOWN;
+}
+
 bool loaded_hold_export_sources(loaded_model *self, osp_error *error) {
     if (!self->source.gguf && gguf_recognize(self->text.given.text))
         return FAIL(error, OSP_ERROR_UNSUPPORTED,

@@ -7,7 +7,7 @@
 #include "loading/source.h"
 #include "runtime/runtime.h"
 #include "text/encoder.h"
-#include "train/trainer.h"
+#include "train/checkpoint.h"
 
 #define HEAD_NAME "lm_head.weight" // in a file, even where the model ties it
 
@@ -139,5 +139,7 @@ bool loaded_check_same_tokenizer(loaded_model *self, osp_error *error);
 
 // Fails if writing `path` would change a file that the model, or its draft, is read from.
 bool loaded_check_destination(const loaded_model *self, const char *path, osp_error *error);
+// For a checkpoint to record.
+void loaded_name_inputs(const loaded_model *self, run_inputs *names);
 // Opens the files that an export copies, so that it has them even if they are moved meanwhile.
 bool loaded_hold_export_sources(loaded_model *self, osp_error *error);

@@ -7,6 +7,13 @@
 
 enum { CHECKPOINT_FORMAT = 1 };
 
+// What a run began from, under names that lead there from any working directory. With them, a
+// checkpoint can be opened as a model.
+typedef struct {
+    path_text model, adapter, tokenizer; // the last two are empty if there was none
+    dtype save_type;                     // DTYPE_UNKNOWN unless --save-dtype was given
+} run_inputs;
+
 // A run's state. The model is placed for training or access. All ranks save and load together, and
 // only rank 0 sees the folder.
 typedef struct {
@@ -17,6 +24,7 @@ typedef struct {
     int64_t buffer_bytes;
     json_object *config;   // the model's
     uint64_t weights_hash; // of the weights that a whole run began with; else 0
+    const run_inputs *inputs;
 } run_state;
 
 int64_t checkpoint_bytes(const model *trained);

@@ -2,8 +2,25 @@
 
 #include "base/decimal.h"
 #include "base/sizes.h"
+#include "base/utf8.h"
 
 #include <inttypes.h>
+
+// A path need not be UTF-8, and JSON must be.
+static bool put_name(json_object *object, const char *key, const char *name) {
+    const size_t bytes = strlen(name);
+    return !bytes || utf8_valid_bytes(name, bytes) != bytes ||
+           json_put_text(object, key, name, bytes);
+}
+
+static bool put_inputs(const run_inputs *inputs, json_object *object, osp_error *error) {
+    return (put_name(object, "base_model", inputs->model.text) &&
+            put_name(object, "base_adapter", inputs->adapter.text) &&
+            put_name(object, "tokenizer", inputs->tokenizer.text) &&
+            (inputs->save_type == DTYPE_UNKNOWN ||
+             put_name(object, "save_dtype", dtype_name(inputs->save_type)))) ||
+           FAIL_MEMORY(error);
+}
 
 bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_error *error) {
     const trainer *state = run->trainer;
@@ -19,11 +36,11 @@ bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_e
         buffer_format(text, "%s%d%s", i ? ", " : ",\n \"end_tokens\": [", (int)state->ends.ids[i],
                       i + 1 < state->ends.count ? "" : "]");
     json_object *identity = json_object_new_object();
-    bool done = run_identity_put(run, identity, error);
+    bool done = put_inputs(run->inputs, identity, error) && run_identity_put(run, identity, error);
     if (done) {
         json_object_object_foreach(identity, key, value) {
             buffer_format(text, ",\n \"%s\": ", key);
-            json_append(text, value, JSON_C_TO_STRING_SPACED);
+            json_append(text, value, JSON_C_TO_STRING_SPACED | JSON_C_TO_STRING_NOSLASHESCAPE);
         }
     }
     buffer_append_text(text, "}\n");

@@ -182,6 +182,20 @@ hub_name hub_name_parse(const char *model) {
                       name_part(model, '@', "main"), name_part(model, ':', "")};
 }
 
+path_text hub_pinned_name(const char *model, const char *found) {
+    const hub_name name = hub_name_parse(model);
+    hub_cache cache;
+    if (!strcmp(model, found) || *hub_local_folder(model).text ||
+        !hub_cache_locate(&cache, name.repository.text, &(osp_error){0}))
+        return (path_text){""};
+    const path_text snapshots = path_join(cache.folder.text, "snapshots/");
+    const size_t bytes = strlen(snapshots.text);
+    if (strncmp(found, snapshots.text, bytes) != 0) // a GGUF file's header lies elsewhere
+        return path_format("%s", model);
+    return path_format("%s@%.*s%s%s", name.repository.text, COMMIT_DIGITS, found + bytes,
+                       *name.tag.text ? ":" : "", name.tag.text);
+}
+
 static bool resolve_name(resolution *self, const char *model, const char *commit, path_text *found,
                          osp_error *error) {
     const hub_name name = hub_name_parse(model);
