@@ -74,6 +74,7 @@
 #define HALVING_BLANKS                                                                             \
     "(?:\\s{512}|\\s{256}|\\s{128}|\\s{64}|\\s{32}|\\s{16}|\\s{8}|\\s{4}|\\s{1,2})(?!\\S)|\\s"
 
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): patterns are put together from parts
 // clang-format off
 static const gguf_splits all_splits[] = {
     {"llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2",
@@ -127,6 +128,7 @@ static const gguf_splits all_splits[] = {
     {"zonos3", 0, {THREE_DIGITS "| ?[^\\s\\p{L}\\p{N}]{2,}[\\r\\n/]*| +(?!\\S)"}},
 };
 // clang-format on
+// NOLINTEND(bugprone-suspicious-missing-comma)
 
 const gguf_splits *gguf_splits_named(const char *name) {
     for (int i = 0; i < COUNT_OF(all_splits); i++)
