@@ -5,6 +5,8 @@
 
 // ---- loaded_model.c
 
+// Makes way for another model. This one lives on, since the caller may hold its parameters' names.
+const model *loaded_set_model_aside(loaded_model *self, osp_error *error);
 // Sets a key of `section`, which is the config or a part of it, and opens the model again. Its
 // parameters keep their sources, and must have nothing else yet. Takes over `value`.
 bool loaded_reshape(loaded_model *self, json_object *section, const char *key, json_object *value,

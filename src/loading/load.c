@@ -18,12 +18,17 @@ static bool open_model(loaded_model *self, const char *origin, osp_error *error)
     return true;
 }
 
+static bool open_gguf_model(loaded_model *self, osp_error *error) {
+    return loaded_read_gguf_config(&self->source, error) &&
+           open_model(self, path_format("%s, as a config.json", self->source.folder.text).text,
+                      error);
+}
+
 // Any GGUF file can still tokenize, and so can a folder with only a tokenizer.
 static bool read_config(loaded_model *self, osp_error *error) {
     const char *folder = self->source.folder.text;
     if (self->source.gguf) {
-        if (loaded_read_gguf_config(&self->source, &self->unusable) &&
-            open_model(self, path_format("%s, as a config.json", folder).text, &self->unusable))
+        if (open_gguf_model(self, &self->unusable))
             return loaded_find_text(self, error);
         json_object_put(self->source.config);
         self->source.config = NULL;
@@ -65,8 +70,20 @@ static bool quantize_frozen(loaded_model *self, osp_error *error) {
     return true;
 }
 
+// Some of a GGUF model's config lies among its tensors, so what its header gave is not final.
+static bool replace_header(loaded_model *self, osp_error *error) {
+    if (!self->source.gguf || !gguf_is_header(self->source.gguf) || self->runtime->options.dry_run)
+        return true;
+    if (!source_fetch_gguf(&self->source, &self->runtime->observer, error))
+        return false;
+    json_object_put(self->source.config);
+    self->source.config = NULL;
+    return (loaded_set_model_aside(self, error) && open_gguf_model(self, error)) ||
+           loaded_give_up(self, error);
+}
+
 static bool bind_all(loaded_model *self, osp_error *error) {
-    if (!loaded_read_generation_config(self, error) ||
+    if (!replace_header(self, error) || !loaded_read_generation_config(self, error) ||
         !(self->source.gguf ? loaded_bind_gguf : loaded_bind_weights)(self, error))
         return false;
     if ((*self->adapter.folder.text && !loaded_bind_adapter(self, error)) ||

@@ -62,6 +62,18 @@ int64_t loaded_reading_limit(const loaded_model *self) {
 
 // ---- Where the files know better than the config
 
+const model *loaded_set_model_aside(loaded_model *self, osp_error *error) {
+    model *earlier = buffer_extend(&self->earlier_models, sizeof *earlier);
+    if (!earlier) {
+        (void)FAIL_MEMORY(error);
+        return NULL;
+    }
+    self->source.index_bytes += self->model.parameter_count * BYTES_PER_PARAMETER;
+    *earlier = self->model;
+    self->model = (model){0};
+    return earlier;
+}
+
 bool loaded_reshape(loaded_model *self, json_object *section, const char *key, json_object *value,
                     osp_error *error) {
     if (!value || !json_put(section, key, value))
@@ -69,14 +81,11 @@ bool loaded_reshape(loaded_model *self, json_object *section, const char *key, j
     architecture shape;
     if (!architecture_read_for(&shape, self->source.config, self->source.layout, error))
         return false;
-    // The caller may still hold the names of the earlier model's parameters.
-    model *earlier = buffer_extend(&self->earlier_models, sizeof *earlier);
+    const model *earlier = loaded_set_model_aside(self, error);
     if (!earlier) {
         architecture_free(&shape);
-        return FAIL_MEMORY(error);
+        return false;
     }
-    self->source.index_bytes += self->model.parameter_count * BYTES_PER_PARAMETER;
-    *earlier = self->model;
     if (!model_open(&self->model, &shape, self->store, self->runtime->device, error))
         return loaded_give_up(self, error);
     self->model.comm = earlier->comm;

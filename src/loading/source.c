@@ -22,16 +22,13 @@ bool source_locate(model_source *self, const osp_observer *observer, osp_error *
            (path_is_folder(self->folder.text) || open_gguf(self, self->folder.text, error));
 }
 
-bool source_fetch_weights(model_source *self, const osp_observer *observer, osp_error *error) {
+bool source_fetch_gguf(model_source *self, const osp_observer *observer, osp_error *error) {
     path_text found = self->folder;
-    if (!self->gguf)
-        return hub_add_weights(self->name.data, observer, &found, error);
-    return !gguf_is_header(self->gguf) ||
-           (hub_add_weights(self->name.data, observer, &found, error) &&
-            open_gguf(self, found.text, error) &&
-            (!gguf_is_header(self->gguf) ||
-             FAIL(error, OSP_ERROR_INPUT, "%s is only a header; name the model by its hub name",
-                  found.text)));
+    return hub_add_weights(self->name.data, observer, &found, error) &&
+           open_gguf(self, found.text, error) &&
+           (!gguf_is_header(self->gguf) ||
+            FAIL(error, OSP_ERROR_INPUT, "%s is only a header; name the model by its hub name",
+                 found.text));
 }
 
 void source_close(model_source *self) {

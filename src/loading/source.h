@@ -38,9 +38,8 @@ typedef struct {
 
 // Sets `folder`, and `gguf` if that is what the name stands for.
 bool source_locate(model_source *self, const osp_observer *observer, osp_error *error);
-// Downloads the weights that a model from the hub still lacks. A GGUF file that was a mere header
-// is opened anew.
-bool source_fetch_weights(model_source *self, const osp_observer *observer, osp_error *error);
+// Downloads the GGUF file of which the source has only the header, and opens it in its place.
+bool source_fetch_gguf(model_source *self, const osp_observer *observer, osp_error *error);
 void source_close(model_source *self);
 
 bool source_is_from_hub(const model_source *self);

@@ -4,6 +4,8 @@ import os
 import struct
 
 import gguf
+import gguf_models
+import models
 import numpy as np
 import pytest
 from command import json_lines, run
@@ -198,3 +200,22 @@ def test_no_part_is_written_to(overspill, tmp_path):
             said = overspill(*words, input=ROW, output=output, status=2, **flags).stderr
             assert "which is only read" in said
     assert [part.read_bytes() for part in parts] == before
+
+
+def test_a_job_does_not_go_on_with_another_file(overspill, tmp_path):
+    def change(tensors):
+        values, kind = tensors["blk.1.ffn_up.weight"]
+        tensors["blk.1.ffn_up.weight"] = -values, kind
+
+    model, path = models.load(gguf_models.folder("llama")), tmp_path / "m.gguf"
+    (tmp_path / "rows").write_text(json_lines([{"input_ids": [3, 4, 5]}] * 2))
+    train = ["train", path, "--data", tmp_path / "rows", "--output-dir", tmp_path / "run"]
+    train += ["--lora-rank=2", "--max-steps=2", "--save-steps=1", "--resume"]
+    generate = ["generate", path, "--input", tmp_path / "rows", "--output", tmp_path / "out"]
+    generate += ["--max-new-tokens=2", "--resume"]
+    for edit, status in [(None, 0), (None, 0), (change, 1)]:
+        gguf_models.write(model, path, edit=edit)
+        for words in (train, generate):
+            said = overspill(*words, status=None)
+            assert bool(said.returncode) == status, said.stderr
+            assert not status or "model" in said.stderr

@@ -3,7 +3,9 @@
 import os
 from pathlib import Path
 
+import gguf_models
 import mock_hub
+import models
 import numpy as np
 import pytest
 import vocabularies
@@ -136,6 +138,45 @@ def test_tokenizing_fetches_only_the_headers(hub, overspill, environment, tmp_pa
     assert len(hub.downloads()) == 3
     kept = [Path(top, name) for top, _, names in os.walk(tmp_path / "home") for name in names]
     assert 1_500_000 < sum(path.stat().st_size for path in kept) < 1_600_000
+
+
+def serve_large(hub, path, name, **how):
+    gguf_models.write(models.load(gguf_models.folder(name)), path, **how)
+    hub.files = {"m-F32.gguf": path.read_bytes() + bytes(33 << 20)}
+    return path
+
+
+@pytest.mark.parametrize("name", ["llama-llama3", "phi3-longrope", "gemma4_text"])
+def test_the_weights_come_only_when_they_are_needed(hub, overspill, environment, tmp_path, name):
+    """These keep some of their config in tensors."""
+    local = serve_large(hub, tmp_path / "m.gguf", name)
+    rows = json_lines([{"input_ids": list(range(3, 60))}])
+
+    def evaluate(model, **flags):
+        return overspill("eval", model, "--data", "-", input=rows, env=environment, **flags)
+
+    evaluate("owner/tiny:F32", dry_run=True)
+    assert hub.downloads() == [("m-F32.gguf", "bytes=0-1048575")]
+    assert evaluate("owner/tiny:F32").rows[0]["loss"] == evaluate(local).rows[0]["loss"]
+
+
+def test_what_cannot_run_is_refused_before_it_comes(hub, overspill, environment, tmp_path):
+    serve_large(hub, tmp_path / "m.gguf", "llama", architecture="mamba")
+    said = overspill("generate", "owner/tiny", prompt="a", env=environment, status=1).stderr
+    assert "mamba" in said
+    assert hub.downloads() == [("m-F32.gguf", "bytes=0-1048575")]
+
+
+def test_a_draft_comes_from_the_hub_too(hub, overspill, environment):
+    _, file = gguf_models.pair("llama")
+    hub.files = {"m-F32.gguf": file.read_bytes()}
+    flags = {"input": json_lines([{"input_ids": [3, 4]}]), "max_new_tokens": 4, "env": environment}
+    alone = overspill("generate", file, "--input", "-", **flags)
+    assert (
+        overspill("generate", file, "--input", "-", draft="owner/tiny:F32", **flags).rows
+        == alone.rows
+    )
+    assert fetched(hub) == ["m-F32.gguf"]
 
 
 def test_a_tokenizer_comes_from_the_hub_too(hub, overspill, environment, tmp_path):

@@ -5,6 +5,8 @@ import functools
 import json
 import random
 
+import gguf_models
+import models
 import pytest
 import sentencepiece
 import vocabularies
@@ -320,6 +322,26 @@ def test_ids_need_no_tokenizer(overspill, tmp_path, keys, message):
         2,
         3,
     ]
+
+
+def test_generation_follows_the_metadata(overspill, tmp_path):
+    model = models.load(gguf_models.folder("llama"))
+    names = [f"t{i}" for i in range(model.config.vocab_size)]
+
+    def generate(tokens=names, general=(), **keys):
+        keys = text_keys(model="llama", tokens=tokens, eos_token_id=0, **keys) | dict(general)
+        path = gguf_models.write(model, tmp_path / "m.gguf", keys=keys)
+        rows = json_lines([{"input_ids": [3, 4, 5]}])
+        return overspill("generate", path, "--input", "-", input=rows, max_new_tokens=6).rows[0]
+
+    first, *_ = greedy = generate()["token_ids"]
+    assert generate()["generated_text"] == "".join(names[i] for i in greedy)
+    ended = generate([*names[:first], "<|im_end|>", *names[first + 1 :]])
+    assert (ended["token_ids"], ended["generated_text"]) == ([first], "")
+    assert first not in generate(suppress_tokens=[first])["token_ids"]
+    hot = {"general.sampling.temp": 50.0}
+    assert generate(general=hot)["token_ids"] != greedy
+    assert generate(general=hot | {"general.sampling.top_k": 1})["token_ids"] == greedy
 
 
 def test_a_file_that_names_no_pre_tokenizer_gets_a_notice(overspill, tmp_path):

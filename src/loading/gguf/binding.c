@@ -89,7 +89,8 @@ static const stored_tensor *claim(const binder *self, const char *name, int64_t 
 
 // `before` counts elements, and is a whole number of blocks.
 static file_place place_in(const binder *self, const stored_tensor *stored, int64_t before) {
-    return (file_place){source_file_of(self->source, self->from, stored),
+    const bool is_absent = gguf_is_header(self->source->gguf); // only in a dry run
+    return (file_place){is_absent ? NULL : source_file_of(self->source, self->from, stored),
                         stored->offset + dtype_row_bytes(stored->form.type, before),
                         stored->form.type};
 }
@@ -259,7 +260,9 @@ bool loaded_bind_gguf(loaded_model *self, osp_error *error) {
     binder binding = {&self->source, &self->model, ggml_architecture_of(self->source.gguf, error),
                       .error = error};
     weights *index = binding.kind ? weights_open_gguf(self->source.gguf, error) : NULL;
-    bool done = index && source_open_files(&self->source, index, &binding.from, error);
+    binding.from.index = index;
+    bool done = index && (gguf_is_header(self->source.gguf) ||
+                          source_open_files(&self->source, index, &binding.from, error));
     for (int i = 0; done && i < self->model.shape.parameter_count; i++)
         done = bind_parameter(&binding, i);
     done = done && refuse_unused(&binding) && read_ngram_hash(self, &binding) &&

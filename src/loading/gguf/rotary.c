@@ -52,6 +52,11 @@ static int read_divisors(const rotary *self, const char *name, float divisors[PA
         error_set(error, OSP_ERROR_INPUT, "it needs a tensor %s of %d numbers in F32", name, pairs);
         return 0;
     }
+    if (!whole->io) { // the config is read again once the file has come
+        for (int i = 0; i < pairs; i++)
+            divisors[i] = 1;
+        return pairs;
+    }
     const int64_t bytes = tensor_bytes(&stored->form);
     io_reader *reader = io_reader_open(whole->io, weights_file_path(whole->index, stored->file),
                                        stored->offset, bytes, 16 * KIB, error);

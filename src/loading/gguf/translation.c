@@ -225,7 +225,7 @@ bool gguf_translate(const gguf_file *file, const weights *index, io_queue *io, j
     translation self = {.keys = fields_begin(json_object_new_object(), error),
                         .unread = json_object_new_object(),
                         .index = index,
-                        .io = io,
+                        .io = gguf_is_header(file) ? NULL : io,
                         .config = json_object_new_object(),
                         .layout = {.ggml = true, .adjacent_pairs = kind->adjacent_pairs}};
     check_memory(&self, self.keys.object && self.unread && self.config);

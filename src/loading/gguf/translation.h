@@ -11,7 +11,7 @@ typedef struct {
     fields keys;         // the architecture's own, without its name
     json_object *unread; // those of them that nothing has taken yet
     const weights *index;
-    io_queue *io;
+    io_queue *io;          // NULL for a header, whose tensors cannot be read
     int layers, head_size; // draft layers are not counted
 
     json_object *config;
