@@ -9,6 +9,9 @@
 
 // A parameter this small costs more in requests than in bytes.
 #define SMALL_ELEMENTS (32 * KIB)
+// The disk is idle while a layer's last tiles of experts are multiplied, and they arrive together.
+// Quantized ones hold many weights, so they are kept small; the disk reads them no slower.
+#define CHOSEN_TILE_BYTES MIB
 
 static void use(model *self, tensor *whole, int64_t tile_rows, residence order) {
     if (!whole->rows)
@@ -44,7 +47,10 @@ static shard shard_if(const model *self, bool shared) {
 
 // Tiles of any type then fill the slots that they share.
 static void use_as_if_16_bit(model *self, tensor *whole, residence order) {
-    int64_t rows = 2 * self->geometry.tile_elements / whole->stride_bytes;
+    const bool awaited = order == RESIDE_CACHED && !self->device->gpu;
+    const int64_t bytes =
+        min64(2 * self->geometry.tile_elements, awaited ? CHOSEN_TILE_BYTES : GIB);
+    const int64_t rows = bytes / whole->stride_bytes;
     whole->shard = shard_if(self, self->geometry.zero_stage == 3 && order != RESIDE_NEVER);
     use(self, whole,
         whole->shard.ranks
@@ -54,7 +60,7 @@ static void use_as_if_16_bit(model *self, tensor *whole, residence order) {
 }
 
 static void use_quantized(model *self, parameter *each) {
-    use_as_if_16_bit(self, &each->quantized, RESIDE_SPREAD);
+    use_as_if_16_bit(self, &each->quantized, each->is_chosen ? RESIDE_CACHED : RESIDE_SPREAD);
     if (each == table_of(self, TABLE_TOKENS))
         use_as_if_16_bit(self, &each->source, RESIDE_LAST);
     else if (self->job.kind == JOB_TRAIN && !tensor_is_coded(&each->source))
@@ -92,7 +98,7 @@ static void use_parameter(model *self, parameter *each) {
         model_make_room(self, each, true);
     bool uses_own = each->has_value || opened || !each->source.rows;
     if (coded && !uses_own) {
-        use_as_if_16_bit(self, &each->source, order);
+        use_as_if_16_bit(self, &each->source, each->is_chosen ? RESIDE_CACHED : order);
         return;
     }
     bool shared = uses_own ? each->weight.shard.ranks > 0

@@ -10,6 +10,7 @@ from pathlib import Path
 import models
 import parity
 import pytest
+import scaled
 from adapters import peft_adapter
 from command import ROOT
 
@@ -191,6 +192,18 @@ def test_a_draft_shares_the_budget(card, overspill, paced, extra):
     flags = tight(card, folder, False, extra, draft="self")
     assert_same_text(card.generate(folder, **flags), card.generate(folder, overspill))
     assert card.report["right_guesses"] > 0
+
+
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_scales_go_with_their_tiles(card, overspill, method):
+    """Whether those stay on the card, pass through it, or are chosen by a router."""
+    source = models.folder("granitemoe", hidden_size=150, intermediate_size=200)
+    folder, plain = scaled.fp8(source, unconverted="bias") if method == "fp8" else scaled.mxfp4()
+    for flags in ({}, tight(card, folder, False, 0)):
+        parity.assert_greedy(models.load(plain), card.generate(folder, **flags), 4)
+    lora = {"lora_rank": 2, "lora_target_parameters": "down_proj", "max_steps": 2}
+    ours = card.train(folder, **tight(card, folder, True, 0, **lora))
+    assert_same_training(ours, card.train(plain, on=overspill, **lora))
 
 
 # ---- Budgets
