@@ -113,7 +113,7 @@ static void copy_rows(const tile *to, const tile *from, const tile *chosen) {
     const weight_view copy = rows_in(to, chosen->first_row, chosen->filled_rows);
     const weight_view rows = rows_in(from, chosen->first_row, chosen->filled_rows);
     memcpy(copy.codes.data, rows.codes.data, (size_t)(rows.codes.rows * rows.codes.stride_bytes));
-    if (rows.scales.columns)
+    if (copy.scales.data && rows.scales.data)
         memcpy(copy.scales.data, rows.scales.data,
                (size_t)(rows.scales.rows * rows.scales.stride_bytes));
 }

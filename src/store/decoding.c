@@ -77,7 +77,7 @@ static void turn_columns(matrix to, weight_view from, int64_t first_column) {
     const int64_t unit =
         max64(max64(type->block_columns, type->scales.columns), LEAST_PATCH_COLUMNS);
     const int64_t end = first_column + to.rows;
-    float values[PATCH_ROWS][MOST_PATCH_COLUMNS];
+    float values[PATCH_ROWS][MOST_PATCH_COLUMNS] = {0};
     assert(unit <= MOST_PATCH_COLUMNS);
     for (int64_t start = round_down(first_column, unit); start < end; start += unit) {
         const matrix patch = {values, DTYPE_F32, from.codes.rows,
