@@ -124,10 +124,12 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
                         value);
         value = as_truth(value);
     }
-    if (index == FLAG_RAW) {
-        self->raw = !strcmp(value, "true");
+    if (index == FLAG_RAW || index == FLAG_SHOW) {
+        *(index == FLAG_RAW ? &self->raw : &self->show) = !strcmp(value, "true");
         return true;
     }
+    if (index == FLAG_INPUT && self->command->bit == OSP_FOR_TOKENIZE) // which takes either name
+        index = FLAG_DATA;
     if (index < OWN_FLAGS)
         return set_own_flag(self, index, value, error);
     if (!strcmp(flag->name, "system") && *value) {
@@ -179,8 +181,8 @@ static bool check_complete(const arguments *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "--raw leaves no place for --system");
     if (is_standard_input(self->given[FLAG_DATA]) && is_standard_input(self->given[FLAG_EVAL_DATA]))
         return FAIL(error, OSP_ERROR_USAGE, "--data and --eval-data cannot both be standard input");
-    return (self->prompt_count || need(self, FLAG_INPUT, error)) && need(self, FLAG_DATA, error) &&
-           need(self, FLAG_OUTPUT_DIR, error);
+    const size_t rows = self->command->bit == OSP_FOR_GENERATE ? FLAG_INPUT : FLAG_DATA;
+    return (self->prompt_count || need(self, rows, error)) && need(self, FLAG_OUTPUT_DIR, error);
 }
 
 static bool asks_about_program(arguments *self, const char *word) {

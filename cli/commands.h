@@ -14,6 +14,7 @@ typedef struct {
 enum {
     FLAG_PROMPT,
     FLAG_RAW,
+    FLAG_SHOW,
     FLAG_INPUT,
     FLAG_DATA,
     FLAG_EVAL_DATA,

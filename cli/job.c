@@ -90,6 +90,10 @@ static bool write_text(void *context, const char *text, size_t bytes) {
     return write_result(context, text, bytes, "");
 }
 
+static bool write_paragraph(void *context, const char *text, size_t bytes) {
+    return write_result(context, text, bytes, "\n\n");
+}
+
 static bool end_text(void *context, const char *json) {
     (void)json;
     return write_result(context, "", 0, "\n");
@@ -169,7 +173,8 @@ static bool run_command(job *self, osp_error *error) {
     case OSP_FOR_MERGE:
         return osp_merge(self->engine, given[FLAG_OUTPUT_DIR], error);
     default:
-        return osp_tokenize(self->engine, rows, &(osp_sink){self, write_row, NULL}, error);
+        return (self->request->show ? osp_show_rows : osp_tokenize)(
+            self->engine, rows, &(osp_sink){self, write_row, write_paragraph}, error);
     }
 }
 

@@ -155,6 +155,10 @@ bool osp_evaluate(osp_engine *engine, const osp_rows *rows, osp_score *score, os
 bool osp_evaluate_rows(osp_engine *engine, const osp_rows *rows, const osp_sink *sink,
                        osp_score *score, osp_error *error);
 
+// osp_tokenize for people: calls the sink's `text` once for each row, with its targets marked.
+bool osp_show_rows(osp_engine *engine, const osp_rows *rows, const osp_sink *sink,
+                   osp_error *error);
+
 // osp_generate into a regular file of JSON Lines. It replaces a finished file, and refuses that of
 // a run that was stopped. With `resume`, it keeps the whole rows of the same job and makes the
 // rest.

@@ -274,6 +274,13 @@ class Engine:
             call(lib.osp_tokenize, engine, self._examples(rows), self._session.sink())
         return results
 
+    def show(self, rows: Rows) -> list[str]:
+        """Each row as `tokenize --show` prints it: its text, with the targets marked."""
+        texts: list[str] = []
+        with self._session.use(Job(on_text=texts.append)) as engine:
+            call(lib.osp_show_rows, engine, self._examples(rows), self._session.sink())
+        return texts
+
     # ---- Parameters
 
     def parameter_shapes(self) -> dict[str, tuple[int, ...]]:

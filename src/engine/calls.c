@@ -28,7 +28,11 @@ bool osp_prepare(osp_engine *self, bool to_train, osp_error *error) {
 // ---- Inference
 
 bool osp_tokenize(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
-    return take_turn(self, error) && tokenize_to_sink(&self->placed, rows, sink, error);
+    return take_turn(self, error) && tokenize_to_sink(&self->placed, rows, false, sink, error);
+}
+
+bool osp_show_rows(osp_engine *self, const osp_rows *rows, const osp_sink *sink, osp_error *error) {
+    return take_turn(self, error) && tokenize_to_sink(&self->placed, rows, true, sink, error);
 }
 
 bool osp_evaluate(osp_engine *self, const osp_rows *rows, osp_score *score, osp_error *error) {

@@ -38,7 +38,7 @@ bool evaluate_rows(placed_model *placed, const osp_rows *rows, const osp_sink *s
     bool done = loaded_prepare(placed->loaded, SETTINGS_FOR_INFERENCE, error) &&
                 placed_check_same_inference(placed, error) &&
                 (sink ? placed_read_samples_and_fields(placed, rows, ASSUMED_EVAL_ROWS, &all, error)
-                      : placed_read_samples(placed, rows, false, ASSUMED_EVAL_ROWS, &all, error));
+                      : placed_read_samples(placed, rows, ASSUMED_EVAL_ROWS, &all, error));
     if (done) {
         workload job = workload_of(placed, &all.facts, sink);
         done =

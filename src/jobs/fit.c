@@ -33,11 +33,10 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
                         !fit_check_folder(self, error) || !fit_recall_beginning(self, error))) ||
         !comm_share(self->runtime->comm, "the batch size", &how->step_rows, sizeof how->step_rows,
                     error) ||
-        !placed_read_samples(self->placed, rows, how->packing, ASSUMED_STEPS * how->step_rows,
-                             &self->training, error) ||
+        !placed_read_training(self->placed, rows, how->packing, ASSUMED_STEPS * how->step_rows,
+                              &self->training, &self->evaluation, error) ||
         !training_learn_end_tokens(self->session, error) ||
-        (eval_rows &&
-         !placed_read_samples(self->placed, eval_rows, false, 0, &self->evaluation, error)) ||
+        (eval_rows && !placed_read_samples(self->placed, eval_rows, 0, &self->evaluation, error)) ||
         !training_settle(self->session, self->training.count, error))
         return false;
     // Again, since the rows may have given the export end tokens of its own.
@@ -166,12 +165,15 @@ bool fit_run(training_session *session, const osp_rows *rows, const osp_rows *ev
              const char *folder, osp_error *error) {
     if (!folder && !session->runtime->options.dry_run)
         return FAIL(error, OSP_ERROR_USAGE, "training needs an output folder");
+    const bool holds_out = session->runtime->options.eval_fraction > 0;
+    if (holds_out && eval_rows)
+        return FAIL(error, OSP_ERROR_USAGE, "give --eval-data or --eval-fraction, not both");
     fit self = {.runtime = session->runtime,
                 .loaded = session->loaded,
                 .placed = session->placed,
                 .session = session,
                 .folder = folder,
-                .evaluates = eval_rows,
+                .evaluates = eval_rows || holds_out,
                 .lock = -1};
     placed_begin_job(self.placed);
     bool done = prepare(&self, rows, eval_rows, error) && run(&self, error);

@@ -3,5 +3,5 @@
 
 #include "placing/placed_model.h"
 
-bool tokenize_to_sink(placed_model *placed, const osp_rows *rows, const osp_sink *sink,
-                      osp_error *error);
+bool tokenize_to_sink(placed_model *placed, const osp_rows *rows, bool as_text,
+                      const osp_sink *sink, osp_error *error);

@@ -108,7 +108,7 @@ static bool open_source(placed_model *self, row_feed *feed, dataset_source *sour
     return !feed->rows.path || (source->threads = pool_open(self->runtime->threads, error));
 }
 
-static bool build_samples(placed_model *self, const osp_rows *rows, bool packing, bool may_be_empty,
+static bool build_samples(placed_model *self, const osp_rows *rows, bool may_be_empty,
                           samples *read, osp_error *error) {
     row_feed feed;
     dataset_source source;
@@ -116,15 +116,15 @@ static bool build_samples(placed_model *self, const osp_rows *rows, bool packing
         return false;
     source.may_be_empty = may_be_empty;
     source.fields = read->fields;
-    bool done = samples_build(read, &source, packing, self->runtime->io,
-                              self->runtime->spill_folder.text, error);
+    bool done =
+        samples_build(read, &source, self->runtime->io, self->runtime->spill_folder.text, error);
     pool_close(source.threads);
     return feed_finish(self, &feed, done, read->facts.minimum_memory_bytes, error);
 }
 
 bool placed_read_own_samples(placed_model *self, const osp_rows *rows, samples *read,
                              osp_error *error) {
-    return build_samples(self, rows, false, self->runtime->comm, read, error);
+    return build_samples(self, rows, self->runtime->comm, read, error);
 }
 
 static bool broadcast(void *context, void *data, int64_t bytes, osp_error *error) {
@@ -156,13 +156,57 @@ static bool share_samples(placed_model *self, samples *read, bool packing, osp_e
            (!packing || share_spool(self, &read->packs, error));
 }
 
-bool placed_read_samples(placed_model *self, const osp_rows *rows, bool packing,
-                         int64_t assumed_rows, samples *read, osp_error *error) {
-    bool done = !runtime_is_leader(self->runtime) ? placed_open_text(self, error)
-                : !rows && self->runtime->options.dry_run
-                    ? assume_samples(self, assumed_rows, read, error)
-                    : build_samples(self, rows, packing, false, read, error);
-    return done && (!self->runtime->comm || share_samples(self, read, packing, error));
+static bool read_on_leader(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
+                           samples *read, osp_error *error) {
+    return !runtime_is_leader(self->runtime) ? placed_open_text(self, error)
+           : !rows && self->runtime->options.dry_run
+               ? assume_samples(self, assumed_rows, read, error)
+               : build_samples(self, rows, false, read, error);
+}
+
+bool placed_read_samples(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
+                         samples *read, osp_error *error) {
+    return read_on_leader(self, rows, assumed_rows, read, error) &&
+           (!self->runtime->comm || share_samples(self, read, false, error));
+}
+
+static bool hold_out(placed_model *self, samples *training, samples *held, osp_error *error) {
+    const runtime *shared = self->runtime;
+    if (!samples_hold_out(training, shared->options.eval_fraction, held, shared->io,
+                          shared->spill_folder.text, error))
+        return false;
+    notify(&shared->observer, "Holding out %lld of the %lld rows for evaluation",
+           (long long)held->count, (long long)held->count + training->count);
+    return true;
+}
+
+static bool show_first_row(const placed_model *self, samples *training, osp_error *error) {
+    buffer record = {0}, text = {0};
+    bool done = spool_read(training->data->records, 0, &record, error);
+    if (done)
+        row_display_briefly(self->loaded->text.tokenizer, dataset_record_row(&record), &text);
+    if ((done = done && buffer_check(&text, error)))
+        notify(&self->runtime->observer, "The first row, with its ⟦targets⟧: %s", text.data);
+    buffer_free(&record);
+    buffer_free(&text);
+    return done;
+}
+
+bool placed_read_training(placed_model *self, const osp_rows *rows, bool packing,
+                          int64_t assumed_rows, samples *training, samples *held,
+                          osp_error *error) {
+    const runtime *shared = self->runtime;
+    const bool holds_out = shared->options.eval_fraction > 0;
+    if (!read_on_leader(self, rows, assumed_rows, training, error))
+        return false;
+    if (training->data &&
+        ((holds_out && !hold_out(self, training, held, error)) ||
+         !show_first_row(self, training, error) ||
+         (packing && !samples_pack(training, loaded_max_length(self->loaded), shared->io,
+                                   shared->spill_folder.text, error))))
+        return false;
+    return !shared->comm || (share_samples(self, training, packing, error) &&
+                             (!holds_out || share_samples(self, held, false, error)));
 }
 
 bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
@@ -171,7 +215,7 @@ bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, in
     if (rows && runtime_is_leader(shared) &&
         !(read->fields = spool_open(shared->io, shared->spill_folder.text, error)))
         return false;
-    return placed_read_samples(self, rows, false, assumed_rows, read, error) &&
+    return placed_read_samples(self, rows, assumed_rows, read, error) &&
            (!shared->comm || shared->options.dry_run || share_spool(self, &read->fields, error));
 }
 

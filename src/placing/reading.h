@@ -15,9 +15,12 @@ int64_t row_reading_bytes(int64_t row_bytes);
 
 // Close what these read even after a failure.
 // Rank 0 reads for all. Without rows, a dry run assumes some: of samples, `assumed_rows` long ones.
-bool placed_read_samples(placed_model *self, const osp_rows *rows, bool packing,
-                         int64_t assumed_rows, samples *read, osp_error *error);
-// The same without packing, and with each row's fields.
+bool placed_read_samples(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
+                         samples *read, osp_error *error);
+// The same for a run, whose first row it shows. --eval-fraction of the rows go to `held`.
+bool placed_read_training(placed_model *self, const osp_rows *rows, bool packing,
+                          int64_t assumed_rows, samples *training, samples *held, osp_error *error);
+// The same as placed_read_samples, with each row's fields.
 bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
                                     samples *read, osp_error *error);
 bool placed_read_prompts(placed_model *self, const osp_rows *rows, request_defaults *defaults,

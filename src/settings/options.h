@@ -22,6 +22,7 @@ typedef enum { SAVE_STEPS, SAVE_EPOCH, SAVE_NO } save_strategy;
 // read them through settings/settings.h.
 struct osp_options {
     int64_t memory_bytes, gpu_memory_bytes, threads, seed, max_length;
+    double eval_fraction;
     int64_t ranks;      // an engine's own copies hold how many there are
     int64_t zero_stage; // *
     bool tensor_parallel;

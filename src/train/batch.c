@@ -101,15 +101,44 @@ static bool make_packs(samples *self, int64_t max_length, osp_error *error) {
     return spool_append(self->packs, &open, sizeof open, error);
 }
 
-bool samples_build(samples *self, const dataset_source *source, bool packing, io_queue *queue,
-                   const char *spill_folder, osp_error *error) {
-    *self = (samples){.fields = source->fields, .most_rows = 1};
-    if (!(self->data = dataset_build(source, queue, spill_folder, &self->facts, error)))
-        return false;
+static void take_rows_as_samples(samples *self) {
     self->count = self->facts.rows;
+    self->most_rows = 1;
     self->most_tokens = self->facts.longest_row;
-    return !packing || ((self->packs = spool_open(queue, spill_folder, error)) &&
-                        make_packs(self, source->max_length, error));
+}
+
+bool samples_build(samples *self, const dataset_source *source, io_queue *queue,
+                   const char *spill_folder, osp_error *error) {
+    *self = (samples){.fields = source->fields};
+    self->data = dataset_build(source, queue, spill_folder, &self->facts, error);
+    take_rows_as_samples(self);
+    return self->data;
+}
+
+bool samples_hold_out(samples *self, double fraction, samples *held, io_queue *queue,
+                      const char *spill_folder, osp_error *error) {
+    const int64_t held_rows = (int64_t)ceil(fraction * (double)self->count); // as datasets rounds
+    if (held_rows >= self->count)
+        return FAIL(error, OSP_ERROR_INPUT,
+                    "--eval-fraction leaves no row to train on: there %s only %lld with targets",
+                    self->count == 1 ? "is" : "are", (long long)self->count);
+    samples all = *self;
+    *self = (samples){0};
+    const bool done = (self->data = dataset_open(queue, spill_folder, error)) &&
+                      (held->data = dataset_open(queue, spill_folder, error)) &&
+                      dataset_divide((dataset_part){all.data, &all.facts}, held_rows,
+                                     (dataset_part){self->data, &self->facts},
+                                     (dataset_part){held->data, &held->facts}, error);
+    samples_close(&all);
+    take_rows_as_samples(self);
+    take_rows_as_samples(held);
+    return done;
+}
+
+bool samples_pack(samples *self, int64_t max_length, io_queue *queue, const char *spill_folder,
+                  osp_error *error) {
+    return (self->packs = spool_open(queue, spill_folder, error)) &&
+           make_packs(self, max_length, error);
 }
 
 void samples_close(samples *self) {

@@ -43,8 +43,13 @@ typedef struct {
 } samples;
 
 // Builds the dataset too. Close it even after a failure.
-bool samples_build(samples *self, const dataset_source *source, bool packing, io_queue *queue,
+bool samples_build(samples *self, const dataset_source *source, io_queue *queue,
                    const char *spill_folder, osp_error *error);
+// Moves a share of the rows, rounded up, to `held`. It comes before packing.
+bool samples_hold_out(samples *self, double fraction, samples *held, io_queue *queue,
+                      const char *spill_folder, osp_error *error);
+bool samples_pack(samples *self, int64_t max_length, io_queue *queue, const char *spill_folder,
+                  osp_error *error);
 void samples_close(samples *self);
 
 // This rank's samples of step `step`, counted from 0. They depend on no earlier step, so resuming

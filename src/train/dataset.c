@@ -44,6 +44,43 @@ void dataset_close(dataset *self) {
     free(self);
 }
 
+// No --seed moves the held rows, so that runs which differ in it have scores to compare.
+static bool is_held(int64_t rows, int64_t held_rows, int64_t index) {
+    return dataset_shuffled(rows, 0x68656c64 /* "held" */, 0, index) < held_rows;
+}
+
+bool dataset_divide(dataset_part all, int64_t held_rows, dataset_part kept, dataset_part held,
+                    osp_error *error) {
+    const dataset_part parts[] = {kept, held};
+    XXH3_state_t *hashes[] = {XXH3_createState(), XXH3_createState()};
+    buffer record = {0};
+    bool done = (hashes[0] && hashes[1]) || FAIL_MEMORY(error);
+    for (int side = 0; done && side < 2; side++) {
+        *parts[side].facts =
+            (dataset_facts){.minimum_memory_bytes = all.facts->minimum_memory_bytes};
+        XXH3_64bits_reset(hashes[side]);
+    }
+    for (int64_t index = 0; done && index < all.facts->rows; index++) {
+        const bool side = is_held(all.facts->rows, held_rows, index);
+        done = spool_read(all.data->records, index, &record, error) &&
+               spool_append(parts[side].data->records, record.data, (int64_t)record.size, error);
+        if (done)
+            facts_count_row(parts[side].facts, hashes[side], dataset_record_row(&record));
+    }
+    for (int side = 0; side < 2; side++) {
+        parts[side].facts->content_hash = done ? XXH3_64bits_digest(hashes[side]) : 0;
+        XXH3_freeState(hashes[side]);
+    }
+    buffer_free(&record);
+    return done;
+}
+
+labelled_row dataset_record_row(const buffer *record) {
+    const int32_t *ids = BUFFER_ITEMS(record, int32_t);
+    const int64_t length = BUFFER_COUNT(record, int32_t) / 2;
+    return (labelled_row){ids, ids + length, length};
+}
+
 bool dataset_row_length(dataset *self, int64_t index, int64_t *length, osp_error *error) {
     int64_t bytes;
     if (!spool_record_bytes(self->records, index, &bytes, error))

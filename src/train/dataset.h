@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "io/spool.h"
 #include "text/encoder.h"
+#include "text/row/display.h"
 
 // A record is a row's ids, then its labels.
 typedef struct {
@@ -44,6 +45,19 @@ dataset *dataset_open(io_queue *queue, const char *spill_folder, osp_error *erro
 dataset *dataset_build(const dataset_source *source, io_queue *queue, const char *spill_folder,
                        dataset_facts *facts, osp_error *error);
 void dataset_close(dataset *self); // NULL is allowed
+
+// A dataset and its facts.
+typedef struct {
+    dataset *data;
+    dataset_facts *facts;
+} dataset_part;
+
+// Copies `held_rows` of the rows to `held`, and the others to `kept`, both empty so far. The order
+// stays. Which rows they are depends on the two counts alone.
+bool dataset_divide(dataset_part all, int64_t held_rows, dataset_part kept, dataset_part held,
+                    osp_error *error);
+
+labelled_row dataset_record_row(const buffer *record);
 
 // Reading rows in order, or one row twice, seldom touches the disk.
 bool dataset_row_length(dataset *self, int64_t index, int64_t *length, osp_error *error);

@@ -119,7 +119,7 @@ static bool refuse_data(json_object *saved, osp_error *error) {
     if (json_object_get_int64(json_object_object_get(saved, "row_rules")) == ROW_RULES)
         return FAIL(error, OSP_ERROR_INPUT,
                     "the training data has changed: its rows, their order, or their tokens (see "
-                    "the tokenizer, the chat template and --max-length)");
+                    "the tokenizer, the chat template, --max-length and --eval-fraction)");
     return FAIL(error, OSP_ERROR_INPUT,
                 "the training data has changed, or its tokens have: the run began under another "
                 "version of Overspill, which tokenized some rows differently. If the rows are the "

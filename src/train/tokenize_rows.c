@@ -12,7 +12,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 enum {
     BATCH_ROWS = 1024,
@@ -133,25 +132,27 @@ static bool keep_fields(tokenizing *self, const input_row *input, bool has_targe
            spool_append(self->source->fields, json, bytes, error);
 }
 
+void facts_count_row(dataset_facts *facts, XXH3_state_t *hash, labelled_row row) {
+    facts->rows++;
+    facts->tokens += row.length;
+    facts->targets += row_count_targets(row);
+    facts->longest_row = max64(facts->longest_row, row.length);
+    XXH3_64bits_update(hash, &row.length, sizeof row.length);
+    XXH3_64bits_update(hash, row.ids, (size_t)row.length * ID_BYTES);
+    XXH3_64bits_update(hash, row.labels, (size_t)row.length * ID_BYTES);
+}
+
 static bool deliver(tokenizing *self, const input_row *input, const int32_t *ids,
                     const int32_t *labels, int64_t length, bool empty, osp_error *error) {
-    int64_t targets = 0;
-    for (int64_t i = 1; i < length; i++)
-        targets += labels[i] != NO_TARGET;
+    const labelled_row row = {ids, labels, length};
+    const int64_t targets = row_count_targets(row);
     if (empty || !targets)
         count_row(empty ? &self->empty : &self->without_targets, input);
     if (self->source->fields && !keep_fields(self, input, targets, error))
         return false;
     if (!targets && self->choice == ROWS_WITH_TARGETS)
         return true;
-    dataset_facts *facts = self->facts;
-    facts->rows++;
-    facts->tokens += length;
-    facts->targets += targets;
-    facts->longest_row = max64(facts->longest_row, length);
-    XXH3_64bits_update(self->hash, &length, sizeof length);
-    XXH3_64bits_update(self->hash, ids, (size_t)length * ID_BYTES);
-    XXH3_64bits_update(self->hash, labels, (size_t)length * ID_BYTES);
+    facts_count_row(self->facts, self->hash, row);
     return self->visit(self->context, ids, labels, length, error);
 }
 
