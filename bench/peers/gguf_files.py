@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 
 from bench.support import shapes, vocabulary
+from bench.support.published import describe_shape
 from bench.support.shapes import Shape, Tensor
 
 GRANITE_SCALES = {
@@ -26,7 +27,7 @@ def architecture(shape: Shape) -> gguf.MODEL_ARCH:
 
 
 def describe(writer: gguf.GGUFWriter, shape: Shape, config: dict[str, Any]) -> None:
-    shapes.describe(writer, shape, config.get("rope_theta", 1e4))
+    describe_shape(writer, shape, config.get("rope_theta", 1e4))
     if config.get("with_tokenizer"):
         tokens, merges = vocabulary.tokens_and_merges(shape.vocab_size)
         writer.add_tokenizer_model("gpt2")

@@ -146,9 +146,25 @@ def written(path: Path, shape: Shape, tensor_bytes: dict[str, int]) -> Written:
     return Written(model, experts * share, sum(tensor_bytes.values()) - experts - table)
 
 
+def describe_shape(writer: gguf.GGUFWriter, shape: Shape, rope_theta: float = 1e4) -> None:
+    """What every architecture has among GGUF's metadata."""
+    writer.add_block_count(shape.num_hidden_layers)
+    writer.add_context_length(shapes.CONTEXT)
+    writer.add_embedding_length(shape.hidden_size)
+    writer.add_feed_forward_length(shape.intermediate_size)
+    writer.add_head_count(shape.num_attention_heads)
+    writer.add_head_count_kv(shape.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(rope_theta)
+    writer.add_vocab_size(shape.vocab_size)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_per_token)
+
+
 def describe(writer: gguf.GGUFWriter, published: Published) -> None:
     shape = published.shape
-    shapes.describe(writer, shape)
+    describe_shape(writer, shape)
     writer.add_tokenizer_model("none")
     writer.add_key_length(published.head_size)
     writer.add_value_length(published.head_size)

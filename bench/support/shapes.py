@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
 
 Tensor = tuple[str, tuple[int, ...], list[np.ndarray]]  # its name, sizes and runs of bf16 or bytes
@@ -207,22 +206,6 @@ def write_safetensors(path: Path, tensors: list[Tensor]) -> None:
         file.write(safetensors_header(tensors))
         for _, _, pieces in tensors:
             file.writelines(np.ascontiguousarray(piece).data for piece in pieces)
-
-
-def describe(writer: gguf.GGUFWriter, shape: Shape, rope_theta: float = 1e4) -> None:
-    """What every architecture has among GGUF's metadata."""
-    writer.add_block_count(shape.num_hidden_layers)
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.intermediate_size)
-    writer.add_head_count(shape.num_attention_heads)
-    writer.add_head_count_kv(shape.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(rope_theta)
-    writer.add_vocab_size(shape.vocab_size)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_per_token)
 
 
 def drop_from_page_cache(*paths: Path) -> None:
