@@ -2,7 +2,7 @@
 // and prototypes come from NVIDIA's own headers. It is as unkind as CUDA's documentation allows:
 //
 // - Device memory is mapped only while queued work runs, so host code that touches it crashes. A
-//   kernel that is handed a pointer to host memory ends the process.
+//   kernel that is handed a pointer to host memory, but for cudaHostAlloc's, ends the process.
 // - Nothing runs until the host waits. With an even seed, only what that wait needs runs; with an
 //   odd one, the streams take turns at random. A copy reads its source only when it runs.
 // - A kernel's threads run one at a time, each as far as its next barrier or shuffle. A
@@ -16,7 +16,7 @@
 //   PINNABLE_BYTES  the most host memory that can be pinned, as on WSL2
 //   DEAF_STREAM  the stream, counted from 1, that ignores cudaStreamWaitEvent
 //   FAULT_AT     the launch, counted from 1, from which on every wait reports a fault
-//   COUNTS       a file for what was allocated and copied, as JSON, at exit
+//   COUNTS       a file for what was allocated, copied and called, as JSON, at exit
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -31,9 +31,11 @@ void use_context();
 void count(const char *what);
 bool is_on_device(const void *start, size_t bytes);
 
-// The streams also keep a model clock, in which a copied byte and this many flops take one tick,
-// and the host takes none. It shows what the events allow to overlap.
-constexpr double FLOPS_PER_TICK = 64;
+// A model clock shows what can overlap. A copied byte takes one tick, and all streams share one
+// copy engine for each direction, which serves them in the order of the calls. The host pays for
+// each call that queues work, and for each use of an event. Those are 4 and 2 microseconds of a
+// 24 GB/s bus, shrunk 256 times, as the tests' tiles are. Our own kernels take no time.
+constexpr double FLOPS_PER_TICK = 64, CALL_TICKS = 375, EVENT_TICKS = CALL_TICKS / 2;
 void enqueue(cudaStream_t stream, double ticks, std::function<void()> work);
 
 cudaError_t launch(const cudaLaunchConfig_t &config, std::function<void()> thread);

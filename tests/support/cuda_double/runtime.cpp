@@ -41,11 +41,11 @@ using regions = std::map<char *, size_t>;
 constexpr size_t GUARD_BYTES = 2 << 20;
 
 struct machine {
-    regions device, pinned;
+    regions device, pinned, mapped; // the last are pinned too, and kernels may use them
     std::deque<CUstream_st> streams;
     int64_t seed = setting("SEED", 0), fault_at = setting("FAULT_AT", INT64_MAX);
     std::mt19937_64 random{uint64_t(seed)};
-    double host_tick = 0;
+    double host_tick = 0, engine_ticks[2] = {}; // when each is free: downloads, then uploads
     std::map<std::string, int64_t> counts;
 
     ~machine() {
@@ -127,6 +127,11 @@ int64_t free_bytes() {
     return setting("FREE_BYTES", int64_t(2) << 30) - state.counts["device_bytes"];
 }
 
+void pay(double ticks) {
+    count("calls");
+    state.host_tick += ticks;
+}
+
 thread_local int current_card;
 
 } // namespace
@@ -164,6 +169,7 @@ bool is_on_device(const void *start, size_t bytes) {
 void enqueue(cudaStream_t stream, double ticks, std::function<void()> work) {
     if (!stream)
         misuse("the default stream would hold up the others");
+    pay(CALL_TICKS);
     stream->tick = std::max(stream->tick, state.host_tick) + ticks;
     stream->busy_ticks += ticks;
     stream->pending.push_back({std::move(work), {}});
@@ -176,6 +182,7 @@ void check_pointers(const void *argument, size_t bytes) {
         unsigned char resident;
         memcpy(&word, (const char *)argument + at, sizeof word);
         if (word >> 44 && !(word >> 48) && !is_on_device((void *)word, 0) &&
+            !holds(state.mapped, (void *)word, 0) &&
             !mincore((void *)(word - word % page_bytes), 1, &resident))
             misuse("a kernel was handed %p, which is host memory", (void *)word);
     }
@@ -299,13 +306,15 @@ cudaError_t cudaHostUnregister(void *start) {
 
 cudaError_t cudaHostAlloc(void **start, size_t bytes, unsigned) {
     use_context();
-    state.pinned[(char *)(*start = malloc(bytes))] = bytes;
+    *start = aligned_alloc(256, bytes);
+    state.mapped[(char *)*start] = state.pinned[(char *)*start] = bytes;
     count_held("pinned_bytes", bytes);
     return cudaSuccess;
 }
 
 cudaError_t cudaFreeHost(void *start) {
     cudaError_t status = cudaHostUnregister(start);
+    state.mapped.erase((char *)start);
     free(start);
     return status;
 }
@@ -329,7 +338,9 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     count("copies");
     state.counts[up ? "uploaded_bytes" : "downloaded_bytes"] += bytes;
     state.counts["pageable_bytes"] += holds(state.pinned, host, bytes) ? 0 : bytes;
+    stream->tick = std::max(stream->tick, state.engine_ticks[up]);
     enqueue(stream, double(bytes), [=] { memcpy(to, from, bytes); });
+    state.engine_ticks[up] = stream->tick;
     return cudaSuccess;
 }
 
@@ -351,11 +362,13 @@ cudaError_t cudaStreamDestroy(cudaStream_t) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     use_context();
+    pay(EVENT_TICKS);
     return await(stream->end());
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     use_context();
+    pay(EVENT_TICKS);
     if (stream->number == setting("DEAF_STREAM", 0))
         return cudaSuccess;
     stream->tick = std::max(stream->tick, event->tick);
@@ -379,16 +392,20 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     use_context();
+    pay(EVENT_TICKS);
+    count("events");
     *event = stream->end();
     return cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
     use_context();
+    pay(EVENT_TICKS);
     return await(*event);
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     use_context();
+    pay(EVENT_TICKS);
     return has_happened(*event) && event->tick <= state.host_tick ? cudaSuccess : cudaErrorNotReady;
 }
