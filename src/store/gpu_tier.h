@@ -11,7 +11,8 @@
 // 4. Whether a visit needs the tier below follows from earlier visits alone, so its rehearsal
 //    decides alike.
 // 5. While a copy uses a slot in RAM, its tile keeps one more claim.
-// 6. Ops on a tile follow its copies, and copies follow the ops on that memory.
+// 6. Ops on a tile follow its copies, and copies follow the ops on that memory. A resident tile
+//    seldom moves in the run that used it, so those ops get a mark only then.
 #pragma once
 
 #include "store/internal.h"
@@ -48,6 +49,7 @@ void gpu_tier_move_rows(store *self, tensor *whole, const int32_t *rows, matrix 
 // ---- Shared by the tier's own files
 
 enum { LOANS = 256 };
+enum { UNMARKED = -1 }; // a tile's `used`: ops of this run have used it, and no mark says when
 
 typedef struct {
     char *memory;

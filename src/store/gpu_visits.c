@@ -55,11 +55,19 @@ void gpu_tier_end_run(store *self) {
     gpu_tier_check(self);
     while (above->loan_count)
         end_loan(self, 0);
-    for (int64_t i = 0; i < self->tile_count; i++)
+    for (int64_t i = 0; i < self->tile_count; i++) {
         above->tiles[i].current[TURN_REHEARSAL] = above->tiles[i].current[TURN_RUN];
+        above->tiles[i].used = 0;
+    }
 }
 
 // ---- Copies
+
+static void follow_ops(gpu *card, gpu_queue queue, gpu_tile *copy) {
+    if (copy->used == UNMARKED)
+        copy->used = card->mark(card, QUEUE_OPS);
+    card->follow(card, queue, copy->used);
+}
 
 static void upload(store *self, tile *piece, int64_t rows) {
     gpu *card = self->above->card;
@@ -67,7 +75,7 @@ static void upload(store *self, tile *piece, int64_t rows) {
     const weight_view below = tile_view(piece);
     const int64_t bytes = rows * below.codes.stride_bytes;
     const int64_t scale_bytes = rows * below.scales.stride_bytes;
-    card->follow(card, QUEUE_UPLOADS, copy->used);
+    follow_ops(card, QUEUE_UPLOADS, copy);
     card->follow(card, QUEUE_UPLOADS, copy->downloaded);
     card->copy(card, QUEUE_UPLOADS, copy->memory, below.codes.data, bytes);
     if (scale_bytes)
@@ -84,7 +92,7 @@ static void download(store *self, tile *piece) {
     gpu_tile *copy = copy_of(self, piece);
     int64_t offset = copy->changed_row * piece->whole->stride_bytes;
     int64_t bytes = piece->filled_rows * piece->whole->stride_bytes - offset;
-    card->follow(card, QUEUE_DOWNLOADS, copy->used);
+    follow_ops(card, QUEUE_DOWNLOADS, copy);
     card->copy(card, QUEUE_DOWNLOADS, tile_data(piece) + offset, copy->memory + offset, bytes);
     copy->downloaded = card->mark(card, QUEUE_DOWNLOADS);
     copy->changed_row = UNCHANGED;
@@ -190,7 +198,7 @@ void gpu_tier_release(store *self, tensor *whole, int64_t index) {
         release_in_ram(self, piece);
         return;
     }
-    copy->used = self->above->card->mark(self->above->card, QUEUE_OPS);
+    copy->used = copy->resident ? UNMARKED : self->above->card->mark(self->above->card, QUEUE_OPS);
     if (!--copy->holds && !copy->resident && copy->changed_row != UNCHANGED)
         download(self, piece);
     if (copy->holds_below) {
@@ -243,7 +251,7 @@ static void move_rows_on_card(store *self, tile *piece, const int32_t *rows, mat
                    whole->stride_bytes};
     card->move_rows(card, held, rows[0] - row_in_tile(whole, rows[0]), rows, other, write);
     copy->changed_row = write ? 0 : copy->changed_row;
-    copy->used = card->mark(card, QUEUE_OPS);
+    copy->used = UNMARKED;
 }
 
 static void move_rows_below(store *self, tensor *whole, const int32_t *rows, matrix other,
