@@ -16,6 +16,11 @@ pass pass_begin(model *self) {
 void pass_enter_chunk(pass *p, int64_t index) {
     p->chunk = p->space->chunks[index];
     p->chunk_index = index;
+    if (p->device->gpu) {
+        if (p->space->with_places == &p->space->chunks[index])
+            return;
+        p->space->with_places = &p->space->chunks[index];
+    }
     int64_t long_after = p->model->shape.long_after;
     token_place *next = p->space->host_places;
     for (int64_t i = 0; i < p->chunk.count && is_running(p); i++) {

@@ -141,6 +141,7 @@ static void pack_chunks(model *self, const sequence *rows, int64_t count) {
     workspace *space = self->workspace;
     chunk *open = NULL;
     space->chunk_count = 0;
+    space->with_places = NULL;
     for (int64_t i = 0; i < count; i++) {
         assert(rows[i].count > 0 && rows[i].count <= self->geometry.chunk_tokens);
         if (!open || open->tokens + rows[i].count > self->geometry.chunk_tokens) {

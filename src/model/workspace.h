@@ -91,7 +91,9 @@ typedef struct workspace {
     float *branch;       // [stream]
     float *norm_sums;    // [2]
     token_place *places, *host_places;
+    const chunk *with_places; // the chunk that those are of, if a GPU has them
     int32_t *index, *host_index, *host_rows;
+    float *host_logits;   // to generate on a GPU: the head's, pinned, and filled by one copy
     float *constants;     // the architecture's
     square_sums *squares; // for each parameter
     adapter_buffers adapter;

@@ -33,6 +33,8 @@ bool cuda_succeeds(cuda_backend *self, cudaError_t status, const char *call) {
 }
 
 bool cuda_enter(cuda_backend *self) {
+    if (self->moves.count)
+        cuda_send_moves(self);
     return cuda_succeeds(self, cudaSetDevice(self->ordinal), "cudaSetDevice") &&
            self->failure.status == OSP_OK;
 }
@@ -131,6 +133,7 @@ static bool describe_card(cuda_backend *self) {
                        "cudaGetDeviceProperties"))
         return false;
     self->capability = 10 * facts.major + facts.minor;
+    self->multiprocessors = facts.multiProcessorCount;
     if (self->capability < OLDEST_CAPABILITY)
         return FAIL(&self->failure, OSP_ERROR_SYSTEM,
                     "the %s has compute capability %d.%d, and 7.5 (Turing) is the oldest that "

@@ -1,6 +1,8 @@
 // Streams, the events behind marks, and copies.
 #include "backend/cuda/device.h"
 
+enum { STAGED_BYTES = STAGING_BYTES / 4 }; // in one piece
+
 static cuda_queue *queue_of(gpu *card, gpu_mark mark) {
     return &cuda_of(card)->queues[mark % QUEUES];
 }
@@ -53,33 +55,45 @@ static void copy(gpu *card, gpu_queue queue, void *to, const void *from, int64_t
                    self->queues[queue].stream);
 }
 
+// Pinned memory, which is the caller's until the ops that it queues next are done.
+static char *take_staging(cuda_backend *self, int64_t bytes) {
+    if (self->staging_used_bytes + bytes > STAGING_BYTES) {
+        wait_for(&self->card, self->other_half_free);
+        self->other_half_free = set_mark(&self->card, QUEUE_OPS);
+        self->staging_half ^= 1;
+        self->staging_used_bytes = 0;
+    }
+    char *taken =
+        self->staging + (int64_t)self->staging_half * STAGING_BYTES + self->staging_used_bytes;
+    self->staging_used_bytes += round_up(bytes, 64);
+    return taken;
+}
+
 // The caller may reuse its memory at once. A copy from pageable memory would allow that too, but
 // may first wait for the stream, and the host would lose its lead.
 static void upload(backend *base, void *to, const void *host_from, int64_t bytes) {
     cuda_backend *self = cuda_of(base);
     for (int64_t done = 0, part; done < bytes; done += part) {
-        if (self->staging_used_bytes == STAGING_BYTES) {
-            wait_for(&self->card, self->other_half_free);
-            self->other_half_free = set_mark(&self->card, QUEUE_OPS);
-            self->staging_half ^= 1;
-            self->staging_used_bytes = 0;
-        }
-        char *pinned =
-            self->staging + (int64_t)self->staging_half * STAGING_BYTES + self->staging_used_bytes;
-        part = min64(bytes - done, STAGING_BYTES - self->staging_used_bytes);
+        part = min64(bytes - done, STAGED_BYTES);
+        char *pinned = take_staging(self, part);
         memcpy(pinned, (const char *)host_from + done, (size_t)part);
-        copy(&self->card, QUEUE_OPS, (char *)to + done, pinned, part);
-        self->staging_used_bytes += round_up(part, 64);
+        cuda_copy_bytes_soon(self, (char *)to + done, pinned, part);
     }
 }
 
 static void download(backend *base, void *host_to, const void *from, int64_t bytes) {
     cuda_backend *self = cuda_of(base);
     cudaStream_t stream = self->queues[QUEUE_OPS].stream;
-    if (!CUDA(self, cudaMemcpyAsync, host_to, from, (size_t)bytes, cudaMemcpyDeviceToHost,
-              stream) ||
-        !CUDA(self, cudaStreamSynchronize, stream))
+    char *pinned = bytes <= STAGED_BYTES ? take_staging(self, bytes) : NULL;
+    if (pinned)
+        cuda_copy_bytes_soon(self, pinned, from, bytes);
+    else
+        (void)CUDA(self, cudaMemcpyAsync, host_to, from, (size_t)bytes, cudaMemcpyDeviceToHost,
+                   stream);
+    if (!CUDA(self, cudaStreamSynchronize, stream))
         memset(host_to, 0, (size_t)bytes);
+    else if (pinned)
+        memcpy(host_to, pinned, (size_t)bytes);
 }
 
 bool cuda_queues_open(cuda_backend *self) {
@@ -96,8 +110,9 @@ bool cuda_queues_open(cuda_backend *self) {
         for (int i = 0; i < MARKS; i++)
             (void)CUDA(self, cudaEventCreateWithFlags, &line->events[i], cudaEventDisableTiming);
     }
+    // With unified addressing, which every 64-bit process has, kernels use it by the same pointer.
     return CUDA(self, cudaHostAlloc, (void **)&self->staging, (size_t)2 * STAGING_BYTES,
-                cudaHostAllocDefault);
+                cudaHostAllocMapped);
 }
 
 void cuda_queues_close(cuda_backend *self) {

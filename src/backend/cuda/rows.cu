@@ -1,7 +1,13 @@
 // Ops that move, add and sum rows.
 #include "backend/cuda/kernels.cuh"
 
+static bool is_small(matrix values) {
+    return values.rows * values.stride_bytes <= STAGING_BYTES;
+}
+
 static void zero(backend *self, matrix to) {
+    if (is_small(to))
+        return cuda_fill_soon(cuda_of(self), to, 0);
     each_octet(self, to.rows, to.columns,
                [=] __device__(int64_t row, int64_t column) { store_octet(to, row, column, {}); });
 }
@@ -23,7 +29,10 @@ static void gather_rows(backend *self, matrix to, matrix from, const int32_t *in
 }
 
 static void convert(backend *self, matrix to, matrix from) {
-    gather_rows(self, to, from, nullptr);
+    if (to.type == from.type && is_small(to) && is_small(from))
+        cuda_copy_soon(cuda_of(self), to, from);
+    else
+        gather_rows(self, to, from, nullptr);
 }
 
 void cuda_move_rows(gpu *card, matrix tile, int64_t first_row, const int32_t *host_rows,

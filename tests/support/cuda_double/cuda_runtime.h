@@ -23,6 +23,10 @@ inline void __syncthreads() {
     cuda_double::block_barrier();
 }
 
+inline void __syncwarp() {
+    cuda_double::exchange(0, 0);
+}
+
 inline void __trap() {
     cuda_double::misuse("a kernel trapped");
 }
