@@ -32,28 +32,34 @@ struct heads {
     }
 };
 
+struct listed_span : attention_span {
+    int64_t first_sum; // its first row of the job's sums and stats
+};
+
 struct attention_job {
     attention_form form;
     matrix stats, queries;
     matrix sums, d_out; // in the backward pass, the sums are the gradient
-    const attention_span *spans;
-    const int *first_spans; // of each run of spans with the same queries, and the end
+    const listed_span *spans;
+    const int *first_spans; // of each run of spans with the same sums, and the end
 };
 
 // Some lines, and the keys that they now meet. blockIdx.y is their key head.
 struct meeting {
     const attention_job &job;
-    const attention_span &span;
+    const listed_span &span;
     heads lines, keys;
 
-    __device__ meeting(const attention_job &whole, const attention_span &own)
-        : job(whole), span(own) {
+    __device__ meeting(const attention_job &whole, const listed_span &own) : job(whole), span(own) {
         const int group = job.form.heads / job.form.key_heads, size = job.form.head_size;
         lines = {rows_of(job.queries), 0, 0, group, (int)blockIdx.y * group, size};
         keys = {span.keys, 0, 0, 1, (int)blockIdx.y, size};
     }
     __device__ matrix rows_of(const matrix &whole) const {
         return matrix_rows(whole, span.first_query, span.queries);
+    }
+    __device__ matrix own_sums() const {
+        return matrix_rows(job.sums, span.first_sum, span.queries);
     }
     __device__ bool take_lines(int64_t first, int most = SIDE) {
         lines.first_line = (int)first;
@@ -72,7 +78,7 @@ struct meeting {
         return round_down(max64(earliest, 0), SIDE);
     }
     __device__ float *stats(int line) const {
-        return &at<float>(job.stats, span.first_query + lines.row(line), 2 * lines.head(line));
+        return &at<float>(job.stats, span.first_sum + lines.row(line), 2 * lines.head(line));
     }
     __device__ uint64_t dropout_key(int line) const {
         uint64_t token = job.form.places[span.first_query + lines.row(line)].random_key;
@@ -88,7 +94,7 @@ struct meeting {
     }
     __device__ matrix key_gradient(bool of_values) const {
         const int64_t width = span.keys.columns;
-        return matrix_columns(rows_of(job.sums), job.queries.columns + of_values * width, width);
+        return matrix_columns(own_sums(), job.queries.columns + of_values * width, width);
     }
 };
 

@@ -215,7 +215,7 @@ template <int WIDTH> struct running_softmax {
             const int line = own_head(lower);
             const float kept = exponential(lines[line].stats[0] - largest[lower]);
             const float sum = kept * lines[line].stats[1] + lane_sum(total[lower], 4);
-            write_head<WIDTH>(now.lines.in(now.rows_of(now.job.sums)), lower, 0, &kept, 1, values);
+            write_head<WIDTH>(now.lines.in(now.own_sums()), lower, 0, &kept, 1, values);
             if (line < now.lines.count && threadIdx.x % 4 == 0) {
                 now.stats(line)[0] = largest[lower];
                 now.stats(line)[1] = sum;
@@ -310,8 +310,8 @@ template <dtype TYPE, int WIDTH, bool OWNS_KEYS> struct differentiator {
                 add_step(gradient, of_values, first_column);
             __syncthreads();
         }
-        const heads to = front_of(OWNS_KEYS).in(OWNS_KEYS ? now.key_gradient(of_values)
-                                                          : now.rows_of(now.job.sums));
+        const heads to =
+            front_of(OWNS_KEYS).in(OWNS_KEYS ? now.key_gradient(of_values) : now.own_sums());
         UNROLLED_FOR (int lower = 0; lower < 2; lower++)
             write_head<GRADIENT_COLUMNS>(to, lower, first_column, nullptr,
                                          of_values ? 1 : now.job.form.scale, gradient);

@@ -165,8 +165,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
             patch weights;
             dot_heads(weights, space, now.lines, now.keys);
             weigh(now, weights, largest, total, shrink);
-            add_weighted<SUMS_ALONG_ROWS>(space, now.lines.in(now.rows_of(job.sums)), shrink, 1,
-                                          weights, now.keys.in(now.span.values));
+            add_weighted<SUMS_ALONG_ROWS>(space, now.lines.in(now.own_sums()), shrink, 1, weights,
+                                          now.keys.in(now.span.values));
         }
     }
     UNROLLED_FOR (int i = 0; i < PATCH; i++) {
@@ -208,8 +208,8 @@ static __global__ void __launch_bounds__(BLOCK_THREADS)
          key <= now.own_key(now.lines.count - 1) && now.take_keys(key); key += SIDE) {
         patch weights, slopes;
         differentiate(now, space, weights, slopes);
-        add_weighted<SUMS_ALONG_ROWS>(space, now.lines.in(now.rows_of(job.sums)), nullptr,
-                                      job.form.scale, slopes, now.keys);
+        add_weighted<SUMS_ALONG_ROWS>(space, now.lines.in(now.own_sums()), nullptr, job.form.scale,
+                                      slopes, now.keys);
     }
 }
 
