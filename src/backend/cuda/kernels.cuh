@@ -213,13 +213,13 @@ static void each_octet(backend *self, int64_t rows, int64_t columns, Work work) 
     each_element(self, rows, divide_up(columns, OCTET), by_octets<Work>{work});
 }
 
-// ---- A warp for each item: work(item, lane)
+// ---- A team of threads for each item: work(item, lane)
 
 // The first columns of a lane's share of a row's octets.
 #define FOR_LANE(column, lane, columns)                                                            \
-    for (int64_t column = (lane)*OCTET; column < (columns); column += WARP * OCTET)
+    for (int64_t column = (lane)*OCTET; column < (columns); column += blockDim.x * OCTET)
 
-template <class Work> __global__ void warp_kernel(int64_t items, Work work) {
+template <class Work> __global__ void team_kernel(int64_t items, Work work) {
     int64_t item = (int64_t)blockIdx.x * blockDim.y + threadIdx.y;
     if (item < items)
         work(item, (int)threadIdx.x);
@@ -227,7 +227,32 @@ template <class Work> __global__ void warp_kernel(int64_t items, Work work) {
 
 template <class Work> static void each_warp(backend *self, int64_t items, Work work) {
     const int warps = 4;
-    launch(self, warp_kernel<Work>, dim3(divide_up(items, warps)), dim3(WARP, warps), items, work);
+    launch(self, team_kernel<Work>, dim3(divide_up(items, warps)), dim3(WARP, warps), items, work);
+}
+
+// A wide row gets a whole block. When one token is decoded, a warp would walk it all alone.
+template <class Work>
+static void each_row(backend *self, int64_t rows, int64_t columns, Work work) {
+    if (columns <= 2 * WARP * OCTET)
+        each_warp(self, rows, work);
+    else
+        launch(self, team_kernel<Work>, dim3(rows), dim3(BLOCK_THREADS), rows, work);
+}
+
+// All of the team get the result.
+static inline __device__ float team_sum(float value) {
+    __shared__ float of_warps[BLOCK_THREADS / WARP];
+    value = lane_sum(value);
+    if (blockDim.x == WARP)
+        return value;
+    __syncthreads(); // the last sum has been read
+    if (threadIdx.x % WARP == 0)
+        of_warps[threadIdx.x / WARP] = value;
+    __syncthreads();
+    float sum = 0;
+    UNROLLED_FOR (int warp = 0; warp < BLOCK_THREADS / WARP; warp++)
+        sum += of_warps[warp];
+    return sum;
 }
 
 // ---- to[0] += the octets term(row, column) of all rows: slab by slab, then over the slabs

@@ -33,13 +33,13 @@ static __device__ run_moments measure(norm_form form, const matrix &x, int lane)
         FOR_OCTET (i)
             sum += values[i];
     }
-    const float mean = form.centered ? lane_sum(sum) / (float)x.columns : 0;
+    const float mean = form.centered ? team_sum(sum) / (float)x.columns : 0;
     FOR_LANE (column, lane, x.columns) {
         const octet deviations = run_moments{mean, 1}.standardize(x, column);
         FOR_OCTET (i)
             squares += deviations[i] * deviations[i];
     }
-    return {mean, 1 / sqrtf(lane_sum(squares) / (float)x.columns + form.epsilon)};
+    return {mean, 1 / sqrtf(team_sum(squares) / (float)x.columns + form.epsilon)};
 }
 
 static __device__ octet weighted(norm_form form, octet values, const matrix &weight,
@@ -53,7 +53,7 @@ static __device__ octet weighted(norm_form form, octet values, const matrix &wei
 static void normalize(backend *self, norm_form form, matrix y, matrix x, matrix weight,
                       matrix bias) {
     const runs inputs = {x, weight.columns}, outputs = {y, weight.columns};
-    each_warp(self, inputs.count(), [=] __device__(int64_t run, int lane) {
+    each_row(self, inputs.count(), inputs.width, [=] __device__(int64_t run, int lane) {
         const matrix from = inputs[run], to = outputs[run];
         const run_moments moments = measure(form, from, lane);
         FOR_LANE (column, lane, from.columns) {
@@ -78,8 +78,8 @@ static __device__ void differentiate(norm_form form, const matrix &slope, const 
             dot += g[i] * s[i];
         }
     }
-    const float mean = form.centered ? lane_sum(sum) / (float)x.columns : 0;
-    const float along = lane_sum(dot) / (float)x.columns;
+    const float mean = form.centered ? team_sum(sum) / (float)x.columns : 0;
+    const float along = team_sum(dot) / (float)x.columns;
     FOR_LANE (column, lane, x.columns) {
         octet g = weighted(form, load_octet(slope, 0, column), weight, column);
         const octet s = moments.standardize(x, column);
@@ -93,7 +93,7 @@ static void norm_backward(backend *self, norm_form form, matrix gradient, matrix
                           matrix d_weight, matrix d_bias, float *scratch) {
     const runs inputs = {x, weight.columns}, slopes = {gradient, weight.columns};
     run_moments *moments = (run_moments *)scratch;
-    each_warp(self, inputs.count(), [=] __device__(int64_t run, int lane) {
+    each_row(self, inputs.count(), inputs.width, [=] __device__(int64_t run, int lane) {
         run_moments measured = measure(form, inputs[run], lane);
         if (!lane)
             moments[run] = measured;
@@ -111,7 +111,7 @@ static void norm_backward(backend *self, norm_form form, matrix gradient, matrix
         add_column_sums(self, d_bias, inputs.count(), [=] __device__(int64_t run, int64_t column) {
             return load_octet(slopes[run], 0, column);
         });
-    each_warp(self, inputs.count(), [=] __device__(int64_t run, int lane) {
+    each_row(self, inputs.count(), inputs.width, [=] __device__(int64_t run, int lane) {
         differentiate(form, slopes[run], inputs[run], weight, moments[run], lane);
     });
 }
