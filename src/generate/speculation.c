@@ -135,8 +135,9 @@ bool speculate(scheduler *self, osp_error *error) {
         decoding += is_decoding(self->active[i]);
     // One more token slows a pass by its compute time and by the experts that only it uses. In that
     // time every row would have made progress.
-    double cost = (double)decoding * (model_token_seconds(target.model) / self->decode_seconds +
-                                      model_token_growth(target.model, max64(decoding, 1)));
+    double cost =
+        (double)decoding * (model_draft_token_seconds(target.model) / self->decode_seconds +
+                            model_token_growth(target.model, max64(decoding, 1)));
     int64_t spare_logits = model_logit_rows(target.model) - self->slot_count;
     self->spare_draft_pages =
         self->setup.draft.model ? self->setup.draft.cache->pages.free_count : 0;

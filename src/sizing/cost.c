@@ -81,6 +81,13 @@ double model_token_seconds(const model *self) {
     return 2 * model_token_weights(self) / nominal_flops(self);
 }
 
+// A GPU multiplies a few tokens by int8 or int4 in f32, without its tensor cores.
+double model_draft_token_seconds(const model *self) {
+    return self->device->gpu && model_main_weight(self)->is_quantized
+               ? 2 * model_token_weights(self) / self->device->flops[DTYPE_F32]
+               : model_token_seconds(self);
+}
+
 // As if tokens chose their experts at random. If the cache has no room, nor have the other weights.
 double model_token_growth(const model *self, int64_t tokens) {
     const work_sizes sizes = measure_work(self);

@@ -22,6 +22,8 @@ bool model_is_in_lockstep(const model *self);
 // What a forward pass multiplies a token by, and the nominal time that takes.
 double model_token_weights(const model *self);
 double model_token_seconds(const model *self);
+// The same for a token that joins the few of a decoding pass.
+double model_draft_token_seconds(const model *self);
 // By what share a pass of so many tokens grows with another, for the experts that only that uses.
 double model_token_growth(const model *self, int64_t tokens);
 

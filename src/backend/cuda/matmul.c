@@ -86,7 +86,8 @@ static void multiply_converted(cuda_backend *self, matrix c, matrix a, matrix b,
 static void matmul(backend *base, matrix c, matrix a, matrix b, unsigned flags) {
     if (!c.rows || !c.columns)
         return;
-    bool few = c.rows <= FEW_ROWS && (flags & ~MATMUL_ACCUMULATE) == MATMUL_TRANSPOSE_B;
+    bool few = c.rows <= (dtype_is_quantized(b.type) ? FEW_QUANTIZED_ROWS : FEW_ROWS) &&
+               (flags & ~MATMUL_ACCUMULATE) == MATMUL_TRANSPOSE_B;
     // On Turing, cuBLAS has only a kernel for large matrices to offer bf16.
     bool has_kernel = a.type != DTYPE_BF16 || cuda_of(base)->capability >= 80;
     if (a.type == b.type && (has_kernel || !few))

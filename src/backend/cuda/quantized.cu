@@ -3,7 +3,8 @@
 
 static_assert(QUANTIZED_VERSION == 2, "the layout that `codes` reads");
 
-enum { SLICES = BLOCK_THREADS / QUANTIZED_PANEL };
+enum { SLICES = BLOCK_THREADS / QUANTIZED_PANEL, TOKENS = 8 };
+static_assert(TOKENS <= SLICES, "in the end, a slice's threads add up one token");
 
 // One row's part of a block.
 template <dtype TYPE> struct codes {
@@ -37,49 +38,68 @@ template <dtype TYPE> struct codes {
     }
 };
 
+// A warp takes eight rows of a block, so that it both reads and writes whole sectors of 32 bytes.
 template <dtype TYPE> static void dequantize(backend *self, matrix to, matrix from) {
-    each_octet(self, to.rows, to.columns, [=] __device__(int64_t row, int64_t column) {
-        const int within = (int)(column % QUANTIZED_BLOCK);
-        const codes<TYPE> block(from, row, column - within);
-        octet weights = block.steps(within);
-        FOR_OCTET (i)
-            weights[i] *= block.scale;
-        store_octet(to, row, column, weights);
-    });
+    constexpr int OCTETS = QUANTIZED_BLOCK / OCTET, IN_BLOCK = OCTETS * QUANTIZED_PANEL;
+    each_element(self, divide_up(to.rows, QUANTIZED_PANEL),
+                 divide_up(to.columns, QUANTIZED_BLOCK) * IN_BLOCK,
+                 [=] __device__(int64_t panel, int64_t index) {
+                     const int64_t row = panel * QUANTIZED_PANEL + index % IN_BLOCK / OCTETS;
+                     const int64_t first = index / IN_BLOCK * QUANTIZED_BLOCK;
+                     const int within = (int)(index % OCTETS) * OCTET;
+                     if (row >= to.rows || first + within >= to.columns)
+                         return;
+                     const codes<TYPE> block(from, row, first);
+                     octet weights = block.steps(within);
+                     FOR_OCTET (i)
+                         weights[i] *= block.scale;
+                     store_octet(to, row, first + within, weights);
+                 });
 }
 
 void cuda_dequantize(backend *self, matrix to, matrix from) {
     (from.type == DTYPE_INT4 ? dequantize<DTYPE_INT4> : dequantize<DTYPE_INT8>)(self, to, from);
 }
 
-// A block of threads takes one token and one panel; each thread, a row of every so many blocks.
+// A block of threads takes one panel and up to TOKENS tokens, which share the work of decoding it.
+// Each thread has a row of every so many blocks.
 template <dtype A, dtype B>
-__global__ void panel_kernel(matrix c, matrix a, matrix b, bool accumulate) {
-    __shared__ float sums[SLICES][QUANTIZED_PANEL];
-    const int64_t token = blockIdx.x % c.rows;
-    const int64_t row = blockIdx.x / c.rows * QUANTIZED_PANEL + threadIdx.x;
+__global__ void __launch_bounds__(BLOCK_THREADS)
+    panel_kernel(matrix c, matrix a, matrix b, bool accumulate) {
+    __shared__ float of_slices[TOKENS][SLICES][QUANTIZED_PANEL];
+    const int groups = (int)divide_up(c.rows, TOKENS);
+    const int first_token = (int)blockIdx.x % groups * TOKENS;
+    const int tokens = (int)min64(c.rows - first_token, TOKENS);
+    const int64_t row = (int64_t)blockIdx.x / groups * QUANTIZED_PANEL + threadIdx.x;
     a.type = A; // now a constant
-    float sum = 0;
+    float sums[TOKENS] = {};
     for (int first = (int)threadIdx.y * QUANTIZED_BLOCK; first < a.columns;
          first += SLICES * QUANTIZED_BLOCK) {
         const codes<B> block(b, row, first);
         octet steps[QUANTIZED_BLOCK / OCTET]; // all read before any input is waited for
         UNROLLED_FOR (int part = 0; part < QUANTIZED_BLOCK / OCTET; part++)
             steps[part] = block.steps(part * OCTET);
-        float dot = 0;
-        UNROLLED_FOR (int part = 0; part < QUANTIZED_BLOCK / OCTET; part++) {
-            const octet inputs = load_octet(a, token, first + part * OCTET);
-            FOR_OCTET (i)
-                dot += inputs[i] * steps[part][i];
+        UNROLLED_FOR (int token = 0; token < TOKENS; token++) {
+            if (token >= tokens)
+                break;
+            float dot = 0;
+            UNROLLED_FOR (int part = 0; part < QUANTIZED_BLOCK / OCTET; part++) {
+                const octet inputs = load_octet(a, first_token + token, first + part * OCTET);
+                FOR_OCTET (i)
+                    dot += inputs[i] * steps[part][i];
+            }
+            sums[token] += block.scale * dot;
         }
-        sum += block.scale * dot;
     }
-    sums[threadIdx.y][threadIdx.x] = sum;
+    UNROLLED_FOR (int token = 0; token < TOKENS; token++)
+        of_slices[token][threadIdx.y][threadIdx.x] = sums[token];
     __syncthreads();
-    if (threadIdx.y || row >= c.columns)
+    if ((int)threadIdx.y >= tokens || row >= c.columns)
         return;
-    for (int slice = 1; slice < SLICES; slice++)
-        sum += sums[slice][threadIdx.x];
+    const int token = first_token + (int)threadIdx.y;
+    float sum = 0;
+    for (int slice = 0; slice < SLICES; slice++)
+        sum += of_slices[threadIdx.y][slice][threadIdx.x];
     store(c, token, row, accumulate ? at<float>(c, token, row) + sum : sum);
 }
 
@@ -89,6 +109,6 @@ void cuda_multiply_quantized(backend *self, matrix c, matrix a, matrix b, bool a
         {panel_kernel<DTYPE_BF16, DTYPE_INT8>, panel_kernel<DTYPE_BF16, DTYPE_INT4>},
         {panel_kernel<DTYPE_F16, DTYPE_INT8>, panel_kernel<DTYPE_F16, DTYPE_INT4>}};
     launch(self, kernels[a.type][b.type == DTYPE_INT4],
-           dim3(c.rows * divide_up(c.columns, QUANTIZED_PANEL)), dim3(QUANTIZED_PANEL, SLICES), c,
-           a, b, accumulate);
+           dim3(divide_up(c.rows, TOKENS) * divide_up(c.columns, QUANTIZED_PANEL)),
+           dim3(QUANTIZED_PANEL, SLICES), c, a, b, accumulate);
 }
