@@ -1,4 +1,4 @@
-// A loss works on LOGIT_COLUMNS logits of a token at a time. One sweep over the vocabulary finds
+// A loss works on one run of a token's logits at a time. One sweep over the vocabulary finds
 // each token's softmax sum. In training, a second forms the logits' gradient: it has them back from
 // the store, or computes them again.
 #include "model/head.h"
@@ -10,8 +10,13 @@
 
 enum { LOGIT_COLUMNS = 512 };
 
+// Each run reads and writes all of the hidden rows' gradient, which a GPU would spend its time on.
+static int64_t run_columns(const model *owner) {
+    return owner->device->gpu ? round_up(2 * owner->shape.width, LOGIT_COLUMNS) : LOGIT_COLUMNS;
+}
+
 int64_t head_logit_columns(const model *owner) {
-    return min64(owner->shape.vocabulary, LOGIT_COLUMNS);
+    return min64(owner->shape.vocabulary, run_columns(owner));
 }
 
 static bool keeps_logits(const model *owner) {
@@ -134,10 +139,11 @@ void head_logits(pass *p) {
         matrix_dense(p->space->head.logits, DTYPE_F32, hidden.rows, p->model->shape.vocabulary);
     project(p, (projection){p->model->shape.head.weight, NO_PARAMETER}, logits, hidden);
     finish_logits(p, logits);
+    if (p->device->gpu)
+        OP(p, download, p->space->host_logits, logits.data, logits.rows * logits.stride_bytes);
 }
 
-// A walk over the vocabulary, in pieces that lie within one tile of the weight and one run of
-// LOGIT_COLUMNS ids.
+// A walk over the vocabulary, in pieces that lie within one tile of the weight and one run of ids.
 typedef struct {
     matrix hidden;
     matrix run; // of logits
@@ -148,7 +154,7 @@ typedef struct {
 
 static bool ends_run(const pass *p, const sweep *self) {
     int64_t end = self->id + self->logits.columns;
-    return end % LOGIT_COLUMNS == 0 || end == p->model->shape.vocabulary;
+    return end % run_columns(p->model) == 0 || end == p->model->shape.vocabulary;
 }
 
 static matrix run_acquire(pass *p, int64_t index, int64_t tokens, bool again) {
@@ -163,10 +169,11 @@ static matrix run_acquire(pass *p, int64_t index, int64_t tokens, bool again) {
 
 // The next piece starts at `row` of the tile. `again` says that this is the second sweep.
 static void piece_begin(pass *p, sweep *self, weight_view tile, int64_t row, bool again) {
-    int64_t column = self->id % LOGIT_COLUMNS;
+    int64_t column = self->id % run_columns(p->model);
     if (!column)
-        self->run = run_acquire(p, self->id / LOGIT_COLUMNS, self->hidden.rows, again);
-    self->weights = weight_rows(tile, row, min64(LOGIT_COLUMNS - column, tile.codes.rows - row));
+        self->run = run_acquire(p, self->id / run_columns(p->model), self->hidden.rows, again);
+    self->weights =
+        weight_rows(tile, row, min64(run_columns(p->model) - column, tile.codes.rows - row));
     self->logits = matrix_columns(self->run, column, self->weights.codes.rows);
     if (again && keeps_logits(p->model))
         return;
@@ -176,7 +183,7 @@ static void piece_begin(pass *p, sweep *self, weight_view tile, int64_t row, boo
 
 static void piece_end(pass *p, sweep *self) {
     if (keeps_logits(p->model) && ends_run(p, self))
-        store_release(p->store, &p->space->logits, self->id / LOGIT_COLUMNS);
+        store_release(p->store, &p->space->logits, self->id / run_columns(p->model));
     self->id += self->logits.columns;
 }
 
@@ -215,12 +222,12 @@ static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, doub
 }
 
 // The gradient of the hidden rows is a sum over the whole vocabulary. Added in one run, most terms
-// would vanish beside the target's, so each fixed run of LOGIT_COLUMNS ids is summed on its own.
+// would vanish beside the target's, so each fixed run of ids is summed on its own.
 static void add_to_hidden_gradient(pass *p, matrix d_hidden, matrix d_logits, const sweep *piece) {
     matrix run =
         matrix_dense(p->space->head.d_hidden_run, DTYPE_F32, d_hidden.rows, d_hidden.columns);
     OP(p, matmul_weight, run, d_logits, piece->weights,
-       piece->id % LOGIT_COLUMNS ? MATMUL_ACCUMULATE : 0);
+       piece->id % run_columns(p->model) ? MATMUL_ACCUMULATE : 0);
     if (ends_run(p, piece))
         OP(p, add, d_hidden, d_hidden, run);
 }

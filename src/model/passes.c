@@ -216,9 +216,10 @@ bool model_extend(model *self, const sequence *rows, int64_t count, const osp_ob
 
 void model_logits(model *self, int64_t index, float *host_logits) {
     int64_t count = self->shape.vocabulary;
-    self->device->ops.download(self->device, host_logits,
-                               self->workspace->head.logits + index * count,
-                               count * (int64_t)sizeof *host_logits);
+    const workspace *space = self->workspace;
+    memcpy(host_logits,
+           (self->device->gpu ? space->host_logits : space->head.logits) + index * count,
+           (size_t)count * sizeof *host_logits);
 }
 
 bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
@@ -240,10 +241,13 @@ static void clear_squares(model *self) {
 
 static double total_squares(model *self) {
     double total = 0;
-    for (int64_t i = 0; i < self->parameter_count; i++) {
-        square_sums own;
-        self->device->ops.download(self->device, &own, &self->workspace->squares[i], sizeof own);
-        total += own.counted + own.taken_back + own.counted_again;
+    square_sums some[512]; // a GPU is waited for at each download
+    for (int64_t first = 0; first < self->parameter_count; first += COUNT_OF(some)) {
+        const int64_t count = min64(self->parameter_count - first, COUNT_OF(some));
+        self->device->ops.download(self->device, some, self->workspace->squares + first,
+                                   count * (int64_t)sizeof *some);
+        for (const square_sums *own = some; own < some + count; own++)
+            total += own->counted + own->taken_back + own->counted_again;
     }
     return total;
 }

@@ -68,9 +68,17 @@ static void carve_device(workspace *self, arena *memory, const model *owner) {
     self->adapter = adapter_carve(owner, memory);
 }
 
+// Pinning takes whole pages.
+static int64_t host_logit_bytes(const model *owner) {
+    const int64_t logits = owner->workspace->head_tokens * owner->shape.vocabulary;
+    return round_up(logits * (int64_t)sizeof(float), PAGE_BYTES);
+}
+
 static void carve_host(workspace *self, arena *memory, const model *owner) {
     int64_t tokens = owner->geometry.chunk_tokens;
     int64_t step_tokens = owner->job.kind == JOB_TRAIN ? owner->job.tokens : 0;
+    if (owner->device->gpu && owner->job.kind == JOB_GENERATE)
+        self->host_logits = arena_take(memory, host_logit_bytes(owner), PAGE_BYTES);
     self->host_places = ARENA_ARRAY(memory, token_place, tokens);
     self->host_index = ARENA_ARRAY(memory, int32_t, tokens * most_table_heads(owner));
     self->host_rows = ARENA_ARRAY(memory, int32_t, tokens * most_table_heads(owner));
@@ -124,6 +132,8 @@ bool model_place(model *self, const workload *job, const plan *chosen, osp_error
         return false;
     }
     workspace_carve(self);
+    if (space->host_logits)
+        store_pin(self->store, space->host_logits, host_logit_bytes(self));
     if (self->shape.constant_count)
         self->device->ops.upload(self->device, space->constants, self->shape.constants,
                                  self->shape.constant_count * (int64_t)sizeof(float));

@@ -70,18 +70,28 @@ static bool pin_all_resident(store *self) {
            pin_experts(self);
 }
 
+static void count_pinned(store *self) {
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < self->above->pinned_count; i++)
+        bytes += self->above->pinned[i].capacity_bytes;
+    self->gpu_usage.pinned_bytes = max64(self->gpu_usage.pinned_bytes, bytes);
+}
+
 void gpu_tier_pin(store *self) {
     gpu_tier *above = self->above;
     if (!above->may_pin)
         return;
     for (const slot_pool *pool = self->pools; pool < self->pools + STATE_KINDS; pool++)
         pin(above, pool->memory, end_of_slots(pool));
-    int64_t slot_runs = above->pinned_count, bytes = 0;
+    int64_t slot_runs = above->pinned_count;
     if (!pin_all_resident(self) && above->pinned_count > slot_runs)
         unpin_last(above); // the driver draws on the same allowance
-    for (int64_t i = 0; i < above->pinned_count; i++)
-        bytes += above->pinned[i].capacity_bytes;
-    self->gpu_usage.pinned_bytes = max64(self->gpu_usage.pinned_bytes, bytes);
+    count_pinned(self);
+}
+
+void store_pin(store *self, void *memory, int64_t bytes) {
+    if (self->above->may_pin && pin(self->above, memory, (char *)memory + bytes))
+        count_pinned(self);
 }
 
 void gpu_tier_unpin(store *self) {

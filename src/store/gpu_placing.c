@@ -11,7 +11,7 @@ void gpu_tier_carve(store *self, arena *memory, tensor_set set) {
     gpu_tier *above = self->above = ARENA_ARRAY(memory, gpu_tier, 1);
     gpu_tile *tiles = ARENA_ARRAY(memory, gpu_tile, self->tile_count);
     slot *slots = ARENA_ARRAY(memory, slot, self->tile_count);
-    arena *pinned = ARENA_ARRAY(memory, arena, self->tile_count + STATE_KINDS);
+    arena *pinned = ARENA_ARRAY(memory, arena, self->tile_count + STATE_KINDS + 1);
     char *packed_rows = arena_take(memory, packed_bytes, CACHE_LINE_BYTES);
     if (above)
         *above = (gpu_tier){.card = self->device->gpu,

@@ -329,4 +329,6 @@ typedef struct {
     int64_t uploaded_bytes, downloaded_bytes; // of tiles
 } gpu_usage;
 
+// Pins one more run of RAM for a GPU, if the system allows it, until the placement ends.
+void store_pin(store *self, void *memory, int64_t bytes);
 gpu_usage store_gpu_usage(const store *self);
