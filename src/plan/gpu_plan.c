@@ -170,7 +170,8 @@ bool gpu_plan_consider(gpu_plan *self, demand *offer) {
         if ((role != ROLE_CACHE || state->bytes) && (!small || !try_whole(&least, offer, kind)))
             try_to_place(&least, offer, kind, (placement){0, state->least_slots});
     }
-    if (!self->minimum_bytes || least.memory_bytes < self->minimum_bytes)
+    const bool stays = offer->geometry.stays_on_gpu;
+    if (!stays && (!self->minimum_bytes || least.memory_bytes < self->minimum_bytes))
         self->minimum_bytes = least.memory_bytes;
     if (least.memory_bytes > self->budget_bytes)
         return false;
@@ -181,6 +182,8 @@ bool gpu_plan_consider(gpu_plan *self, demand *offer) {
     spend(&holding, offer, true);
     if (holding.seconds < self->seconds)
         *self = holding;
+    if (stays && self->uploaded_bytes + self->downloaded_bytes > 0)
+        return false;
     leave_the_rest(self, offer);
     return true;
 }

@@ -24,6 +24,7 @@ typedef struct {
     int64_t draft_tokens;  // most in a pass
     int zero_stage;        // 0 without ranks; from 1 they share the optimizer, and at 3 the weights
     keeping keeps;
+    bool stays_on_gpu; // its tiles are too large to stream, so it serves only if none has to
 } geometry;
 
 // How often a byte that is not resident crosses to or from the disk in one pass.

@@ -5,6 +5,7 @@ enum {
     SMALLEST_TILE = 64 * 1024, // elements
     LARGEST_TILE = 4 * 1024 * 1024,
     LARGEST_GPU_TILE = 32 * 1024 * 1024,
+    LARGEST_RESIDENT_TILE = 64 * 1024 * 1024, // takes a GPU far longer than its call takes the host
     GPU_TILES = 256, // at least, in a model: its slots then take under a tenth of its bytes
     SMALLEST_PROMPT_CHUNK = 16,
 
@@ -33,6 +34,22 @@ static int64_t largest_tile(const model *self) {
     return tile;
 }
 
+// What stays on a GPU needs no cutting, and each tile of it would cost a call.
+static bool consider_staying_on_gpu(model *self, geometry cut, plan *best, osp_error *error) {
+    int64_t most = 0;
+    for (int i = 0; i < self->parameter_count; i++) {
+        const parameter_shape *shape = &self->parameters[i].shape;
+        most = max64(most,
+                     (shape->experts ? shape_section_rows(shape) : shape->rows) * shape->columns);
+    }
+    cut.stays_on_gpu = true;
+    for (cut.tile_elements = 2 * largest_tile(self);
+         cut.tile_elements <= min64(2 * most, LARGEST_RESIDENT_TILE); cut.tile_elements *= 2)
+        if (!consider(self, cut, best, error))
+            return false;
+    return true;
+}
+
 static bool consider_tiles(model *self, geometry cut, plan *best, osp_error *error) {
     int highest = self->comm ? self->job.zero_stage : 0;
     int lowest = self->comm && self->job.picks_zero_stage ? 2 : highest;
@@ -41,7 +58,9 @@ static bool consider_tiles(model *self, geometry cut, plan *best, osp_error *err
              cut.tile_elements /= 2)
             if (!consider(self, cut, best, error))
                 return false;
-    return true;
+    cut.zero_stage = lowest;
+    return !self->device->gpu || self->job.kind == JOB_ACCESS ||
+           consider_staying_on_gpu(self, cut, best, error);
 }
 
 static bool consider_batches(model *self, plan *best, osp_error *error) {
