@@ -95,6 +95,18 @@ static bool bind_all(loaded_model *self, osp_error *error) {
     return true;
 }
 
+// Turing has tensor cores for f16, and none for bf16.
+static bool prefers_f16(const loaded_model *self) {
+    const backend *device = self->runtime->device;
+    return device->gpu && device->flops[DTYPE_F16] > device->flops[DTYPE_BF16] &&
+           !self->model.shape.overflows_f16;
+}
+
+dtype loaded_default_type(const loaded_model *self) {
+    const dtype stored = self->source.stored_type;
+    return stored == DTYPE_BF16 && prefers_f16(self) ? DTYPE_F16 : stored;
+}
+
 bool loaded_prepare(loaded_model *self, settings_purpose purpose, osp_error *error) {
     if (self->unusable.status != OSP_OK) {
         *error = self->unusable;
@@ -102,6 +114,8 @@ bool loaded_prepare(loaded_model *self, settings_purpose purpose, osp_error *err
     }
     if (!runtime_resolve_settings(self->runtime, purpose, error))
         return false;
+    if (purpose == SETTINGS_FOR_TRAINING && prefers_f16(self))
+        settings_train_in_f16_by_default(&self->runtime->settings, &self->runtime->opened_with);
     if (self->phase == LOADING_OPENED && bind_all(self, error))
         self->phase = LOADING_BOUND;
     if (self->phase == LOADING_BOUND && loaded_check_same_model(self, error))

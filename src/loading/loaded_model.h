@@ -74,6 +74,8 @@ bool loaded_open(loaded_model *self, runtime *shared, const char *name, load_req
 bool loaded_prepare(loaded_model *self, settings_purpose purpose, osp_error *error);
 // The same, for a call that reads or changes parameters, which a dry run cannot.
 bool loaded_prepare_for_access(loaded_model *self, osp_error *error);
+// The type to infer in, if none is asked for.
+dtype loaded_default_type(const loaded_model *self);
 
 // ---- loaded_model.c
 

@@ -52,6 +52,7 @@ static void add_rotaries(builder *parts, blueprint *design, const fields *config
 }
 
 static void add_parts(builder *parts, const family *kind, const blueprint *design) {
+    parts->shape->overflows_f16 = design->overflows_f16;
     add_embedding(parts, design);
     if (design->add_before_layers)
         design->add_before_layers(parts, design);

@@ -84,6 +84,7 @@ typedef struct architecture {
     dtype config_type;  // what the config says of the weights; f32 if silent
     quantization_config quantization;
     norm_form norm;
+    bool overflows_f16;   // its published weights give activations beyond 65,504
     const char *cpu_only; // the name of what has no CUDA kernel; or NULL
 
     // stream = dropout(norm(project_in(scale * tokens[id]) + positions[position +

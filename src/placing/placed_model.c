@@ -81,7 +81,7 @@ static int64_t exporting_bytes(const loaded_model *loaded) {
 
 workload placed_workload(const placed_model *self, workload job) {
     job.compute =
-        self->settings->dtype_chosen ? self->settings->dtype : self->loaded->source.stored_type;
+        self->settings->dtype_chosen ? self->settings->dtype : loaded_default_type(self->loaded);
     job.optimizer_on_disk = self->settings->optimizer_on_disk;
     job.parameters_on_disk = self->settings->parameters_on_disk;
     job.optimizer_off_gpu = self->settings->optimizer_off_gpu;

@@ -106,6 +106,14 @@ static loss_scale_settings merge_loss_scale(const merger *self, dtype type) {
     };
 }
 
+void settings_train_in_f16_by_default(settings *self, const osp_options *options) {
+    merger state = {.options = options, .file = &(deepspeed_config){0}, .error = &(osp_error){0}};
+    if (*options->deepspeed || allowed_by_flags(&state) != ANY)
+        return;
+    self->dtype = self->recipe.compute_type = DTYPE_F16;
+    self->recipe.loss_scale = merge_loss_scale(&state, DTYPE_F16);
+}
+
 // ---- The recipe ----
 
 static void merge_batch(merger *self, recipe *result) {

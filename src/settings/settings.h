@@ -30,6 +30,8 @@ bool settings_resolve(settings *self, const osp_options *options, settings_purpo
 // The same, for a file that has been read.
 bool settings_merge(settings *self, const osp_options *options, const deepspeed_config *file,
                     settings_purpose purpose, const osp_observer *observer, osp_error *error);
+// As --fp16 would, unless a flag or a DeepSpeed configuration has had a say.
+void settings_train_in_f16_by_default(settings *self, const osp_options *options);
 // Where the file's scheduler takes its rates from the optimizer's, gives it another such rate.
 void settings_follow_rate(schedule *rates, const deepspeed_config *file, double optimizer_rate);
 

@@ -38,6 +38,7 @@ typedef struct blueprint {
     norm_form norm; // a centered norm has a bias
     activation function;
     bool gated, tied, transposed, interleaved;
+    bool overflows_f16;
     bool query_key_value_bias, attention_output_bias, mlp_bias;
 
     bool padded; // the embedding knows padding_id

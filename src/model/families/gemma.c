@@ -9,6 +9,7 @@ void read_gemma_layers(blueprint *self, const fields *config, int period) {
     read_activation(self, config, "hidden_activation");
     read_attention_bias(self, config);
     self->embedding_scale = (float)sqrt(self->width);
+    self->overflows_f16 = true;
     read_window(self, config, 0);
     make_full_every(self, period);
     read_layer_types(self, config);

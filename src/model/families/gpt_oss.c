@@ -37,6 +37,7 @@ static const blueprint gpt_oss = {
     .router = {.experts = 128, .per_token = 4, .renormalized = true},
     .expert_width = 2880,
     .experts_transposed = true,
+    .overflows_f16 = true,
     .balance_coefficient = 0.001f,
 };
 
