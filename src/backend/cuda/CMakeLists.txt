@@ -8,8 +8,8 @@ set(cuda_kernels ${cuda_kernels} PARENT_SCOPE) # for the test double
 set(cuda_host_sources ${cuda_host_sources} PARENT_SCOPE)
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Each serves its whole generation. Later cards compile the last one's PTX.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  # Each also serves the rest of its generation. Later cards compile the last one's PTX.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 90)
   if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
     list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120)
   endif()
