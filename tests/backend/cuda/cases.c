@@ -45,6 +45,23 @@ static void move_rows(int variant) {
     expect_same_bits("gather_rows", to);
 }
 
+// A GPU makes small copies together, unless one depends on another.
+static void chained_copies(int variant) {
+    const bool tangled = variant % 2;
+    const matrix all = random_matrix(variant % 3, 400, random_size(), 4);
+    for (int i = 0; i < 300; i++) {
+        const int64_t place = tangled ? random_below(198) : i % 150, rows = 1 + tangled;
+        const matrix low = matrix_rows(all, tangled ? random_below(198) : place, rows);
+        const matrix high = matrix_rows(all, 200 + place, rows);
+        const bool back = tangled && random_below(2);
+        if (i % 7)
+            RUN(convert, back ? low : high, back ? high : low);
+        else
+            RUN(zero, high);
+    }
+    expect_same_bits("the copies", all);
+}
+
 static void sum_rows(int variant) {
     matrix from = variant ? any_shape(4) : any_matrix(1000, 40, 4);
     matrix table = random_matrix(DTYPE_F32, random_size(), from.columns, 1);
@@ -99,7 +116,7 @@ static void large_products(int variant) {
 // In a b', the CPU rounds a to integers; in a b, the GPU rounds b to a's type.
 static void quantized_products(int variant) {
     const bool turn_b = variant % 4;
-    const int64_t rows = variant % 4 == 1 ? 9 : 1 + random_below(4), outputs = 20 + random_size();
+    const int64_t rows = variant % 4 == 1 ? 17 : 1 + random_below(16), outputs = 20 + random_size();
     const int64_t inputs = variant % 5 ? 20 + random_size() : 1100;
     matrix b = random_quantized(variant / 4 % 2 ? DTYPE_INT4 : DTYPE_INT8, outputs, inputs);
     matrix a = random_matrix(variant % 3, rows, turn_b ? inputs : outputs, 1);
@@ -138,7 +155,10 @@ static void large_encoded_products(int variant) {
 
 static void norms(int variant) {
     norm_form form = {variant % 2, 1e-5f, variant % 3 ? 0 : 1};
-    int64_t rows = random_size(), width = 4 + random_size(), runs = 1 + random_below(3);
+    const bool wide = variant >= 16; // a row then has a whole block of threads
+    int64_t rows = wide ? 3 : random_size(),
+            width = 4 + random_size() + wide * 500 * (variant % 5 + 1);
+    int64_t runs = 1 + random_below(3);
     matrix x = any_matrix(rows, runs * width, 3), weight = any_matrix(1, width, 2);
     matrix y = any_matrix(rows, x.columns, 1), bias = any_matrix(1, width, 1);
     matrix gradient = random_matrix(DTYPE_F32, rows, x.columns, 1);
@@ -242,7 +262,12 @@ static void attention_in_rows(int variant) {
 
 // Rows that decode or go on with a prompt, against pages that come in two calls.
 static void attention_through_pages(int variant) {
-    const int64_t counts[] = {1, 70, 3}, positions[] = {150 + variant, 61, 0}, rows = 74;
+    const bool far = variant >= 21; // the keys are then shared out among blocks of threads
+    const int64_t counts[] = {1, far ? 2 : 70, 3}, rows = 4 + counts[1];
+    const int64_t positions[] = {variant == 21 ? 4400
+                                 : far         ? 600
+                                               : 150 + variant,
+                                 far ? 319 : 61, 0};
     const attention_form form = random_form(variant, rows);
     const int64_t width = (int64_t)form.heads * form.head_size;
     const int64_t key_width = (int64_t)form.key_heads * form.head_size;
@@ -250,7 +275,7 @@ static void attention_through_pages(int variant) {
     matrix queries = random_matrix(type, rows, width, 1), out = random_matrix(type, rows, width, 1);
     matrix sums = random_matrix(DTYPE_F32, rows, width, 1);
     matrix stats = random_matrix(DTYPE_F32, rows, (int64_t)2 * form.heads, 1);
-    attention_span spans[16];
+    attention_span spans[80];
     int64_t count = 0;
     for (int64_t i = 0, first = 0; i < 3; first += counts[i++]) {
         for (int64_t at = 0, end = positions[i] + counts[i]; at < end; at += ATTENTION_BLOCK) {
@@ -264,7 +289,7 @@ static void attention_through_pages(int variant) {
                                               matrix_columns(page, key_width, key_width)};
         }
     }
-    int64_t split = random_below(count);
+    int64_t split = random_below(variant == 21 ? 3 : count);
     RUN(attend_begin, sums, stats);
     RUN(attend, &form, sums, stats, queries, spans, split);
     RUN(attend, &form, sums, stats, queries, spans + split, count - split);
@@ -341,6 +366,7 @@ static void packed_updates(int variant) {
 
 const trial trials[] = {
     {"moving rows", move_rows, 16},
+    {"chained copies", chained_copies, 6},
     {"summing rows", sum_rows, 12},
     {"runs of columns", runs, 12},
     {"products", products, 2 * 162},
@@ -348,11 +374,11 @@ const trial trials[] = {
     {"quantized products", quantized_products, 48},
     {"products with published types", encoded_products, 6 * (DTYPE_IQ4_XS - DTYPE_FP8 + 1)},
     {"large ones", large_encoded_products, 2},
-    {"norms", norms, 16},
+    {"norms", norms, 24},
     {"activations", activations, 20},
     {"rotation and dropout", rotation_and_dropout, 12},
     {"attention within rows", attention_in_rows, 21},
-    {"attention through pages", attention_through_pages, 21},
+    {"attention through pages", attention_through_pages, 30},
     {"losses", losses, 10},
     {"updates", updates, 12},
     {"updates with 8-bit moments", packed_updates, 12},

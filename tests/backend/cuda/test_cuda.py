@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import models
@@ -61,7 +62,9 @@ class Card:
         for held in ("device_bytes", "pinned_bytes", "handles"):
             assert self.counts[held] == 0, f"{held} were not given back"
         if not flags.get("dry_run"):
-            assert self.counts["peak_allocations"] == (2 if "draft" in flags else 1)
+            assert self.counts["peak_allocations"] == (
+                1 if flags.get("draft", "none") == "none" else 2
+            )
             context = (320 + 3 * settings.get("multiprocessors", 40)) * MIB
             peak = self.counts["peak_device_bytes"] + context
             assert peak <= self.report["peak_gpu_memory_bytes"]
@@ -151,6 +154,40 @@ def test_16_bits_are_as_near_to_f32_as_on_the_cpu(card, overspill, dtype, capabi
     assert "unaligned_products" not in card.counts
     assert parity.distance(theirs, exact) < 0.1 * parity.norm(exact.values())
     assert parity.distance(ours, exact) < 1.5 * parity.distance(theirs, exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "asked", "expected"),
+    [
+        ("llama", 75, {}, "f16"),
+        ("llama", 75, {"dtype": "bf16"}, "bf16"),
+        ("llama", 80, {}, "bf16"),
+        ("gemma3_text", 75, {}, "bf16"),
+    ],
+)
+def test_turing_computes_in_f16_by_default(card, name, capability, asked, expected):
+    folder = models.folder(name, "bf16")
+    data = models.write_rows(card.scratch / "rows.jsonl", SHORT_ROWS)
+    for job in ("eval", "train"):
+        card(job, folder, data=data, dry_run=True, double={"capability": capability}, **asked)
+        assert card.report["dtype"] == expected
+
+
+def test_that_default_scales_the_loss_as_the_flag_does(card):
+    folder, logs = models.folder("llama", "bf16"), []
+    data = models.write_rows(card.scratch / "rows.jsonl", SHORT_ROWS)
+    for asked in ({}, {"fp16": True}):
+        output = card.scratch / f"out{len(logs)}"
+        card(
+            "train",
+            folder,
+            data=data,
+            output_dir=output,
+            double={"capability": 75},
+            **RECIPE | asked,
+        )
+        logs.append([(step["loss"], step["grad_norm"]) for step in parity.read_log(output)])
+    assert logs[0] == logs[1]
 
 
 def test_lora(card, overspill):
@@ -353,6 +390,66 @@ def test_calls_to_the_card_do_not_grow_with_the_rows_looked_up(card, offload):
     assert calls[1] < calls[0] + 20
 
 
+# ---- Calls
+
+
+def counts_of_a_token(card, folder, lengths, **flags):
+    """What one more step of decoding adds to the double's counts."""
+    counts = []
+    for tokens in (2, 3):
+        parity.generate(card, folder, models.rows(lengths), card.scratch, tokens, **flags)
+        counts.append(Counter(card.counts))
+    return counts[1] - counts[0]
+
+
+def test_a_resident_7b_takes_under_600_calls_a_token(card):
+    """A narrow model has its layers, and like it one tile for each of their tensors."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32}
+    config = {"model_type": "llama", "num_hidden_layers": 32, "vocab_size": 32000} | sizes
+    (card.scratch / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    double = {"free_bytes": 24 << 30}
+    tile = card.least(card.scratch, False, dtype="bf16", memory="2GiB", double=double)[
+        "tile_elements"
+    ]
+    assert resident(card, "weights") > 13.2e9
+    assert 4096 * 11008 <= tile >= 4096 * 32000 / 2  # the head has two
+
+    sizes = {"hidden_size": 128, "intermediate_size": 528, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 32}
+    narrow = models.folder("llama", "bf16", **sizes)
+    # With three pages, attention merges parts, as it does in any longer context.
+    token = counts_of_a_token(card, narrow, [130], dtype="bf16", draft="none")
+    assert card.report["tile_elements"] >= 128 * 528
+    assert 32 * 7 < token["calls"] + 1 < 600
+
+
+def test_a_steps_events_grow_with_neither_its_context_nor_its_rows(card):
+    folder = models.folder("llama", max_position_embeddings=512)
+    short, long, many = (
+        counts_of_a_token(card, folder, lengths, draft="none") for lengths in ([2], [500], [2] * 40)
+    )
+    assert 0 < short["events"] == long["events"] == many["events"]
+    assert many["calls"] <= short["calls"] + 4
+
+
+def test_the_logits_of_all_rows_come_down_in_one_pinned_copy(card, overspill):
+    folder, rows = models.folder("llama", vocab_size=9000), models.rows([2] * 12)
+    token = counts_of_a_token(card, folder, [2] * 12, draft="none")
+    assert (token["copies"], token["downloaded_bytes"]) == (1, 12 * 9000 * 4)
+    assert token["pageable_bytes"] == 0
+    assert_same_text(
+        *(parity.generate(on, folder, rows, card.scratch, 2) for on in (card, overspill))
+    )
+
+
+def test_a_loss_in_wider_runs(card, overspill):
+    """Of 1,024 ids, for a width of 348."""
+    folder = medium(vocab_size=2100, num_hidden_layers=1)
+    assert_same_training(
+        card.train(folder, max_steps=1), card.train(folder, on=overspill, max_steps=1)
+    )
+
+
 # ---- Streams
 
 
@@ -364,6 +461,18 @@ def test_uploads_hide_behind_products(card):
     assert 0.7 < products / uploads < 1.4
     assert card.counts["ticks"] < 1.15 * max(products, uploads)
     assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
+
+
+def test_a_streamed_steps_small_copies_do_not_wait_behind_its_tiles(card):
+    """With them on the copy engine, it takes over 1.35 times as long as its uploads."""
+    config = zero(stage=3, offload_param={"device": "cpu"})
+    folder = models.folder(
+        "llama", "bf16", hidden_size=192, intermediate_size=352, num_hidden_layers=8
+    )
+    card.train(folder, models.rows([32, 32]), deepspeed=config, lora_rank=2, max_steps=1)
+    products, uploads = (card.counts[f"busy_ticks_{stream}"] for stream in (OPS, UPLOADS))
+    assert 0.6 < products / uploads < 1
+    assert card.counts["ticks"] < 1.25 * uploads
 
 
 @pytest.mark.parametrize("stream", [OPS, UPLOADS, DOWNLOADS])

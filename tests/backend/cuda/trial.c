@@ -1,4 +1,5 @@
-// Usage: check_gpu_ops. Prints a line for each group of ops that agrees with the CPU.
+// Usage: check_gpu_ops [FIRST]. Prints a line for each group of ops, from the one with that index.
+// The status is 1 if any differs from the CPU, and 2 if the card failed, which ends the trial.
 #include "trial.h"
 
 #include "../random_weight.h"
@@ -23,14 +24,12 @@ static uint64_t seed, draws;
 static buffer kept; // of doubles: the CPU's results
 static int64_t compared;
 static const trial *current;
+static char mismatch[200]; // the first of the current case
 
-static _Noreturn void fail(const char *what, int64_t index, double got, double wanted) {
-    osp_error error = {0};
-    if (device->gpu)
-        device->gpu->check(device->gpu, &error);
-    printf("FAILED %s, variant %d: %s [%lld] is %.9g, not %.9g. %s\n", current->name, (int)seed,
-           what, (long long)index, got, wanted, error.message);
-    exit(1);
+static void fail(const char *what, int64_t index, double got, double wanted) {
+    if (!*mismatch)
+        snprintf(mismatch, sizeof mismatch, "in variant %d, %s [%lld] is %.9g, not %.9g", (int)seed,
+                 what, (long long)index, got, wanted);
 }
 
 int64_t random_below(int64_t bound) {
@@ -82,7 +81,7 @@ matrix random_quantized(dtype type, int64_t rows, int64_t columns) {
     matrix values = quantized_matrix(NULL, type, rows, columns);
     void *host = values.data = allocate(quantized_bytes(values));
     if (!RUN(quantize, values, matrix_dense(plain, DTYPE_F32, rows, columns), false))
-        fail("quantizing", 0, 0, 1);
+        abort();
     values.data = on_device(host, quantized_bytes(values));
     free(host);
     free(plain);
@@ -194,41 +193,60 @@ static bool has_every_op(const backend *card, osp_error *error) {
 typedef struct {
     backend *card;
     arena host_memory, card_memory;
+    int status;
 } rig;
 
 static void *run_trial(void *context) {
-    const rig *on = context;
+    rig *on = context;
     osp_error error;
+    char first[sizeof mismatch] = "";
+    int failures = 0;
     for (int variant = 0; variant < current->variants; variant++) {
+        *mismatch = 0;
         buffer_truncate(&kept, 0);
         run_variant(on->card->gpu->host, on->host_memory, variant);
         run_variant(on->card, on->card_memory, variant);
-        if (!compared || !on->card->gpu->check(on->card->gpu, &error))
-            fail("the count of results", 0, (double)compared, 1);
+        if (!on->card->gpu->check(on->card->gpu, &error)) {
+            printf("%s: FAILED in variant %d, where %s\n", current->name, variant, error.message);
+            on->status = 2;
+            return NULL;
+        }
+        if (!compared)
+            fail("the count of results", 0, 0, 1);
+        if (*mismatch && !failures++)
+            memcpy(first, mismatch, sizeof first);
     }
-    printf("%s: %d cases agree with the CPU\n", current->name, current->variants);
+    if (failures)
+        printf("%s: FAILED %d of %d cases; %s\n", current->name, failures, current->variants,
+               first);
+    else
+        printf("%s: %d cases agree with the CPU\n", current->name, current->variants);
+    on->status |= failures > 0;
     return NULL;
 }
 
 // On the second card if there is one, and from a new thread each time, which starts on the first.
-int main(void) {
+int main(int count, char **words) {
+    const long first = count > 1 ? strtol(words[1], NULL, 10) : 0;
     osp_error error = {0};
     rig on = {.card_memory.capacity_bytes = MEMORY_BYTES};
     backend *card = cpu_backend_open(2, &error);
     if (!card || !(on.card = card = gpu_backend_open(card, 1, 2, &error)) ||
         !has_every_op(card, &error) || !arena_map(&on.host_memory, MEMORY_BYTES, &error) ||
         !(on.card_memory.base = card->gpu->allocate(card->gpu, MEMORY_BYTES, &error))) {
-        printf("FAILED: %s\n", error.message);
+        printf("the card: FAILED to open, since %s\n", error.message);
         return 1;
     }
-    for (current = trials; current->name; current++) {
+    for (current = trials; current->name && on.status < 2; current++) {
         pthread_t thread;
-        if (pthread_create(&thread, NULL, run_trial, &on) || pthread_join(thread, NULL))
+        if (current - trials >= first &&
+            (pthread_create(&thread, NULL, run_trial, &on) || pthread_join(thread, NULL)))
             abort();
+        fflush(stdout);
     }
     card->gpu->release(card->gpu, on.card_memory.base);
     card->close(card);
     arena_unmap(&on.host_memory);
     buffer_free(&kept);
-    return 0;
+    return on.status;
 }

@@ -1,5 +1,5 @@
 // A case runs twice with the same random numbers: on the CPU, whose results are kept, and on the
-// GPU, whose results must agree with them. A failure ends the program.
+// GPU, whose results must agree with them. A failure ends the case.
 #pragma once
 
 #include "backend/backend.h"
