@@ -236,6 +236,20 @@ static bool adapt(loaded_model *self, const lora_settings *lora, osp_error *erro
     return spell_out_modules(self, error);
 }
 
+// llama.cpp's converter cannot turn the factors of kv_b_proj as it turns that weight. So over a
+// GGUF file it is a target only if it is asked for, which "all-linear" does.
+static bool spare_latents(loaded_model *self, osp_error *error) {
+    module_set *exclusions = &self->adapter.config.exclusions;
+    if (!self->source.gguf || *self->runtime->options.lora.target_modules)
+        return true;
+    for (int i = 0; i < self->model.shape.parameter_count; i++) {
+        const parameter_shape *shape = &self->model.parameters[i].shape;
+        if (path_has_suffix(shape->name, ".kv_b_proj.weight") && !shape->stored.leads)
+            adapter_list_module(exclusions, NAMING_TEXT, shape->name);
+    }
+    return buffer_check(&exclusions->text, error);
+}
+
 bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error *error) {
     if (lora->rank > ADAPTER_RANK_LIMIT)
         return FAIL(error, OSP_ERROR_USAGE, "--lora-rank is %lld, but must be at most %d",
@@ -249,7 +263,7 @@ bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error
     config.alpha = lora->alpha;
     config.dropout = lora->dropout;
     self->adapter.config = config;
-    if (adapt(self, lora, error))
+    if (spare_latents(self, error) && adapt(self, lora, error))
         return true;
     adapter_config_free(&self->adapter.config);
     self->adapter.config.rank = 0;

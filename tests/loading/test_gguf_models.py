@@ -307,6 +307,15 @@ def test_our_adapter_loads_on_the_original(overspill, tmp_path, name):
     assert_same_model(overspill, file, model, tmp_path, adapter=adapter)
 
 
+@pytest.mark.parametrize("flags", [{}, {"lora_target_modules": "all-linear"}])
+def test_what_llama_cpp_cannot_convert_is_no_default_target(overspill, tmp_path, flags):
+    _, file = gguf_models.pair("deepseek_v3")
+    parity.train(overspill, file, ROWS, tmp_path / "out", lora_rank=2, max_steps=1, **flags)
+    modules = {name.split(".")[-3] for name in parity.read_weights(tmp_path / "out")}
+    assert {"q_b_proj", "kv_a_proj_with_mqa", "o_proj", "down_proj"} < modules
+    assert ("kv_b_proj" in modules) == bool(flags)
+
+
 def test_the_adapter_of_a_multimodal_original_has_its_names(overspill, tmp_path):
     _, file = written("mistral", tmp_path, architecture="mistral3")
     parity.train(overspill, file, ROWS, tmp_path / "out", lora_rank=2, max_steps=1)
