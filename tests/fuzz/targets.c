@@ -377,6 +377,14 @@ static bool plan_jobs(osp_error *error) {
     return generates && trains;
 }
 
+static bool plan_gguf(osp_error *error) {
+    osp_engine *engine = open_engine(INPUT "/m.gguf", "dry-run", "true", error);
+    bool done =
+        engine && osp_prepare(engine, false, error) && plan_job(engine, JOB_GENERATE, error);
+    osp_close(engine);
+    return done;
+}
+
 // Damage would never get past the checksums, so an input that brings none gets the right ones.
 static void write_checksums(void) {
     buffer list = {0};
@@ -471,6 +479,7 @@ static const fuzz_target targets[] = {
     {"reply", read_settings, {"reply", "tokenizer_config.json", "row", "chat_template.jinja"}},
     {"config", read_configs, {"config.json", "generation_config.json", ADAPTER_CONFIG_FILE}},
     {"plan", plan_jobs, {"config.json"}},
+    {"gguf_plan", plan_gguf, {"m.gguf"}},
     {"deepspeed", read_deepspeed, {"deepspeed.json"}},
     {"request", read_request, {"chat", "text"}},
     {"checkpoint",

@@ -47,7 +47,8 @@ def damaged(seed, rng):
 def test_seeds_are_accepted_and_damage_is_survived(prepared, replay, target):
     sound, rng = prepared[1][target], random.Random(0)
     assert replay(target, sound) == [""] * len(sound)
-    count = DAMAGED_COPIES // (5 if target in ("plan", "checkpoint") else 1)  # these open engines
+    opens_engines = target in ("plan", "gguf_plan", "checkpoint")
+    count = DAMAGED_COPIES // (5 if opens_engines else 1)
     assert any(replay(target, [damaged(rng.choice(sound), rng) for _ in range(count)]))
 
 

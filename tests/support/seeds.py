@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import gguf
 import gguf_files
 import numpy as np
 import sentencepiece
@@ -373,6 +374,15 @@ def gguf_text_seeds():
     return [bundle("ab ab<|end|> 1111é\n\nb<stop>", *parts) for parts in files]
 
 
+def gguf_plan_seeds():
+    """Only headers, as the hub's cache keeps them, so that no damage is spent on the weights."""
+    import gguf_models  # PyTorch comes with it
+
+    names = ["llama-yarn", "gpt2", "gpt_oss", "gemma4_text", "deepseek_v3", "qwen4_moe_text"]
+    files = [gguf_models.pair(name)[1] for name in names]
+    return [b"OSH1" + file.read_bytes()[4 : gguf.GGUFReader(file).data_offset] for file in files]
+
+
 # ---- The folder
 
 
@@ -446,6 +456,7 @@ def prepare(folder, program):
         "reply": reply_seeds(),
         "config": config_seeds(),
         "plan": [bundle(config) for config in model_configs()],
+        "gguf_plan": gguf_plan_seeds(),
         "deepspeed": deepspeed_seeds(),
         "request": request_seeds(),
         "checkpoint": [bundle(*checkpoint), bundle(checkpoint[0], *map(unpadded, checkpoint[1:3]))],
@@ -465,6 +476,7 @@ SOURCES = {
     "reply": ["text/reply/*.c"],
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],
     "plan": ["model/families/*.c"],
+    "gguf_plan": ["loading/gguf/*.c"],
     "deepspeed": ["formats/deepspeed/*.c", "formats/hjson.c"],
     "request": ["requests/openai_requests.c", "generate/rules.c", "text/chat/message.c"],
     "checkpoint": ["train/recipe.c", "formats/tensor.c"],
