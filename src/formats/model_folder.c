@@ -108,25 +108,6 @@ bool model_folder_refuse_stray_weights(const char *folder, osp_error *error) {
     return refuse_in_folder(foreign, folder, error) && refuse_in_folder(stray, folder, error);
 }
 
-static bool refuse_quantized(const char *path, json_object *config, osp_error *error) {
-    json_object *settings = json_object_object_get(config, "quantization_config");
-    if (!settings)
-        settings = json_object_object_get(json_object_object_get(config, "text_config"),
-                                          "quantization_config");
-    if (!settings)
-        return true;
-    const char *method = json_object_get_string(json_object_object_get(settings, "quant_method"));
-    if (!method)
-        method = json_object_object_get(settings, "load_in_8bit") ? "bitsandbytes"
-                                                                  : "quantization_config";
-    return !strcmp(method, "fp8") || !strcmp(method, "mxfp4") ||
-           FAIL(error, OSP_ERROR_UNSUPPORTED,
-                "%s: the weights are already quantized (%s), and Overspill reads only fp8 and "
-                "mxfp4; use a "
-                "GGUF file of the model, or the original, with --quantize if it should be smaller",
-                path, method);
-}
-
 bool model_folder_read_config(const char *folder, json_object **config, osp_error *error) {
     *config = NULL;
     path_text path = path_join(folder, "config.json");
@@ -134,11 +115,7 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
         return refuse_in_folder(foreign, folder, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is not a model folder: it has no config.json",
                     folder);
-    if (json_read_file(path.text, config, error) && refuse_quantized(path.text, *config, error))
-        return true;
-    json_object_put(*config);
-    *config = NULL;
-    return false;
+    return json_read_file(path.text, config, error);
 }
 
 bool model_named_weights(json_object *config, const char **name, osp_error *error) {

@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/model_file.h"
 
-// Reads config.json. Quantized and adapter-only folders are refused, with the remedy.
+// Reads config.json. A folder of another kind, such as an adapter's, is refused with the remedy.
 bool model_folder_read_config(const char *folder, json_object **config, osp_error *error);
 
 // The tokenizer, template, generation and processor files that travel with a model. NULL ends it.

@@ -188,6 +188,8 @@ def test_names_from_the_server_stay_in_the_cache(hub, resolve, tmp_path):
         ("owner/tiny@v9", "no such revision"),
         ("owner/tiny@../x", "not a hub name"),
         ("./models/lama", "no such folder, and not a hub name"),
+        ("https://huggingface.co/owner/tiny/resolve/main/m.gguf", "is a web address"),
+        ("hf.co/owner/tiny:Q4_K_M", "as OWNER/NAME:Q4_K_M"),
         (__file__, "name the folder"),
     ],
 )
@@ -195,9 +197,11 @@ def test_names_a_wrong_model(resolve, model, cause):
     assert cause in resolve(model, "weights", status=1).stderr
 
 
-def test_refuses_what_it_cannot_read_before_downloading_it(hub, resolve):
-    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "gptq"}}'
-    assert "quantized (gptq)" in resolve(status=1).stderr
+def test_refuses_what_it_cannot_read_before_downloading_it(hub, resolve, overspill, environment):
+    config = b'{"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}'
+    hub.files["config.json"] = config
+    said = overspill("generate", "owner/tiny", prompt="a", env=environment, status=1).stderr
+    assert 'quant_method is "gptq"' in said
     hub.files = {"tiny.onnx": b"ONNX"}
     assert "ONNX" in resolve(status=1).stderr
     assert {name for name, _ in hub.downloads()} == set(SMALL)

@@ -26,6 +26,7 @@ NAMES = [
     "m.Q2_K.gguf",
     "mmproj-F16.gguf",
     "mtp-m-Q8_0.gguf",
+    "ple-m-Q8_0.gguf",
 ]
 ROW = json_lines([{"text": "ab"}])
 

@@ -181,7 +181,6 @@ def test_names_a_wrong_shape_or_type(drive, folder):
         ({"tiny.onnx": "", "config.json": None}, "ONNX"),
         ({"adapter_config.json": "{}", "config.json": None}, "--adapter"),
         ({SINGLE: "", "config.json": None}, "no config.json"),
-        ({"config.json": '{"quantization_config": {"quant_method": "awq"}}'}, "quantized (awq)"),
         ({"config.json": '{\n"a": 1,\n}'}, "config.json: line 3"),
     ],
 )

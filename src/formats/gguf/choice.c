@@ -37,15 +37,17 @@ void gguf_list_files(const char *folder, int depth, buffer *names) {
     list_below(folder, "", depth, names);
 }
 
-// Beside a model lie its vision tower, its quantizer's statistics, and heads that draft for it. The
-// last are told by lower case alone, since "MTP" stands in the names of whole models.
+// Beside a model lie its vision tower, its quantizer's statistics, its per-layer embeddings, and
+// heads that draft for it. The last are told by lower case alone, since "MTP" stands in the names
+// of whole models.
 static bool is_model(const char *name) {
     static const char *const drafts[] = {"mtp-", "dflash-", "eagle3-", "dspark-"};
     for (int i = 0; i < COUNT_OF(drafts); i++)
         if (strstr(base_name(name), drafts[i]))
             return false;
     return path_name_matches(name, "[!.]*.gguf") && !path_name_matches(name, "*mmproj*") &&
-           !path_name_matches(name, "*imatrix*") && !path_name_matches(name, "draft[-_.]*");
+           !path_name_matches(name, "*imatrix*") && !path_name_matches(name, "draft[-_.]*") &&
+           !path_name_matches(name, "ple-*");
 }
 
 bool gguf_lists_model(const buffer *names) {

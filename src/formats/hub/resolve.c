@@ -43,7 +43,6 @@ static bool fetch_with_shards(resolution *self, buffer *names, osp_error *error)
             (model_index_shards(path.text, names, error) && repository_fetch(self, names, error)));
 }
 
-// A quantized model is refused before its weights come.
 static bool fetch_model_weights(resolution *self, buffer *names, osp_error *error) {
     json_object *config;
     const char *named = NULL;
@@ -247,6 +246,12 @@ path_text hub_local_folder(const char *model) {
     return path_is_folder(folder.text) ? folder : (path_text){0};
 }
 
+// Otherwise "https" would be asked for as a repository, with the rest for a tag.
+static bool is_web_address(const char *model) {
+    return strstr(model, "://") || !strncmp(model, "hf.co/", strlen("hf.co/")) ||
+           !strncmp(model, "huggingface.co/", strlen("huggingface.co/"));
+}
+
 bool hub_resolve(const char *model, hub_need need, const osp_observer *observer, path_text *found,
                  osp_error *error) {
     const path_text folder = hub_local_folder(model);
@@ -254,6 +259,11 @@ bool hub_resolve(const char *model, hub_need need, const osp_observer *observer,
     *found = path_format("%s", model);
     if (*folder.text && (!*tag || need != HUB_ADAPTER))
         return resolve_folder(folder, *tag ? tag + 1 : "", need, found, error);
+    if (!path_exists(model) && is_web_address(model))
+        return FAIL(error, OSP_ERROR_INPUT,
+                    "%s is a web address; name a repository of the hub as OWNER/NAME, and a GGUF "
+                    "file in it as OWNER/NAME:Q4_K_M or OWNER/NAME:FILE.gguf",
+                    model);
     if (!path_exists(model) && (strchr(model, ':') || !path_name_matches(model, "*.gguf")))
         return resolve_name(&(resolution){.need = need, .observer = observer}, model, NULL, found,
                             error);
