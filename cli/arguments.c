@@ -171,7 +171,7 @@ static bool is_standard_input(const char *path) {
 
 static bool check_complete(const arguments *self, osp_error *error) {
     if (!self->model || !*self->model)
-        return FAIL(error, OSP_ERROR_USAGE, "%s needs a MODEL: a folder or a hub name",
+        return FAIL(error, OSP_ERROR_USAGE, "%s needs a MODEL: a folder, a GGUF file or a hub name",
                     self->command->name);
     if (self->command->bit == OSP_FOR_MERGE && !self->has_adapter)
         return FAIL(error, OSP_ERROR_USAGE, "merge needs --adapter DIR");

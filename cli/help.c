@@ -10,7 +10,8 @@ static void print_commands(FILE *stream) {
           stream);
     for (size_t i = 0; command_at(i); i++)
         fprintf(stream, "  %-10s%s\n", command_at(i)->name, command_at(i)->summary);
-    fputs("\nMODEL is a model folder or a hub name, such as openai-community/gpt2.\n"
+    fputs("\nMODEL is a model folder, a GGUF file, or a hub name such as\n"
+          "openai-community/gpt2 or unsloth/Qwen3-30B-A3B-GGUF:Q4_K_M.\n"
           "'overspill COMMAND --help' lists a command's flags; --version prints the version.\n",
           stream);
 }

@@ -122,8 +122,8 @@ typedef struct {
 
 typedef struct osp_engine osp_engine;
 
-// `model_name` is a folder or a hub name. The options and the observer are copied; either may be
-// NULL. No weight is read and no job's memory is taken until a job needs it.
+// `model_name` is a folder, a GGUF file or a hub name. The options and the observer are copied;
+// either may be NULL. No weight is read and no job's memory is taken until a job needs it.
 osp_engine *osp_open(const char *model_name, const osp_options *options,
                      const osp_observer *observer, osp_error *error);
 void osp_close(osp_engine *engine);
