@@ -173,6 +173,8 @@ static bool encode_conversation(job *self, conversation *talk, osp_error *error)
                             BUFFER_COUNT(&chat.outside, byte_range)};
     ok = ok && append_text(&self->out, text, self->out.for_training, error) &&
          (!self->out.for_training || label_chat(self, &chat, error));
+    if (ok && chat.template->leaves_opening)
+        prepend_opening(&self->out);
     rendered_chat_free(&chat);
     self->out.row->is_reply = true;
     return ok;

@@ -283,11 +283,13 @@ def tokenized(overspill, path, rows, **flags):
     return overspill("tokenize", path, "--input", "-", input=json_lines(rows), **flags)
 
 
-def test_chat_templates(overspill, tmp_path):
+@pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
+def test_chat_templates(overspill, tmp_path, opening):
+    """llama.cpp drops a template's own BOS, and then adds the vocabulary's."""
     turns = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
     keys = letters("<|im_end|>", "<s>", bos_token_id=5, add_bos_token=True)
     keys["tokenizer.ggml.token_type"][5] = CONTROL
-    keys["tokenizer.chat_template"] = "{{ bos_token }}" + turns
+    keys["tokenizer.chat_template"] = opening + turns
     keys["tokenizer.chat_template.tool_use"] = (
         "{{ bos_token + eos_token }}{{ tools[0].function.name }}" + turns
     )

@@ -166,6 +166,8 @@ static bool read_gguf(loading *self, osp_error *error) {
     if (ok) {
         buffer_append(&result->stop_ids, marks.ends, (size_t)marks.end_count * sizeof *marks.ends);
         result->memory_bytes += gguf_memory_bytes(file);
+        // llama.cpp adds BOS itself, so some publishers take it out of the template.
+        result->leaves_opening = true;
     }
     gguf_close(file);
     return ok;

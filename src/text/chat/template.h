@@ -14,6 +14,7 @@ typedef struct {
     chat_variant usual, with_tools; // "default" and "tool_use", where a folder names its templates
     json_object *constants;         // bos_token and its like
     buffer stop_ids;                // int32_t: every token that ends generation
+    bool leaves_opening;            // the tokenizer's BOS comes first, whether it is written or not
     int64_t memory_bytes;           // an upper bound on what loading took, and so on what is held
 } chat_template;
 

@@ -33,6 +33,24 @@ void append_closing(row_builder *self, token_list list) {
         buffer_append(&self->row->ids, list.ids, (size_t)list.count * ID_BYTES);
 }
 
+static void prepend_id(buffer *ids, int32_t id) {
+    if (!buffer_extend(ids, ID_BYTES))
+        return;
+    memmove(ids->data + ID_BYTES, ids->data, ids->size - ID_BYTES);
+    memcpy(ids->data, &id, ID_BYTES);
+}
+
+void prepend_opening(row_builder *self) {
+    const token_list before = self->facts->before;
+    if (has_ids_at(self, 0, before))
+        return;
+    for (int i = before.count - 1; i >= 0; i--) {
+        prepend_id(&self->row->ids, before.ids[i]);
+        if (self->for_training)
+            prepend_id(&self->row->labels, NO_TARGET);
+    }
+}
+
 bool append_eos(row_builder *self, osp_error *error) {
     const int32_t *eos = &self->facts->eos;
     if (*eos == TOKEN_NONE)

@@ -39,6 +39,8 @@ void label_remaining_ids(row_builder *self, bool targets);
 // Each of these two adds nothing if the row already ends so.
 void append_closing(row_builder *self, token_list list);
 bool append_eos(row_builder *self, osp_error *error);
+// Puts first what the tokenizer has before a text, unless that is there. The ids have their labels.
+void prepend_opening(row_builder *self);
 
 // Of a long text, only enough to pass max_length is tokenized: a book costs what a page does.
 bool append_text(row_builder *self, tokenizer_input whole, bool with_offsets, osp_error *error);
