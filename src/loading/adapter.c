@@ -347,12 +347,6 @@ static bool bind_whole(loaded_model *self, weight_files from, int index, osp_err
            (!by_head || source_bind(&self->source, from, head.text, target, error));
 }
 
-adapter_holding loaded_holding(const loaded_model *self, int index) {
-    return self->model.parameters[index].is_factor ? HELD_TRAINED
-           : self->adapter.holdings                ? self->adapter.holdings[index]
-                                                   : NOT_HELD;
-}
-
 int loaded_adapter_names(const loaded_model *self, int index, adapter_name names[2]) {
     const parameter *each = &self->model.parameters[index];
     if (loaded_holding(self, index) == NOT_HELD)

@@ -37,6 +37,12 @@ bool loaded_is_tied(const loaded_model *self) {
     return self->model.shape.head.weight == self->model.shape.embedding.tokens;
 }
 
+adapter_holding loaded_holding(const loaded_model *self, int index) {
+    return self->model.parameters[index].is_factor ? HELD_TRAINED
+           : self->adapter.holdings                ? self->adapter.holdings[index]
+                                                   : NOT_HELD;
+}
+
 int64_t loaded_count_parameters(const loaded_model *self, bool only_trained) {
     const model *whole = &self->model;
     int64_t count = 0;

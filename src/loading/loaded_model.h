@@ -85,6 +85,7 @@ void loaded_close(loaded_model *self);
 bool loaded_give_up(loaded_model *self, const osp_error *error);
 // Whether the head and the token embedding are one parameter.
 bool loaded_is_tied(const loaded_model *self);
+adapter_holding loaded_holding(const loaded_model *self, int index);
 int64_t loaded_count_parameters(const loaded_model *self, bool only_trained);
 // The memory that is held between jobs. The process's own counts here, except for a draft.
 int64_t loaded_standing_bytes(const loaded_model *self);
@@ -99,7 +100,6 @@ static inline bool loaded_has_adapter(const loaded_model *self) {
 
 // Adds LoRA factors, with no values yet, to a model that has no adapter.
 bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error *error);
-adapter_holding loaded_holding(const loaded_model *self, int index);
 // A parameter's names in the adapter's export, and their number: none if the adapter does not hold
 // it, and two for a tied embedding.
 int loaded_adapter_names(const loaded_model *self, int index, adapter_name names[2]);
