@@ -122,19 +122,32 @@ static void on_progress(void *context, const osp_progress *progress) {
         display_say(self, "", status.text);
 }
 
-static void on_step(void *context, const osp_step *step) {
-    display *self = context;
-    self->step = *step;
-    if (self->terminal && !step->skipped)
-        return;
+static void say_step(display *self, const osp_logged_step *logged) {
+    const osp_step *step = &logged->step;
     line status = {""};
-    APPEND(&status, "step %" PRId64, step->step);
-    if (self->total_steps)
-        APPEND(&status, "/%" PRId64, self->total_steps);
-    APPEND(&status, ": loss %.4f, gradient norm %.3g, learning rate %.3g, %.1f s%s", step->loss,
-           step->grad_norm, step->learning_rate, step->seconds, step->skipped ? ", skipped" : "");
+    APPEND(&status, "step %" PRId64 "/%" PRId64, step->step, self->total_steps);
+    APPEND(&status, ": loss %.4f, gradient norm %.3g, learning rate %.3g, %.1f s", step->loss,
+           step->grad_norm, step->learning_rate, step->seconds);
+    APPEND(&status, ", accuracy %.3f, epoch %.2f, %.*f tokens/s%s", logged->mean_token_accuracy,
+           logged->epoch, logged->tokens_per_second < 10 ? 2 : 0, logged->tokens_per_second,
+           step->skipped ? ", skipped" : "");
     display_say(self, "", status.text);
     self->shown_at_seconds = now_seconds();
+}
+
+static void on_step(void *context, const osp_step *step) {
+    ((display *)context)->step = *step;
+}
+
+static void say_if_skipped(void *context, const osp_logged_step *logged) {
+    if (logged->step.skipped)
+        say_step(context, logged);
+}
+
+static void on_log(void *context, const osp_logged_step *logged) {
+    display *self = context;
+    if (!self->terminal && !logged->step.skipped)
+        say_step(self, logged);
 }
 
 static void on_notice(void *context, const char *text) {
@@ -144,4 +157,8 @@ static void on_notice(void *context, const char *text) {
 osp_observer display_observer(display *self) {
     return (osp_observer){
         .context = self, .notice = on_notice, .progress = on_progress, .step = on_step};
+}
+
+osp_callbacks display_callbacks(display *self) {
+    return (osp_callbacks){.context = self, .step = say_if_skipped, .log = on_log};
 }

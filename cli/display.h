@@ -1,5 +1,5 @@
 // Standard error: notices and progress. A terminal gets one line that is redrawn; a log gets a
-// line for each training step, and otherwise one every half minute.
+// line every --logging-steps, and otherwise one every half minute.
 #pragma once
 
 #include "overspill.h"
@@ -21,6 +21,7 @@ typedef struct {
 void display_init(display *self);
 // Leaves should_stop for the caller to set.
 osp_observer display_observer(display *self);
+osp_callbacks display_callbacks(display *self);
 // Erases the bar, so that something else can be written.
 void display_clear(display *self);
 // A line or several. Control characters, which may come from a user's files, are spelled out.

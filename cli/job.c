@@ -214,6 +214,8 @@ bool job_run(const arguments *request, display *screen, osp_error *error) {
         return false;
     }
 
+    const osp_callbacks callbacks = display_callbacks(screen);
+    osp_set_callbacks(self.engine, &callbacks);
     bool done =
         destinations_check_against(self.engine, request, error) && run_command(&self, error);
     display_clear(screen);

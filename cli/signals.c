@@ -10,6 +10,7 @@
 enum { ECHO_MILLISECONDS = 50 };
 
 static atomic_llong asked_at_milliseconds; // 0 until then; the handler may run on any thread
+static atomic_bool hung_up;
 
 static void on_signal(int number) {
     static const char notice[] = "\nstopping; a second signal exits at once\n";
@@ -28,17 +29,30 @@ static void on_signal(int number) {
     errno = saved_errno;
 }
 
+static void on_hangup(int number) {
+    (void)number;
+    hung_up = true;
+}
+
+// Under nohup, it stays ignored.
+static void handle_hangup(void (*handler)(int)) {
+    struct sigaction before;
+    if (!sigaction(SIGHUP, NULL, &before) && before.sa_handler != SIG_IGN)
+        sigaction(SIGHUP, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART}, NULL);
+}
+
 void signals_install(void) {
     const struct sigaction stop = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &stop, NULL);
     sigaction(SIGTERM, &stop, NULL);
+    handle_hangup(on_hangup);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 }
 
 bool signals_asked_to_stop(void *unused) {
     (void)unused;
-    return asked_at_milliseconds != 0;
+    return asked_at_milliseconds != 0 || hung_up;
 }
 
 static void on_interrupt(int number) {
@@ -49,6 +63,7 @@ static void on_interrupt(int number) {
 void signals_interrupt_only(void) {
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
     signal(SIGTERM, SIG_DFL);
+    handle_hangup(SIG_DFL);
 }
 
 bool signals_take_interrupt(void) {

@@ -1,4 +1,5 @@
-// The first SIGINT or SIGTERM asks the job to stop; a second ends the process at once.
+// The first SIGINT or SIGTERM asks the job to stop; a second ends the process at once. SIGHUP
+// only ever asks, since a terminal that closes may send several.
 #pragma once
 
 #include <stdbool.h>
@@ -7,7 +8,7 @@
 void signals_install(void);
 bool signals_asked_to_stop(void *unused);
 
-// For a chat: SIGINT only asks to stop, however often, and also interrupts a read. SIGTERM kills.
+// For a chat: SIGINT only asks to stop, however often, and also interrupts a read. The others kill.
 void signals_interrupt_only(void);
 // Whether a stop was asked for since the last call.
 bool signals_take_interrupt(void);

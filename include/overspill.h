@@ -177,6 +177,36 @@ bool osp_prepare_chat(osp_engine *engine, osp_error *error);
 // with OSP_ERROR_BUDGET has kept within the budget, and can be tried again with fewer messages.
 bool osp_plan_chat(osp_engine *engine, size_t *most_bytes, osp_error *error);
 
+// A row of log.jsonl.
+typedef struct {
+    osp_step step;
+    double mean_token_accuracy; // the share of targets that were the likeliest token
+    double epoch;               // 0 in osp_train_batch
+    double tokens_per_second;   // all that went through the model, targets or not
+} osp_logged_step;
+
+// A row of eval.jsonl.
+typedef struct {
+    int64_t step; // 0 under "eval-on-start"
+    osp_score score;
+    double mean_token_accuracy, epoch;
+    bool is_best; // so far, in a run that chooses a best checkpoint
+} osp_evaluation;
+
+// Any may be NULL. In osp_fit, `step` and `evaluation` may generate, evaluate, read parameters and
+// save with the engine, which changes no bit of the run. All ranks then make the same calls.
+typedef struct {
+    void *context;
+    void (*step)(void *context, const osp_logged_step *step); // also in osp_train_batch
+    void (*evaluation)(void *context, const osp_evaluation *evaluation);
+    // On rank 0, every "logging-steps": the latest step, with the means since the last call in
+    // place of its loss, accuracy and speed.
+    void (*log)(void *context, const osp_logged_step *line);
+} osp_callbacks;
+
+// They are copied. NULL removes them.
+void osp_set_callbacks(osp_engine *engine, const osp_callbacks *callbacks);
+
 // A whole training run: epochs, log, checkpoints and the export. `eval_rows` may be NULL.
 bool osp_fit(osp_engine *engine, const osp_rows *rows, const osp_rows *eval_rows,
              const char *output_dir, osp_error *error);

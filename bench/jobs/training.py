@@ -153,7 +153,7 @@ def checkpoint(bench: Bench, shape: str = "1B", memory_mib: int = 1024) -> Itera
 
     def save() -> Run:
         data = bench.rows(2, 8, model.shape.vocab_size)
-        flags = {"max_steps": 2, "save_steps": 1, "per_device_train_batch_size": 1}
+        flags = {"max_steps": 1, "save_steps": 1, "per_device_train_batch_size": 1}
         run = bench.train(model.path, data=data, memory=memory, **flags)
         saved = sum(file.stat().st_size for file in bench.tuned.glob("checkpoint-*/*"))
         return {"seconds": run["last_checkpoint_seconds"], "bytes": saved}

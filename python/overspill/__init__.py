@@ -13,7 +13,7 @@ from .errors import (
     UnsupportedError,
     UsageError,
 )
-from .events import Progress, Step
+from .events import Evaluation, Progress, Step
 
 if TYPE_CHECKING:
     from .engine import Engine, Score, init_inference, initialize
@@ -25,6 +25,7 @@ __all__ = [
     "BudgetError",
     "DivergedError",
     "Engine",
+    "Evaluation",
     "InputError",
     "OverspillError",
     "Progress",

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from .events import Progress, Step
+from .events import Progress
 
 _TERMINAL_PERIOD_SECONDS = 0.1
 _LOG_PERIOD_SECONDS = 30
@@ -26,8 +26,11 @@ class Silent:
         if self._listener:
             self._listener(progress)
 
-    def step(self, step: Step) -> None:
+    def loss(self, latest: float) -> None:
         pass
+
+    def log(self, mean_loss: float) -> None:
+        """Comes every `logging_steps`, just before that step's progress."""
 
     def finish(self) -> None:
         pass
@@ -41,6 +44,7 @@ class Screen(Silent):
         self._plans_shown: set[str] = set()
         self._drawn = False
         self._loss = ""
+        self._line_is_due = False
         self._start: tuple[Progress, float] | None = None  # of the current activity
         self._shown_at = 0.0
 
@@ -54,17 +58,21 @@ class Screen(Silent):
         self._erase()
         self._write(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text) + "\n")
 
-    def step(self, step: Step) -> None:
-        self._loss = f", loss {step.loss:.4f}"
+    def loss(self, latest: float) -> None:
+        self._loss = f", loss {latest:.4f}"
+
+    def log(self, mean_loss: float) -> None:
+        self.loss(mean_loss)
+        self._line_is_due = True
 
     def progress(self, progress: Progress) -> None:
         now = time.monotonic()
+        is_due, self._line_is_due = self._line_is_due, False
         if not self._start or self._start[0].activity != progress.activity:
             self._start, self._shown_at = (progress, now), now
-            return
         terminal = _stderr_is_open() and sys.stderr.isatty()
         period = _TERMINAL_PERIOD_SECONDS if terminal else _LOG_PERIOD_SECONDS
-        if now - self._shown_at < period and (terminal or progress.unit != "steps"):
+        if now - self._shown_at < period and (terminal or not is_due):
             return
         self._shown_at = now
         line = self._describe(progress, self._start[0], now - self._start[1])

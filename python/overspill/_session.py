@@ -16,7 +16,7 @@ from ._display import Silent
 from ._native import call, ffi, from_c, lib, to_c
 from ._options import native_options
 from .errors import UsageError
-from .events import Progress, Step
+from .events import Evaluation, Progress, Step
 
 
 class Job:
@@ -27,8 +27,12 @@ class Job:
         on_step: Iterable[Callable[[Step], object]] = (),
         on_row: Iterable[Callable[[dict[str, Any]], object]] = (),
         on_text: Callable[[str], object] | None = None,
+        on_evaluation: Iterable[Callable[[Evaluation], object]] = (),
     ) -> None:
         self.on_step, self.on_row, self.on_text = list(on_step), list(on_row), on_text
+        self.on_evaluation = list(on_evaluation)
+        self.takes_calls = False  # it is between two steps, where its listeners may use the engine
+        self.outer: Job | None = None  # whose listener made this call
         self.stopped = False
         self.failure: BaseException | None = None
         self.borrowed: list[object] = []  # what the library points into until the call returns
@@ -50,8 +54,13 @@ class Session:
         self._callbacks = {
             "notice": self._callback("void(void *, char *)", self._notice),
             "progress": self._callback("void(void *, osp_progress *)", self._progress),
-            "step": self._callback("void(void *, osp_step *)", self._step),
+            "step": self._callback("void(void *, osp_step *)", self._loss),
             "should_stop": self._callback("bool(void *)", self._should_stop, if_it_raises=True),
+        }
+        self._training_callbacks = {
+            "step": self._callback("void(void *, osp_logged_step *)", self._step),
+            "evaluation": self._callback("void(void *, osp_evaluation *)", self._evaluation),
+            "log": self._callback("void(void *, osp_logged_step *)", self._log),
         }
         self._row_callback = self._callback("bool(void *, char *)", self._row)
         self._text_callback = self._callback("bool(void *, char *, size_t)", self._text)
@@ -61,6 +70,7 @@ class Session:
         observer = ffi.new("osp_observer *", self._callbacks)
         with native_options(options) as native, self._turn(Job()):
             self.handle = call(lib.osp_open, to_c(model), native, observer)
+            lib.osp_set_callbacks(self.handle, ffi.new("osp_callbacks *", self._training_callbacks))
 
     def close(self) -> None:
         """Stops another thread's call first. A forked child has nothing of its own to close."""
@@ -77,7 +87,8 @@ class Session:
             self._lock.release()
 
     def stop(self) -> None:
-        self._job.stopped = True
+        job = self._job
+        job.stopped = (job.outer or job).stopped = True
 
     @contextlib.contextmanager
     def use(self, job: Job | None = None) -> Iterator[Any]:
@@ -107,8 +118,13 @@ class Session:
         if os.getpid() != self._process:
             raise UsageError("an engine does not survive a fork; open one in this process")
         if self._caller == threading.get_ident():
-            raise UsageError("an engine cannot be called from its own callback, or its own rows")
-        if not self._lock.acquire(blocking=False):
+            if not self._job.takes_calls:
+                raise UsageError(
+                    "an engine cannot be called from its own callback, or its own rows; only the "
+                    "callbacks of fit may call it"
+                )
+            job.outer = self._job
+        elif not self._lock.acquire(blocking=False):
             raise UsageError(
                 "the engine is busy in another thread, or with an unfinished stream; threads share "
                 "an engine through submit()"
@@ -120,8 +136,10 @@ class Session:
             if job.failure is None:  # otherwise the library only says that it was stopped
                 raise
         finally:
-            self._caller, self._job = None, Job()
-            self._lock.release()
+            self._job = job.outer or Job()
+            if not job.outer:
+                self._caller = None
+                self._lock.release()
             self._display.finish()
         if job.failure is not None:
             raise job.failure from job.failure.__cause__
@@ -146,11 +164,26 @@ class Session:
             Progress(from_c(now.activity), from_c(now.unit), now.done, now.total, now.tokens)
         )
 
+    def _loss(self, _context: Any, step: Any) -> None:
+        self._display.loss(step.loss)
+
     def _step(self, _context: Any, native: Any) -> None:
-        step = Step(*(getattr(native, name) for name in Step._fields))
-        self._display.step(step)
-        for listener in self._job.on_step:
-            listener(step)
+        self._tell(self._job.on_step, Step(*_fields(Step, native, native.step)))
+
+    def _evaluation(self, _context: Any, native: Any) -> None:
+        self._tell(self._job.on_evaluation, Evaluation(*_fields(Evaluation, native, native.score)))
+
+    def _log(self, _context: Any, native: Any) -> None:
+        self._display.log(native.step.loss)
+
+    def _tell(self, listeners: Iterable[Callable[[Any], object]], event: object) -> None:
+        job = self._job
+        try:
+            job.takes_calls = True
+            for listener in listeners:
+                listener(event)
+        finally:
+            job.takes_calls = False
 
     def _row(self, _context: Any, line: Any) -> bool:
         row = json.loads(ffi.string(line))
@@ -168,3 +201,8 @@ class Session:
         line = next(source.lines, None)
         destination[0] = source.latest = ffi.NULL if line is None else ffi.new("char[]", line)
         return True
+
+
+def _fields(event: type[Step | Evaluation], whole: Any, part: Any) -> Iterator[Any]:
+    """An event's fields, from a C struct and the one within it."""
+    return (getattr(part if hasattr(part, name) else whole, name) for name in event._fields)

@@ -18,7 +18,7 @@ from ._options import flags, gathered
 from ._rows import Row, Rows, json_rows
 from ._session import Job, Session
 from .errors import OverspillError, UsageError
-from .events import Progress, Step
+from .events import Evaluation, Progress, Step
 from .requests import Queue, Request
 
 if TYPE_CHECKING:  # importing NumPy would double the time to import this package
@@ -137,16 +137,22 @@ class Engine:
         *,
         eval_rows: Rows | None = None,
         callbacks: Iterable[Callable[[Step], object]] = (),
+        on_evaluation: Callable[[Evaluation], object] | None = None,
     ) -> list[Step]:
         """The whole run of `overspill train`: epochs, log, checkpoints and the export.
 
-        `rows` are read once, before the first step. Each callback hears each step. If one raises,
-        or on Ctrl-C, the run saves a checkpoint and the exception goes on to the caller.
+        `rows` are read once, before the first step. Each callback hears each step, and
+        `on_evaluation` each score. They may generate, evaluate and save with this engine, which
+        changes no bit of the run. If one raises, or on Ctrl-C, the run saves a checkpoint and the
+        exception goes on to the caller.
         """
         self.train()
         steps: list[Step] = []
         folder = ffi.NULL if output_dir is None else _path(output_dir)
-        with self._session.use(Job(on_step=[steps.append, *callbacks])) as engine:
+        job = Job(
+            [steps.append, *callbacks], on_evaluation=[on_evaluation] if on_evaluation else []
+        )
+        with self._session.use(job) as engine:
             call(lib.osp_fit, engine, self._examples(rows), self._examples(eval_rows), folder)
         return steps
 

@@ -13,6 +13,21 @@ class Step(NamedTuple):
     tokens: int  # targets counted
     seconds: float
     skipped: bool  # the gradient was not finite, so nothing changed
+    mean_token_accuracy: float  # the share of targets that were the likeliest token
+    epoch: float  # 0 outside `fit`
+    tokens_per_second: float  # all that went through the model, targets or not
+
+
+class Evaluation(NamedTuple):
+    """A score of the held-out rows during `fit`, as in eval.jsonl."""
+
+    step: int  # 0 under `eval_on_start`
+    loss: float
+    perplexity: float
+    tokens: int  # targets counted
+    mean_token_accuracy: float
+    epoch: float
+    is_best: bool  # so far, in a run that chooses a best checkpoint
 
 
 class Progress(NamedTuple):

@@ -12,6 +12,11 @@ static bool take_turn(osp_engine *self, osp_error *error) {
     return serving_stop(&self->serving, error);
 }
 
+// For a call that changes the weights or the optimizer.
+static bool take_turn_to_change(osp_engine *self, osp_error *error) {
+    return training_check_no_run(&self->training, error) && take_turn(self, error);
+}
+
 // Gives the call the same result on all ranks.
 static bool conclude(osp_engine *self, bool succeeded, osp_error *error) {
     return runtime_conclude(&self->runtime, succeeded, store_disk_bytes(self->loaded.store), error);
@@ -59,8 +64,9 @@ bool osp_generate(osp_engine *self, const osp_rows *rows, const osp_sink *sink, 
 
 bool osp_generate_file(osp_engine *self, const osp_rows *rows, const char *path, bool resume,
                        osp_error *error) {
-    bool done = take_turn(self, error) && generation_to_file(&self->generation, rows, path, resume,
-                                                             osp_steps_taken(self), error);
+    bool done =
+        take_turn(self, error) && training_check_destination(&self->training, path, error) &&
+        generation_to_file(&self->generation, rows, path, resume, osp_steps_taken(self), error);
     return conclude_generation(self, done, error);
 }
 
@@ -84,14 +90,18 @@ bool osp_prepare_chat(osp_engine *self, osp_error *error) {
 
 // ---- Training
 
+void osp_set_callbacks(osp_engine *self, const osp_callbacks *callbacks) {
+    self->training.callbacks = callbacks ? *callbacks : (osp_callbacks){0};
+}
+
 bool osp_fit(osp_engine *self, const osp_rows *rows, const osp_rows *eval_rows,
              const char *output_dir, osp_error *error) {
-    return take_turn(self, error) &&
+    return take_turn_to_change(self, error) &&
            conclude(self, fit_run(&self->training, rows, eval_rows, output_dir, error), error);
 }
 
 bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp_error *error) {
-    if (!take_turn(self, error))
+    if (!take_turn_to_change(self, error))
         return false;
     const osp_observer *observer = &self->runtime.observer;
     double start = monotonic_seconds();
@@ -100,6 +110,10 @@ bool osp_train_batch(osp_engine *self, const osp_rows *rows, osp_step *step, osp
     step->seconds = monotonic_seconds() - start;
     if (observer->step)
         observer->step(observer->context, step);
+    const osp_callbacks *callbacks = &self->training.callbacks;
+    const osp_logged_step logged = trainer_describe_step(&self->training.trainer, step, 0);
+    if (callbacks->step)
+        callbacks->step(callbacks->context, &logged);
     return true;
 }
 
@@ -109,7 +123,7 @@ bool osp_save_checkpoint(osp_engine *self, const char *folder, osp_error *error)
 }
 
 bool osp_load_checkpoint(osp_engine *self, const char *folder, osp_error *error) {
-    return take_turn(self, error) &&
+    return take_turn_to_change(self, error) &&
            conclude(self, training_load_checkpoint(&self->training, folder, error), error);
 }
 
@@ -118,7 +132,7 @@ bool osp_leave_training(osp_engine *self, osp_error *error) {
 }
 
 bool osp_free_optimizer(osp_engine *self, osp_error *error) {
-    return take_turn(self, error) && training_free_optimizer(&self->training, error);
+    return take_turn_to_change(self, error) && training_free_optimizer(&self->training, error);
 }
 
 // ---- Parameters and exports
@@ -132,13 +146,13 @@ bool osp_get_parameter(osp_engine *self, const char *name, int64_t first_row, in
 
 bool osp_set_parameter(osp_engine *self, const char *name, int64_t first_row, int64_t rows,
                        const float *values, osp_error *error) {
-    bool done = take_turn(self, error) &&
+    bool done = take_turn_to_change(self, error) &&
                 parameter_set_rows(&self->placed, name, first_row, rows, values, error);
     return conclude(self, done, error);
 }
 
 bool osp_resize_vocabulary(osp_engine *self, int64_t tokens, osp_error *error) {
-    if (!take_turn(self, error))
+    if (!take_turn_to_change(self, error))
         return false;
     bool begun = training_has_begun(&self->training);
     return conclude(self, vocabulary_resize(&self->placed, tokens, begun, error), error);
@@ -148,7 +162,9 @@ static bool export_to(osp_engine *self, const char *folder, export_kind kind, os
     if (!take_turn(self, error))
         return false;
     bool begun = training_has_begun(&self->training);
-    return conclude(self, export_job_run(&self->placed, folder, kind, begun, error), error);
+    bool done = training_check_destination(&self->training, folder, error) &&
+                export_job_run(&self->placed, folder, kind, begun, error);
+    return conclude(self, done, error);
 }
 
 bool osp_save_pretrained(osp_engine *self, const char *folder, osp_error *error) {

@@ -5,7 +5,7 @@
 bool osp_prepare_requests(osp_engine *self, size_t callers_bytes, osp_request_limits *limits,
                           osp_error *error) {
     serving_session *serving = &self->serving;
-    bool done = serving_stop(serving, error);
+    bool done = training_check_no_run(&self->training, error) && serving_stop(serving, error);
     if (done)
         serving->callers_bytes = (int64_t)callers_bytes;
     done = done && serving_start(serving, NULL, error) && serving_warm_up(serving, error);
@@ -14,11 +14,15 @@ bool osp_prepare_requests(osp_engine *self, size_t callers_bytes, osp_request_li
 }
 
 osp_request *osp_submit(osp_engine *self, const char *row, osp_error *error) {
-    return serving_submit(&self->serving, row, error);
+    return training_check_no_run(&self->training, error)
+               ? serving_submit(&self->serving, row, error)
+               : NULL;
 }
 
 osp_request *osp_submit_openai(osp_engine *self, const char *url, const char *body, size_t bytes,
                                osp_error *error) {
+    if (!training_check_no_run(&self->training, error))
+        return NULL;
     openai_form form = {.created = time(NULL)};
     if (machine_entropy(&form.id))
         return serving_submit_openai(&self->serving, form, url, body, bytes, error);

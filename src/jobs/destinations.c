@@ -42,10 +42,13 @@ static bool lands_on_output(const char *path, const char *folder) {
     return linked;
 }
 
+bool destination_check_free(const char *path, const char *output_dir, osp_error *error) {
+    return !output_dir || !lands_on_output(path, output_dir) ||
+           FAIL(error, OSP_ERROR_USAGE,
+                "cannot write %s: the output folder %s needs that name; choose another", path,
+                output_dir);
+}
+
 bool destination_check_replaceable(const char *path, const char *output_dir, osp_error *error) {
-    if (output_dir && lands_on_output(path, output_dir))
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "cannot write %s: the output folder %s needs that name; choose another", path,
-                    output_dir);
-    return results_check_absent(path, error);
+    return destination_check_free(path, output_dir, error) && results_check_absent(path, error);
 }

@@ -5,3 +5,5 @@
 
 // Fails if a job with this output folder, which may be NULL, needs `path`, or a stopped one does.
 bool destination_check_replaceable(const char *path, const char *output_dir, osp_error *error);
+// Only the part of that which concerns `output_dir`, which may be NULL.
+bool destination_check_free(const char *path, const char *output_dir, osp_error *error);

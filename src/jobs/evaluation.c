@@ -23,7 +23,7 @@ static bool score_samples(placed_model *placed, samples *all, const osp_sink *si
     const runtime *shared = placed->runtime;
     model *scorer = &placed->loaded->model;
     if (!sink)
-        return evaluate(scorer, all, &placed->batch, NULL, &shared->observer, score, error);
+        return evaluate(scorer, all, &placed->batch, NULL, &shared->observer, score, NULL, error);
     spool *waiting = spool_open(shared->io, shared->spill_folder.text, error);
     const bool done = waiting && evaluate_each(scorer, all, &placed->batch, waiting, sink,
                                                &shared->observer, score, error);

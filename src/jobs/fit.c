@@ -21,7 +21,7 @@ static bool open_export(fit *self, const osp_rows *rows, const osp_rows *eval_ro
 
 static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, osp_error *error) {
     recipe *how = &self->session->trainer.recipe;
-    if (!training_begin(self->session, error))
+    if (!fit_check_evaluation_flags(self, error) || !training_begin(self->session, error))
         return false;
     if (self->session->trainer.steps)
         return FAIL(error, OSP_ERROR_USAGE,
@@ -39,11 +39,14 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
         (eval_rows && !placed_read_samples(self->placed, eval_rows, 0, &self->evaluation, error)) ||
         !training_settle(self->session, self->training.count, error))
         return false;
+    fit_settle_rule(self);
     // Again, since the rows may have given the export end tokens of its own.
     return open_export(self, rows, eval_rows, error) &&
            (!has_folder || fit_survey_folder(self, error)) &&
            comm_share(self->runtime->comm, "whether the run is finished", &self->finished,
-                      sizeof self->finished, error);
+                      sizeof self->finished, error) &&
+           comm_share(self->runtime->comm, "where it ended", &self->ended_at, sizeof self->ended_at,
+                      error);
 }
 
 static bool plan_run(fit *self, osp_error *error) {
@@ -54,24 +57,9 @@ static bool plan_run(fit *self, osp_error *error) {
     job.evaluates = self->evaluates;
     job.longest = max64(job.longest, self->evaluation.facts.longest_row);
     job.tokens = max64(job.tokens, job.longest);
-    job.other_bytes = 256 * KIB; // for the log
-    job = placed_workload(self->placed, job);
-    return placed_plan(self->placed, &job, error);
-}
-
-static bool evaluate_if_due(fit *self, bool last, osp_error *error) {
-    int64_t step = self->session->trainer.steps,
-            interval = fit_whole_steps(self, self->runtime->options.eval_steps);
-    if (!self->evaluation.data || !(last || (interval && step % interval == 0)))
-        return true;
-    osp_score score;
-    if (!evaluate(&self->loaded->model, &self->evaluation, &self->placed->batch, NULL, NULL, &score,
-                  error))
-        return false;
-    notify(&self->runtime->observer, "Evaluation after step %lld: loss %s, perplexity %s",
-           (long long)step, decimal_round(score.loss, 5).text,
-           decimal_round(score.perplexity, 5).text);
-    return !self->log || train_log_eval(self->log, step, &score, error);
+    job.other_bytes = LOG_MEMORY_BYTES;
+    self->job = job;
+    return fit_plan(self, error);
 }
 
 static void notify_trained(const fit *self, int64_t tokens, double seconds, double first_loss,
@@ -84,36 +72,58 @@ static void notify_trained(const fit *self, int64_t tokens, double seconds, doub
            decimal_round(last_loss, 4).text);
 }
 
+// A step that shows the run to have diverged is still logged.
+static bool take_step(fit *self, osp_progress *progress, osp_error *error) {
+    trainer *state = &self->session->trainer;
+    const double start = monotonic_seconds();
+    osp_step step = {0};
+    if (!batch_of_step(&self->placed->batch, &self->training, &state->recipe, state->steps,
+                       self->runtime->comm, error))
+        return false;
+    self->is_saved = false;
+    bool stepped = trainer_step(state, &self->loaded->model, &self->placed->batch, &step, error);
+    if (!stepped && error->status != OSP_ERROR_DIVERGED)
+        return false;
+    step.seconds = monotonic_seconds() - start;
+    progress->done = state->steps;
+    progress->tokens += state->step_tokens;
+    if (!fit_log_step(self, &step, error))
+        return false;
+    notify_progress(&self->runtime->observer, *progress);
+    if (stepped)
+        return fit_call_back_step(self, error);
+    (void)fit_call_back_step(self, &(osp_error){0});
+    return false;
+}
+
 static bool take_steps(fit *self, osp_error *error) {
     const osp_observer *observer = &self->runtime->observer;
-    trainer *state = &self->session->trainer;
+    const trainer *state = &self->session->trainer;
+    const int64_t steps_before = state->steps;
+    if (!steps_before && self->runtime->options.eval_on_start && !fit_evaluate(self, error))
+        return false;
     osp_progress progress = {"training", "steps", state->steps, state->recipe.total_steps, 0};
-    double start = self->saved_at = monotonic_seconds(), logged_at = start, first_loss = 0;
-    osp_step step = {0};
+    double start = self->saved_at = monotonic_seconds(), first_loss = 0;
     notify_progress(observer, progress);
-    while (state->steps < state->recipe.total_steps) {
-        if (!batch_of_step(&self->placed->batch, &self->training, &state->recipe, state->steps,
-                           self->runtime->comm, error))
+    while (!fit_is_over(self)) {
+        if (!take_step(self, &progress, error) ||
+            (fit_evaluation_is_due(self) && !fit_evaluate(self, error)))
             return false;
-        bool stepped =
-            trainer_step(state, &self->loaded->model, &self->placed->batch, &step, error);
-        if (!stepped && error->status != OSP_ERROR_DIVERGED)
+        if (state->steps == steps_before + 1)
+            first_loss = self->latest.step.loss;
+        if (fit_is_over(self))
+            break;
+        if (!fit_save_if_due(self, error))
             return false;
-        step.seconds = monotonic_seconds() - logged_at;
-        logged_at += step.seconds;
-        first_loss = progress.tokens ? first_loss : step.loss;
-        progress.done = state->steps;
-        progress.tokens += state->step_tokens;
-        if (self->log && !train_log_step(self->log, &step, error))
-            return false;
-        if (observer->step)
-            observer->step(observer->context, &step);
-        notify_progress(observer, progress);
-        bool last = progress.done == progress.total;
-        if (!stepped || !evaluate_if_due(self, last, error) ||
-            (!last && !fit_save_if_due(self, error)))
-            return false;
+        fit_announce_end(self, state->steps - steps_before, monotonic_seconds() - start);
     }
+    if (self->evaluates && state->scores.latest.step != state->steps && !fit_evaluate(self, error))
+        return false;
+    if (state->steps < state->recipe.total_steps)
+        notify(observer,
+               "Stopping early after step %lld of %lld: %lld score%s in a row brought no gain",
+               (long long)state->steps, (long long)state->recipe.total_steps,
+               (long long)state->scores.misses, state->scores.misses == 1 ? "" : "s");
     if (!state->updates)
         return FAIL(error, OSP_ERROR_DIVERGED,
                     "every step was skipped, since its gradients were not finite, so nothing was "
@@ -122,7 +132,8 @@ static bool take_steps(fit *self, osp_error *error) {
                         ? ", or take more steps so that the loss scale can fall, or train in bf16"
                         : "");
     if (progress.tokens)
-        notify_trained(self, progress.tokens, monotonic_seconds() - start, first_loss, step.loss);
+        notify_trained(self, progress.tokens, monotonic_seconds() - start, first_loss,
+                       self->latest.step.loss);
     return true;
 }
 
@@ -136,9 +147,12 @@ static bool begin(fit *self, osp_error *error) {
         (leads && (!fit_lock_folder(self, error) || !fit_check_file_sizes(self, error))) ||
         (self->runtime->options.resume && !fit_resume(self, error)))
         return false;
-    return !leads || (fit_take_folder(self, error) &&
-                      (self->log = train_log_open(self->folder, self->session->trainer.steps,
-                                                  &self->runtime->observer, error)));
+    fit_adopt_scores(self);
+    return !leads || (fit_take_folder(self, error) && fit_open_log(self, error));
+}
+
+static bool finish(fit *self, osp_error *error) {
+    return fit_save_last(self, error) && fit_load_best(self, error) && fit_export(self, error);
 }
 
 static bool run(fit *self, osp_error *error) {
@@ -153,8 +167,7 @@ static bool run(fit *self, osp_error *error) {
     if (!comm_vote(self->runtime->comm, "beginning", begin(self, error), error))
         return false;
     bool logged = take_steps(self, error) && (!self->log || train_log_sync(self->log, error));
-    if (!comm_vote(self->runtime->comm, "exporting",
-                   logged && export_job_write(&self->export, error), error))
+    if (!comm_vote(self->runtime->comm, "exporting", logged && finish(self, error), error))
         return fit_rescue(self, logged, error);
     notify(&self->runtime->observer, "Saved the %s in %s",
            loaded_has_adapter(self->loaded) ? "adapter" : "model", self->folder);
@@ -176,7 +189,9 @@ bool fit_run(training_session *session, const osp_rows *rows, const osp_rows *ev
                 .evaluates = eval_rows || holds_out,
                 .lock = -1};
     placed_begin_job(self.placed);
+    session->run_folder = folder;
     bool done = prepare(&self, rows, eval_rows, error) && run(&self, error);
+    session->run_folder = NULL;
     train_log_close(self.log);
     if (self.lock >= 0)
         close(self.lock);

@@ -7,15 +7,35 @@
 run_state fit_run_state(const fit *self) {
     run_state run = training_run_state(self->session, self->training.facts.content_hash);
     run.weights_hash = self->weights_hash;
+    run.any_length = true;
     return run;
 }
 
 // 0 for never.
 static int64_t steps_between_saves(const fit *self) {
     const osp_options *options = &self->runtime->options;
-    if (options->save_strategy == SAVE_EPOCH)
-        return divide_up(self->training.count, self->session->trainer.recipe.step_rows);
-    return options->save_strategy == SAVE_STEPS ? fit_whole_steps(self, options->save_steps) : 0;
+    return fit_interval(self, options->save_strategy, options->save_steps);
+}
+
+// By itself, or beside the model, as an adapter's usually is.
+static bool state_is_small(const model *trained) {
+    enum { SMALL_BYTES = 256 << 20, SMALL_SHARE = 20 };
+    int64_t all = 0, changed = 0;
+    for (int i = 0; i < trained->parameter_count; i++) {
+        const parameter *each = &trained->parameters[i];
+        all += each->shape.rows * each->shape.columns;
+        changed += each->trainable ? each->shape.rows * each->shape.columns : 0;
+    }
+    return checkpoint_bytes(trained) <= SMALL_BYTES || changed * SMALL_SHARE <= all;
+}
+
+// Whether a run that ends at `step` saves there.
+static bool saves_last(const fit *self, int64_t step) {
+    const osp_options *options = &self->runtime->options;
+    const int64_t interval = steps_between_saves(self);
+    return options->save_strategy != EVERY_NEVER &&
+           (OPTION_GIVEN(options, save_strategy) || self->chooses_best ||
+            (interval && step % interval == 0) || state_is_small(&self->loaded->model));
 }
 
 // The most checkpoints that are on disk at once: the oldest goes only when the next is whole.
@@ -25,11 +45,16 @@ static int64_t checkpoints_expected(const fit *self) {
     int64_t own = BUFFER_COUNT(&self->checkpoints, own_checkpoint);
     if (own && BUFFER_ITEMS(&self->checkpoints, own_checkpoint)[own - 1].step == steps)
         return 0; // only the export is left to do
-    int64_t count = interval ? (steps - 1) / interval : 0;
-    if (options->save_strategy != SAVE_NO && options->save_minutes > 0)
+    if (options->save_strategy == EVERY_NEVER)
+        return 0;
+    int64_t count = interval ? (steps - 1) / interval : 0, limit = options->save_total_limit;
+    if (options->save_minutes > 0)
         count = max64(count, (int64_t)fmin(self->placed->plan.seconds / 60 / options->save_minutes,
                                            (double)steps - 1));
-    return options->save_total_limit ? min64(count, options->save_total_limit + 1) : count;
+    if (self->chooses_best && fit_steps_between_evaluations(self)) // each may be the best so far
+        count = max64(count, (steps - 1) / fit_steps_between_evaluations(self));
+    count += saves_last(self, steps);
+    return limit ? min64(count, max64(limit, 1 + self->chooses_best) + 1) : count;
 }
 
 bool fit_check_disk(const fit *self, osp_error *error) {
@@ -131,21 +156,72 @@ static bool find_whole(fit *self, const run_state *run, int64_t *newest, osp_err
     return true;
 }
 
+// A run cannot end before the step that it has reached, and a finished one is not trained again.
+static bool check_length(const fit *self, int64_t saved_step, osp_error *error) {
+    const int64_t ended_at = self->runtime->options.overwrite_output_dir ? 0 : self->ended_at;
+    const int64_t reached = max64(saved_step, ended_at);
+    if (reached > self->session->trainer.recipe.total_steps)
+        return FAIL(
+            error, OSP_ERROR_INPUT,
+            "cannot go on in %s: the run has taken %lld steps, so it cannot be shortened to "
+            "%lld. Give --max-steps %lld or more; or to start afresh, choose another "
+            "--output-dir, or pass --overwrite-output-dir without --resume",
+            self->folder, (long long)reached, (long long)self->session->trainer.recipe.total_steps,
+            (long long)reached);
+    return saved_step >= ended_at ||
+           FAIL(error, OSP_ERROR_INPUT,
+                "cannot extend the run in %s: it finished after step %lld, of which there is no "
+                "whole checkpoint. Train its export with another --output-dir, or pass "
+                "--overwrite-output-dir to train again from step %lld",
+                self->folder, (long long)ended_at, (long long)saved_step + 1);
+}
+
+// As in Trainer, a run that had stopped early is given its patience again.
+static bool note_new_length(fit *self, const run_state *run, const char *path, osp_error *error) {
+    trainer *state = &self->session->trainer;
+    json_object *saved = NULL;
+    if (runtime_is_leader(self->runtime) && !checkpoint_read_state(run, path, &saved, error))
+        return false;
+    int64_t before = run_identity_origin(saved).total_steps, now = state->recipe.total_steps;
+    json_object_put(saved);
+    if (!comm_share(self->runtime->comm, "a run's length", &before, sizeof before, error))
+        return false;
+    if (!before || before == now)
+        return true;
+    notify(&self->runtime->observer,
+           "The run is %s from %lld to %lld steps, and follows the new schedule from here",
+           now > before ? "extended" : "shortened", (long long)before, (long long)now);
+    if (scoreboard_says_stop(&state->scores, &self->rule))
+        state->scores.misses = 0;
+    return true;
+}
+
 bool fit_resume(fit *self, osp_error *error) {
     run_state run = fit_run_state(self);
     int64_t step = 0;
-    if ((runtime_is_leader(self->runtime) && !find_whole(self, &run, &step, error)) ||
+    if ((runtime_is_leader(self->runtime) &&
+         !(find_whole(self, &run, &step, error) && check_length(self, step, error))) ||
         !comm_share(self->runtime->comm, "resuming", &step, sizeof step, error))
         return false;
-    path_text path = checkpoint_path(self->folder, step);
-    if (!step)
+    if (!step) {
         notify(&self->runtime->observer,
                "%s holds no whole checkpoint, so the run starts from step 1", self->folder);
-    else if (checkpoint_load(&run, path.text, error))
-        notify(&self->runtime->observer, "Going on from %s", path.text);
-    else
+        return true;
+    }
+    path_text path = checkpoint_path(self->folder, step);
+    if (!checkpoint_load(&run, path.text, error))
         return false;
-    return true;
+    self->is_saved = true;
+    notify(&self->runtime->observer, "Going on from %s", path.text);
+    return note_new_length(self, &run, path.text, error);
+}
+
+static bool prune(fit *self, osp_error *error) {
+    const trainer *state = &self->session->trainer;
+    return !runtime_is_leader(self->runtime) ||
+           checkpoint_prune(io_queue_calls(self->runtime->io), self->folder, state->steps,
+                            state->scores.best.step, self->runtime->options.save_total_limit,
+                            &self->checkpoints, error);
 }
 
 static bool save(fit *self, osp_error *error) {
@@ -158,6 +234,7 @@ static bool save(fit *self, osp_error *error) {
     if ((self->log && !train_log_sync(self->log, error)) ||
         !checkpoint_save(&run, path.text, error))
         return false;
+    self->is_saved = true;
     self->saved_at = monotonic_seconds();
     self->session->checkpoint_seconds = self->saved_at - start;
     notify(&self->runtime->observer, "Saved %s: %s in %s s", path.text,
@@ -166,29 +243,33 @@ static bool save(fit *self, osp_error *error) {
     if (!runtime_is_leader(self->runtime))
         return true;
     checkpoint_note_own(&self->checkpoints, step, false);
-    return buffer_check(&self->checkpoints, error) &&
-           checkpoint_prune(io_queue_calls(self->runtime->io), self->folder, step,
-                            self->runtime->options.save_total_limit, &self->checkpoints, error);
+    return buffer_check(&self->checkpoints, error) && prune(self, error);
+}
+
+bool fit_save_last(fit *self, osp_error *error) {
+    if (!saves_last(self, self->session->trainer.steps))
+        return true;
+    return self->is_saved ? prune(self, error) : save(self, error);
 }
 
 bool fit_save_if_due(fit *self, osp_error *error) {
     enum { STOPPING, BY_CLOCK };
     const osp_options *options = &self->runtime->options;
-    bool saves = options->save_strategy != SAVE_NO;
+    const trainer *state = &self->session->trainer;
+    bool saves = options->save_strategy != EVERY_NEVER;
     int64_t interval = steps_between_saves(self);
     int64_t any[] = {!may_continue(&self->runtime->observer, error),
                      options->save_minutes > 0 &&
                          monotonic_seconds() - self->saved_at >= options->save_minutes * 60};
     if (!comm_most(self->runtime->comm, "whether to save", any, COUNT_OF(any), error))
         return false;
-    if (saves && (any[STOPPING] || any[BY_CLOCK] ||
-                  (interval && self->session->trainer.steps % interval == 0))) {
+    if (saves && (any[STOPPING] || any[BY_CLOCK] || state->scores.best.step == state->steps ||
+                  (interval && state->steps % interval == 0))) {
         if (!save(self, error))
             return false;
         // A request that came during the save should not wait for another step and another save.
         any[STOPPING] |= !may_continue(&self->runtime->observer, error);
     }
-    return !any[STOPPING] ||
-           FAIL(error, OSP_ERROR_STOPPED, "stopped after step %lld%s",
-                (long long)self->session->trainer.steps, saves ? "; go on with --resume" : "");
+    return !any[STOPPING] || FAIL(error, OSP_ERROR_STOPPED, "stopped after step %lld%s",
+                                  (long long)state->steps, saves ? "; go on with --resume" : "");
 }

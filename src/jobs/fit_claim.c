@@ -13,6 +13,7 @@
 typedef struct {
     fit *run;
     bool has_checkpoint; // of this job
+    bool goes_further;   // than the export there, which the user may have made their own
     bool has_any_run;    // so that --resume is worth suggesting
     osp_error other_job; // how an earlier job there differs, if one does
 } survey;
@@ -86,6 +87,56 @@ static bool find_finished(fit *self, osp_error *error) {
     return path_check(config.text, error);
 }
 
+// What decides which step's weights are exported; 0 for the last.
+static uint64_t export_choice(const fit *self) {
+    return self->runtime->options.load_best_model_at_end ? best_rule_hash(&self->rule) : 0;
+}
+
+static bool check_same_choice(const fit *self, osp_error *error) {
+    const bool chose = json_object_object_get(self->export.found, "export_chosen_by");
+    if (chose != self->runtime->options.load_best_model_at_end)
+        return FAIL(error, OSP_ERROR_INPUT, "it finished %s --load-best-model-at-end",
+                    chose ? "with" : "without");
+    return hash_agrees(self->export.found, "export_chosen_by", export_choice(self)) ||
+           FAIL(error, OSP_ERROR_INPUT,
+                "its best checkpoint was chosen by another metric or on other rows");
+}
+
+bool fit_record_ending(fit *self, osp_error *error) {
+    json_object *record = self->export.request.record;
+    const trainer *state = &self->session->trainer;
+    const char *const keys[] = {"steps", "exported_step"};
+    const int64_t steps[] = {state->steps, self->exported_step};
+    for (int i = 0; i < COUNT_OF(keys); i++) {
+        json_object *value = json_object_new_int64(steps[i]);
+        if (!value || !json_put(record, keys[i], value))
+            return FAIL_MEMORY(error);
+    }
+    return scoreboard_put(&state->scores, record, error) &&
+           (!export_choice(self) || hash_put(record, "export_chosen_by", export_choice(self)) ||
+            FAIL_MEMORY(error));
+}
+
+// A run that has its export goes on if it is given another length, or more patience.
+static bool judge_ending(survey *self, osp_error *error) {
+    fit *run = self->run;
+    json_object *record = run->export.found, *steps = json_object_object_get(record, "steps");
+    const int64_t length = run_identity_origin(record).total_steps;
+    const int64_t ended_at = steps ? json_object_get_int64(steps) : length;
+    const scoreboard scores = scoreboard_read(record);
+    self->goes_further = json_object_object_get(record, "files") &&
+                         (length != run->session->trainer.recipe.total_steps ||
+                          (ended_at < length && !scoreboard_says_stop(&scores, &run->rule)));
+    if (!find_finished(run, error))
+        return false;
+    run->ended_at = run->finished ? ended_at : 0;
+    run->finished = run->finished && !self->goes_further;
+    if (!run->finished || check_same_choice(run, error))
+        return true;
+    run->finished = run->has_record = false;
+    return note_other_job(self, error);
+}
+
 static bool judge_record(survey *self, osp_error *error) {
     fit *run = self->run;
     if (export_job_found_kind(&run->export) != EXPORT_OF_RUN)
@@ -96,7 +147,7 @@ static bool judge_record(survey *self, osp_error *error) {
     run_state state = fit_run_state(run);
     run->has_record = run_identity_check(&state, run->export.found, error) &&
                       check_same_type(&run->export, error);
-    return run->has_record ? find_finished(run, error) : note_other_job(self, error);
+    return run->has_record ? judge_ending(self, error) : note_other_job(self, error);
 }
 
 // ---- Checkpoints and logs
@@ -216,7 +267,7 @@ static int proofs_of_export(const survey *self) {
     bool is_others = !self->run->has_record && json_object_object_get(job->found, "files") &&
                      export_job_found_kind(job) != EXPORT_ON_REQUEST;
     return (self->run->has_record ? OWN_IF_UNCHANGED : 0) |
-           (self->has_checkpoint && !is_others ? OWN_IF_WRITTEN : 0);
+           (self->has_checkpoint && !is_others && !self->goes_further ? OWN_IF_WRITTEN : 0);
 }
 
 static bool refuse(const survey *self, osp_error *error) {

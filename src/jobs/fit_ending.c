@@ -1,4 +1,5 @@
-// The other ways for a run to end: with an export that fails, or with one that is there already.
+// The ways for a run to end: with its export, with one that fails, or with one that is there
+// already.
 #include "base/sizes.h"
 #include "formats/weights.h"
 #include "jobs/fit_state.h"
@@ -8,6 +9,11 @@
 
 static const char *result_name(const fit *self) {
     return self->export.request.adapter_config ? "adapter" : "model";
+}
+
+bool fit_export(fit *self, osp_error *error) {
+    return (!runtime_is_leader(self->runtime) || fit_record_ending(self, error)) &&
+           export_job_write(&self->export, error);
 }
 
 // ---- An export that fails
@@ -38,7 +44,7 @@ static bool export_below(fit *self, const char *place, path_text *folder) {
     *folder = path_format("%s/%.200s-rescued-XXXXXX", place, strrchr(output.text, '/') + 1);
     bool leads = runtime_is_leader(self->runtime), is_new = leads && !path_exists(place);
     bool made = leads && folder_make(place, &ignored) && mkdtemp(folder->text);
-    bool saved = made || !leads ? export_job_write(&self->export, &ignored)
+    bool saved = made || !leads ? fit_export(self, &ignored)
                                 : FAIL_SYSTEM(&ignored, "cannot make a folder in %s", place);
     if (comm_conclude(self->runtime->comm, saved, &ignored))
         return true;
@@ -61,37 +67,41 @@ static bool export_elsewhere(fit *self, path_text *folder) {
     return saved;
 }
 
-static bool save_last_step(fit *self, path_text *folder) {
+static bool save_last_step(fit *self, const char *folder) {
     run_state run = fit_run_state(self);
     osp_error ignored;
-    *folder = checkpoint_path(self->folder, self->session->trainer.steps);
-    bool saved = checkpoint_save(&run, folder->text, &ignored);
+    bool saved =
+        placed_ensure_access(self->placed, 0, &ignored) && checkpoint_save(&run, folder, &ignored);
     return comm_conclude(self->runtime->comm, saved, &ignored);
 }
 
 bool fit_rescue(fit *self, bool logged, osp_error *error) {
-    enum { UNFINISHED, UNLOGGED };
+    enum { UNFINISHED, UNLOGGED, UNSAVED };
     const trainer *state = &self->session->trainer;
     (void)comm_conclude(self->runtime->comm, false, error);
-    int64_t any[] = {state->steps < state->recipe.total_steps || !state->updates ||
-                         error->status == OSP_ERROR_DIVERGED,
-                     !logged && runtime_is_leader(self->runtime)};
+    int64_t any[] = {!fit_is_over(self) || !state->updates || error->status == OSP_ERROR_DIVERGED,
+                     !logged && runtime_is_leader(self->runtime), !self->is_saved};
     if (!comm_most(self->runtime->comm, "what can be saved", any, COUNT_OF(any), &(osp_error){0}) ||
         any[UNFINISHED])
         return false;
     const osp_error cause = *error;
-    path_text folder = {""};
+    osp_error ignored;
+    path_text folder = checkpoint_path(self->folder, state->steps);
     // A resumed run needs the log up to its checkpoint's step.
-    if (!any[UNLOGGED] && save_last_step(self, &folder))
+    if (!any[UNSAVED] || (!any[UNLOGGED] && save_last_step(self, folder.text)))
         return FAIL(error, cause.status,
                     "%.600s. No training is lost: %s holds the last step. Remove the cause, and "
                     "run the same command with --resume to finish",
                     cause.message, folder.text);
-    if (export_elsewhere(self, &folder))
+    const bool has_chosen =
+        comm_conclude(self->runtime->comm, fit_load_best(self, &ignored), &ignored);
+    if ((has_chosen || self->exported_step == state->steps) && export_elsewhere(self, &folder))
         return FAIL(error, cause.status,
                     "%.600s. No training is lost: the %s was saved in %s instead. To finish, move "
-                    "its files to %s, or use it where it is",
-                    cause.message, result_name(self), folder.text, self->folder);
+                    "its files to %s, or use it where it is%s",
+                    cause.message, result_name(self), folder.text, self->folder,
+                    has_chosen ? ""
+                               : ". It is that of the last step, since the best could not be read");
     return FAIL(error, cause.status,
                 "%.600s. The %s could be saved nowhere else either; --resume goes on from the "
                 "last checkpoint, if there is one",
@@ -135,7 +145,7 @@ bool fit_adopt_export(fit *self, osp_error *error) {
                   result_name(self), self->folder);
     self->loaded->phase = LOADING_BOUND;   // other hosts may have found another export
     self->session->phase = TRAINING_ENDED; // an export holds no moments
-    self->session->trainer.steps = self->session->trainer.recipe.total_steps;
+    self->session->trainer.steps = self->ended_at;
     notify(&self->runtime->observer, "This run is already finished: the %s is in %s",
            result_name(self), self->folder);
     return true;

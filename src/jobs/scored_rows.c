@@ -108,7 +108,7 @@ bool evaluate_each(model *scorer, samples *all, batch *room, spool *waiting, con
     const pass_listener listener = {malloc((size_t)scorer->geometry.chunk_tokens * sizeof(float)),
                                     take_pass, &self};
     const bool done = (listener.logprobs || FAIL_MEMORY(error)) &&
-                      evaluate(scorer, all, room, &listener, observer, score, error);
+                      evaluate(scorer, all, room, &listener, observer, score, NULL, error);
     free(listener.logprobs);
     buffer_free(&self.record);
     buffer_free(&self.tokens);

@@ -2,6 +2,7 @@
 
 #include "base/random.h"
 #include "base/sizes.h"
+#include "jobs/destinations.h"
 #include "jobs/parameters.h"
 #include "placing/reading.h"
 
@@ -181,6 +182,26 @@ run_state training_run_state(training_session *self, uint64_t data_hash) {
                        .inputs = &self->inputs};
 }
 
+// ---- From a callback
+
+bool training_check_no_run(const training_session *self, osp_error *error) {
+    return !self->run_folder ||
+           FAIL(error, OSP_ERROR_USAGE,
+                "during a run, a callback may only generate, evaluate, read parameters and save");
+}
+
+bool training_check_destination(const training_session *self, const char *folder,
+                                osp_error *error) {
+    if (!self->run_folder)
+        return true;
+    if (path_is_within(folder, self->run_folder) && path_is_within(self->run_folder, folder))
+        return FAIL(error, OSP_ERROR_USAGE,
+                    "cannot write %s: the run itself saves there; choose another folder, such as "
+                    "one within it",
+                    folder);
+    return destination_check_free(folder, self->run_folder, error);
+}
+
 // ---- A step at a time
 
 static bool begin_unless_dry_run(training_session *self, osp_error *error) {
@@ -267,7 +288,8 @@ static path_text without_final_slashes(const char *folder) {
 }
 
 bool training_save_checkpoint(training_session *self, const char *folder, osp_error *error) {
-    bool done = begin_stepping(self, error) && placed_ensure_access(self->placed, 0, error);
+    bool done = training_check_destination(self, folder, error) && begin_stepping(self, error) &&
+                placed_ensure_access(self->placed, 0, error);
     run_state run = training_run_state(self, 0);
     return done && checkpoint_check_replaceable(&run, folder, error) &&
            checkpoint_save(&run, without_final_slashes(folder).text, error);

@@ -21,6 +21,8 @@ typedef struct {
     training_phase phase;
     trainer trainer;
     run_inputs inputs;
+    osp_callbacks callbacks;
+    const char *run_folder;    // while a whole run is under way, and so in its callbacks
     double checkpoint_seconds; // that the latest one of a whole run took to save
 } training_session;
 
@@ -39,6 +41,11 @@ bool training_learn_end_tokens(training_session *self, osp_error *error);
 workload training_workload(const training_session *self, const samples *all, int64_t step_samples);
 // What a checkpoint is saved from, or loaded into.
 run_state training_run_state(training_session *self, uint64_t data_hash);
+
+// For what a callback of a whole run may not do: any call that would change that run, and saving
+// under a name that the run needs.
+bool training_check_no_run(const training_session *self, osp_error *error);
+bool training_check_destination(const training_session *self, const char *folder, osp_error *error);
 
 // One optimizer step on this rank's rows. Fills in all of `step` but the seconds.
 bool training_step(training_session *self, const osp_rows *rows, osp_step *step, osp_error *error);

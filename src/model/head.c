@@ -201,7 +201,7 @@ static void scan_vocabulary(pass *p, matrix hidden) {
     }
 }
 
-static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, double *loss) {
+static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, target_sums *sums) {
     const loss_state *state = p->space->head.host_states;
     OP(p, download, p->space->head.host_states, p->space->head.states,
        scored * (int64_t)sizeof *state);
@@ -211,7 +211,8 @@ static void add_losses(pass *p, int64_t first, int64_t end, int64_t scored, doub
                 if (row->targets[token] >= 0) {
                     const double own =
                         (double)state->maximum - state->target_logit + log(state->sum);
-                    *loss += own;
+                    sums->loss += own;
+                    sums->correct += state->target_logit >= state->maximum && isfinite(own);
                     if (row->logprobs)
                         row->logprobs[token] = (float)-own;
                 }
@@ -259,7 +260,7 @@ static void vocabulary_backward(pass *p, matrix d_hidden, matrix hidden, float s
     }
 }
 
-void head_loss(pass *p, int64_t first, int64_t end, float scale, double *loss) {
+void head_loss(pass *p, int64_t first, int64_t end, float scale, target_sums *sums) {
     const int64_t chunks = p->space->chunk_count;
     matrix hidden = hidden_rows(p, 0);
     for (int64_t i = first; i < end; i++) {
@@ -270,7 +271,7 @@ void head_loss(pass *p, int64_t first, int64_t end, float scale, double *loss) {
     }
     scan_vocabulary(p, hidden);
     if (is_running(p))
-        add_losses(p, first, end, hidden.rows, loss);
+        add_losses(p, first, end, hidden.rows, sums);
     if (!p->training)
         return;
 

@@ -10,6 +10,6 @@ int64_t head_scored_tokens(const sequence *row);
 
 head_buffers head_carve(const model *owner, arena *memory, arena *host_memory);
 void head_logits(pass *p);
-// The loss of chunks [first, end), which is added to *loss. In training each chunk's stream then
+// The loss of chunks [first, end), which is added to *sums. In training each chunk's stream then
 // becomes its gradient.
-void head_loss(pass *p, int64_t first, int64_t end, float scale, double *loss);
+void head_loss(pass *p, int64_t first, int64_t end, float scale, target_sums *sums);

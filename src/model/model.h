@@ -146,8 +146,13 @@ bool model_extend(model *self, const sequence *rows, int64_t count, const osp_ob
 // The logits of the `index`th wanted token of the latest model_extend.
 void model_logits(model *self, int64_t index, float *host_logits);
 
-// Adds the loss of every target in one chunk to *loss.
-bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
+typedef struct {
+    double loss;
+    double correct; // targets than which no token was likelier
+} target_sums;
+
+// Adds every target in one chunk to *sums.
+bool model_score(model *self, const sequence *rows, int64_t count, target_sums *sums,
                  const osp_observer *observer, osp_error *error);
 
 // This process's part of a step's sums.
@@ -155,6 +160,7 @@ typedef struct {
     double loss;    // over the targets
     double squares; // of the gradients; rounding can leave a sum near zero just below it
     double balance; // the routers' balancing loss, with its coefficient
+    double correct; // as in target_sums
 } gradient_totals;
 
 // Applies the pending update on its way. With the totals of all processes, it leaves the gradient

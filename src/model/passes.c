@@ -22,7 +22,8 @@ struct program {
     const phase *phases;
     int64_t head_groups;
     double scale, targets;
-    double loss, balance;
+    target_sums sums;
+    double balance;
 };
 
 static void run_stage(void *context, int64_t stage) {
@@ -78,7 +79,7 @@ static void predict(pass *p, program *whole, int64_t stage) {
 static void score(pass *p, program *whole, int64_t stage) {
     const int64_t *groups = p->space->head_groups;
     head_loss(p, groups[stage], groups[stage + 1], (float)(whole->scale / whole->targets),
-              &whole->loss);
+              &whole->sums);
 }
 
 static void balance(pass *p, program *whole, int64_t stage) {
@@ -222,14 +223,14 @@ void model_logits(model *self, int64_t index, float *host_logits) {
            (size_t)count * sizeof *host_logits);
 }
 
-bool model_score(model *self, const sequence *rows, int64_t count, double *loss,
+bool model_score(model *self, const sequence *rows, int64_t count, target_sums *sums,
                  const osp_observer *observer, osp_error *error) {
-    program whole = {.model = self, .targets = 1, .loss = *loss};
+    program whole = {.model = self, .targets = 1, .sums = *sums};
     const phase phases[] = {{embed, 1}, {forward, self->shape.block_count}, {score, 1}};
     if (!model_flush(self, error) || !divide(&whole, rows, count, observer, error) ||
         (self->workspace->chunk_count && !run(&whole, phases, COUNT_OF(phases), observer, error)))
         return false;
-    *loss = whole.loss;
+    *sums = whole.sums;
     return true;
 }
 
@@ -276,6 +277,7 @@ bool model_differentiate(model *self, const sequence *rows, int64_t count, doubl
     if (!run(&whole, phases, COUNT_OF(phases), NULL, error))
         return false;
     finish_update(self);
-    *totals = (gradient_totals){whole.loss, total_squares(self), whole.balance};
+    *totals =
+        (gradient_totals){whole.sums.loss, total_squares(self), whole.balance, whole.sums.correct};
     return true;
 }

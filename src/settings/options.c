@@ -15,7 +15,15 @@ typedef struct {
     int value;
 } choice;
 
-typedef enum { AS_SWITCH, AS_NUMBER, AS_SIZE, AS_CHOICE, AS_TEXT, AS_STOP_STRING } option_form;
+typedef enum {
+    AS_SWITCH,
+    AS_NUMBER,
+    AS_SIZE,
+    AS_CHOICE,
+    AS_TEXT,
+    AS_STOP_STRING,
+    AS_TRACKER
+} option_form;
 
 typedef struct {
     osp_option public;
@@ -57,8 +65,20 @@ static const choice optimizers[] = {
     {"paged_adamw_8bit", MOMENTS_8BIT},
     {NULL, 0},
 };
-static const choice save_strategies[] = {
-    {"steps", SAVE_STEPS}, {"epoch", SAVE_EPOCH}, {"no", SAVE_NO}, {NULL, 0}};
+static const choice save_strategies[] = {{"steps", EVERY_N_STEPS},
+                                         {"epoch", EVERY_EPOCH},
+                                         {"best", EVERY_BEST},
+                                         {"no", EVERY_NEVER},
+                                         {NULL, 0}};
+static const choice strategies[] = {
+    {"steps", EVERY_N_STEPS}, {"epoch", EVERY_EPOCH}, {"no", EVERY_NEVER}, {NULL, 0}};
+static const choice metrics[] = {
+    {"loss", METRIC_LOSS},
+    {"eval_loss", METRIC_LOSS},
+    {"mean_token_accuracy", METRIC_ACCURACY},
+    {"eval_mean_token_accuracy", METRIC_ACCURACY},
+    {NULL, 0},
+};
 
 enum {
     TRAIN = OSP_FOR_TRAIN,
@@ -254,10 +274,36 @@ static const option table[] = {
     {PLAIN("lora-target-parameters", "NAMES", TRAIN,
            "of a mixture's experts, such as gate_up_proj,down_proj (default: none)"),
      FIELD(lora.target_parameters, AS_TEXT)},
+    {PRESET("logging-strategy", "NAME", TRAIN, "steps",
+            "steps, epoch or no: when to print a line and to tell TensorBoard; log.jsonl has every step"),
+     CHOICE(logging_strategy, strategies)},
+    {PRESET("logging-steps", "N", TRAIN, "1", "steps between those lines; below 1, a share of the run"),
+     NUMBER(logging_steps, RANGE_STEPS)},
+    {PLAIN("logging-first-step", NULL, TRAIN, "the first step gets a line too"), SWITCH(logging_first_step)},
+    {PLAIN("report-to", "NAME...", TRAIN, "tensorboard to write its events, or none"),
+     FIELD(tensorboard, AS_TRACKER)},
+    {PLAIN("logging-dir", "DIR", TRAIN, "where those events go (default: runs, in the output folder)"),
+     FIELD(logging_dir, AS_TEXT)},
+    {PLAIN("eval-strategy", "NAME", TRAIN,
+           "steps, epoch, or no to score the held-out rows only at the end (default: by --eval-steps)"),
+     CHOICE(eval_strategy, strategies)},
     {PLAIN("eval-steps", "N", TRAIN,
            "steps between scores of --eval-data; below 1, a share of the run (default: at the end)"),
      NUMBER(eval_steps, RANGE_STEPS)},
-    {PRESET("save-strategy", "NAME", TRAIN, "steps", "steps, epoch, or no for no checkpoints"),
+    {PLAIN("eval-delay", "N", TRAIN, "steps, or under --eval-strategy epoch epochs, before the first score"),
+     NUMBER(eval_delay, RANGE_NOT_NEGATIVE)},
+    {PLAIN("eval-on-start", NULL, TRAIN, "also score the model before the first step"), SWITCH(eval_on_start)},
+    {PLAIN("load-best-model-at-end", NULL, TRAIN, "keep the checkpoint with the best score, and export it"),
+     SWITCH(load_best_model_at_end)},
+    {PRESET("metric-for-best-model", "NAME", TRAIN, "loss", "loss or mean_token_accuracy; keeps the best checkpoint"),
+     CHOICE(metric_for_best_model, metrics)},
+    {PLAIN("greater-is-better", NULL, TRAIN, "of that metric (default: false for the loss, else true)"),
+     SWITCH(greater_is_better)},
+    {PLAIN("early-stopping-patience", "N", TRAIN, "end the run after N scores in a row that are no better"),
+     NUMBER(early_stopping_patience, RANGE_COUNT)},
+    {PRESET("early-stopping-threshold", "X", TRAIN, "0", "to count as better, a score must gain more than X"),
+     NUMBER(early_stopping_threshold, RANGE_NOT_NEGATIVE)},
+    {PRESET("save-strategy", "NAME", TRAIN, "steps", "steps, epoch, best, or no for no checkpoints"),
      CHOICE(save_strategy, save_strategies)},
     {PRESET("save-steps", "N", TRAIN, "500",
             "steps between checkpoints; below 1, a share of the run"),
@@ -337,6 +383,17 @@ static bool add_stop(const option *row, stop_strings *stops, const char *text, o
     return true;
 }
 
+// Trainer takes a list, which may be empty.
+static bool set_tracker(bool *tensorboard, const char *text, osp_error *error) {
+    bool named = !strcasecmp(text, "tensorboard");
+    *tensorboard |= named;
+    return named || !*text || !strcasecmp(text, "none") || !strcmp(text, "[]") ||
+           FAIL(error, OSP_ERROR_USAGE,
+                "--report-to %.80s is not supported: it takes tensorboard or none, and other "
+                "trackers can be fed from log.jsonl or by callbacks",
+                text);
+}
+
 static bool set_field(osp_options *options, const option *row, const char *text, osp_error *error) {
     void *field = (char *)options + row->offset;
     switch (row->form) {
@@ -350,6 +407,8 @@ static bool set_field(osp_options *options, const option *row, const char *text,
         return set_text(row, field, row->bytes, text, error);
     case AS_STOP_STRING:
         return add_stop(row, field, text, error);
+    case AS_TRACKER:
+        return set_tracker(field, text, error);
     default:
         return set_choice(row, field, text, error);
     }

@@ -5,9 +5,10 @@
 #include "generate/stop_text.h"
 #include "settings/trainer_arguments.h"
 #include "train/recipe.h"
+#include "train/scoreboard.h"
 
 enum {
-    OPTION_LIMIT = 128,
+    OPTION_LIMIT = 160,
     OPTION_KEYS_BYTES = 512,
     OPTION_PATH_BYTES = 4096,
     OPTION_CONFIG_BYTES = 16384,
@@ -15,7 +16,8 @@ enum {
 };
 
 typedef enum { DEVICE_CPU, DEVICE_CUDA } device_kind;
-typedef enum { SAVE_STEPS, SAVE_EPOCH, SAVE_NO } save_strategy;
+// When a run logs, evaluates or saves. Only saving knows EVERY_BEST.
+typedef enum { EVERY_N_STEPS, EVERY_EPOCH, EVERY_NEVER, EVERY_BEST } strategy;
 
 // A field that was not given holds its default. Where the default depends on the machine or the
 // model, that is zero or "". Fields marked * also depend on a DeepSpeed or generation config:
@@ -64,12 +66,21 @@ struct osp_options {
     lora_settings lora;
 
     bool gradient_checkpointing, resume, overwrite_output_dir;
-    double eval_steps;           // 0: only after the last step
-    save_strategy save_strategy; // SAVE_NO also turns off saving by the clock
-    double save_steps;           // 0: never by steps
-    double save_minutes;         // 0: never by the clock
-    int64_t save_total_limit;    // 0: keep all
-    dtype save_dtype;            // only if given
+    strategy logging_strategy, eval_strategy;
+    double logging_steps;
+    bool logging_first_step, tensorboard;
+    char logging_dir[OPTION_PATH_BYTES];
+    double eval_steps, eval_delay;
+    bool eval_on_start, load_best_model_at_end;
+    metric_kind metric_for_best_model;
+    bool greater_is_better; // only if given
+    int64_t early_stopping_patience;
+    double early_stopping_threshold;
+    strategy save_strategy;   // EVERY_NEVER also turns off saving by the clock
+    double save_steps;        // 0: never by steps
+    double save_minutes;      // 0: never by the clock
+    int64_t save_total_limit; // 0: keep all
+    dtype save_dtype;         // only if given
 
     trainer_arguments trainer;
     bool given[OPTION_LIMIT]; // by row of the table

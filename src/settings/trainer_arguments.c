@@ -30,7 +30,6 @@ typedef struct {
 #define USE_ZERO "ranks divide a model by --zero-stage"
 #define USE_LORA "LoRA is asked for by --lora-rank N"
 #define USE_SHUFFLE "the rows are shuffled by --seed, or with --no-shuffle taken in order"
-#define USE_EVAL_STEPS "--eval-data is scored every --eval-steps, and after the last step"
 #define USE_FIELDS "the fields of a row say which of its tokens are targets"
 
 // clang-format off
@@ -43,6 +42,7 @@ typedef struct {
 static const argument table[] = {
     // Other names for our options.
     SAME("activation-checkpointing", SWITCH, "gradient-checkpointing"),
+    SAME("evaluation-strategy", TEXT, "eval-strategy"),
     SAME("max-seq-length", NUMBER, "max-length"),
     SAME("per-gpu-train-batch-size", NUMBER, "per-device-train-batch-size"),
     WHEN("use-cpu", SWITCH, "false", "the same as --device cpu", "true", "device", "cpu"),
@@ -50,9 +50,7 @@ static const argument table[] = {
     WHEN("train-sampling-strategy", TEXT, "random", USE_SHUFFLE, "sequential", "no-shuffle", "true"),
 
     // Logging.
-    ONLY("report-to", WORDS, EMPTY, "nothing is sent to trackers; every step is in log.jsonl"),
-    ANY("logging-steps", NUMBER), ANY("logging-strategy", TEXT), ANY("logging-dir", TEXT),
-    ANY("logging-first-step", SWITCH), ANY("log-level", TEXT), ANY("log-level-replica", TEXT),
+    ANY("log-level", TEXT), ANY("log-level-replica", TEXT),
     ANY("logging-nan-inf-filter", SWITCH), ANY("no-logging-nan-inf-filter", SWITCH),
     ANY("log-on-each-node", SWITCH), ANY("no-log-on-each-node", SWITCH),
     ANY("skip-memory-metrics", SWITCH), ANY("no-skip-memory-metrics", SWITCH),
@@ -114,10 +112,6 @@ static const argument table[] = {
     ONLY("no-average-tokens-across-devices", SWITCH, "false", "the loss is the mean over all ranks' targets"),
 
     // Evaluation.
-    ONLY("eval-strategy", TEXT, "no|steps", USE_EVAL_STEPS),
-    ONLY("evaluation-strategy", TEXT, "no|steps", USE_EVAL_STEPS),
-    ONLY("eval-on-start", SWITCH, "false", "`overspill eval` scores a model before it is trained"),
-    ONLY("eval-delay", NUMBER, "0", USE_EVAL_STEPS),
     ANY("per-device-eval-batch-size", NUMBER), ANY("per-gpu-eval-batch-size", NUMBER),
     ANY("eval-accumulation-steps", NUMBER), ANY("eval-packing", SWITCH),
     ANY("eval-do-concat-batches", SWITCH), ANY("no-eval-do-concat-batches", SWITCH),
@@ -126,8 +120,6 @@ static const argument table[] = {
     ANY("batch-eval-metrics", SWITCH), ANY("use-legacy-prediction-loop", SWITCH),
 
     // Saving and resuming.
-    ONLY("load-best-model-at-end", SWITCH, "false", "the export is the model after the last step"),
-    ANY("metric-for-best-model", TEXT), ANY("greater-is-better", SWITCH),
     ONLY("resume-from-checkpoint", TEXT, EMPTY "|false", "--resume goes on from the output folder's newest checkpoint"),
     ONLY("ignore-data-skip", SWITCH, "false", "a resumed run goes on with the rows that it stopped at"),
     ONLY("save-safetensors", SWITCH, "true", "the export is always in safetensors"),
@@ -221,10 +213,6 @@ bool trainer_arguments_set(trainer_arguments *self, size_t index, const char *va
     if (row->neutral && !is_among(value, row->neutral))
         return FAIL(error, OSP_ERROR_USAGE, "--%s %.80s is not supported: %s", name, value,
                     row->public.help);
-    if (!strcmp(name, "eval-strategy") || !strcmp(name, "evaluation-strategy"))
-        self->evaluates_by_steps = !strcasecmp(value, "steps");
-    if (!strcmp(name, "metric-for-best-model"))
-        self->keeps_best = true;
     if (!strcmp(name, "data-seed")) {
         self->has_data_seed = true;
         self->data_seed = number_of(value);
@@ -236,12 +224,6 @@ bool trainer_arguments_set(trainer_arguments *self, size_t index, const char *va
 bool trainer_arguments_review(const osp_options *options, const osp_observer *observer,
                               osp_error *error) {
     const trainer_arguments *self = &options->trainer;
-    if (self->evaluates_by_steps && !options->eval_steps)
-        return FAIL(error, OSP_ERROR_USAGE, "--eval-strategy steps needs --eval-steps N");
-    if (self->keeps_best && options->eval_steps && options->save_total_limit)
-        return FAIL(error, OSP_ERROR_USAGE,
-                    "--metric-for-best-model would spare the best checkpoint, but only the newest "
-                    "are kept; give --save-total-limit 0 to keep all, or drop the flag");
     if (self->has_data_seed && self->data_seed != (double)options->seed)
         return FAIL(error, OSP_ERROR_USAGE,
                     "a --data-seed that differs from --seed is not supported: " USE_SHUFFLE);

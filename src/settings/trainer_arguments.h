@@ -9,7 +9,7 @@ enum { TRAINER_ARGUMENT_LIMIT = 192 };
 
 typedef struct {
     bool not_needed[TRAINER_ARGUMENT_LIMIT]; // those that were given, by their index
-    bool evaluates_by_steps, keeps_best, has_data_seed;
+    bool has_data_seed;
     double data_seed;
 } trainer_arguments;
 

@@ -230,10 +230,11 @@ static bool fill_chunk(batch *room, samples *all, int64_t *next, int64_t apart, 
 }
 
 bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *listener,
-              const osp_observer *observer, osp_score *score, osp_error *error) {
-    enum { ROWS, TOKENS, TARGETS, LOSS, SUMS };
+              const osp_observer *observer, osp_score *score, double *accuracy, osp_error *error) {
+    enum { ROWS, TOKENS, TARGETS, LOSS, CORRECT, SUMS };
     osp_progress progress = {"evaluating", "rows", .total = all->facts.rows};
     double own[SUMS] = {0}, total[SUMS] = {0};
+    target_sums sums = {0};
     for (int64_t next = comm_rank(scorer->comm); progress.done < progress.total;) {
         notify_progress(observer, progress);
         if (!fill_chunk(room, all, &next, comm_ranks(scorer->comm), scorer->geometry.chunk_tokens,
@@ -241,12 +242,14 @@ bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *lis
             return false;
         for (int64_t i = 0; listener && i < room->count; i++)
             room->rows[i].logprobs = listener->logprobs + (room->rows[i].targets - room->targets);
-        if (!model_score(scorer, room->rows, room->count, &own[LOSS], observer, error) ||
+        if (!model_score(scorer, room->rows, room->count, &sums, observer, error) ||
             (listener && !listener->take(listener->context, room, next, error)))
             return false;
         own[ROWS] += (double)room->count;
         own[TOKENS] += (double)room->tokens;
         own[TARGETS] += (double)room->target_count;
+        own[LOSS] = sums.loss;
+        own[CORRECT] = sums.correct;
         memcpy(total, own, sizeof total);
         if (!comm_sum(scorer->comm, "scoring", total, SUMS, error))
             return false;
@@ -256,5 +259,7 @@ bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *lis
     notify_progress(observer, progress);
     double loss = total[LOSS] / total[TARGETS];
     *score = (osp_score){loss, exp(loss), (int64_t)total[TARGETS]};
+    if (accuracy)
+        *accuracy = total[CORRECT] / total[TARGETS];
     return true;
 }

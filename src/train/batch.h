@@ -66,6 +66,6 @@ typedef struct {
 } pass_listener;
 
 // The mean loss of all rows. The model is placed for evaluation, or for training that evaluates.
-// The listener may be NULL.
+// The listener may be NULL, and so may `accuracy`.
 bool evaluate(model *scorer, samples *all, batch *room, const pass_listener *listener,
-              const osp_observer *observer, osp_score *score, osp_error *error);
+              const osp_observer *observer, osp_score *score, double *accuracy, osp_error *error);

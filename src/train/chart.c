@@ -42,11 +42,11 @@ static void halve(chart_series *series) {
 
 void chart_add(chart *self, chart_series *series, int64_t step, double value) {
     self->last_step = max64(self->last_step, step);
-    if (step < 1 || !(fabs(value) <= FLT_MAX))
+    if (step < 0 || !(fabs(value) <= FLT_MAX))
         return;
-    while ((step - 1) >> series->doublings >= CHART_POINTS)
+    while (step >> series->doublings >= CHART_POINTS)
         halve(series);
-    merge_into(&series->points[(step - 1) >> series->doublings],
+    merge_into(&series->points[step >> series->doublings],
                (chart_point){(double)step, value, value, value, 1});
     series->latest = value;
 }

@@ -23,7 +23,7 @@ typedef struct {
     int64_t last_step;
 } chart;
 
-// Steps count from 1. A value that is not finite is left out.
+// Step 0 is before the first. A value that is not finite is left out.
 void chart_add(chart *self, chart_series *series, int64_t step, double value);
 void chart_write_svg(const chart *self, buffer *svg);
 

@@ -25,6 +25,7 @@ typedef struct {
     json_object *config;   // the model's
     uint64_t weights_hash; // of the weights that a whole run began with; else 0
     const run_inputs *inputs;
+    bool any_length; // the run may have been extended or shortened since a checkpoint
 } run_state;
 
 int64_t checkpoint_bytes(const model *trained);
@@ -76,7 +77,8 @@ typedef struct {
 
 // Adds the step to the list, or updates whether it is damaged.
 void checkpoint_note_own(buffer *own, int64_t step, bool damaged);
-// Keeps the newest `limit` undamaged checkpoints up to `step`, or all if `limit` is 0. One to which
-// somebody has added a file is never removed.
-bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      buffer *own, osp_error *error);
+// Keeps those of `step` and of `best`, which may be 0, and then the newest undamaged ones until
+// there are `limit`; or all if `limit` is 0. One to which somebody has added a file is never
+// removed.
+bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t best,
+                      int64_t limit, buffer *own, osp_error *error);

@@ -77,19 +77,24 @@ static bool discard(const io_calls *calls, const char *output, int64_t step, osp
            path_remove(doomed.text, error);
 }
 
-bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t limit,
-                      buffer *own, osp_error *error) {
-    own_checkpoint *all = BUFFER_ITEMS(own, own_checkpoint);
-    int64_t older = limit ? BUFFER_COUNT(own, own_checkpoint) : 0;
-    for (int64_t kept = 0; older && kept < limit; older--)
-        kept += all[older - 1].step <= step && !all[older - 1].damaged;
-    for (int64_t i = 0; i < older; i++)
-        if (!discard(calls, output, all[i].step, error))
-            return false;
-    if (!older)
+bool checkpoint_prune(const io_calls *calls, const char *output, int64_t step, int64_t best,
+                      int64_t limit, buffer *own, osp_error *error) {
+    if (!limit)
         return true;
-    size_t bytes = own->size - (size_t)older * sizeof *all;
-    memmove(all, all + older, bytes);
-    buffer_truncate(own, bytes);
+    own_checkpoint *all = BUFFER_ITEMS(own, own_checkpoint);
+    const int64_t count = BUFFER_COUNT(own, own_checkpoint);
+    const int64_t newest = max64(limit - (best != step && find_own(own, best)), 1);
+    int64_t older = count, left = 0;
+    for (int64_t kept = 0; older && kept < newest; older--) {
+        const own_checkpoint *each = &all[older - 1];
+        kept += each->step == step || (each->step < step && each->step != best && !each->damaged);
+    }
+    for (int64_t i = 0; i < older; i++)
+        if (all[i].step != best && !discard(calls, output, all[i].step, error))
+            return false;
+    for (int64_t i = 0; i < count; i++)
+        if (i >= older || all[i].step == best)
+            all[left++] = all[i];
+    buffer_truncate(own, (size_t)left * sizeof *all);
     return true;
 }

@@ -36,7 +36,8 @@ bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_e
         buffer_format(text, "%s%d%s", i ? ", " : ",\n \"end_tokens\": [", (int)state->ends.ids[i],
                       i + 1 < state->ends.count ? "" : "]");
     json_object *identity = json_object_new_object();
-    bool done = put_inputs(run->inputs, identity, error) && run_identity_put(run, identity, error);
+    bool done = scoreboard_put(&state->scores, identity, error) &&
+                put_inputs(run->inputs, identity, error) && run_identity_put(run, identity, error);
     if (done) {
         json_object_object_foreach(identity, key, value) {
             buffer_format(text, ",\n \"%s\": ", key);
@@ -122,18 +123,21 @@ bool run_state_restore(const run_state *run, json_object *state, osp_error *erro
         int64_t steps, updates, skipped_in_a_row;
         loss_scale scale;
         end_tokens ends;
+        scoreboard scores;
     } saved = {integer_in(state, "steps"),
                integer_in(state, "updates"),
                integer_in(state, "skipped_in_a_row"),
                {loss_scale_in(state), integer_in(state, "hysteresis_left"),
                 integer_in(state, "clean_steps")},
-               end_tokens_in(state)};
+               end_tokens_in(state),
+               scoreboard_read(state)};
     if (!comm_share(run->model->comm, "a checkpoint's step", &saved, sizeof saved, error))
         return false;
     run->trainer->steps = saved.steps;
     run->trainer->updates = saved.updates;
     run->trainer->skipped_in_a_row = saved.skipped_in_a_row;
     run->trainer->scale = saved.scale;
+    run->trainer->scores = saved.scores;
     if (saved.ends.count)
         run->trainer->ends = saved.ends;
     return true;

@@ -1,5 +1,5 @@
-// A run's record in its output folder: log.jsonl, eval.jsonl and the chart loss.svg. It holds
-// under 256 KiB, however long the run.
+// A run's record in its output folder: log.jsonl and eval.jsonl, and from their rows the chart
+// loss.svg and TensorBoard's events.
 #pragma once
 
 #include "base/error.h"
@@ -9,7 +9,7 @@
 #define LOG_CHART_FILE "loss.svg"
 #define LOG_PARTIAL_CHART_FILE LOG_CHART_FILE ".partial"
 
-enum { LOG_ROW_BYTES = 512 };
+enum { LOG_ROW_BYTES = 512, LOG_MEMORY_BYTES = 256 << 10 }; // however long the run
 
 typedef struct train_log train_log;
 
@@ -23,15 +23,27 @@ typedef enum {
 bool train_log_inspect(const char *folder, const char *name, log_content *content,
                        osp_error *error);
 
-// Keeps the rows of steps up to `resumed_step` (0 for a new run) and drops all that follows them.
-// A file that holds anything else, now or later, is left alone. The observer may be NULL.
-train_log *train_log_open(const char *folder, int64_t resumed_step, const osp_observer *observer,
-                          osp_error *error);
+typedef struct {
+    const char *folder;
+    int64_t resumed_step; // 0 for a new run
+    // A line sums up the steps since the last, for the screen and for TensorBoard.
+    int64_t line_steps; // 0 for no lines
+    bool first_step_is_line;
+    const char *events_path;      // NULL without TensorBoard
+    int64_t began_at;             // in seconds since 1970
+    const osp_observer *observer; // may be NULL
+} log_setup;
+
+// Keeps the rows of steps up to `resumed_step`, drops all that follows them, and writes the events
+// anew from those kept. A file of rows that holds anything else, now or later, is left alone.
+train_log *train_log_open(const log_setup *setup, osp_error *error);
 void train_log_close(train_log *self);
 
-// Each appends one whole row, and redraws the chart unless it was drawn a moment ago.
-bool train_log_step(train_log *self, const osp_step *step, osp_error *error);
-bool train_log_eval(train_log *self, int64_t step, const osp_score *score, osp_error *error);
+// Each appends one whole row. A step redraws the chart unless it was drawn a moment ago, and sets
+// `line` only if it ends one.
+bool train_log_step(train_log *self, const osp_logged_step *row, osp_logged_step *line,
+                    osp_error *error);
+bool train_log_eval(train_log *self, const osp_evaluation *row, osp_error *error);
 
 // Before a checkpoint, and after the last step: makes the rows durable and the chart current.
 bool train_log_sync(train_log *self, osp_error *error);

@@ -9,20 +9,34 @@ static bool opens_like(const char *text, const char *opening) {
     return !strncmp(text, opening, strnlen(text, strlen(opening)));
 }
 
+// Moves past these fields, each with a plain value, unless one of them is not there.
+static bool skip_fields(const char **text, const char *const *keys) {
+    const char *at = *text;
+    for (; *keys; keys++) {
+        char opening[64];
+        size_t bytes = (size_t)snprintf(opening, sizeof opening, ", \"%s\": ", *keys);
+        if (strncmp(at, opening, bytes) != 0)
+            return false;
+        at += bytes + strcspn(at + bytes, ",}");
+    }
+    *text = at;
+    return true;
+}
+
+#define SKIP(text, ...) skip_fields(text, (const char *const[]){__VA_ARGS__, NULL})
+
+// Rows of earlier versions lack the accuracy, the epoch and the speed.
 static bool is_row(const char *line, bool of_scores) {
     int end = 0;
-    if (of_scores)
-        (void)sscanf(line,
-                     "{\"step\": %*[0-9], \"loss\": %*[^,], \"perplexity\": %*[^,], "
-                     "\"tokens\": %*[0-9]%n",
-                     &end);
-    else
-        (void)sscanf(line,
-                     "{\"step\": %*[0-9], \"loss\": %*[^,], \"grad_norm\": %*[^,], "
-                     "\"learning_rate\": %*[^,], \"tokens\": %*[0-9], \"seconds\": %*[^,}]%n",
-                     &end);
-    return end &&
-           (opens_like(line + end, "}\n") || opens_like(line + end, ", \"skipped\": true}\n"));
+    (void)sscanf(line, "{\"step\": %*[0-9]%n", &end);
+    line += end;
+    if (!end || !(of_scores ? SKIP(&line, "loss", "perplexity", "tokens")
+                            : SKIP(&line, "loss", "grad_norm", "learning_rate", "tokens")))
+        return false;
+    const bool is_recent = SKIP(&line, "mean_token_accuracy", "epoch");
+    if (!of_scores && !(SKIP(&line, "seconds") && (!is_recent || SKIP(&line, "tokens_per_second"))))
+        return false;
+    return opens_like(line, "}\n") || opens_like(line, ", \"skipped\": true}\n");
 }
 
 static bool is_own_beginning(const char *line, const char *name) {

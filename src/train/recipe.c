@@ -16,6 +16,7 @@ bool recipe_keep_batch(recipe *self, int64_t rank_rows, int64_t step_rows) {
 }
 
 bool recipe_settle(recipe *self, int64_t rows, osp_error *error) {
+    self->unsettled = self->schedule;
     self->total_steps =
         self->max_steps ? self->max_steps : schedule_run_steps(rows, self->step_rows, self->epochs);
     return schedule_settle(&self->schedule, self->total_steps, error);
@@ -93,6 +94,17 @@ json_object *recipe_to_json(const recipe *self) {
         object = NULL;
     }
     return object;
+}
+
+recipe recipe_at_saved_length(const recipe *self, json_object *saved) {
+    recipe then = *self;
+    then.total_steps = json_object_get_int64(json_object_object_get(saved, "max_steps"));
+    then.epochs = json_object_get_double(json_object_object_get(saved, "num_train_epochs"));
+    then.max_steps = then.epochs > 0 ? 0 : then.total_steps;
+    then.schedule = self->unsettled;
+    bool has_length = then.total_steps > 0 && then.total_steps <= INT64_MAX / 2;
+    return has_length && schedule_settle(&then.schedule, then.total_steps, &(osp_error){0}) ? then
+                                                                                            : *self;
 }
 
 // A real such as 1.0 is written as 1, and read back as an integer.

@@ -25,6 +25,7 @@ typedef struct {
     double max_grad_norm; // 0: no clipping
     adam_settings adam;
     schedule schedule;
+    schedule unsettled; // the same before recipe_settle, which fits any length
     loss_scale_settings loss_scale;
     lora_settings lora;
     bool shuffle, packing;
@@ -50,5 +51,7 @@ adam_step recipe_adam_step(const recipe *self, int64_t update, double gradient_s
 
 // One flat object, which the caller owns; NULL if out of memory.
 json_object *recipe_to_json(const recipe *self);
+// The recipe that the same flags would give for a run as long as the `saved` one.
+recipe recipe_at_saved_length(const recipe *self, json_object *saved);
 // Fails, naming each setting with both values, unless `saved` describes the same recipe.
 bool recipe_check_unchanged(const recipe *self, json_object *saved, osp_error *error);

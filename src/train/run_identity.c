@@ -130,9 +130,11 @@ static bool refuse_data(json_object *saved, osp_error *error) {
 bool run_identity_check(const run_state *run, json_object *saved, osp_error *error) {
     if (run->data_hash && !hash_agrees(saved, "data", run->data_hash))
         return refuse_data(saved, error);
+    json_object *before = json_object_object_get(saved, "recipe");
+    const recipe *now = &run->trainer->recipe;
+    const recipe compared = run->any_length ? recipe_at_saved_length(now, before) : *now;
     if (!check_digest(run, json_object_object_get(saved, "model_config"), error) ||
-        !recipe_check_unchanged(&run->trainer->recipe, json_object_object_get(saved, "recipe"),
-                                error))
+        !recipe_check_unchanged(&compared, before, error))
         return false;
     return !run->weights_hash || hash_agrees(saved, "model_weights", run->weights_hash) ||
            FAIL(error, OSP_ERROR_INPUT, OTHER_WEIGHTS);
@@ -143,5 +145,6 @@ run_origin run_identity_origin(json_object *saved) {
     int64_t step_rows = json_object_get_int64(json_object_object_get(how, "train_batch_size"));
     int64_t rank_rows = json_object_get_int64(json_object_object_get(saved, "rank_batch_size"));
     return (run_origin){json_object_get_int64(json_object_object_get(saved, "began_at")), step_rows,
-                        rank_rows ? rank_rows : step_rows};
+                        rank_rows ? rank_rows : step_rows,
+                        json_object_get_int64(json_object_object_get(how, "max_steps"))};
 }

@@ -16,6 +16,7 @@ bool run_identity_check_config(const run_state *run, json_object *config, osp_er
 typedef struct {
     int64_t began_at;
     int64_t step_rows, rank_rows; // of a step; and what the flags asked for on each rank
+    int64_t total_steps;
 } run_origin;
 
 // Fields that `saved` lacks are zero.

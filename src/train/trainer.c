@@ -79,10 +79,12 @@ bool trainer_step(trainer *self, model *trained, batch *rows, osp_step *step, os
     gradient_totals totals;
     if (!model_differentiate(trained, rows->rows, rows->count, scale, targets, &totals, error))
         return false;
-    double sums[] = {totals.loss, totals.squares, totals.balance};
+    double sums[] = {totals.loss, totals.squares, totals.balance, totals.correct};
     if (!comm_sum(trained->comm, "adding up a step", sums, COUNT_OF(sums), error))
         return false;
-    totals = (gradient_totals){sums[0], sums[1] < 0 ? 0 : sums[1], sums[2]}; // a NaN stays one
+    // A NaN stays one.
+    totals = (gradient_totals){sums[0], sums[1] < 0 ? 0 : sums[1], sums[2], sums[3]};
+    self->step_accuracy = totals.correct / targets;
     self->step_state_bytes = state_bytes_moved(trained) - moved_before;
     self->step_sent_bytes = comm_sent_bytes(trained->comm) - sent_before;
     double norm = sqrt(totals.squares) / scale;
@@ -99,4 +101,9 @@ bool trainer_step(trainer *self, model *trained, batch *rows, osp_step *step, os
                      recipe_adam_step(how, self->updates, gradient_scale, false));
     }
     return judge_divergence(self, step->skipped, error);
+}
+
+osp_logged_step trainer_describe_step(const trainer *self, const osp_step *step, double epoch) {
+    return (osp_logged_step){*step, self->step_accuracy, epoch,
+                             (double)self->step_tokens / step->seconds};
 }

@@ -216,7 +216,7 @@ def test_checkpoints_on_the_wrong_host_are_noticed(on, data, tmp_path):
     assert not (tmp_path / "host1/out").exists()
     os.rename(tmp_path / "host0/out", tmp_path / "host1/out")
     (error,) = errors_in(ranks("train", "model", status=1, **flags).stderr)
-    assert "rank 1 sees out/checkpoint-1 and rank 0 does not" in error
+    assert "rank 1 sees out/checkpoint-2 and rank 0 does not" in error
 
 
 @pytest.mark.quick

@@ -53,8 +53,8 @@ def run(tmp_path):
 
 
 def assert_same_bits(ours, theirs):
-    assert [row | {"seconds": 0} for row in ours.log] == [
-        row | {"seconds": 0} for row in theirs.log
+    assert [row | parity.UNTIMED for row in ours.log] == [
+        row | parity.UNTIMED for row in theirs.log
     ]
     assert ours.weights.keys() == theirs.weights.keys()
     for name, tensor in theirs.weights.items():
@@ -152,6 +152,7 @@ def test_scores_between_steps(overspill, on, run, tiled, tmp_path, stage):
 @pytest.mark.quick
 def test_saved_on_two_ranks_resumes_on_any(overspill, on, run, tiled, tmp_path):
     flags = {"dtype": "f32", "save_steps": 2, "per_device_train_batch_size": 2, "max_steps": 5}
+    flags |= {"save_total_limit": 0}
     expected = run(on(2), tiled, zero_stage=3, **flags)
     output = run.output
     for command in (on(2), overspill, on(3)):

@@ -118,6 +118,14 @@ static const job resuming = {
     "resume", RECIPE "deepspeed=offload.json", fit, &training, MODEL_FILES, .logs = true};
 static const job finishing = {
     "finished", RECIPE "deepspeed=resident.json", fit, &training, MODEL_FILES, .logs = true};
+// The greatest loss is that of step 1, so the best is neither of the newest two.
+#define CHOOSING                                                                                   \
+    RECIPE "eval-steps=1 load-best-model-at-end=true greater-is-better=true learning-rate=0.01 "   \
+           "report-to=tensorboard deepspeed=offload.json "
+static const job choosing = {"best", CHOOSING, fit, MODEL_FILES, .logs = true, .best_step = 1};
+static const job beginning = {"begin", CHOOSING "max-steps=2", fit, .logs = true}; // for the next
+static const job extending = {"extend",    CHOOSING,     fit,           &beginning,
+                              MODEL_FILES, .logs = true, .best_step = 1};
 static const job saving = {"save", "lora-rank=2 lora-target-modules=q_proj quantize=int8",
                            step_and_save, ADAPTER_FILES};
 static const job generating = {
@@ -141,10 +149,13 @@ static const job mixture_generating = {"mixture-generate",
 static const job mixture_merging = {"mixture-merge",    "adapter=" ADAPTER, merge,
                                     &mixture_preparing, MODEL_FILES,        .mixture = true};
 
-const job *const all_jobs[] = {
-    &training,        &resuming,  &finishing,        &saving,           &generating,
-    &writing,         &appending, &mixture_training, &mixture_adapting, &mixture_generating,
-    &mixture_merging, NULL};
+const job *const all_jobs[] = {&training,         &resuming,
+                               &finishing,        &saving,
+                               &generating,       &writing,
+                               &appending,        &mixture_training,
+                               &mixture_adapting, &mixture_generating,
+                               &mixture_merging,  &choosing,
+                               &extending,        NULL};
 
 static void hear(void *context, const char *text) {
     static const char saved[] = "Saved " OUT "/checkpoint-";
@@ -199,6 +210,9 @@ void baseline_measure(baseline *self, const job *of) {
     self->output_hash = run_cleanly(of).output_hash;
     snapshot_take(&self->end, "work");
     assert_null(check_tidy(&self->end));
+    if (of->best_step)
+        assert_contains(buffer_text(snapshot_find(&self->end, OUT "/overspill_record.json")),
+                        path_format("\"exported_step\": %d,", of->best_step).text);
 }
 
 void baseline_clear(baseline *self) {
@@ -254,6 +268,10 @@ const char *check_whole(const baseline *clean, const snapshot *left, const promi
     }
     if (newest < told->saved_step)
         return "the last checkpoint is gone";
+    const int best = clean->of->best_step;
+    if (best && newest >= best &&
+        !is_checkpoint(left, path_format(OUT "/checkpoint-%d", best).text))
+        return "the best checkpoint is gone";
     const buffer *log = snapshot_find(left, OUT "/log.jsonl");
     for (int step = 1; clean->of->logs && step <= newest; step++)
         if (!log || !strstr(buffer_text(log), path_format("{\"step\": %d,", step).text))
@@ -285,10 +303,6 @@ const char *check_finishes(baseline *clean, const snapshot *left) {
     job_run(clean->of, NULL, &result);
     if (!result.told.done)
         return result.error.message;
-    // The first stays for good if the run ended between the last save and pruning, and the third
-    // if the export failed.
-    if (clean->of->logs)
-        OK(path_remove(OUT "/checkpoint-1", &error) && path_remove(OUT "/checkpoint-3", &error));
     snapshot_take(&end, "work");
     bool same = snapshot_hash(&end) == snapshot_hash(&clean->end) &&
                 result.output_hash == clean->output_hash;

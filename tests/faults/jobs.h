@@ -27,7 +27,8 @@ struct job {
     const job *after;                       // whose folder it starts from; else that is empty
     const char *config_name, *weights_name; // of its export
     bool logs;
-    bool mixture; // is its model, and not the Llama
+    int best_step; // whose checkpoint has to stay, and is exported; or 0
+    bool mixture;  // is its model, and not the Llama
 };
 
 extern const job *const all_jobs[]; // up to a NULL

@@ -61,7 +61,7 @@ static void check_calls(const char *first, const char *second, bool kills, int s
         if (path_exists("out/config.json"))
             assert_int_equal(hash_of_export(), expected);
         bool saved = path_exists("out/checkpoint-1") || path_exists("out/checkpoint-2") ||
-                     path_exists("out/checkpoint-3");
+                     path_exists("out/checkpoint-3") || path_exists("out/checkpoint-4");
         assert_true(saved || !resumed); // once there has been a checkpoint, there always is one
         resumed += saved;
         OK(fit(second, &(faults){0}, NULL, &error));

@@ -134,11 +134,11 @@ def test_files_that_are_not_in_the_way_stay(run):
         models.write_rows(run.output / name, ROWS)
     before = contents(run.output)
     run(data=run.output / "train.jsonl", save_steps=1)
-    (run.output / "checkpoint-2/notes").write_text("mine")
+    (run.output / "checkpoint-3/notes").write_text("mine")
     run.again(save_steps=1)
     run(overwrite_output_dir=True, seed=1)
     assert before.items() <= contents(run.output).items()
-    assert not run.checkpoints()
+    assert run.checkpoints() == ["checkpoint-4"]
 
 
 def test_a_checkpoint_with_a_file_of_the_users_is_not_pruned(run):
@@ -147,7 +147,7 @@ def test_a_checkpoint_with_a_file_of_the_users_is_not_pruned(run):
         shutil.rmtree(run.output / f"checkpoint-{step}")
     (run.output / "checkpoint-1/notes").write_text("mine")
     run.again(save_steps=1, save_total_limit=1)
-    assert run.checkpoints() == ["checkpoint-1", "checkpoint-3"]
+    assert run.checkpoints() == ["checkpoint-1", "checkpoint-4"]
 
 
 def test_checkpoints_vouch_only_for_what_train_writes(run):
@@ -231,7 +231,7 @@ def test_a_finished_run_is_done_and_another_is_refused(run, tmp_path, flags):
 
     other_rows = models.write_rows(tmp_path / "other.jsonl", ROWS[1:])
     assert_refused(run, run.output, "data has changed", resume=True, data=other_rows)
-    assert_refused(run, run.output, "max_steps was 4", resume=True, max_steps=5)
+    assert_refused(run, run.output, "generation_config.json", resume=True, max_steps=5)
     assert_refused(run, run.output, "save_dtype was f32", resume=True, save_dtype="bf16")
     edit_json(run.model / "config.json", rms_norm_eps=0.01)
     assert_refused(run, run.output, "differs in rms_norm_eps", resume=True)
@@ -291,7 +291,8 @@ def test_its_checkpoints_resume_and_vouch_for_its_export(run, tmp_path, flags):
     assert run.bits() == expected
 
     as_first_release(run.output)
-    shutil.rmtree(run.output / "checkpoint-2")
+    for name in run.checkpoints():
+        shutil.rmtree(run.output / name)
     assert_refused(run, run.output, ".safetensors", resume=True)
 
 

@@ -123,7 +123,7 @@ def test_the_budget_holds_and_changes_no_bit(paced, seed):
             return result.stdout
         assert ("Going on from" in result.stderr) == ("resume" in flags)
         (weights,) = output.glob("*.safetensors")
-        return [row | {"seconds": 0} for row in parity.read_log(output)], hash(weights.read_bytes())
+        return [row | parity.UNTIMED for row in parity.read_log(output)], hash(weights.read_bytes())
 
     def run_anywhere(spare_bytes, **flags):
         flags |= draw_placement(draw, command, scratch)

@@ -230,6 +230,7 @@ def test_a_checkpoint_of_a_run_by_epochs_loads(open_engine, llama, tmp_path, sch
     flags |= {"learning_rate": 1e-3, "warmup_ratio": 0.3, "lr_scheduler_type": schedule}
     whole = open_engine(llama, save_steps=2, **flags)
     steps = whole.fit(ROWS[:6], tmp_path)
+    parity.drop_export(tmp_path)
 
     with pytest.raises(osp.InputError, match="num_train_epochs was 2 and is now 5"):
         open_engine(llama, **flags | {"num_train_epochs": 5}).load_checkpoint(tmp_path)

@@ -45,6 +45,23 @@ def test_each_rank_brings_its_rows_and_all_get_the_results(python_on_two, tmp_pa
     parity.assert_greedy(tuned, samples, 3)
 
 
+def test_callbacks_that_generate_on_all_ranks_change_no_bit(python_on_two, tmp_path):
+    program = f"""
+    folder, output, rows = *sys.argv[1:], {models.rows([9, 14, 6])}
+    for name in ("plain", "watched"):
+        with overspill.initialize(folder, max_steps=3, eval_steps=2, zero_stage=3) as engine:
+            def watch(event):
+                print(len(engine.generate(rows, max_new_tokens=2)), "samples", flush=True)
+                engine.save_pretrained(output + "/latest")
+            listeners = dict(callbacks=[watch], on_evaluation=watch) if name == "watched" else dict()
+            engine.fit(rows, f"{{output}}/{{name}}", eval_rows=rows, **listeners)
+    """
+    printed = python_on_two(*script(program), models.folder("llama"), tmp_path).stdout
+    assert printed.count("samples") == 2 * (3 + 2)
+    names = ("plain", "watched", "latest")
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in names}) == 1
+
+
 def test_an_exception_on_one_rank_ends_the_job(python_on_two):
     program = """
     with overspill.initialize(sys.argv[1]) as engine:

@@ -56,7 +56,7 @@ def test_values_take_trainers_forms(overspill, plan):
     line = "--do_train --tf32 yes --disable_tqdm 1 --bf16 t --no_remove_unused_columns --run_name="
     line += " --include_for_metrics inputs loss --include_num_input_tokens_seen --fsdp False"
     line += " --hub_token secret --label_smoothing_factor 0.0 --seed 3 --data_seed 3"
-    line += " --eval_strategy steps --eval_steps 5 --local_rank=-1"
+    line += " --eval_strategy no --eval_steps 5 --local_rank=-1 --report_to none tensorboard"
     line += " --metric_for_best_model loss --save_total_limit 0"
     said = plan(*line.split(), "--gradient_checkpointing_kwargs", '{"use_reentrant": false}').stderr
     (notice,) = [line for line in said.splitlines() if "not needed" in line]
@@ -64,7 +64,7 @@ def test_values_take_trainers_forms(overspill, plan):
     assert "secret" not in said
     for before in (["--report_to", "none"], ["--do_train"], ["--include_num_input_tokens_seen"]):
         overspill("train", *before, models.folder("llama"), dry_run=True)
-    assert "logging" not in overspill("train", "--help").stdout
+    assert "dataloader" not in overspill("train", "--help").stdout
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_another_name_for_an_option_is_obeyed(overspill, tmp_path, theirs, ours)
     "line",
     [
         "--report_to wandb",
-        "--report_to none tensorboard",
+        "--report_to tensorboard wandb",
         "--push_to_hub",
         "--label_smoothing_factor 0.1",
         "--neftune_noise_alpha 5",
@@ -100,7 +100,8 @@ def test_another_name_for_an_option_is_obeyed(overspill, tmp_path, theirs, ours)
         "--load_best_model_at_end",
         "--eval_strategy epoch",
         "--eval_strategy steps",
-        "--metric_for_best_model loss --eval_steps 5",
+        "--eval_on_start",
+        "--metric_for_best_model f1",
         "--data_seed 1",
         "--fsdp full_shard",
         "--fsdp",

@@ -1,6 +1,7 @@
 """What the parity tests share: PyTorch's answers, ours in the same form, and their distance."""
 
 import json
+import shutil
 
 import models
 import torch
@@ -23,6 +24,9 @@ def read_weights(folder):
     files = sorted(folder.glob("*.safetensors"))
     assert files, f"{folder} holds no weights"
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+UNTIMED = {"seconds": 0, "tokens_per_second": 0}  # what differs between two logs of one run
 
 
 def read_log(folder, name="log.jsonl"):
@@ -70,7 +74,9 @@ def train(overspill, folder, rows, output, **flags):
 
 
 def drop_export(output):
-    """Turns a finished run into one that was killed after its last step."""
+    """Turns a finished run into one that was killed during its last step."""
+    if (output / "log.jsonl").exists():
+        shutil.rmtree(output / f"checkpoint-{read_log(output)[-1]['step']}", ignore_errors=True)
     for path in [*output.glob("*.safetensors"), *output.glob("adapter_config.json")]:
         path.unlink()
     (output / "config.json").unlink(missing_ok=True)

@@ -5,6 +5,12 @@ import parity
 import xxhash
 
 ROWS = parity.mask_prompts(models.rows([9, 30, 4, 17, 25, 12, 6, 21, 14]))
+# The model first learns which few tokens occur, and then learns these rows by heart. So the loss on
+# the held-out rows falls, and then rises.
+OVERFITTED = models.rows([12, 20, 9, 16, 14, 11], vocabulary=12)
+HELD_OUT = models.rows([30, 24, 27], seed=1, vocabulary=12)
+OVERFITTING = {"max_steps": 60, "learning_rate": 0.01, "lr_scheduler_type": "constant"}
+OVERFITTING |= {"per_device_train_batch_size": 2}
 
 
 def folder_with_dropout():
@@ -31,7 +37,7 @@ class Run:
         return self.overspill.start_paced(*self.arguments, **self.flags | flags)
 
     def log(self):
-        return [row | {"seconds": 0} for row in parity.read_log(self.output)]
+        return [row | parity.UNTIMED for row in parity.read_log(self.output)]
 
     def weights(self):
         (file,) = self.output.glob("*.safetensors")
@@ -41,7 +47,7 @@ class Run:
         return self.log(), self.weights()
 
     def again(self, **flags):
-        """Resumes a finished run as if its export had never been written."""
+        """Resumes a finished run as if it had been killed during its last step."""
         parity.drop_export(self.output)
         return self(resume=True, **flags)
 

@@ -93,10 +93,9 @@ def test_a_signal_loses_no_step(overspill, tmp_path):
 
 @pytest.mark.memory
 def test_saving_and_resuming_hold_the_smallest_budget(overspill, tmp_path):
-    run = Run(overspill, tmp_path, folder=models.folder("large"), max_steps=3, save_steps=1)
+    run = Run(overspill, tmp_path, folder=models.folder("large"), max_steps=2, save_steps=1)
     run(memory="1GiB")
     expected = run.bits()
-    shutil.rmtree(run.output / "checkpoint-2")
     run(dry_run=True, threads=1, report=tmp_path / "plan.json")
     budget = json.loads((tmp_path / "plan.json").read_text())["minimum_memory_bytes"]
     result = run.again(memory=budget, threads=1)
@@ -108,7 +107,7 @@ def test_saving_and_resuming_hold_the_smallest_budget(overspill, tmp_path):
 @pytest.fixture
 def cut_short(overspill, tmp_path):
     """A run of six steps with checkpoints 2 and 4 and no export, and the bits that it ends with."""
-    run = Run(overspill, tmp_path, max_steps=6, save_steps=2)
+    run = Run(overspill, tmp_path, max_steps=6, save_steps=2, save_total_limit=3)
     run()
     expected = run.bits()
     parity.drop_export(run.output)
@@ -134,15 +133,15 @@ def test_a_damaged_file_is_named_and_the_checkpoint_before_is_used(cut_short, na
         assert name in notice
         assert f"Going on from {run.output}/checkpoint-2" in said
         assert run.bits() == expected
-        assert run.checkpoints() == ["checkpoint-2", "checkpoint-4"]
+        assert run.checkpoints() == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
 
 
 @pytest.mark.parametrize(
     ("first", "damaged", "second", "steps"),
     [
-        ({"save_steps": 3}, 6, {"save_steps": 7}, [3, 6, 7]),
-        ({"save_steps": 2}, 4, {"save_steps": 7, "save_total_limit": 3}, [2, 4, 6, 7]),
-        ({"save_steps": 3}, 6, {"save_steps": 1}, [6, 7]),  # saved again, it counts
+        ({"save_steps": 3}, 6, {"save_steps": 8}, [3, 6, 8]),
+        ({"save_steps": 2}, 4, {"save_steps": 8, "save_total_limit": 3}, [2, 4, 6, 8]),
+        ({"save_steps": 3}, 6, {"save_steps": 6}, [6, 8]),  # saved again, it counts
     ],
 )
 def test_a_damaged_checkpoint_displaces_no_whole_one(
@@ -162,7 +161,7 @@ def test_what_a_crash_leaves_is_put_back_or_removed(cut_short):
     (run.output / "checkpoint-4").rename(run.output / "checkpoint-4.replaced")
     assert f"Going on from {run.output}/checkpoint-4" in run(resume=True).stderr
     assert run.bits() == expected
-    assert run.checkpoints() == ["checkpoint-2", "checkpoint-4"]
+    assert run.checkpoints() == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
 
 
 def test_a_change_is_refused_by_name(cut_short, tmp_path):
@@ -171,7 +170,7 @@ def test_a_change_is_refused_by_name(cut_short, tmp_path):
     changes = {
         "learning_rate was 0.001 and is now 0.002": {"learning_rate": 2e-3},
         "seed was 42 and is now 1": {"seed": 1},
-        "max_steps was 6 and is now 7": {"max_steps": 7},
+        "cannot be shortened to 3": {"max_steps": 3},
         "train_batch_size was 2 and is now 4": {"gradient_accumulation_steps": 2},
         "optim was": {"optim": "adamw_8bit"},
         "dtype was": {"dtype": "f32"},
@@ -206,20 +205,28 @@ def test_trainers_checkpoints_are_left_alone(overspill, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "steps"),
     [
-        ({"save_steps": 1}, [5, 6]),
-        ({"save_steps": 1, "save_total_limit": 1}, [6]),
-        ({"save_steps": 2, "save_total_limit": 0}, [2, 4, 6]),
-        ({"save_steps": 0.3}, [3, 6]),
-        ({"save_minutes": 1e-9, "save_total_limit": 3}, [4, 5, 6]),
-        ({"save_strategy": "epoch"}, [5]),
+        ({"save_steps": 1}, [6, 7]),
+        ({"save_steps": 1, "save_total_limit": 1}, [7]),
+        ({"save_steps": 2, "save_total_limit": 0}, [2, 4, 6, 7]),
+        ({"save_steps": 0.3, "save_total_limit": 3}, [3, 6, 7]),
+        ({"save_minutes": 1e-9, "save_total_limit": 3}, [5, 6, 7]),
+        ({"save_strategy": "epoch"}, [5, 7]),
         ({"save_strategy": "no", "save_minutes": 1e-9}, []),
-        ({}, []),
+        ({}, [7]),
     ],
 )
 def test_which_checkpoints_are_kept(overspill, tmp_path, flags, steps):
     run = Run(overspill, tmp_path, max_steps=7, **flags)
     run()
     assert run.checkpoints() == [f"checkpoint-{step}" for step in steps]
+
+
+def test_a_large_state_is_kept_at_the_end_only_on_request(overspill, tmp_path):
+    run = Run(overspill, tmp_path, folder=models.folder("large", vocab_size=48000), max_steps=1)
+    run()
+    assert (run.output / "model.safetensors").stat().st_size * 3 > 256 << 20
+    assert not run.checkpoints()
+    assert "there is no whole checkpoint" in run(resume=True, max_steps=2, status=1).stderr
 
 
 def test_disk_space_is_checked_before_the_first_step(overspill, tmp_path):
