@@ -1,7 +1,8 @@
 #!/bin/sh
 # Usage: gpu-bundle.sh BUILD
 # Packs what bench/gpu_check.py needs into BUILD/gpu-check/ and BUILD/gpu-check.tar.gz. The machine
-# that runs it supplies the driver, cuBLAS, PyTorch, and a C library no older than this one.
+# that runs it supplies the driver, PyTorch, a C library no older than this one, and unless
+# WITH_CUBLAS=1, cuBLAS.
 set -eu
 build=$1
 bundle=$build/gpu-check
@@ -14,12 +15,16 @@ done
 cp /usr/bin/time "$bundle/bin/"
 ldd "$build/overspill" | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|pthread|rt|resolv)\.so/ { print $3 }' |
     xargs cp -t "$bundle/libraries"
+if [ "${WITH_CUBLAS:-}" = 1 ]; then
+    ldd "$build/liboverspill-cuda.so" | awk '$1 ~ /^libcublas/ { print $3 }' |
+        xargs cp -t "$bundle/libraries"
+fi
 package=$bundle/bin/python/overspill
 mkdir -p "$package/lib"
 cp -R "$(dirname "$0")"/../python/overspill/. "$(dirname "$0")/../include" "$package/"
 strip --strip-debug -o "$package/lib/liboverspill.so.0" "$build/liboverspill.so.0"
-for module in __init__ gpu_check peers/gpu support/call support/harness support/machine \
-    support/offloaded_gpu support/shapes; do
+for module in __init__ gpu_check peers/gpu support/call support/checklist support/cores \
+    support/harness support/machine support/offloaded_gpu support/shapes; do
     install -D -m 644 "$(dirname "$0")/../bench/$module.py" "$bundle/bench/$module.py"
 done
 

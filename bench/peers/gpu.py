@@ -6,10 +6,21 @@ import time
 import torch
 from torch.nn import functional
 
-# Without a card, as when the check itself is tested, PyTorch stays on the CPU.
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-IS_TURING = DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 0)
-HALF = torch.float16 if IS_TURING else torch.bfloat16  # whichever has tensor cores
+
+# These are functions because asking begins to use CUDA, after which a process cannot fork.
+def has_card():
+    return torch.cuda.is_available()
+
+
+def device():
+    """Without a card, as when the check itself is tested, PyTorch stays on the CPU."""
+    return "cuda" if has_card() else "cpu"
+
+
+def half():
+    """Whichever type has tensor cores."""
+    is_turing = has_card() and torch.cuda.get_device_capability() < (8, 0)
+    return torch.float16 if is_turing else torch.bfloat16
 
 
 def seconds(work, repeats=5):
@@ -18,7 +29,7 @@ def seconds(work, repeats=5):
     for _ in range(repeats + 1):
         start = time.perf_counter()
         work()
-        if DEVICE == "cuda":
+        if has_card():
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
@@ -26,8 +37,8 @@ def seconds(work, repeats=5):
 
 def bus_rate(size):
     """Bytes a second from pinned memory to the card."""
-    source = torch.ones(size, dtype=torch.uint8, pin_memory=DEVICE == "cuda")
-    target = torch.empty_like(source, device=DEVICE)
+    source = torch.ones(size, dtype=torch.uint8, pin_memory=has_card())
+    target = torch.empty_like(source, device=device())
     return size / seconds(lambda: target.copy_(source, non_blocking=True))
 
 
@@ -37,15 +48,21 @@ def memory_rate(size):
     return 2 * size / seconds(lambda: values.mul_(1.5))
 
 
+def card_memory_rate(size):
+    """The same in the card's own memory."""
+    values = torch.ones(size // 4, device=device())
+    return 2 * size / seconds(lambda: values.mul_(1.5))
+
+
 def product_rate(side):
-    square = torch.randn(side, side, device=DEVICE, dtype=HALF)
+    square = torch.randn(side, side, device=device(), dtype=half())
     return 2 * side**3 / seconds(lambda: square @ square)
 
 
 def llama_loss(weights, shape, ids):
     head_size = shape.hidden_size // shape.num_attention_heads
-    frequencies = 1e4 ** -(torch.arange(0, head_size, 2, device=DEVICE) / head_size)
-    angles = torch.outer(torch.arange(ids.shape[1], device=DEVICE), frequencies).repeat(1, 2)
+    frequencies = 1e4 ** -(torch.arange(0, head_size, 2, device=device()) / head_size)
+    angles = torch.outer(torch.arange(ids.shape[1], device=device()), frequencies).repeat(1, 2)
 
     def norm(x, name):
         return functional.rms_norm(x, x.shape[-1:], weights[f"model.{name}.weight"], 1e-6)
@@ -79,14 +96,14 @@ def llama_loss(weights, shape, ids):
 def resident_step_seconds(shape, rows, length):
     """A step in mixed precision with everything on the card, four rows at a time."""
     weights = {
-        name: (0.02 * torch.randn(sizes, device=DEVICE)).requires_grad_()
+        name: (0.02 * torch.randn(sizes, device=device())).requires_grad_()
         for name, sizes in shape.tensors()
     }
     optimizer = torch.optim.AdamW(weights.values(), lr=5e-5, weight_decay=0, fused=True)
 
     def step():
-        for ids in torch.randint(shape.vocab_size, (rows, length), device=DEVICE).split(4):
-            with torch.autocast(DEVICE, HALF):
+        for ids in torch.randint(shape.vocab_size, (rows, length), device=device()).split(4):
+            with torch.autocast(device(), half()):
                 loss = llama_loss(weights, shape, ids)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
@@ -100,10 +117,12 @@ def accelerate_token_seconds(folder, gpu_bytes, ram_bytes):
     import accelerate  # noqa: F401 (transformers would name its absence less plainly)
     import transformers
 
-    limits = {"cpu": ram_bytes} | ({0: gpu_bytes} if DEVICE == "cuda" else {})
+    limits = {"cpu": ram_bytes} | ({0: gpu_bytes} if has_card() else {})
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    kind = {"dtype" if version >= (4, 56) else "torch_dtype": half()}
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=HALF, device_map="auto", max_memory=limits
+        folder, device_map="auto", max_memory=limits, **kind
     )
-    ids = torch.full((1, 1), 5, device=DEVICE)
+    ids = torch.full((1, 1), 5, device=device())
     with torch.inference_mode():
         return seconds(lambda: model(ids), 3)

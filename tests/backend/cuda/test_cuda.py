@@ -586,12 +586,14 @@ def test_flags_without_their_module_or_device(overspill):
 def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     subprocess.run([ROOT / "scripts/gpu-bundle.sh", build], check=True)
     assert (build / "gpu-check.tar.gz").stat().st_size < 50e6
-    sizes = ["--small=toy", "--shape=toy", "--decoded=toy", "--tokens=64", "--probe=1048576"]
+    bench = "".join(path.read_text() for path in (build / "gpu-check/bench/support").glob("*.py"))
+    imported = set(re.findall(r"^(?:import|from) (\w+)", bench, re.MULTILINE))
+    assert imported <= sys.stdlib_module_names | {"bench", "numpy", "overspill", "torch"}
     env = os.environ | {"PYTHON": sys.executable, "OVERSPILL_CUDA_MODULE": str(card.module)}
     env["CUDA_VISIBLE_DEVICES"] = ""
 
-    def check(**changes):
-        line = [build / "gpu-check/run", *sizes]
+    def check(*flags, **changes):
+        line = [build / "gpu-check/run", "--smoke", "--minutes=600", *flags]
         return subprocess.run(line, env=env | changes, capture_output=True, text=True, check=False)
 
     refused = check(CUDA_DOUBLE_DRIVER="0")
@@ -600,8 +602,14 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     assert "no NVIDIA driver is installed" in complaint
     done = check()
     assert done.returncode == 0, done.stdout + done.stderr
-    for row in ("ops, products", "train bf16: off the CPU by", "share of the bus", "we take"):
+    for row in ("ops, updates", "train bf16: off the CPU by", "share of the bus", "we take"):
         assert row in done.stdout
+    for row in ("mixture, train: repeats", "7B: int4, 8 rows", "Granite: from RAM", "70B: a step"):
+        assert row in done.stdout
+    # A fault spoils the context of one group of ops, and the next gets a new one.
+    faulty = check("--only=ops", CUDA_DOUBLE_FAULT_AT="1")
+    assert faulty.returncode == 1
+    assert faulty.stdout.count("illegal memory access") == done.stdout.count("ops, ") > 1
     assert re.search(r"overspill.torch f32 +PyTorch sees no GPU +skipped", done.stdout)
     package = {"PYTHONPATH": str(build / "gpu-check/bin/python")}
     subprocess.run([sys.executable, "-c", "import overspill._native"], env=package, check=True)
