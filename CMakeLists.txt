@@ -25,7 +25,7 @@ include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARIES REQUIRED IMPORTED_TARGET
-                  json-c libpcre2-8 libutf8proc libcurl libxxhash nettle)
+                  json-c libpcre2-8 libutf8proc libcurl libxxhash nettle zlib libzstd)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER sources EXCLUDE REGEX "/src/(backend/cuda|comm/mpi)/[^/]*$")

@@ -87,6 +87,10 @@ static bool hide_key(arguments *self, char *word, osp_error *error) {
     return self->api_key || FAIL_MEMORY(error);
 }
 
+static bool names_rows(size_t index) {
+    return index == FLAG_INPUT || index == FLAG_DATA || index == FLAG_EVAL_DATA;
+}
+
 static bool set_own_flag(arguments *self, size_t index, const char *value, osp_error *error) {
     if (index == FLAG_PROMPT)
         self->prompts[self->prompt_count++] = value;
@@ -94,10 +98,20 @@ static bool set_own_flag(arguments *self, size_t index, const char *value, osp_e
         return FAIL(error, OSP_ERROR_USAGE, "--%s is empty", flag_at(index)->name);
     else if (index == FLAG_ALLOW_ORIGIN || index == FLAG_ALLOW_HOST)
         append_word(index == FLAG_ALLOW_HOST ? self->hosts : self->origins, value);
+    else if (names_rows(index))
+        append_word(index == FLAG_EVAL_DATA ? self->eval_data : self->data, value);
     else if (self->given[index])
         return FAIL(error, OSP_ERROR_USAGE, "--%s is given twice", flag_at(index)->name);
     self->given[index] = value;
     return index != FLAG_API_KEY || hide_key(self, (char *)value, error);
+}
+
+// Reads the further files that a shell makes of --data *.jsonl.
+static bool read_more_paths(arguments *self, size_t index, char ***at, osp_error *error) {
+    while (names_rows(index) && self->model && (*at)[1] && !is_flag((*at)[1]))
+        if (!set_own_flag(self, index, *++*at, error))
+            return false;
+    return true;
 }
 
 // Reads the flag at **at, and leaves *at on its last word.
@@ -128,10 +142,8 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
         *(index == FLAG_RAW ? &self->raw : &self->show) = !strcmp(value, "true");
         return true;
     }
-    if (index == FLAG_INPUT && self->command->bit == OSP_FOR_TOKENIZE) // which takes either name
-        index = FLAG_DATA;
     if (index < OWN_FLAGS)
-        return set_own_flag(self, index, value, error);
+        return set_own_flag(self, index, value, error) && read_more_paths(self, index, at, error);
     if (!strcmp(flag->name, "system") && *value) {
         self->system = value;
         if (self->command->bit == OSP_FOR_CHAT) // which keeps it with the conversation
@@ -165,8 +177,11 @@ static bool need(const arguments *self, size_t index, osp_error *error) {
                 flag->value, self->command->bit == OSP_FOR_GENERATE ? " or --prompt TEXT" : "");
 }
 
-static bool is_standard_input(const char *path) {
-    return path && !strcmp(path, "-");
+static int count_standard_input(const char *const *paths) {
+    int count = 0;
+    for (; *paths; paths++)
+        count += !strcmp(*paths, "-");
+    return count;
 }
 
 static bool check_complete(const arguments *self, osp_error *error) {
@@ -179,10 +194,13 @@ static bool check_complete(const arguments *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_USAGE, "give --prompt or --input, not both");
     if (self->raw && self->system)
         return FAIL(error, OSP_ERROR_USAGE, "--raw leaves no place for --system");
-    if (is_standard_input(self->given[FLAG_DATA]) && is_standard_input(self->given[FLAG_EVAL_DATA]))
+    if (count_standard_input(self->data) && count_standard_input(self->eval_data))
         return FAIL(error, OSP_ERROR_USAGE, "--data and --eval-data cannot both be standard input");
+    if (count_standard_input(self->data) + count_standard_input(self->eval_data) > 1)
+        return FAIL(error, OSP_ERROR_USAGE, "standard input can be read only once");
     const size_t rows = self->command->bit == OSP_FOR_GENERATE ? FLAG_INPUT : FLAG_DATA;
-    return (self->prompt_count || need(self, rows, error)) && need(self, FLAG_OUTPUT_DIR, error);
+    return (self->prompt_count || *self->data || need(self, rows, error)) &&
+           need(self, FLAG_OUTPUT_DIR, error);
 }
 
 static bool asks_about_program(arguments *self, const char *word) {
@@ -229,10 +247,15 @@ bool arguments_parse(arguments *self, char **words, osp_error *error) {
     self->prompts = calloc(count, sizeof *self->prompts);
     self->origins = calloc(count, sizeof *self->origins);
     self->hosts = calloc(count, sizeof *self->hosts);
-    if (!self->prompts || !self->origins || !self->hosts)
+    self->data = calloc(count, sizeof *self->data);
+    self->eval_data = calloc(count, sizeof *self->eval_data);
+    if (!self->prompts || !self->origins || !self->hosts || !self->data || !self->eval_data)
         return FAIL_MEMORY(error);
     self->options = osp_options_new(error);
+    const char *reader = getenv("OVERSPILL_DATASET_READER");
     return self->options &&
+           (!reader || !*reader ||
+            osp_options_set(self->options, "dataset-reader", reader, error)) &&
            (self->command->bit != OSP_FOR_CHAT ||
             osp_options_set(self->options, "context-length", "8192", error)) &&
            read_words(self, words + 1, error);
@@ -242,6 +265,8 @@ void arguments_free(arguments *self) {
     free(self->prompts);
     free(self->origins);
     free(self->hosts);
+    free(self->data);
+    free(self->eval_data);
     free(self->api_key);
     osp_options_free(self->options);
 }

@@ -10,8 +10,9 @@ typedef struct {
     const char *system;           // or NULL
     const char **prompts;         // ends with NULL
     size_t prompt_count;
-    const char **origins, **hosts; // that serve allows; each ends with NULL
-    char *api_key;                 // a copy, since its word is blanked out
+    const char **data, **eval_data; // of --input or --data, and --eval-data; each ends with NULL
+    const char **origins, **hosts;  // that serve allows; each ends with NULL
+    char *api_key;                  // a copy, since its word is blanked out
     osp_options *options;
     bool help, version, dry_run, has_adapter, raw, resume, show;
     bool alone; // --ranks 1

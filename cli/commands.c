@@ -25,6 +25,10 @@ static const command commands[] = {
      "openai-community/gpt2 --adapter adapter --output-dir merged --memory 128MiB"},
 };
 
+#define ROWS_HELP                                                                                  \
+    "rows as JSON Lines, JSON, CSV or .txt, also under gzip or zstd; a folder of them; - for "     \
+    "standard input; with pip's overspill, Parquet, Arrow or OWNER/NAME:SPLIT; may be repeated"
+
 static const osp_option own_flags[OWN_FLAGS] = {
     [FLAG_PROMPT] = {"prompt", "TEXT",
                      "a user's message, or for a model with no chat template, text to continue; "
@@ -34,11 +38,10 @@ static const osp_option own_flags[OWN_FLAGS] = {
                   OSP_FOR_GENERATE},
     [FLAG_SHOW] = {"show", NULL, "print each row as text, with its targets marked",
                    OSP_FOR_TOKENIZE},
-    [FLAG_INPUT] = {"input", "FILE", "rows as JSON Lines, JSON, CSV or .txt; - is standard input",
-                    OSP_FOR_GENERATE | OSP_FOR_TOKENIZE},
-    [FLAG_DATA] = {"data", "FILE", "rows as JSON Lines, JSON, CSV or .txt; - is standard input",
-                   OSP_FOR_TRAIN | OSP_FOR_EVAL | OSP_FOR_TOKENIZE},
-    [FLAG_EVAL_DATA] = {"eval-data", "FILE", "rows to evaluate on during the run", OSP_FOR_TRAIN},
+    [FLAG_INPUT] = {"input", "FILE", ROWS_HELP, OSP_FOR_GENERATE | OSP_FOR_TOKENIZE},
+    [FLAG_DATA] = {"data", "FILE", ROWS_HELP, OSP_FOR_TRAIN | OSP_FOR_EVAL | OSP_FOR_TOKENIZE},
+    [FLAG_EVAL_DATA] = {"eval-data", "FILE", "rows to evaluate on during the run; may be repeated",
+                        OSP_FOR_TRAIN},
     [FLAG_OUTPUT] =
         {"output", "FILE",
          "write the results here instead of standard output; for eval, each row with its loss",

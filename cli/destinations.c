@@ -31,10 +31,23 @@ static bool check_spares(destination to, const char *other, const char *role, os
                 piped ? "standard input" : other, *role ? "--" : "read for the chat", role);
 }
 
-static bool check_rows(const arguments *request, destination to, osp_error *error) {
-    for (size_t flag = FLAG_INPUT; flag <= FLAG_EVAL_DATA; flag++)
-        if (!check_spares(to, request->given[flag], flag_at(flag)->name, error))
+static bool check_paths(destination to, const char *const *paths, size_t flag, osp_error *error) {
+    const char *role = flag_at(flag)->name;
+    for (; *paths; paths++) {
+        if (!check_spares(to, *paths, role, error))
             return false;
+        if (osp_rows_include(&(osp_rows){.path = *paths}, to.path))
+            return FAIL(error, OSP_ERROR_USAGE, "%s would write among the files of --%s %s",
+                        to.name, role, *paths);
+    }
+    return true;
+}
+
+static bool check_rows(const arguments *request, destination to, osp_error *error) {
+    if (!check_paths(to, request->data, request->given[FLAG_INPUT] ? FLAG_INPUT : FLAG_DATA,
+                     error) ||
+        !check_paths(to, request->eval_data, FLAG_EVAL_DATA, error))
+        return false;
     return request->command->bit != OSP_FOR_CHAT || check_spares(to, "-", "", error);
 }
 

@@ -146,15 +146,15 @@ static bool evaluate(job *self, const osp_rows *rows, osp_error *error) {
 
 static bool train(job *self, const osp_rows *rows, osp_error *error) {
     const char *const *given = self->request->given;
-    const osp_rows eval_rows = {.path = given[FLAG_EVAL_DATA]};
-    return osp_fit(self->engine, rows, eval_rows.path ? &eval_rows : NULL, given[FLAG_OUTPUT_DIR],
+    const osp_rows eval_rows = {.paths = self->request->eval_data};
+    return osp_fit(self->engine, rows, *eval_rows.paths ? &eval_rows : NULL, given[FLAG_OUTPUT_DIR],
                    error);
 }
 
 static bool run_command(job *self, osp_error *error) {
     const char *const *given = self->request->given;
-    const osp_rows file = {.path = given[FLAG_INPUT] ? given[FLAG_INPUT] : given[FLAG_DATA]};
-    const osp_rows *rows = file.path ? &file : NULL;
+    const osp_rows files = {.paths = self->request->data};
+    const osp_rows *rows = *files.paths ? &files : NULL;
     switch (self->request->command->bit) {
     case OSP_FOR_GENERATE:
         return generate(self, rows, error);

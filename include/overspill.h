@@ -100,13 +100,16 @@ typedef struct {
 
 // ---- Rows ----
 
-// Where rows come from: set `path` or `next`.
+// Where rows come from: set `path`, `next` or `paths`.
 typedef struct {
-    const char *path; // JSON Lines, a JSON array, CSV or .txt; "-" is standard input
+    // JSON Lines, a JSON array, CSV or .txt, also under gzip or zstd; a folder of them; or "-" for
+    // standard input. With the option "dataset-reader", also what the datasets package reads.
+    const char *path;
     // Sets *json to the next row, a JSON object valid until the next call, or to NULL after the
     // last. Returns false to end the job with OSP_ERROR_STOPPED.
     bool (*next)(void *context, const char **json);
     void *context;
+    const char *const *paths; // several, read in turn; the list ends with NULL
 } osp_rows;
 
 // Where results go. Either callback may be NULL; false ends the job with OSP_ERROR_STOPPED.
@@ -236,6 +239,8 @@ bool osp_check_destination(osp_engine *engine, const char *path, osp_error *erro
 // Fails if `path` holds the rows of an unfinished osp_generate_file, or is a name that osp_fit or
 // osp_merge needs in `output_dir`, which may be NULL.
 bool osp_check_replaceable(const char *path, const char *output_dir, osp_error *error);
+// Whether writing to `path` would change the rows, be it by adding a file to their folder.
+bool osp_rows_include(const osp_rows *rows, const char *path);
 // Whether both paths lead to one regular file, or would once it is made.
 bool osp_same_file(const char *path, const char *other);
 

@@ -23,6 +23,8 @@ build libutf8proc-dev       pkg-config libutf8proc
 build libcurl4-openssl-dev  pkg-config libcurl
 build libxxhash-dev         pkg-config libxxhash
 build nettle-dev            pkg-config nettle
+build zlib1g-dev            pkg-config zlib
+build libzstd-dev           pkg-config libzstd
 build libedit-dev           pkg-config libedit
 build libmicrohttpd-dev     pkg-config libmicrohttpd
 demo  ca-certificates       test -d /etc/ssl/certs
@@ -35,6 +37,7 @@ test  time                  env time --version
 test  util-linux-extra      command -v fincore
 test  python3-venv          python3 -m ensurepip --version
 test  ccache                command -v ccache
+test  zstd                  command -v zstd
 test  git                   command -v git
 test  groff-base            command -v groff
 test  zsh                   command -v zsh

@@ -15,7 +15,6 @@ from bench.support.job import job
 
 
 def inputs_past_limits() -> dict[str, Any]:
-    """The only thing that the benchmarks take from the tests."""
     sys.path.append(str(ROOT / "tests/support"))
     return dict(importlib.import_module("limits").CASES)
 

@@ -1,9 +1,13 @@
 """Larger jobs."""
 
+import json
+import shutil
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
 from bench.peers.catalog import PYTORCH
+from bench.support import row_sources
 from bench.support.figure import Figure, size
 from bench.support.harness import Bench, Run
 from bench.support.job import job
@@ -51,24 +55,45 @@ def tenfold(
 
 
 @job(short={"rows": 2000}, smoke={"shape": "toy", "rows": 20})
-def dataset_size(bench: Bench, shape: str = "tiny", rows: int = 20000) -> Iterator[Figure]:
-    """One step of training in 64 MiB, on a file of 200,000 rows of 100 tokens, and on a tenth."""
-    model = bench.model(shape)
+def dataset_size(bench: Bench, shape: str = "tiny", rows: int = 10000) -> Iterator[Figure]:
+    """One step of training in 64 MiB, on 100,000 rows of 100 tokens, and on a tenth. The sources
+    other than a plain file are run once, through the command that pip installs, and the hub is a
+    mock on loopback. The reader is the process in which `datasets` runs, beside the budget."""
+    model, counts = bench.model(shape), (rows, 10 * rows)
+    files = {count: bench.rows(count, 100, model.shape.vocab_size) for count in counts}
 
     def start(count: int) -> Run:
-        data = bench.rows(count, 100, model.shape.vocab_size)
-        run = bench.train(model.path, data=data, max_steps=1, memory="64MiB")
+        run = bench.train(model.path, data=files[count], max_steps=1, memory="64MiB")
         return run | {"seconds": run["wall"]}
 
-    runs = bench.take_turns({f"{n} rows": partial(start, n) for n in (rows, 10 * rows)})
-    small, large = runs.values()
-    what, tenth = "A dataset ten times larger", "a tenth of it"
-    ratio = large["seconds"] / small["seconds"]
-    yield Figure(f"{what}: the time", "", tenth, ratio, at_most=11, decimals=1)
-    measured, against = size(large["peak"]), f"{tenth}: {size(small['peak'])}"
-    yield Figure(
-        f"{what}: the peak", measured, against, large["peak"] / small["peak"], at_most=1.02
-    )
+    def start_from(data: object, environment: list[str]) -> Run:
+        shutil.rmtree(bench.tuned, ignore_errors=True)
+        report = bench.folder / "report.json"
+        program = ["env", *environment, f"PYTHONPATH={bench.build / 'python'}", sys.executable]
+        words = ["train", model.path, f"--data={data}", "--max-steps=1", "--memory=64MiB"]
+        words += [f"--output-dir={bench.tuned}", f"--offload-dir={bench.folder}"]
+        run = bench.measure(*program, "-m", "overspill", *words, f"--report={report}")
+        own = json.loads(report.read_text())["peak_memory_bytes"]
+        return {"seconds": run["wall"], "peak": own, "peak with children": run["peak"]}
+
+    def compare(source: str, small: Run, large: Run, has_reader: bool) -> Iterator[Figure]:
+        what, ratio = f"Ten times the rows, from {source}", large["seconds"] / small["seconds"]
+        against = f"a tenth: {small['seconds']:.2f} s"
+        yield Figure(what, f"{large['seconds']:.2f} s", against, ratio, at_most=11, decimals=1)
+        peaks = {"the peak": "peak", "the reader's peak": "peak with children"}
+        for name, key in list(peaks.items())[: 1 + has_reader]:
+            against, ratio = f"a tenth: {size(small[key])}", large[key] / small[key]
+            yield Figure(f"{what}: {name}", size(large[key]), against, ratio, at_most=1.02)
+
+    runs = bench.take_turns({f"{n} rows": partial(start, n) for n in counts})
+    yield from compare("a plain file", *runs.values(), has_reader=False)
+    saved = [row_sources.save_every_way(files[n], bench.folder / f"sources-{n}") for n in counts]
+    on_hub = {"few": saved[0]["Parquet"], "many": saved[1]["Parquet"]}
+    sources = {name: [each[name] for each in saved] for name in saved[0]}
+    with row_sources.hub_of(on_hub, bench.folder / "hub") as environment:
+        for name, both in (sources | {"the hub": [f"owner/{key}" for key in on_hub]}).items():
+            small, large = (start_from(data, environment) for data in both)
+            yield from compare(name, small, large, name in ("Parquet", "save_to_disk", "the hub"))
 
 
 @job(short={"length": 384}, smoke={"shape": "toy", "length": 32}, peers=[PYTORCH])

@@ -11,7 +11,7 @@ from ._native import call, ffi, lib, to_c
 from ._rows import plain
 from .errors import UsageError
 
-_REPEATED = ("stop", "stop_strings")  # flags that are given once for each value
+_REPEATED = ("stop", "stop_strings", "column")  # flags that are given once for each value
 # Arguments of transformers' generate that have no flag of their own.
 _GENERATION_KEYS = frozenset(
     [
@@ -62,6 +62,8 @@ def gathered(options: Mapping[str, Any], usual_config: object = None) -> dict[st
         result["json_schema"] = result["json_schema"].model_json_schema()
     if hasattr(result.get("generation_config"), "to_diff_dict"):  # transformers'
         result["generation_config"] = result["generation_config"].to_diff_dict()
+    if isinstance(columns := result.get("column"), Mapping):
+        result["column"] = [f"{ours}={theirs or ''}" for ours, theirs in columns.items()]
     if keys := {name: options[name] for name in options if name in _GENERATION_KEYS}:
         given = result.get("generation_config") or usual_config or {}
         if not isinstance(given, Mapping):

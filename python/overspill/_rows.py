@@ -1,20 +1,24 @@
 """Rows as Python programs hold them, turned into the JSON that the library reads."""
 
+import ctypes
 import datetime
 import json
 import math
+import mmap
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from .errors import InputError
 
 Row: TypeAlias = Mapping[str, Any] | str | Iterable[int]
-Rows: TypeAlias = Iterable[Row] | Mapping[str, Any] | str | os.PathLike[str]
+Rows: TypeAlias = Iterable[Row | os.PathLike[str]] | Mapping[str, Any] | str | os.PathLike[str]
 
 _LIST_FIELDS = ("input_ids", "messages", "conversations")
 _TEXT_FIELDS = ("text", "prompt", "instruction")
+_ROWS_BETWEEN_RELEASES = 1024
 
 
 def plain(value: Any) -> Any:
@@ -55,9 +59,29 @@ def _batch_size(fields: Mapping[str, Any]) -> int | None:
     return None
 
 
+def _mapped_rows(dataset: Any) -> Iterator[Any]:
+    """A `datasets.Dataset` maps its files, whose pages would stay resident once they are read."""
+    files = {os.path.realpath(each["filename"]) for each in dataset.cache_files}
+    release = ctypes.CDLL(None).madvise
+    release.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    for index, row in enumerate(dataset, 1):
+        yield row
+        if index % _ROWS_BETWEEN_RELEASES:
+            continue
+        for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).split("\n"):
+            fields = line.split(maxsplit=5)
+            if fields and fields[-1] in files and "w" not in fields[1]:
+                start, end = (int(each, 16) for each in fields[0].split("-"))
+                release(start, end - start, mmap.MADV_DONTNEED)
+
+
 def _each_row(rows: Any) -> Iterable[Any]:
     if isinstance(rows, str):
         return [rows]
+    if type(rows).__name__ in ("DatasetDict", "IterableDatasetDict"):
+        raise InputError(f"choose one of the dataset's splits: {', '.join(map(str, rows))}")
+    if getattr(rows, "cache_files", None):
+        return _mapped_rows(rows)
     if hasattr(rows, "itertuples"):  # iterating over a DataFrame gives the names of its columns
         return (dict(zip(rows.columns, row, strict=True)) for row in rows.itertuples(index=False))
     if not isinstance(rows, Mapping):
@@ -85,6 +109,13 @@ def _encode(row: Any, text_field: str) -> bytes:
         raise InputError(f"a row is a mapping, a text or a list, and not {row!r:.80}")
     # A lone surrogate is passed on, so that the library can name the row in its error.
     return json.dumps(row, ensure_ascii=False, default=_cell).encode(errors="surrogatepass")
+
+
+def paths_in(rows: Rows) -> list[str]:
+    """Those of a `Path`, or of a list of them; otherwise none."""
+    items: Iterable[Any] = rows if isinstance(rows, list | tuple) else [rows]
+    are_paths = all(isinstance(each, os.PathLike) for each in items)
+    return [os.fsdecode(each) for each in items] if are_paths else []
 
 
 def json_rows(rows: Rows, text_field: str) -> Iterator[bytes]:

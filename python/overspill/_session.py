@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from . import _reader
 from ._display import Silent
 from ._native import call, ffi, from_c, lib, to_c
 from ._options import native_options
@@ -68,6 +69,7 @@ class Session:
 
     def open(self, model: str, options: Mapping[str, object]) -> None:
         observer = ffi.new("osp_observer *", self._callbacks)
+        options = {"dataset_reader": _reader.command(), **options}
         with native_options(options) as native, self._turn(Job()):
             self.handle = call(lib.osp_open, to_c(model), native, observer)
             lib.osp_set_callbacks(self.handle, ffi.new("osp_callbacks *", self._training_callbacks))
@@ -98,12 +100,14 @@ class Session:
                 raise UsageError("the engine is closed")
             yield self.handle
 
-    def rows(self, source: str | Iterator[bytes] | None) -> Any:
-        """An `osp_rows *` over a file or lines of JSON, valid within `use`."""
+    def rows(self, source: list[str] | Iterator[bytes] | None) -> Any:
+        """An `osp_rows *` over paths or lines of JSON, valid within `use`."""
         if source is None:
             return ffi.NULL
-        if isinstance(source, str):
-            fields = {"path": ffi.new("char[]", to_c(source))}
+        if isinstance(source, list):
+            paths = [ffi.new("char[]", to_c(path)) for path in source]
+            self._job.borrowed.append(paths)
+            fields = {"paths": ffi.new("char *[]", [*paths, ffi.NULL])}
         else:
             fields = {"next": self._next_callback, "context": ffi.new_handle(_Source(source))}
         self._job.borrowed.append(fields)

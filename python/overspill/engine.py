@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict
 from ._display import Screen, Silent
 from ._native import call, ffi, from_c, lib, to_c
 from ._options import flags, gathered
-from ._rows import Row, Rows, json_rows
+from ._rows import Row, Rows, json_rows, paths_in
 from ._session import Job, Session
 from .errors import OverspillError, UsageError
 from .events import Evaluation, Progress, Step
@@ -373,9 +373,9 @@ class Engine:
                 raise UsageError(self._no_optimizer)
 
     def _examples(self, rows: Rows | None) -> Any:
-        if isinstance(rows, str | os.PathLike):
-            return self._session.rows(os.fspath(rows))
-        return self._session.rows(None if rows is None else json_rows(rows, "text"))
+        if rows is None or isinstance(rows, str):
+            return self._session.rows(None if rows is None else [rows])
+        return self._session.rows(paths_in(rows) or json_rows(rows, "text"))
 
     def _generate(self, job: Job, prompts: Rows, options: Mapping[str, Any]) -> None:
         with self._generating(job, prompts, options) as (engine, rows):
@@ -386,9 +386,7 @@ class Engine:
         self, job: Job, prompts: Rows, options: Mapping[str, Any]
     ) -> Iterator[tuple[Any, Any]]:
         """The handle and the rows, with `options` in force for the length of a `with` block."""
-        source = (
-            os.fspath(prompts) if isinstance(prompts, os.PathLike) else json_rows(prompts, "prompt")
-        )
+        source = paths_in(prompts) or json_rows(prompts, "prompt")
         changes = list(flags(gathered(options, self._generation_config)))
         with self._session.use(job) as engine:
             try:

@@ -91,6 +91,10 @@ const char *osp_report(osp_engine *engine) {
     return text->failed ? "{}" : text->data;
 }
 
+bool osp_rows_include(const osp_rows *rows, const char *path) {
+    return destination_is_among_rows(path, rows);
+}
+
 bool osp_same_file(const char *path, const char *other) {
     return path_leads_to(path, other);
 }

@@ -28,6 +28,8 @@ typedef struct {
     path_text repository, revision, tag;
 } hub_name;
 
+// Whether it has the form [OWNER/]NAME.
+bool hub_is_name(const char *name);
 hub_name hub_name_parse(const char *model);
 // The hub name `model` with the commit that it was `found` at as its revision. Empty if it names
 // something on this machine.

@@ -3,6 +3,7 @@
 #include "base/sizes.h"
 #include "base/utf8.h"
 #include "formats/csv.h"
+#include "formats/dataset_reader.h"
 #include "io/text_file.h"
 
 #include <inttypes.h>
@@ -25,20 +26,37 @@ static const char *const text_fields[] = {"text", "prompt", "instruction", "chos
 // Leaves row->fields NULL at the end.
 typedef bool row_format(row_reader *self, input_row *row, osp_error *error);
 
-struct row_reader {
-    osp_rows rows;
-    row_format *read;
-    int64_t limit_bytes, largest_bytes;
+// The reading of one source.
+typedef struct {
+    row_format *read; // NULL before the first, and between two
+    const char *name;
+    FILE *stream;
     int64_t line; // of the next byte
     int64_t count;
-    bool ended;
-    buffer text;
     json_stream json;
     json_walk array; // without a bracket if the rows are not in one
     csv_reader csv;
     buffer header; // the names of the columns, each followed by a NUL
     int64_t column_count;
+    bool has_file;
     text_file file;
+} open_source;
+
+struct row_reader {
+    osp_rows callback;
+    text_reading reading;
+    row_options options;
+    row_sources list;
+    int64_t opened, row_count;
+    int64_t finished_bytes, total_bytes;
+    int64_t whole_limit_bytes, limit_bytes; // the latter for a row
+    int64_t unpacking_bytes, largest_bytes;
+    bool ended;
+    buffer text;
+    child dataset_reader;
+    unsigned columns_met; // a bit for each entry of the map
+    column_list first_columns;
+    open_source now;
 };
 
 static bool is_one_of(const char *name, const char *const *names) {
@@ -127,8 +145,8 @@ static bool parse_list_fields(row_reader *self, input_row *row, osp_error *error
 
 static bool read_callback(row_reader *self, input_row *row, osp_error *error) {
     const char *json = NULL;
-    row->line = self->count + 1;
-    if (!self->rows.next(self->rows.context, &json))
+    row->line = self->now.count + 1;
+    if (!self->callback.next(self->callback.context, &json))
         return FAIL(error, OSP_ERROR_STOPPED, "the source of rows asked to stop");
     return !json || parse_row(self, row, json, strlen(json), error);
 }
@@ -138,12 +156,11 @@ static bool read_line(row_reader *self, input_row *row, osp_error *error) {
     size_t limit_bytes = text_limit_bytes(self);
     for (int c = 0; c != EOF;) {
         buffer_truncate(&self->text, 0);
-        row->line = self->line++;
+        row->line = self->now.line++;
         while (c != EOF && self->text.size <= limit_bytes) {
             char part[4096];
             size_t bytes = 0;
-            while (bytes < sizeof part && (c = getc_unlocked(self->file.stream)) != EOF &&
-                   c != '\n')
+            while (bytes < sizeof part && (c = getc_unlocked(self->now.stream)) != EOF && c != '\n')
                 part[bytes++] = (char)c;
             buffer_append(&self->text, part, bytes);
             if (!buffer_check(&self->text, error))
@@ -163,15 +180,24 @@ static bool read_json_line(row_reader *self, input_row *row, osp_error *error) {
            (!self->text.size || parse_row(self, row, self->text.data, self->text.size, error));
 }
 
+static bool read_answer(row_reader *self, input_row *row, osp_error *error) {
+    if (!read_line(self, row, error))
+        return false;
+    const char *line = buffer_text(&self->text);
+    if (*line == '{' && !feof(self->now.stream))
+        return parse_row(self, row, line, self->text.size, error);
+    return dataset_reader_check_end(&self->dataset_reader, line, error);
+}
+
 // Moves to the next item of the array, or to the next of several indented objects.
 static bool find_json_value(row_reader *self, bool *more, osp_error *error) {
-    json_stream *json = &self->json;
-    if (!self->array.bracket) {
+    json_stream *json = &self->now.json;
+    if (!self->now.array.bracket) {
         *more = json_stream_peek(json) != EOF;
         return true;
     }
-    *more = json_stream_item(json, &self->array, error);
-    if (!*more && !self->array.done)
+    *more = json_stream_item(json, &self->now.array, error);
+    if (!*more && !self->now.array.done)
         return FAIL(error, OSP_ERROR_INPUT, "invalid JSON: %s",
                     json_stream_peek(json) == ']' ? JSON_LAST_COMMA
                                                   : "expected ',' or ']' after a row");
@@ -180,7 +206,7 @@ static bool find_json_value(row_reader *self, bool *more, osp_error *error) {
 }
 
 static bool read_json_value(row_reader *self, input_row *row, osp_error *error) {
-    json_stream *json = &self->json;
+    json_stream *json = &self->now.json;
     bool more = false, found = find_json_value(self, &more, error);
     (void)json_stream_peek(json);
     row->line = json->line;
@@ -223,16 +249,16 @@ static bool read_piece(row_reader *self, input_row *row, osp_error *error) {
     char *room = buffer_extend(text, PIECE_BYTES - held);
     if (!room)
         return FAIL_MEMORY(error);
-    buffer_truncate(text, held + fread(room, 1, PIECE_BYTES - held, self->file.stream));
-    row->line = self->line;
+    buffer_truncate(text, held + fread(room, 1, PIECE_BYTES - held, self->now.stream));
+    row->line = self->now.line;
     row->running = true;
-    row->first = !self->count;
+    row->first = !self->now.count;
     row->last = text->size < PIECE_BYTES;
     size_t bytes = row->last ? text->size : piece_end(text->data, text->size);
     if (bytes && !add_text(self, row, "text", text->data, bytes, error))
         return false;
     for (size_t i = 0; i < bytes; i++)
-        self->line += text->data[i] == '\n';
+        self->now.line += text->data[i] == '\n';
     memmove(text->data, text->data + bytes, text->size - bytes);
     buffer_truncate(text, text->size - bytes);
     return true;
@@ -246,14 +272,14 @@ static const char *next_cell(const char *cell) {
 
 // Reads the next record with something in it, if there is one.
 static bool read_record(row_reader *self, input_row *row, osp_error *error) {
-    csv_reader *csv = &self->csv;
+    csv_reader *csv = &self->now.csv;
     do {
-        row->line = self->line;
+        row->line = self->now.line;
         if (!csv_next(csv, text_limit_bytes(self), error))
             return false;
         if (csv->cells.size > text_limit_bytes(self))
             return charge_text(self, row, csv->cells.size, error);
-        self->line += csv->line_count;
+        self->now.line += csv->line_count;
         const char *cell = csv->cells.data;
         for (int64_t i = 0; i < csv->cell_count; i++, cell = next_cell(cell))
             if (!is_blank(cell, strlen(cell)))
@@ -264,51 +290,63 @@ static bool read_record(row_reader *self, input_row *row, osp_error *error) {
 
 static bool add_column(row_reader *self, const char *cell, bool *known, osp_error *error) {
     cell += strspn(cell, blanks);
-    size_t bytes = strlen(cell), start = self->header.size;
+    size_t bytes = strlen(cell), start = self->now.header.size;
     while (bytes && strchr(blanks, cell[bytes - 1]))
         bytes--;
-    buffer_append(&self->header, cell, bytes);
-    buffer_append(&self->header, "", 1);
-    if (!buffer_check(&self->header, error))
+    buffer_append(&self->now.header, cell, bytes);
+    buffer_append(&self->now.header, "", 1);
+    if (!buffer_check(&self->now.header, error))
         return false;
-    const char *name = self->header.data + start;
-    *known |= is_one_of(name, list_fields) || is_one_of(name, text_fields);
-    for (const char *other = self->header.data; bytes && other < name; other = next_cell(other))
+    const char *name = self->now.header.data + start;
+    *known |= is_one_of(name, list_fields) || is_one_of(name, text_fields) ||
+              columns_find(self->options.columns, name) >= 0;
+    for (const char *other = self->now.header.data; bytes && other < name; other = next_cell(other))
         if (!strcasecmp(other, name))
             return FAIL(error, OSP_ERROR_INPUT, "the header names the column \"%s\" twice", name);
     return true;
 }
 
+static bool refuse_header(const row_reader *self, osp_error *error) {
+    column_list found = {""};
+    const char *name = self->now.header.data;
+    for (int64_t i = 0; i < self->now.column_count; i++, name = next_cell(name))
+        column_list_add(&found, name);
+    error_set(error, OSP_ERROR_INPUT,
+              "expected a JSON row, or a CSV header with a column named text, prompt, messages, "
+              "conversations, instruction or input_ids, and no title above it (plain text is read "
+              "from a file whose name ends in .txt)");
+    return columns_explain(&found, error);
+}
+
 static bool read_header(row_reader *self, input_row *row, osp_error *error) {
     if (!read_record(self, row, error))
         return false;
-    if (self->csv.cells.size > TEXT_FILE_HEAD_BYTES)
+    if (self->now.csv.cells.size > TEXT_FILE_HEAD_BYTES)
         return FAIL(error, OSP_ERROR_INPUT, "a CSV header may be at most 16 KiB long");
-    self->column_count = self->csv.cell_count;
-    bool known = !self->column_count;
-    const char *cell = self->csv.cells.data;
-    self->csv.spaced = true;
-    for (int64_t i = 0; i < self->column_count; i++, cell = next_cell(cell)) {
-        self->csv.spaced &= (*cell == ' ') == (i > 0);
+    self->now.column_count = self->now.csv.cell_count;
+    bool known = !self->now.column_count;
+    const char *cell = self->now.csv.cells.data;
+    self->now.csv.spaced = true;
+    for (int64_t i = 0; i < self->now.column_count; i++, cell = next_cell(cell)) {
+        self->now.csv.spaced &= (*cell == ' ') == (i > 0);
         if (!add_column(self, cell, &known, error))
             return false;
     }
-    if (utf8_valid_bytes(buffer_text(&self->header), self->header.size) < self->header.size)
+    if (utf8_valid_bytes(buffer_text(&self->now.header), self->now.header.size) <
+        self->now.header.size)
         return FAIL(error, OSP_ERROR_INPUT, "the text is not UTF-8; save the file as UTF-8");
-    return known || FAIL(error, OSP_ERROR_INPUT,
-                         "expected a JSON row, or a CSV header with a column named text, prompt, "
-                         "messages, conversations, instruction or input_ids, and no title above "
-                         "it; plain text is read from a file whose name ends in .txt");
+    return known || refuse_header(self, error);
 }
 
 static bool read_csv(row_reader *self, input_row *row, osp_error *error) {
-    if ((!self->count && !read_header(self, row, error)) || !read_record(self, row, error))
+    if ((!self->now.count && !read_header(self, row, error)) || !read_record(self, row, error))
         return false;
-    const csv_reader *csv = &self->csv;
-    const char *name = self->header.data, *cell = csv->cells.data;
+    const csv_reader *csv = &self->now.csv;
+    const char *name = self->now.header.data, *cell = csv->cells.data;
     bool fits = true;
-    for (int64_t i = 0; csv->cell_count && i < max64(csv->cell_count, self->column_count); i++) {
-        bool has_name = i < self->column_count, has_cell = i < csv->cell_count;
+    for (int64_t i = 0; csv->cell_count && i < max64(csv->cell_count, self->now.column_count);
+         i++) {
+        bool has_name = i < self->now.column_count, has_cell = i < csv->cell_count;
         bool named = has_name && *name;
         if (named && has_cell && !add_text(self, row, name, cell, strlen(cell), error))
             return false;
@@ -320,46 +358,179 @@ static bool read_csv(row_reader *self, input_row *row, osp_error *error) {
     return fits || FAIL(error, OSP_ERROR_INPUT,
                         "the row has %" PRId64 " cells and the header has %" PRId64
                         "; a cell that holds '%c' or a line break needs quotes",
-                        csv->cell_count, self->column_count, csv->separator);
+                        csv->cell_count, self->now.column_count, csv->separator);
 }
 
 static void begin_csv(row_reader *self, const char *start) {
-    self->read = read_csv;
-    self->csv = (csv_reader){.stream = self->file.stream, .separator = csv_separator(start)};
-    if (start == self->file.head && !strncmp(start, "sep=", 4) && start[4] && start[5] == '\n') {
+    self->now.read = read_csv;
+    self->now.csv = (csv_reader){.stream = self->now.stream, .separator = csv_separator(start)};
+    if (start == self->now.file.head && !strncmp(start, "sep=", 4) && start[4] &&
+        start[5] == '\n') {
         char hint[6]; // for Excel's first line, "sep=;"
-        self->csv.separator = start[4];
-        self->line += fread(hint, sizeof hint, 1, self->file.stream) == 1;
+        self->now.csv.separator = start[4];
+        self->now.line += fread(hint, sizeof hint, 1, self->now.stream) == 1;
     }
 }
 
-// ---- The reader
+// ---- From source to source
 
-static bool has_suffix(const char *path, const char *suffix) {
-    const char *dot = strrchr(path, '.');
-    return dot && !strcasecmp(dot, suffix);
+static int64_t source_count(const row_reader *self) {
+    return self->callback.next ? 1 : BUFFER_COUNT(&self->list.sources, row_source);
 }
 
-static void choose_format(row_reader *self, text_reading reading) {
-    const char *path = self->rows.path, *start = self->file.head + strspn(self->file.head, blanks);
+static void choose_format(row_reader *self, const char *path) {
+    open_source *now = &self->now;
+    const char *start = now->file.head + strspn(now->file.head, blanks);
     bool indented = *start == '{' && start[1 + strspn(start + 1, " \t")] == '\n';
-    if (has_suffix(path, ".txt")) {
-        self->read = reading == TEXT_AS_PROMPTS ? read_prompt : read_piece;
+    now->stream = now->file.stream;
+    if (row_file_has_suffix(path, ".txt")) {
+        now->read = self->reading == TEXT_AS_PROMPTS ? read_prompt : read_piece;
     } else if (*start == '[' || indented) {
-        self->read = read_json_value;
-        self->array.bracket = indented ? 0 : '[';
-        self->json = json_stream_begin(self->file.stream, self->file.name);
-    } else if (*start == '{' || !*start || has_suffix(path, ".jsonl") ||
-               has_suffix(path, ".json")) {
-        self->read = read_json_line;
+        now->read = read_json_value;
+        now->array.bracket = indented ? 0 : '[';
+        now->json = json_stream_begin(now->stream, now->name);
+    } else if (*start == '{' || !*start || row_file_has_suffix(path, ".jsonl") ||
+               row_file_has_suffix(path, ".json")) {
+        now->read = read_json_line;
     } else {
         begin_csv(self, start);
     }
 }
 
-row_reader *rows_open(const osp_rows *rows, text_reading reading, int64_t row_limit_bytes,
-                      osp_error *error) {
-    if (!rows || !rows->path == !rows->next) {
+// A file may ask for a larger window at any frame.
+static void note_held_memory(row_reader *self) {
+    self->unpacking_bytes = max64(self->unpacking_bytes, text_file_memory_bytes(&self->now.file));
+    self->limit_bytes = self->whole_limit_bytes - rows_held_bytes(self);
+}
+
+static bool open_file(row_reader *self, const char *path, osp_error *error) {
+    open_source *now = &self->now;
+    const int64_t room_bytes =
+        self->whole_limit_bytes - self->list.memory_bytes - self->largest_bytes;
+    const bool opened = text_file_open(&now->file, path, room_bytes, error);
+    now->has_file = true;
+    now->name = now->file.name;
+    note_held_memory(self);
+    if (opened)
+        choose_format(self, path);
+    return opened;
+}
+
+static bool open_next_source(row_reader *self, osp_error *error) {
+    open_source *now = &self->now;
+    const int64_t index = self->opened++;
+    now->line = 1;
+    if (self->callback.next) {
+        now->name = "rows";
+        now->read = read_callback;
+        return true;
+    }
+    row_source *source = &BUFFER_ITEMS(&self->list.sources, row_source)[index];
+    if (source->place == ROWS_IN_FILE) {
+        const bool opened = open_file(self, source->name, error);
+        if (opened || !now->file.is_table)
+            return opened;
+        source->place = ROWS_IN_TABLE; // which its name did not say
+        self->total_bytes = 0;
+    }
+    now->name = source->name;
+    now->read = read_answer;
+    if (!dataset_reader_ask(&self->dataset_reader, self->options.dataset_reader, source, error))
+        return false;
+    now->stream = self->dataset_reader.answers;
+    return true;
+}
+
+static void close_source(row_reader *self) {
+    open_source *now = &self->now;
+    self->finished_bytes += now->file.read_bytes;
+    if (now->has_file)
+        text_file_close(&now->file);
+    json_stream_end(&now->json);
+    buffer_free(&now->header);
+    buffer_free(&now->csv.cells);
+    buffer_free(&self->text);
+    memset(now, 0, sizeof *now);
+}
+
+static void release_if_large(buffer *text) {
+    if (text->capacity > KEPT_TEXT_BYTES)
+        buffer_free(text);
+}
+
+static bool read_from_source(row_reader *self, input_row *row, osp_error *error) {
+    open_source *now = &self->now;
+    *row = (input_row){.source = now->name, .number = self->row_count + 1};
+    bool ok = now->read(self, row, error) &&
+              (!row->fields || now->read != read_csv || parse_list_fields(self, row, error));
+    if (!ok && error->status == OSP_ERROR_INPUT)
+        text_file_seek_damage(&now->file);
+    if (now->file.failure.status != OSP_OK) { // whatever the row made of it
+        *error = now->file.failure;
+        ok = false;
+    }
+    note_held_memory(self);
+    release_if_large(&self->text);
+    release_if_large(&now->json.text);
+    release_if_large(&now->csv.cells);
+    now->count++;
+    if (ok)
+        return true;
+    json_object_put(row->fields);
+    row->fields = NULL;
+    const bool of_no_row = now->read == read_answer && !row->memory_bytes;
+    return of_no_row ? FAIL_WITHIN(error, "%s", now->name) : row_blame(row, error);
+}
+
+// ---- Mapped columns
+
+static void note_columns(row_reader *self, json_object *fields) {
+    const column_map *map = self->options.columns;
+    if (!map || !map->count)
+        return;
+    if (!self->row_count)
+        self->first_columns = column_list_of(fields);
+    json_object_iter field;
+    json_object_object_foreachC(fields, field) {
+        for (int i = 0; i < map->count; i++)
+            self->columns_met |= (unsigned)!strcasecmp(field.key, map->entries[i].theirs) << i;
+    }
+}
+
+// A mistyped name would otherwise let some other column be read in its place.
+static bool check_columns_met(const row_reader *self, osp_error *error) {
+    const column_map *map = self->options.columns;
+    for (int i = 0; self->options.needs_columns && self->row_count && i < map->count; i++) {
+        const column_entry *entry = &map->entries[i];
+        if (*entry->theirs && !(self->columns_met >> i & 1) &&
+            !(self->reading == TEXT_AS_PROMPTS && column_is_answer(entry->ours)))
+            return FAIL(error, OSP_ERROR_INPUT,
+                        "--column %s=%s: no row has the column \"%s\"; the first has %s",
+                        entry->ours, entry->theirs, entry->theirs, self->first_columns.text);
+    }
+    return true;
+}
+
+// ---- The reader
+
+// A mistake in the last path is found before the first is read.
+static bool list_sources(row_reader *self, const osp_rows *rows, osp_error *error) {
+    if (!row_sources_list(&self->list, rows, self->options.observer, error))
+        return false;
+    bool all_known = true;
+    for (int64_t i = 0; i < source_count(self); i++) {
+        const row_source *source = &BUFFER_ITEMS(&self->list.sources, row_source)[i];
+        if (!dataset_reader_check(self->options.dataset_reader, source, error))
+            return false;
+        all_known &= source->bytes > 0;
+        self->total_bytes = all_known ? self->total_bytes + source->bytes : 0;
+    }
+    return true;
+}
+
+row_reader *rows_open(const osp_rows *rows, text_reading reading, row_options options,
+                      int64_t limit_bytes, osp_error *error) {
+    if (!rows || rows_are_paths(rows) == (rows->next != NULL)) {
         error_set(error, OSP_ERROR_USAGE, "rows need either a path or a callback");
         return NULL;
     }
@@ -368,64 +539,65 @@ row_reader *rows_open(const osp_rows *rows, text_reading reading, int64_t row_li
         (void)FAIL_MEMORY(error);
         return NULL;
     }
-    self->rows = *rows;
-    self->limit_bytes = row_limit_bytes;
-    self->line = 1;
-    self->read = read_callback;
-    if (!rows->path)
-        return self;
-    if (!text_file_open(&self->file, rows->path, error)) {
+    self->callback = (osp_rows){.next = rows->next, .context = rows->context};
+    self->reading = reading;
+    self->options = options;
+    self->whole_limit_bytes = limit_bytes;
+    if (!rows->next && !list_sources(self, rows, error)) {
         rows_close(self);
         return NULL;
     }
-    choose_format(self, reading);
+    note_held_memory(self);
     return self;
 }
 
 void rows_close(row_reader *self) {
     if (!self)
         return;
-    if (self->rows.path)
-        text_file_close(&self->file);
-    json_stream_end(&self->json);
-    buffer_free(&self->text);
-    buffer_free(&self->header);
-    buffer_free(&self->csv.cells);
+    close_source(self);
+    child_end(&self->dataset_reader);
+    row_sources_free(&self->list);
     free(self);
 }
 
-static void release_if_large(buffer *text) {
-    if (text->capacity > KEPT_TEXT_BYTES)
-        buffer_free(text);
+static bool next_row(row_reader *self, input_row *row, osp_error *error) {
+    while (self->now.read || self->opened < source_count(self)) {
+        if ((!self->now.read && !open_next_source(self, error)) ||
+            !read_from_source(self, row, error))
+            return false;
+        if (row->fields) {
+            note_columns(self, row->fields);
+            self->row_count++;
+            return true;
+        }
+        close_source(self);
+    }
+    return check_columns_met(self, error);
 }
 
 bool rows_next(row_reader *self, input_row *row, osp_error *error) {
-    *row = (input_row){.source = self->rows.path ? self->file.name : "rows"};
-    if (self->ended)
-        return true;
-    bool ok = self->read(self, row, error) &&
-              (!row->fields || self->read != read_csv || parse_list_fields(self, row, error));
-    if (self->file.stream && ferror(self->file.stream))
-        ok = FAIL_SYSTEM(error, "cannot read the file");
-    release_if_large(&self->text);
-    release_if_large(&self->json.text);
-    release_if_large(&self->csv.cells);
-    self->count++;
-    self->ended = !ok || !row->fields;
-    if (ok)
-        return true;
-    json_object_put(row->fields);
-    row->fields = NULL;
-    return row_blame(row, error);
+    *row = (input_row){0};
+    const bool ok = self->ended || next_row(self, row, error);
+    self->ended = !row->fields;
+    return ok;
 }
 
 int64_t rows_largest_bytes(const row_reader *self) {
     return self->largest_bytes;
 }
 
+int64_t rows_held_bytes(const row_reader *self) {
+    return self->list.memory_bytes + self->unpacking_bytes;
+}
+
+bool rows_have_several_sources(const row_reader *self) {
+    return source_count(self) > 1;
+}
+
 void rows_position(const row_reader *self, int64_t *done_bytes, int64_t *total_bytes) {
-    *done_bytes = self->file.read_bytes;
-    *total_bytes = self->file.total_bytes;
+    *done_bytes =
+        self->finished_bytes + self->now.file.read_bytes + self->dataset_reader.answered_bytes;
+    *total_bytes = self->total_bytes;
 }
 
 bool row_blame(const input_row *row, osp_error *error) {

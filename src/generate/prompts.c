@@ -3,7 +3,7 @@
 #include "base/arena.h"
 #include "base/random.h"
 #include "base/sizes.h"
-#include "formats/rows.h"
+#include "formats/row_sources.h"
 #include "generate/batch_lines.h"
 
 #include <string.h>
@@ -50,7 +50,13 @@ typedef struct {
     request_rules rules;
     encoded_row encoded;
     bool told_of_setting, told_of_data;
+    bool has_one_source;
 } prompt_reader;
+
+// Later messages name one source for all prompts, so among several, a prompt has its number.
+static int64_t line_of(const prompt_reader *self) {
+    return self->has_one_source ? self->row.line : self->row.number;
+}
 
 // The fields that generation sets are not the row's own.
 static const char *own_fields(const prompt_reader *self, const prompt_head *head) {
@@ -89,7 +95,7 @@ static bool add_prompts(prompt_reader *self, osp_error *error) {
     prompt_head head;
     memset(&head, 0, sizeof head); // its padding is written too
     head.tokens = tokens;
-    head.line = self->row.line;
+    head.line = line_of(self);
     head.max_length = rules->sampling.max_length;
     head.asked_bytes = asked ? (int64_t)strlen(asked) : 0;
     head.is_refused = tokens > context || sampling_most_new_tokens(&rules->sampling, tokens) < 1;
@@ -120,7 +126,7 @@ static bool add_prompts(prompt_reader *self, osp_error *error) {
 static void explain_fields(prompt_reader *self) {
     const request_rules *rules = &self->rules;
     const input_row *row = &self->row;
-    if (rules->everyday_setting && !self->told_of_setting && self->source->rows->path)
+    if (rules->everyday_setting && !self->told_of_setting && rows_are_paths(self->source->rows))
         notify(self->source->observer,
                "%s:%lld: \"%s\" is this row's own setting; if it is only data, give "
                "--ignore-row-settings",
@@ -155,7 +161,7 @@ static bool add_batch_line(prompt_reader *self, osp_error *error) {
     const int64_t bytes = (int64_t)strlen(json);
     prompt_head head;
     memset(&head, 0, sizeof head);
-    head.line = self->row.line;
+    head.line = line_of(self);
     all->is_batch_file = true;
     all->batch_sequences += batch_line_sequences(self->row.fields);
     all->longest_bytes = max64(all->longest_bytes, bytes);
@@ -181,16 +187,19 @@ static bool read_row(prompt_reader *self, int64_t limit_bytes, osp_error *error)
 static bool add_all(prompt_reader *self, row_reader *reader, int64_t row_limit, osp_error *error) {
     const int64_t fixed_bytes = self->source->memory_bytes - row_limit;
     int64_t *minimum = &self->result->minimum_memory_bytes;
+    self->has_one_source = rows_only_source(self->source->rows);
     bool going = true;
     while (going && (going = rows_next(reader, &self->row, error)) && self->row.fields) {
-        going = read_row(self, row_limit - self->row.memory_bytes, error) &&
+        const int64_t held_bytes = rows_held_bytes(reader) + self->row.memory_bytes;
+        going = read_row(self, row_limit - held_bytes, error) &&
                 may_continue(self->source->observer, error);
-        *minimum = max64(*minimum, fixed_bytes + self->row.memory_bytes + self->rules.memory_bytes +
+        *minimum = max64(*minimum, fixed_bytes + held_bytes + self->rules.memory_bytes +
                                        self->encoded.memory_bytes);
         request_rules_free(&self->rules);
         encoded_row_free(&self->encoded);
         json_object_put(self->row.fields);
     }
+    *minimum = max64(*minimum, fixed_bytes + rows_held_bytes(reader) + rows_largest_bytes(reader));
     return going;
 }
 
@@ -204,7 +213,7 @@ bool prompts_build(prompts *self, const prompt_source *source, io_queue *queue,
     row_reader *reader = NULL;
     encoder_worker *worker = NULL;
     bool done =
-        (reader = rows_open(source->rows, TEXT_AS_PROMPTS, row_limit, error)) &&
+        (reader = rows_open(source->rows, TEXT_AS_PROMPTS, source->options, row_limit, error)) &&
         (worker = encoder_worker_open(source->encoder, error)) &&
         (self->records = spool_open(queue, spill_folder, error)) &&
         arena_map(&repeats, tally_bytes, error) &&

@@ -1,6 +1,7 @@
 // A job's prompts, tokenized before any is run and kept on disk until their turn.
 #pragma once
 
+#include "formats/rows.h"
 #include "generate/output.h"
 #include "io/spool.h"
 #include "text/encoder.h"
@@ -53,6 +54,7 @@ typedef struct {
     const osp_observer *observer;
     request_defaults *defaults;
     bool in_chat;
+    row_options options;
 } prompt_source;
 
 // A row that asks for several sequences is so many prompts. Close it even after a failure.

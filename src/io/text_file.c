@@ -10,18 +10,22 @@
 #include <unistd.h>
 
 #define MAGIC(text) text, sizeof(text) - 1
-#define TO_JSON "convert it with the datasets package: "
 
-static const struct {
+enum { DAMAGE_SEARCH_BYTES = 64 << 20 };
+
+typedef struct {
     const char *magic;
     size_t bytes;
-    const char *format, *remedy;
-} refused[] = {
-    {MAGIC("PAR1\x15"), "Parquet", TO_JSON "Dataset.from_parquet(path).to_json(\"rows.jsonl\")"},
-    {MAGIC("ARROW1\0"), "Arrow", TO_JSON "Dataset.from_file(path).to_json(\"rows.jsonl\")"},
-    {MAGIC("\xff\xff\xff\xff"), "Arrow", TO_JSON "Dataset.from_file(path).to_json(\"rows.jsonl\")"},
-    {MAGIC("\x1f\x8b"), "gzip", "unpack it with gunzip"},
-    {MAGIC("\x28\xb5\x2f\xfd"), "zstd", "unpack it with unzstd"},
+    const char *format, *remedy; // which is NULL for a table
+} binary_format;
+
+static const binary_format refused[] = {
+    {MAGIC("PAR1\x15"), "Parquet", NULL},
+    {MAGIC("ARROW1\0"), "Arrow", NULL},
+    {MAGIC("\xff\xff\xff\xff"), "Arrow", NULL},
+    {MAGIC("\x1f\x8b"), "twice compressed", "unpack it once"},
+    {MAGIC("\x28\xb5\x2f\xfd"), "twice compressed", "unpack it once"},
+    {MAGIC("BZh91AY&SY"), "bzip2", "unpack it with bunzip2"},
     {MAGIC("\xfd"
            "7zXZ"),
      "xz", "unpack it with unxz"},
@@ -46,6 +50,30 @@ static ssize_t read_raw(text_file *self, char *data, size_t bytes) {
     self->read_bytes += max64(got, 0);
     if (self->read_bytes - self->dropped_bytes >= 4 * MIB)
         drop_from_cache(self);
+    return got >= 0 || FAIL_SYSTEM(&self->failure, "cannot read the file") ? got : -1;
+}
+
+static ssize_t unpack(text_file *self, char *data, size_t bytes) {
+    byte_window *input = &self->input, output = {data, bytes, 0};
+    while (decompressor_run(self->unpacker, input, &output, &self->failure)) {
+        if (output.used_bytes)
+            return (ssize_t)output.used_bytes;
+        if (input->used_bytes < input->bytes)
+            continue;
+        const ssize_t got = read_raw(self, self->packed, sizeof self->packed);
+        if (got <= 0)
+            return !got && decompressor_finish(self->unpacker, &self->failure) ? 0 : -1;
+        *input = (byte_window){self->packed, (size_t)got, 0};
+    }
+    return -1;
+}
+
+// Neither a failure nor the end is read past.
+static ssize_t read_text(text_file *self, char *data, size_t bytes) {
+    if (self->failure.status != OSP_OK || self->ended)
+        return self->ended ? 0 : -1;
+    const ssize_t got = (self->unpacker ? unpack : read_raw)(self, data, bytes);
+    self->ended = !got;
     return got;
 }
 
@@ -70,7 +98,7 @@ static ssize_t read_stream(void *cookie, char *data, size_t bytes) {
     memcpy(data, self->head + self->head_given_bytes, given);
     self->head_given_bytes += given;
     while (!given) {
-        ssize_t got = read_raw(self, data, bytes);
+        ssize_t got = read_text(self, data, bytes);
         if (got <= 0)
             return got;
         given = unify_line_ends(self, data, (size_t)got);
@@ -82,18 +110,48 @@ static bool head_begins_with(const text_file *self, const char *magic, size_t by
     return self->head_bytes >= bytes && !memcmp(self->head, magic, bytes);
 }
 
-static bool read_head(text_file *self, osp_error *error) {
+static bool fill_head(text_file *self, osp_error *error) {
+    self->head_bytes = 0;
     for (ssize_t got = 1; got && self->head_bytes < TEXT_FILE_HEAD_BYTES;) {
         got =
-            read_raw(self, self->head + self->head_bytes, TEXT_FILE_HEAD_BYTES - self->head_bytes);
+            read_text(self, self->head + self->head_bytes, TEXT_FILE_HEAD_BYTES - self->head_bytes);
         if (got < 0)
-            return FAIL_SYSTEM(error, "cannot read %s", self->name);
+            return FAIL(error, self->failure.status, "%s: %s", self->name, self->failure.message);
         self->head_bytes += (size_t)got;
     }
+    return true;
+}
+
+// If the head is compressed, reads it again through a decompressor.
+static bool unpack_head(text_file *self, int64_t limit_bytes, osp_error *error) {
+    const compression kind = compression_of(self->head, self->head_bytes);
+    if (kind == COMPRESSION_NONE)
+        return self->head_bytes >= COMPRESSION_MAGIC_BYTES ||
+               !compression_suffix_bytes(self->name) ||
+               FAIL(error, OSP_ERROR_INPUT, "%s: the file is truncated", self->name);
+    memcpy(self->packed, self->head, self->head_bytes);
+    self->input = (byte_window){self->packed, self->head_bytes, 0};
+    self->ended = false;
+    return (self->unpacker = decompressor_open(kind, limit_bytes, error)) && fill_head(self, error);
+}
+
+static bool refuse_format(text_file *self, const binary_format *found, osp_error *error) {
+    self->is_table = !found->remedy && self->is_regular && !self->unpacker;
+    return found->remedy ? FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: %s files are not read; %s",
+                                self->name, found->format, found->remedy)
+                         : FAIL(error, OSP_ERROR_UNSUPPORTED,
+                                "%s: %s cannot be piped or compressed; name the file itself",
+                                self->name, found->format);
+}
+
+static bool check_head(text_file *self, osp_error *error) {
+    enum { TAR_MAGIC_AT = 257 };
     for (int i = 0; i < COUNT_OF(refused); i++)
         if (head_begins_with(self, refused[i].magic, refused[i].bytes))
-            return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s: %s files are not read; %s", self->name,
-                        refused[i].format, refused[i].remedy);
+            return refuse_format(self, &refused[i], error);
+    if (memchr(self->head, 0, TAR_MAGIC_AT) && !memcmp(self->head + TAR_MAGIC_AT, "ustar", 5))
+        return refuse_format(self, &(binary_format){.format = "tar", "unpack it into a folder"},
+                             error);
     if (self->head_bytes >= 2 && !(self->head[0] && self->head[1]))
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s is binary or UTF-16; save it as UTF-8 text",
                     self->name);
@@ -105,7 +163,7 @@ static bool read_head(text_file *self, osp_error *error) {
     return true;
 }
 
-bool text_file_open(text_file *self, const char *path, osp_error *error) {
+bool text_file_open(text_file *self, const char *path, int64_t limit_bytes, osp_error *error) {
     bool piped = !strcmp(path, "-");
     *self = (text_file){.name = piped ? "standard input" : path};
     self->descriptor =
@@ -113,13 +171,9 @@ bool text_file_open(text_file *self, const char *path, osp_error *error) {
     struct stat status;
     if (self->descriptor < 0 || fstat(self->descriptor, &status))
         return FAIL_SYSTEM(error, "cannot open %s", self->name);
-    if (S_ISDIR(status.st_mode))
-        return FAIL(error, OSP_ERROR_UNSUPPORTED,
-                    "%s is a folder; name one file in it, or for a saved dataset, " TO_JSON
-                    "load_from_disk(path).to_json(\"rows.jsonl\")",
-                    self->name);
-    self->total_bytes = S_ISREG(status.st_mode) ? status.st_size : 0;
-    if (!read_head(self, error))
+    self->is_regular = !piped && S_ISREG(status.st_mode);
+    if (!fill_head(self, error) || !unpack_head(self, limit_bytes, error) ||
+        !check_head(self, error))
         return false;
     self->stream = fopencookie(self, "r", (cookie_io_functions_t){.read = read_stream});
     return self->stream || FAIL_MEMORY(error);
@@ -128,9 +182,21 @@ bool text_file_open(text_file *self, const char *path, osp_error *error) {
 void text_file_close(text_file *self) {
     if (self->stream)
         fclose(self->stream);
+    decompressor_close(self->unpacker);
     if (self->descriptor < 0)
         return;
     if (self->dropped_bytes)
         drop_from_cache(self);
     close(self->descriptor);
+}
+
+int64_t text_file_memory_bytes(const text_file *self) {
+    return self->unpacker ? decompressor_memory_bytes(self->unpacker) : 0;
+}
+
+void text_file_seek_damage(text_file *self) {
+    char text[TEXT_FILE_HEAD_BYTES];
+    ssize_t got = self->unpacker && self->is_regular;
+    for (int64_t bytes = 0; got > 0 && bytes < DAMAGE_SEARCH_BYTES; bytes += got)
+        got = read_text(self, text, sizeof text);
 }

@@ -2,6 +2,7 @@
 
 #include "formats/export.h"
 #include "formats/model_folder.h"
+#include "formats/row_sources.h"
 #include "jobs/results.h"
 
 #include <fnmatch.h>
@@ -51,4 +52,8 @@ bool destination_check_free(const char *path, const char *output_dir, osp_error 
 
 bool destination_check_replaceable(const char *path, const char *output_dir, osp_error *error) {
     return destination_check_free(path, output_dir, error) && results_check_absent(path, error);
+}
+
+bool destination_is_among_rows(const char *path, const osp_rows *rows) {
+    return rows_include(rows, path);
 }

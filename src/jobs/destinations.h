@@ -7,3 +7,4 @@
 bool destination_check_replaceable(const char *path, const char *output_dir, osp_error *error);
 // Only the part of that which concerns `output_dir`, which may be NULL.
 bool destination_check_free(const char *path, const char *output_dir, osp_error *error);
+bool destination_is_among_rows(const char *path, const osp_rows *rows);

@@ -24,10 +24,10 @@ typedef struct {
     buffer forms, names;
     int64_t bytes;
 
-    const char *rows[2]; // files that the job reads besides the model's; or NULL
-    json_object *found;  // the folder's record, or NULL
-    buffer replaceable;  // of file_stamp
-    buffer in_the_way;   // names
+    const osp_rows *rows[2]; // to train on and to evaluate; or NULL
+    json_object *found;      // the folder's record, or NULL
+    buffer replaceable;      // of file_stamp
+    buffer in_the_way;       // names
 } export_job;
 
 // ---- export_job.c, for all ranks together

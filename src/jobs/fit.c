@@ -14,8 +14,8 @@ static bool open_export(fit *self, const osp_rows *rows, const osp_rows *eval_ro
     export_job_close(&self->export);
     bool done =
         export_job_open(&self->export, self->placed, self->folder, EXPORT_OF_RUN, true, error);
-    self->export.rows[0] = rows ? rows->path : NULL;
-    self->export.rows[1] = eval_rows ? eval_rows->path : NULL;
+    self->export.rows[0] = rows;
+    self->export.rows[1] = eval_rows;
     return done;
 }
 
@@ -36,7 +36,7 @@ static bool prepare(fit *self, const osp_rows *rows, const osp_rows *eval_rows, 
         !placed_read_training(self->placed, rows, how->packing, ASSUMED_STEPS * how->step_rows,
                               &self->training, &self->evaluation, error) ||
         !training_learn_end_tokens(self->session, error) ||
-        (eval_rows && !placed_read_samples(self->placed, eval_rows, 0, &self->evaluation, error)) ||
+        (eval_rows && !placed_read_held_out(self->placed, eval_rows, &self->evaluation, error)) ||
         !training_settle(self->session, self->training.count, error))
         return false;
     fit_settle_rule(self);

@@ -3,6 +3,7 @@
 #include "base/random.h"
 #include "base/sizes.h"
 #include "base/streams.h"
+#include "formats/row_sources.h"
 #include "generate/relay.h"
 #include "jobs/batch_file.h"
 #include "jobs/results.h"
@@ -117,7 +118,7 @@ static bool read_prompts(generation_session *self, const osp_rows *rows, const r
     bool done = placed_read_prompts(self->placed, rows, job->defaults, job->prompts, error);
     if (file)
         encoder_set_time(self->loaded->text.encoder, time(NULL));
-    job->source = rows && rows->path ? rows->path : "prompt";
+    job->source = rows_only_source(rows) ? rows_only_source(rows) : "prompt";
     job->setup.tokenizer = self->loaded->text.tokenizer;
     return done && generation_complete_defaults(self, job->is_chat, job->defaults, error) &&
            check_same_generation(self, job, error) &&
@@ -173,8 +174,7 @@ void generation_recover(generation_session *self) {
 }
 
 static bool check_not_the_rows(const char *path, const osp_rows *rows, osp_error *error) {
-    return !rows || !rows->path ||
-           !path_leads_to(path, strcmp(rows->path, "-") ? rows->path : "/dev/stdin") ||
+    return !rows_include(rows, path) ||
            FAIL(error, OSP_ERROR_USAGE, "cannot write %s: it holds the rows, which are only read",
                 path);
 }

@@ -2,6 +2,7 @@
 // tell that it is its own. docs/outputs.md states it for users.
 #include "base/random.h"
 #include "base/sizes.h"
+#include "formats/row_sources.h"
 #include "jobs/export_job.h"
 #include "train/run_identity.h"
 
@@ -31,8 +32,7 @@ export_kind export_job_found_kind(const export_job *self) {
 // folder follows none within it.
 static bool protect_inputs(const export_job *self, const char *path, bool top, osp_error *error) {
     for (int i = 0; i < COUNT_OF(self->rows); i++) {
-        const char *rows = self->rows[i];
-        if (rows && path_leads_to(path, strcmp(rows, "-") ? rows : "/dev/stdin"))
+        if (rows_include(self->rows[i], path))
             return FAIL(error, OSP_ERROR_USAGE,
                         "cannot write %s: it holds the rows to %s, which are only read; choose "
                         "another output folder",

@@ -136,6 +136,8 @@ bool loaded_open_text(loaded_model *self, osp_error *error) {
     int64_t vocabulary = self->source.config ? self->model.shape.vocabulary : INT32_MAX;
     self->text.encoder =
         encoder_open(loaded_template_folder(self), self->text.tokenizer, vocabulary, error);
+    if (self->text.encoder)
+        encoder_set_columns(self->text.encoder, &self->runtime->options.columns);
     if (self->text.encoder && self->text.refusal.status != OSP_OK)
         encoder_explain_no_tokenizer(self->text.encoder, &self->text.refusal);
     return self->text.encoder;

@@ -2,6 +2,7 @@
 
 #include "base/machine.h"
 #include "base/streams.h"
+#include "formats/row_sources.h"
 #include "placing/internal.h"
 
 // What reading one row beside a placement may take.
@@ -27,7 +28,9 @@ bool placed_open_text(placed_model *self, osp_error *error) {
 
 // The caller's rows, behind a callback that releases the placement when a row needs its memory.
 typedef struct {
-    osp_rows rows;
+    const osp_rows *rows;
+    osp_rows callback;
+    row_options options;
     int64_t memory_bytes; // that reading may take
     placed_model *placed;
     const osp_rows *given;
@@ -48,12 +51,17 @@ static bool next_row(void *context, const char **json) {
 }
 
 static bool feed_open(placed_model *self, const osp_rows *rows, row_feed *feed, osp_error *error) {
-    if (!rows || (!rows->path && !rows->next))
+    const bool are_paths = rows_are_paths(rows);
+    const osp_options *options = &self->runtime->options;
+    if (!are_paths && !(rows && rows->next))
         return FAIL(error, OSP_ERROR_USAGE, "no rows were given");
-    *feed = (row_feed){.rows = *rows, .placed = self, .given = rows};
-    if (!rows->path)
-        feed->rows = (osp_rows){.next = next_row, .context = feed};
-    if ((rows->path || !self->loaded->text.encoder || !fits_beside_placement(self, 0)) &&
+    *feed = (row_feed){.rows = are_paths ? rows : &feed->callback,
+                       .callback = {.next = next_row, .context = feed},
+                       .options = {&options->columns, are_paths, options->dataset_reader,
+                                   &self->runtime->observer},
+                       .placed = self,
+                       .given = rows};
+    if ((are_paths || !self->loaded->text.encoder || !fits_beside_placement(self, 0)) &&
         !placed_release(self, error))
         return false;
     if (!loaded_open_text(self->loaded, error))
@@ -102,19 +110,24 @@ static bool assume_samples(placed_model *self, int64_t rows, samples *assumed, o
 // A file gets threads to tokenize it, which the caller closes.
 static bool open_source(placed_model *self, row_feed *feed, dataset_source *source,
                         osp_error *error) {
-    *source =
-        (dataset_source){&feed->rows, self->loaded->text.encoder, loaded_max_length(self->loaded),
-                         feed->memory_bytes, .observer = &self->runtime->observer};
-    return !feed->rows.path || (source->threads = pool_open(self->runtime->threads, error));
+    *source = (dataset_source){
+        feed->rows,         self->loaded->text.encoder,           loaded_max_length(self->loaded),
+        feed->memory_bytes, .observer = &self->runtime->observer, .options = feed->options};
+    return !rows_are_paths(feed->rows) ||
+           (source->threads = pool_open(self->runtime->threads, error));
 }
 
-static bool build_samples(placed_model *self, const osp_rows *rows, bool may_be_empty,
-                          samples *read, osp_error *error) {
+typedef enum { TO_SCORE, FOR_RUN, HELD_OUT, FOR_STEP } sample_use;
+
+static bool build_samples(placed_model *self, const osp_rows *rows, sample_use use, samples *read,
+                          osp_error *error) {
     row_feed feed;
     dataset_source source;
     if (!feed_open(self, rows, &feed, error) || !open_source(self, &feed, &source, error))
         return false;
-    source.may_be_empty = may_be_empty;
+    source.may_be_empty = use == FOR_STEP && self->runtime->comm;
+    if (use == FOR_RUN || use == HELD_OUT) // --column may be meant for the training rows alone
+        source.options.needs_columns = use == FOR_RUN;
     source.fields = read->fields;
     bool done =
         samples_build(read, &source, self->runtime->io, self->runtime->spill_folder.text, error);
@@ -124,7 +137,7 @@ static bool build_samples(placed_model *self, const osp_rows *rows, bool may_be_
 
 bool placed_read_own_samples(placed_model *self, const osp_rows *rows, samples *read,
                              osp_error *error) {
-    return build_samples(self, rows, self->runtime->comm, read, error);
+    return build_samples(self, rows, FOR_STEP, read, error);
 }
 
 static bool broadcast(void *context, void *data, int64_t bytes, osp_error *error) {
@@ -156,17 +169,23 @@ static bool share_samples(placed_model *self, samples *read, bool packing, osp_e
            (!packing || share_spool(self, &read->packs, error));
 }
 
-static bool read_on_leader(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
-                           samples *read, osp_error *error) {
+static bool read_on_leader(placed_model *self, const osp_rows *rows, sample_use use,
+                           int64_t assumed_rows, samples *read, osp_error *error) {
     return !runtime_is_leader(self->runtime) ? placed_open_text(self, error)
            : !rows && self->runtime->options.dry_run
                ? assume_samples(self, assumed_rows, read, error)
-               : build_samples(self, rows, false, read, error);
+               : build_samples(self, rows, use, read, error);
 }
 
 bool placed_read_samples(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
                          samples *read, osp_error *error) {
-    return read_on_leader(self, rows, assumed_rows, read, error) &&
+    return read_on_leader(self, rows, TO_SCORE, assumed_rows, read, error) &&
+           (!self->runtime->comm || share_samples(self, read, false, error));
+}
+
+bool placed_read_held_out(placed_model *self, const osp_rows *rows, samples *read,
+                          osp_error *error) {
+    return read_on_leader(self, rows, HELD_OUT, 0, read, error) &&
            (!self->runtime->comm || share_samples(self, read, false, error));
 }
 
@@ -197,7 +216,7 @@ bool placed_read_training(placed_model *self, const osp_rows *rows, bool packing
                           osp_error *error) {
     const runtime *shared = self->runtime;
     const bool holds_out = shared->options.eval_fraction > 0;
-    if (!read_on_leader(self, rows, assumed_rows, training, error))
+    if (!read_on_leader(self, rows, FOR_RUN, assumed_rows, training, error))
         return false;
     if (training->data &&
         ((holds_out && !hold_out(self, training, held, error)) ||
@@ -252,13 +271,14 @@ static bool build_prompts(placed_model *self, const osp_rows *rows, request_defa
         return false;
     encoder_set_continuing(self->loaded->text.encoder,
                            self->runtime->options.continue_final_message);
-    prompt_source source = {&feed.rows,
+    prompt_source source = {feed.rows,
                             self->loaded->text.encoder,
                             self->loaded->model.shape.context,
                             feed.memory_bytes,
                             &self->runtime->observer,
                             defaults,
-                            self->runtime->chat_bytes};
+                            self->runtime->chat_bytes,
+                            feed.options};
     defaults->words = self->loaded->text.tokenizer;
     bool done =
         prompts_build(read, &source, self->runtime->io, self->runtime->spill_folder.text, error);

@@ -20,6 +20,9 @@ bool placed_read_samples(placed_model *self, const osp_rows *rows, int64_t assum
 // The same for a run, whose first row it shows. --eval-fraction of the rows go to `held`.
 bool placed_read_training(placed_model *self, const osp_rows *rows, bool packing,
                           int64_t assumed_rows, samples *training, samples *held, osp_error *error);
+// A run's own rows to evaluate.
+bool placed_read_held_out(placed_model *self, const osp_rows *rows, samples *read,
+                          osp_error *error);
 // The same as placed_read_samples, with each row's fields.
 bool placed_read_samples_and_fields(placed_model *self, const osp_rows *rows, int64_t assumed_rows,
                                     samples *read, osp_error *error);

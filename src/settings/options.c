@@ -22,7 +22,8 @@ typedef enum {
     AS_CHOICE,
     AS_TEXT,
     AS_STOP_STRING,
-    AS_TRACKER
+    AS_TRACKER,
+    AS_COLUMN
 } option_form;
 
 typedef struct {
@@ -141,6 +142,12 @@ static const option table[] = {
     {PLAIN("max-length", "N", READ_ROWS,
            "cut longer rows (default: the model's context, at most 2048)"),
      NUMBER(max_length, RANGE_COUNT)},
+    {PLAIN("column", "NAME=COLUMN", READ_ROWS | OSP_FOR_GENERATE,
+           "read a file's COLUMN as NAME, as in prompt=question; NAME= ignores one; may be repeated"),
+     FIELD(columns, AS_COLUMN)},
+    {PLAIN("dataset-reader", "COMMAND", READ_ROWS | OSP_FOR_GENERATE,
+           "what reads Parquet, Arrow and the hub's datasets; the overspill that pip installs sets it"),
+     FIELD(dataset_reader, AS_TEXT)},
 
     {PLAIN("max-new-tokens", "N", WRITE, "most tokens to write (default: the model's, else 256; to serve, no limit)"),
      NUMBER(max_new_tokens, RANGE_COUNT)},
@@ -409,6 +416,8 @@ static bool set_field(osp_options *options, const option *row, const char *text,
         return add_stop(row, field, text, error);
     case AS_TRACKER:
         return set_tracker(field, text, error);
+    case AS_COLUMN:
+        return columns_add(field, text, error);
     default:
         return set_choice(row, field, text, error);
     }

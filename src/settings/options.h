@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/number.h"
+#include "formats/columns.h"
 #include "generate/stop_text.h"
 #include "settings/trainer_arguments.h"
 #include "train/recipe.h"
@@ -25,6 +26,8 @@ typedef enum { EVERY_N_STEPS, EVERY_EPOCH, EVERY_NEVER, EVERY_BEST } strategy;
 struct osp_options {
     int64_t memory_bytes, gpu_memory_bytes, threads, seed, max_length;
     double eval_fraction;
+    column_map columns;
+    char dataset_reader[OPTION_PATH_BYTES];
     int64_t ranks;      // an engine's own copies hold how many there are
     int64_t zero_stage; // *
     bool tensor_parallel;

@@ -7,6 +7,7 @@
 #include "text/row/chat.h"
 #include "text/row/given_ids.h"
 #include "text/row/refused_fields.h"
+#include "text/row/renaming.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -20,7 +21,8 @@ struct encoder {
     int64_t vocabulary_size;
     time_t now;
     bool continuing;
-    pthread_mutex_t lock; // between workers, until the first of them has loaded the template
+    const column_map *columns; // or NULL
+    pthread_mutex_t lock;      // between workers, until the first of them has loaded the template
     bool template_sought, template_loaded;
     osp_error template_fault;
     chat_template template;
@@ -39,6 +41,7 @@ typedef struct {
     json_object *fields;
     row_builder out;
     const prompt_defaults *defaults; // or NULL
+    json_object *given;              // the fields as they came
 } job;
 
 // ---- Text
@@ -309,6 +312,12 @@ static bool encode_prompted(job *self, json_object *prompt, json_object *complet
 
 // ---- Kinds of row
 
+// Adds the row's columns to the error.
+static bool refuse_kind(const job *self, osp_error *error) {
+    const column_list found = column_list_of(self->given);
+    return columns_explain(&found, error);
+}
+
 // pandas and datasets write a blank cell as null. A column that is not there at all is a mistake.
 static bool encode_null_cell(job *self, json_object *prompt, json_object *instruction,
                              osp_error *error) {
@@ -335,18 +344,21 @@ static bool encode_training_kind(job *self, osp_error *error) {
     if (prompt && completion && (has_pair || !(has_text || has_alpaca)))
         return encode_prompted(self, prompt, completion, error);
     if (has_alpaca || (instruction && !text))
-        return !output && row_field_is_null(self->fields, "output")
+        return output ? encode_alpaca(self, instruction, output, error)
+               : row_field_is_null(self->fields, "output")
                    ? encode_null_cell(self, NULL, instruction, error)
-                   : encode_alpaca(self, instruction, output, error);
+                   : require_text(NULL, "output", error) || refuse_kind(self, error);
     if (text)
         return encode_text(self, text, error);
     if (!completion && row_field_is_null(self->fields, prompt ? "completion" : "text"))
         return encode_null_cell(self, prompt, NULL, error);
     if (prompt || completion)
-        return require_text(NULL, prompt ? "completion" : "prompt", error);
+        return require_text(NULL, prompt ? "completion" : "prompt", error) ||
+               refuse_kind(self, error);
     return FAIL(error, OSP_ERROR_INPUT,
                 "a row needs \"text\", \"prompt\" and \"completion\", \"messages\", "
-                "\"conversations\", \"instruction\" and \"output\", or \"input_ids\"");
+                "\"conversations\", \"instruction\" and \"output\", or \"input_ids\"") ||
+           refuse_kind(self, error);
 }
 
 // A conversation that stops short of its answer must not leave that answer behind in a column.
@@ -381,17 +393,22 @@ static bool encode_kind(job *self, osp_error *error) {
         return encode_training_kind(self, error);
     return prompt ? encode_prompted(self, prompt, NULL, error)
                   : FAIL(error, OSP_ERROR_INPUT,
-                         "a row needs \"prompt\", \"messages\" or \"input_ids\"");
+                         "a row needs \"prompt\", \"messages\" or \"input_ids\"") ||
+                        refuse_kind(self, error);
 }
 
 static bool encode_row(job *self, osp_error *error) {
-    bool ok = row_prepare(self->fields, &self->out.memory, &self->fields, error) &&
+    json_object *renamed = NULL;
+    self->fields = NULL;
+    bool ok = row_rename(self->given, self->shared->columns, &self->out.memory, &renamed, error) &&
+              row_prepare(renamed, &self->out.memory, &self->fields, error) &&
               (!self->defaults ||
                row_add_defaults(&self->fields, self->defaults->system, self->defaults->variables,
                                 &self->out.memory, error)) &&
               refuse_fields(self->fields, self->out.for_training, error) &&
               encode_kind(self, error);
     json_object_put(self->fields);
+    json_object_put(renamed);
     return ok;
 }
 
@@ -407,7 +424,7 @@ static job begin_job(encoder_worker *worker, json_object *fields, int64_t limit_
                        .max_length = INT64_MAX,
                        .memory = {.held_bytes = 8 * KIB, .limit_bytes = limit_bytes},
                        .row = row};
-    return (job){worker->shared, fields, out, NULL};
+    return (job){worker->shared, fields, out, .given = fields};
 }
 
 static bool cut_and_check(job *self, osp_error *error) {
@@ -502,6 +519,10 @@ const reply_format *encoder_reply_format(encoder *self, osp_error *error) {
     if (!self->replies && load_shared_template(self, error))
         self->replies = reply_format_open(self->folder, &self->template, self->words, error);
     return self->replies;
+}
+
+void encoder_set_columns(encoder *self, const column_map *columns) {
+    self->columns = columns;
 }
 
 void encoder_set_continuing(encoder *self, bool continuing) {

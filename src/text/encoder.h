@@ -2,7 +2,7 @@
 // its own worker. Errors name the field and the cause; the caller adds the row's place.
 #pragma once
 
-#include "base/json.h"
+#include "formats/columns.h"
 #include "text/reply/reply.h"
 
 #include <time.h>
@@ -25,6 +25,8 @@ void encoder_explain_no_tokenizer(encoder *self, const osp_error *cause);
 // Some templates write today's date into each row. It is that of encoder_open unless set here: a
 // resumed run passes the time at which it first began, and so gets the same tokens.
 void encoder_set_time(encoder *self, time_t now);
+// The map is borrowed. It changes how rows are read, and not the rows.
+void encoder_set_columns(encoder *self, const column_map *columns);
 // Whether a prompt's last message is continued, as by transformers' continue_final_message. If not,
 // which is the default, a prompt that ends in the assistant's answer loses that answer.
 void encoder_set_continuing(encoder *self, bool continuing);

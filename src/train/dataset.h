@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/pool.h"
+#include "formats/rows.h"
 #include "io/spool.h"
 #include "text/encoder.h"
 #include "text/row/display.h"
@@ -26,6 +27,7 @@ typedef struct {
     // Unless NULL, gets a record for every row, kept or not: a byte that says whether it has
     // targets, and its fields as JSON, less those that scoring sets.
     spool *fields;
+    row_options options;
 } dataset_source;
 
 // Nothing here depends on the budget or the threads.

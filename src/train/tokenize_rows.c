@@ -4,8 +4,8 @@
 #include "train/tokenize_rows.h"
 
 #include "base/machine.h"
+#include "base/path.h"
 #include "base/sizes.h"
-#include "formats/rows.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -27,6 +27,7 @@ typedef struct {
 
 typedef struct {
     int64_t count, first_line;
+    const char *first_source;
 } tally;
 
 typedef struct {
@@ -72,7 +73,7 @@ static void divide_memory(tokenizing *self) {
 
 static int64_t minimum_memory_bytes(const tokenizing *self) {
     int64_t row_bytes = max64(self->largest_row_bytes, rows_largest_bytes(self->reader));
-    return 4 * divide_up(fixed_bytes(self) + row_bytes, 3);
+    return 4 * divide_up(fixed_bytes(self) + rows_held_bytes(self->reader) + row_bytes, 3);
 }
 
 // ---- Encoding
@@ -81,6 +82,10 @@ static int64_t minimum_memory_bytes(const tokenizing *self) {
 static int64_t waiting_bytes(const tokenizing *self, const input_row *input) {
     int64_t carried_ids = input->running ? min64(self->source->max_length, GIB) : 0;
     return input->memory_bytes + carried_ids * 2 * ID_BYTES;
+}
+
+static int64_t alone_bytes(const tokenizing *self, const input_row *input) {
+    return self->row_limit_bytes - rows_held_bytes(self->reader) - waiting_bytes(self, input);
 }
 
 static bool encode(tokenizing *self, encoder_worker *worker, slot *row, int64_t limit_bytes,
@@ -99,10 +104,10 @@ static void encode_slots(void *context, int64_t worker, int thread) {
     for (int64_t next; self->output_bytes < self->batch_limit_bytes &&
                        (next = self->next_slot++) < self->slot_count;) {
         slot *row = &self->slots[next];
-        int64_t alone_bytes = self->row_limit_bytes - waiting_bytes(self, &row->input);
         osp_error ignored;
-        row->encoded = encode(self, self->workers[worker], row,
-                              min64(self->worker_limit_bytes, alone_bytes), &ignored);
+        row->encoded =
+            encode(self, self->workers[worker], row,
+                   min64(self->worker_limit_bytes, alone_bytes(self, &row->input)), &ignored);
         if (!row->encoded)
             encoded_row_free(&row->output);
         self->output_bytes += (int64_t)(row->output.ids.capacity + row->output.labels.capacity);
@@ -112,8 +117,9 @@ static void encode_slots(void *context, int64_t worker, int thread) {
 // ---- Delivery
 
 static void count_row(tally *rows, const input_row *input) {
-    if (!rows->count++)
-        rows->first_line = input->line;
+    if (!rows->count)
+        *rows = (tally){.first_line = input->line, .first_source = input->source};
+    rows->count++;
 }
 
 // A row of running text has no fields.
@@ -181,8 +187,8 @@ static bool deliver_running(tokenizing *self, const slot *piece, osp_error *erro
 static bool finish_slot(tokenizing *self, slot *row, osp_error *error) {
     const encoded_row *output = &row->output;
     int64_t input_bytes = waiting_bytes(self, &row->input);
-    bool ok = row->encoded ||
-              encode(self, self->workers[0], row, self->row_limit_bytes - input_bytes, error);
+    bool ok =
+        row->encoded || encode(self, self->workers[0], row, alone_bytes(self, &row->input), error);
     self->largest_row_bytes = max64(self->largest_row_bytes, input_bytes + output->memory_bytes);
     if (!ok)
         return row_blame(&row->input, error);
@@ -209,7 +215,7 @@ static bool read_batch(tokenizing *self, bool *more, osp_error *error) {
     for (int64_t bytes = 0; self->slot_count < BATCH_ROWS && bytes <= self->batch_limit_bytes;) {
         input_row *input = &self->slots[self->slot_count].input;
         bool ok = rows_next(self->reader, input, error);
-        self->name = input->source;
+        self->name = rows_have_several_sources(self->reader) ? "the data" : input->source;
         *more = input->fields;
         if (!*more)
             return ok;
@@ -246,21 +252,26 @@ static bool run_batches(tokenizing *self, osp_error *error) {
     return true;
 }
 
+static path_text first_of(const tokenizing *self, const tally *rows) {
+    return rows_have_several_sources(self->reader)
+               ? path_format("first at %s:%" PRId64, rows->first_source, rows->first_line)
+               : path_format("first at line %" PRId64, rows->first_line);
+}
+
 static bool sum_up(tokenizing *self, osp_error *error) {
     const tally *cut = &self->cut, *empty = &self->empty, *bare = &self->without_targets;
     dataset_facts *facts = self->facts;
     facts->content_hash = XXH3_64bits_digest(self->hash);
     if (cut->count)
-        notify(self->source->observer,
-               "%s: %" PRId64 " %s cut to --max-length %" PRId64 " (first at line %" PRId64 ")",
+        notify(self->source->observer, "%s: %" PRId64 " %s cut to --max-length %" PRId64 " (%s)",
                self->name, cut->count, cut->count == 1 ? "row was" : "rows were",
-               self->source->max_length, cut->first_line);
+               self->source->max_length, first_of(self, cut).text);
     if (empty->count)
         notify(self->source->observer,
                "%s: %" PRId64 " %s an empty completion, which is left out of training and "
-               "evaluation (first at line %" PRId64 ")",
+               "evaluation (%s)",
                self->name, empty->count, empty->count == 1 ? "row has" : "rows have",
-               empty->first_line);
+               first_of(self, empty).text);
     if (!facts->rows && self->choice == ROWS_WITH_TARGETS && !self->source->may_be_empty) {
         if (!bare->count && !empty->count)
             return FAIL(error, OSP_ERROR_INPUT, "%s: there are no rows", self->name);
@@ -272,9 +283,9 @@ static bool sum_up(tokenizing *self, osp_error *error) {
     if (bare->count)
         notify(self->source->observer,
                "%s: %" PRId64 " %s no target tokens, and %s left out of training and evaluation "
-               "(first at line %" PRId64 ")",
+               "(%s)",
                self->name, bare->count, bare->count == 1 ? "row has" : "rows have",
-               bare->count == 1 ? "is" : "are", bare->first_line);
+               bare->count == 1 ? "is" : "are", first_of(self, bare).text);
     return true;
 }
 
@@ -289,7 +300,8 @@ static bool begin(tokenizing *self, osp_error *error) {
     for (int i = 0; i < self->worker_count; i++)
         if (!(self->workers[i] = encoder_worker_open(self->source->encoder, error)))
             return false;
-    self->reader = rows_open(self->source->rows, TEXT_AS_RUNNING, self->row_limit_bytes, error);
+    self->reader = rows_open(self->source->rows, TEXT_AS_RUNNING, self->source->options,
+                             self->row_limit_bytes, error);
     return self->reader;
 }
 

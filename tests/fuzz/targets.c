@@ -133,7 +133,8 @@ static void check_row(bool encoded, const encoded_row *row, int32_t vocabulary) 
 
 static bool encode_rows(encoder_worker *worker, int32_t vocabulary, const char *path,
                         text_reading reading, osp_error *error) {
-    row_reader *reader = rows_open(&(osp_rows){.path = path}, reading, LIMIT_BYTES, error);
+    row_reader *reader =
+        rows_open(&(osp_rows){.path = path}, reading, (row_options){0}, LIMIT_BYTES, error);
     encoded_row ids = {0};
     bool done = reader;
     for (input_row row; done && (done = rows_next(reader, &row, error)) && row.fields;) {
@@ -475,6 +476,7 @@ static const fuzz_target targets[] = {
      read_template,
      {"chat_template.jinja", "rows", "tokenizer_config.json", "generation_config.json"}},
     {"rows", read_rows, {"rows", "rows.txt"}},
+    {"archive", read_rows, {"rows", "rows.txt"}},
     {"schema", read_settings, {"row"}},
     {"reply", read_settings, {"reply", "tokenizer_config.json", "row", "chat_template.jinja"}},
     {"config", read_configs, {"config.json", "generation_config.json", ADAPTER_CONFIG_FILE}},

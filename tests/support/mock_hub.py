@@ -122,3 +122,44 @@ class Hub:
         start, last = headers["Range"].removeprefix("bytes=").split("-")
         start, end = int(start), min(int(last) + 1 if last else len(data), len(data))
         return 206, {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}, data[start:end]
+
+
+class DatasetHub(Hub):
+    """Serves the files of each of `repositories` as the dataset owner/ITS_KEY."""
+
+    def __init__(self, repositories):
+        super().__init__({})
+        self.repositories = repositories
+
+    def environment(self, home):
+        return super().environment(home) | {"HF_HUB_DISABLE_TELEMETRY": 1}
+
+    def answer(self, server, url, headers):
+        path, _, query = url.partition("?")
+        match urllib.parse.unquote(path).removeprefix("/api").split("/")[1:]:
+            case ["datasets", "owner", name, *rest] if name in self.repositories:
+                files = self.repositories[name]
+            case _:
+                return 404, {"X-Error-Code": "RepoNotFound"}, b""
+        match rest:
+            case [] | ["revision", _]:
+                return 200, {}, json.dumps({"id": f"owner/{name}", "sha": self.commit}).encode()
+            case ["tree", _, *folder]:
+                if entries := self.entries(files, folder, "recursive=true" in query.lower()):
+                    return 200, {}, json.dumps(entries).encode()
+            case ["resolve", _, *parts] if data := files.get("/".join(parts)):
+                status, fields, body = self.content(data, headers)
+                etag = f'"{hashlib.sha256(data).hexdigest()}"'
+                return status, fields | {"X-Repo-Commit": self.commit, "ETag": etag}, body
+        return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit}, b""
+
+    def entries(self, files, folder, recursive):
+        found = {}
+        for name, data in files.items():
+            parts = name.split("/")
+            deepest = len(parts) if recursive else min(len(parts), len(folder) + 1)
+            for depth in range(len(folder) + 1, deepest + 1):
+                if parts[: len(folder)] == folder:
+                    kind = "file" if depth == len(parts) else "directory"
+                    found["/".join(parts[:depth])] = {"type": kind, "size": len(data), "oid": "b"}
+        return [entry | {"path": path} for path, entry in found.items()]

@@ -1,5 +1,6 @@
 """Sound inputs for each target of fuzz/targets.c, and the folder that the targets run in."""
 
+import gzip
 import io
 import json
 import math
@@ -235,6 +236,19 @@ def rows_seeds():
     ]
 
 
+def archive_seeds():
+    def zstd(data, *flags):
+        return subprocess.check_output(["zstd", "-q", *flags], input=data)
+
+    row, table = b'{"text": "ab ab ab ab ab"}\n', b"prompt,completion\na,b\n"
+    return [
+        gzip.compress(row * 9, mtime=0) + gzip.compress(row, 0, mtime=0) + bytes(4),
+        zstd(row * 9) + b"\x50\x2a\x4d\x18\x01\0\0\0a" + zstd(row, "--no-check"),
+        zstd(table, "--no-check", f"--stream-size={len(table)}"),
+        bundle("", gzip.compress(b"one\r\n\ntwo\n", mtime=0)),
+    ]
+
+
 def schema_seeds():
     number = {"type": ["number", "integer"], "minimum": -1.5, "exclusiveMaximum": 20}
     text = {"type": "string", "minLength": 1, "maxLength": 3}
@@ -452,6 +466,7 @@ def prepare(folder, program):
         "tokenizer": tokenizer_seeds(),
         "template": template_seeds(),
         "rows": rows_seeds(),
+        "archive": archive_seeds(),
         "schema": schema_seeds(),
         "reply": reply_seeds(),
         "config": config_seeds(),
@@ -472,6 +487,7 @@ SOURCES = {
     "tokenizer": ["text/tokenizer/*.c"],
     "template": ["text/jinja/*.c"],
     "rows": ["formats/rows.c", "text/*.c", "text/chat/*.c", "text/row/*.c"],
+    "archive": ["io/decompressor.c", "io/text_file.c"],
     "schema": ["text/schema/*.c", "generate/setting_fields.c", "generate/rules.c"],
     "reply": ["text/reply/*.c"],
     "config": ["model/families/*.c", "model/rotary.c", "model/architecture.c", "formats/adapter.c"],

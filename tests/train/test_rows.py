@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import random
 import subprocess
@@ -124,9 +125,10 @@ FAULTS = {
     "headless.csv": ("a,b\n", ":1: expected a JSON row, or a CSV header"),
     "latin.csv": ("text\na\né\n".encode("latin-1"), ":3: the text is not UTF-8"),
     "latin.txt": (("word\n" * 9000 + "é").encode("latin-1"), ":9001: the text is not UTF-8"),
-    "data.parquet": (b"PAR1\x15\x04", ": Parquet files are not read; convert"),
-    "data.arrow": (b"\xff\xff\xff\xff\x10", ": Arrow files are not read; convert"),
-    "rows.jsonl.gz": (gzip.compress(GOOD.encode()), ": gzip files are not read; unpack"),
+    "data.parquet": (b"PAR1\x15\x04", ": Parquet and Arrow files are read only by"),
+    "data.arrow": (b"\xff\xff\xff\xff\x10", ": Parquet and Arrow files are read only by"),
+    "rows.jsonl.gz": (gzip.compress(f"{GOOD}\n[]".encode()), ":2: a row must be a JSON object"),
+    "rows.jsonl.xz": (lzma.compress(GOOD.encode()), ": xz files are not read; unpack"),
     "wide.txt": ("a".encode("utf-16"), ": UTF-16 files are not read; save it as UTF-8"),
     "empty.jsonl": ("\n", ": there are no rows"),
     "questions.jsonl": (json_lines([chats.CONVERSATIONS["question"]]), ": no row has a target"),
@@ -139,8 +141,8 @@ def test_a_fault_is_named_with_its_line(tokenize, model, save, name):
     assert name + message in tokenize(model, save(name, content), mode="stored", status=1).stderr
 
 
-def test_a_folder_is_refused(tokenize, model):
-    assert "is a folder; name one file" in tokenize(model, model, status=1).stderr
+def test_a_folder_without_rows_is_refused(tokenize, model, tmp_path):
+    assert "has no file of rows" in tokenize(model, tmp_path, status=1).stderr
 
 
 def test_a_text_file_has_a_prompt_on_each_line(tokenize, model, save):

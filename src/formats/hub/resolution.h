@@ -20,7 +20,6 @@ typedef struct {
 
 // ---- repository.c
 
-bool hub_is_name(const char *name);
 // Learns the commit and its files.
 bool repository_describe(resolution *self, bool patient, bool with_sizes, osp_error *error);
 // A file's place in the listing, or -1.

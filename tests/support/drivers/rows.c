@@ -30,7 +30,8 @@ static void print_notice(void *context, const char *text) {
 
 static void print_prompts(const dataset_source *source, osp_error *error) {
     encoder_worker *worker = encoder_worker_open(source->encoder, error);
-    row_reader *reader = rows_open(source->rows, TEXT_AS_PROMPTS, source->memory_bytes, error);
+    row_reader *reader =
+        rows_open(source->rows, TEXT_AS_PROMPTS, source->options, source->memory_bytes, error);
     encoded_row prompt = {0};
     for (input_row row; !error->status && rows_next(reader, &row, error) && row.fields;
          json_object_put(row.fields))

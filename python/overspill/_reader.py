@@ -1,0 +1,172 @@
+"""Reads Parquet, Arrow, saved and hub datasets for the library, through `datasets`.
+
+It is a process of its own. src/formats/dataset_reader.h describes what the two exchange.
+"""
+
+import glob
+import importlib
+import itertools
+import json
+import os
+import re
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ._rows import json_rows
+from .errors import InputError
+
+Rows = Iterator[dict[str, Any]]
+
+_LEAST_VERSION = (4, 2)  # which runs no dataset's script, and can read a row group in parts
+_BATCH_ROWS = 256
+_CHOICE = re.compile(
+    r"(?:(?P<config>[^:\[]+):)?(?P<split>[^:\[]*)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?"
+)
+_ARROW_ENDINGS = (b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0")  # of a file, and of a stream
+
+
+def command() -> str:
+    """The value of --dataset-reader. With -P, the working folder holds no module."""
+    start = "import sys; sys.path += sys.argv[1:]; import overspill._reader as r; r.serve()"
+    words = [sys.executable or "python3", "-Pc", start, str(Path(__file__).parent.parent)]
+    return "exec " + shlex.join(words)
+
+
+def _import_datasets() -> Any:
+    os.environ.update(USE_TORCH="0", USE_TF="0", USE_JAX="0")  # or it imports those that it finds
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # the others keep what is freed
+    wanted = "datasets>={}.{}".format(*_LEAST_VERSION)
+    advice = shlex.join([sys.executable, "-m", "pip", "install", wanted])
+    try:
+        datasets = importlib.import_module("datasets")
+        if tuple(map(int, datasets.__version__.split(".")[:2])) >= _LEAST_VERSION:
+            # Each would call a server beside the hub, the first even for a local file.
+            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.USE_PARQUET_EXPORT = False
+            return datasets
+    except ModuleNotFoundError:
+        pass
+    raise InputError(f"reading this needs the datasets package; run `{advice}`")
+
+
+def _open_splits(name: str, *config: str | None, buffer_bytes: int, **choices: Any) -> Any:
+    """Streams, by split. Left alone, Parquet is read a row group at a time, which may be all."""
+    datasets = _import_datasets()
+    with tempfile.TemporaryDirectory() as cache:  # a stream keeps only a lock there
+        builder = datasets.load_dataset_builder(name, *config, cache_dir=cache, **choices)
+    if hasattr(builder.config, "fragment_scan_options"):
+        options = importlib.import_module("pyarrow.dataset").ParquetFragmentScanOptions
+        builder.config.batch_size, builder.config.on_bad_files = _BATCH_ROWS, "error"
+        builder.config.fragment_scan_options = options(
+            pre_buffer=False,
+            use_buffered_stream=True,
+            buffer_size=buffer_bytes,
+            page_checksum_verification=True,
+        )
+    return builder.as_streaming_dataset()
+
+
+def _leave_media(feature: Any) -> None:
+    """Decoding an image or a sound takes more packages, and opens whatever the row names."""
+    if isinstance(feature, dict):
+        for each in feature.values():
+            _leave_media(each)
+    elif hasattr(feature, "feature"):  # a list
+        _leave_media(feature.feature)
+    elif hasattr(feature, "decode") and type(feature).__name__ != "Json":
+        feature.decode = False
+
+
+def _each_row(stream: Any) -> Rows:
+    _leave_media(stream.features)
+    for batch in stream.iter(_BATCH_ROWS):
+        yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
+def _table(path: Path) -> Rows:
+    with path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+        file.seek(max(path.stat().st_size - 8, 0))
+        # Arrow takes a stream that was cut between two batches for a whole one.
+        if not file.read().endswith(b"PAR1" if is_parquet else _ARROW_ENDINGS):
+            raise InputError(f"{path.name} is truncated, or is neither Parquet nor Arrow")
+    kind, pattern = "parquet" if is_parquet else "arrow", glob.escape(str(path.absolute()))
+    yield from _each_row(_open_splits(kind, data_files=pattern, buffer_bytes=1 << 18)["train"])
+
+
+def _choose(splits: Collection[str], split: str, location: str) -> str:
+    if split in splits or (not split and len(splits) == 1):
+        return split or next(iter(splits))
+    problem = f'there is no split "{split}"' if split else "there are several splits"
+    raise InputError(
+        f"{problem}; choose among {', '.join(splits)}, as in {location}:{next(iter(splits))}"
+    )
+
+
+def _saved(location: str, split: str) -> Rows:
+    """File by file, since load_from_disk maps them all, and what is read then stays resident."""
+    folder = Path(location)
+    if (index := folder / "dataset_dict.json").exists():
+        folder /= _choose(json.loads(index.read_bytes())["splits"], split, location)
+    elif split:
+        raise InputError(f"this dataset has no splits; name it as {location}")
+    for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]:
+        try:
+            yield from _table(folder / entry["filename"])
+        except InputError:
+            raise
+        except Exception as failure:
+            raise InputError(f"{entry['filename']}: {failure}") from failure
+
+
+def _hub(location: str, config: str | None, split: str) -> Rows:
+    name, _, revision = location.partition("@")
+    try:
+        splits = _open_splits(name, config, revision=revision or None, buffer_bytes=1 << 22)
+    except ValueError:
+        configs = _import_datasets().get_dataset_config_names(name, revision or None)
+        if config or len(configs) < 2:
+            raise
+        raise InputError(
+            f"there are several configurations; choose among {', '.join(configs)}, as in "
+            f"{location}:{configs[0]}:{split or 'train'}"
+        ) from None
+    return _each_row(splits[_choose(splits, split, f"{location}:{config}" if config else location)])
+
+
+def _rows(place: str, location: str, choice: str) -> Rows:
+    if place == "table":
+        return _table(Path(location))
+    parts = _CHOICE.fullmatch(choice)
+    if not parts or (parts["config"] and place != "hub"):
+        raise InputError(f"{choice} is no choice of rows, such as train or train[100:200]")
+    config, split, start, stop = parts.groups()
+    rows = _hub(location, config, split) if place == "hub" else _saved(location, split)
+    return itertools.islice(rows, int(start or 0), int(stop) if stop else None)
+
+
+def _read_text(requests: BinaryIO) -> str:
+    return os.fsdecode(b"".join(itertools.takewhile(bool, iter(lambda: requests.read(1), b"\0"))))
+
+
+def _answer(request: list[str], answers: BinaryIO) -> None:
+    try:
+        answers.writelines(row + b"\n" for row in json_rows(_rows(*request), "text"))
+        answers.write(b"end\n")
+    except Exception as failure:
+        message = " ".join(str(failure).split()) or type(failure).__name__
+        answers.write(f"error {message}\n".encode(errors="replace"))
+    answers.flush()
+
+
+def serve() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb") as answers:
+        os.dup2(2, 1)  # so that what a package prints is no row
+        while (request := [_read_text(requests) for _ in range(3)])[0]:
+            _answer(request, answers)
