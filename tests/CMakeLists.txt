@@ -74,7 +74,7 @@ function(add_command_with_clock name)
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
 add_command_with_clock(paced scheduler_open model_extend model_differentiate time)
-add_command_with_clock(forecast cpu_backend_open monotonic_seconds)
+add_command_with_clock(forecast cpu_backend_open machine_measure monotonic_seconds)
 
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)

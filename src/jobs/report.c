@@ -135,7 +135,7 @@ void report_format(const placed_model *placed, const training_session *trained,
     add_integer(text, "parameters", loaded_count_parameters(placed->loaded, false));
     add_integer(text, "trained_parameters", loaded_count_parameters(placed->loaded, true));
     add_integer(text, "memory_budget_bytes", placed->budget_bytes);
-    add_integer(text, "minimum_memory_bytes", placed->plan.minimum_bytes);
+    add_integer(text, "minimum_memory_bytes", placed_least_budget(placed));
     if (plan_fits(&placed->plan))
         report_plan(placed, text);
     if (placed->runtime->device->gpu)

@@ -3,7 +3,7 @@
 #include "base/quantized.h"
 #include "base/sizes.h"
 #include "io/reader.h"
-#include "placing/placed_model.h"
+#include "placing/internal.h"
 
 #include <math.h>
 
@@ -13,6 +13,14 @@
 #define NOMINAL_DISK_BYTES_PER_SECOND 2e9
 #define OTHER_OPS 1.12    // a pass's time over that of its products
 #define WORTH_SAYING 1.15 // the least gain in speed that gets advice
+
+enum { MOST_PROBE_TOKENS = 512 };
+
+// Each size of product is timed once, or noise would make the advice contradict itself.
+typedef struct {
+    placed_model *placed;
+    double weight_seconds[MOST_PROBE_TOKENS + 1]; // by the number of tokens; 0 until it is timed
+} forecaster;
 
 static int64_t probe_bytes(const placed_model *self) {
     return min64(MOST_PROBE_BYTES, self->plan.memory_bytes - self->planned.other_bytes);
@@ -59,13 +67,12 @@ static weight_view sample_tile(const placed_model *self) {
     return (weight_view){.codes = matrix_dense(NULL, type, rows, columns)};
 }
 
-// Seconds for each weight, to multiply `tokens` tokens by tiles that are not in the caches.
-static bool measure_products(placed_model *self, double tokens, double *seconds, osp_error *error) {
+// Seconds for each weight, to multiply `count` tokens by tiles that are not in the caches.
+static bool measure_products(placed_model *self, int64_t count, double *seconds, osp_error *error) {
     const model *whole = &self->loaded->model;
     backend *device = self->runtime->device;
     weight_view w = sample_tile(self);
     const int64_t rows = w.codes.rows, columns = w.codes.columns, room = probe_bytes(self);
-    int64_t count = max64(min64(min64((int64_t)tokens, 512), room / 16 / (rows + columns)), 1);
     arena memory = {0};
     int64_t tile_bytes = rows * w.codes.stride_bytes;
     int64_t tiles = max64(
@@ -87,7 +94,19 @@ static bool measure_products(placed_model *self, double tokens, double *seconds,
         device->ops.matmul_weight(device, y, x, w, MATMUL_TRANSPOSE_B);
     }
     arena_unmap(&memory);
-    *seconds = OTHER_OPS * taken / (double)(done * rows * columns) * tokens / (double)count;
+    *seconds = OTHER_OPS * taken / (double)(done * rows * columns);
+    return true;
+}
+
+// The same for any number of tokens.
+static bool time_products(forecaster *self, double tokens, double *seconds, osp_error *error) {
+    const matrix tile = sample_tile(self->placed).codes;
+    const int64_t fitting = probe_bytes(self->placed) / 16 / (tile.rows + tile.columns);
+    const int64_t count = max64(min64(min64((int64_t)tokens, MOST_PROBE_TOKENS), fitting), 1);
+    double *known = &self->weight_seconds[count];
+    if (!(*known > 0) && !measure_products(self->placed, count, known, error))
+        return false;
+    *seconds = *known * tokens / (double)count;
     return true;
 }
 
@@ -103,24 +122,26 @@ static double overlapped(double compute, double disk) {
 }
 
 // Tokens a second: of a training step, of evaluating, or of decoding a full batch.
-static bool rate_of(placed_model *self, const workload *job, const plan *chosen, double *rate,
+static bool rate_of(forecaster *self, const workload *job, const plan *chosen, double *rate,
                     osp_error *error) {
+    const placed_model *placed = self->placed;
     const demand *work = &chosen->demand;
     double tokens = job->kind == JOB_GENERATE ? (double)work->geometry.batch
                     : job->kind == JOB_TRAIN  ? (double)job->usual_tokens
                                               : (double)job->tokens / work->passes;
     double chunk = fmin(tokens, (double)work->geometry.chunk_tokens), per_weight;
-    if (!measure_products(self, chunk, &per_weight, error))
+    if (!time_products(self, chunk, &per_weight, error))
         return false;
     double products = job->kind == JOB_TRAIN ? work->multiplications
-                                             : tokens * model_token_weights(&self->loaded->model);
-    *rate = tokens / overlapped(per_weight * products / chunk, disk_seconds(self, chosen));
+                                             : tokens * model_token_weights(&placed->loaded->model);
+    *rate = tokens / overlapped(per_weight * products / chunk, disk_seconds(placed, chosen));
     return true;
 }
 
-static bool whole_job_seconds(placed_model *self, osp_error *error) {
-    const workload *job = &self->planned;
-    forecast *expected = &self->forecast;
+static bool whole_job_seconds(forecaster *self, osp_error *error) {
+    placed_model *placed = self->placed;
+    const workload *job = &placed->planned;
+    forecast *expected = &placed->forecast;
     double tokens = job->kind == JOB_TRAIN      ? (double)(job->usual_tokens * job->steps)
                     : job->kind == JOB_GENERATE ? (double)(job->rows * (job->steps - 1))
                                                 : (double)job->tokens;
@@ -128,99 +149,104 @@ static bool whole_job_seconds(placed_model *self, osp_error *error) {
     if (job->kind != JOB_GENERATE)
         return true;
     int64_t prompted = job->usual_tokens ? job->usual_tokens : job->tokens; // not the room to grow
-    double chunk = (double)min64(prompted, self->plan.demand.geometry.chunk_tokens), per_weight;
-    if (chunk < 1 || !measure_products(self, chunk, &per_weight, error))
+    double chunk = (double)min64(prompted, placed->plan.demand.geometry.chunk_tokens), per_weight;
+    if (chunk < 1 || !time_products(self, chunk, &per_weight, error))
         return chunk < 1;
     expected->seconds += ceil((double)prompted / chunk) *
-                         overlapped(per_weight * model_token_weights(&self->loaded->model),
-                                    disk_seconds(self, &self->plan));
+                         overlapped(per_weight * model_token_weights(&placed->loaded->model),
+                                    disk_seconds(placed, &placed->plan));
     return true;
 }
 
-static void advise(placed_model *self, const char *change, double rate) {
-    buffer *advice = &self->forecast.advice;
-    double gain = rate / self->forecast.tokens_per_second;
-    if (gain >= WORTH_SAYING)
-        buffer_format(advice, "%s%s: %s times as fast", advice->size ? "; " : "", change,
-                      decimal_round(gain, 2).text);
-}
-
-static bool advise_on(placed_model *self, const char *change, const workload *job,
-                      int64_t budget_bytes, osp_error *error) {
-    plan other = {.budget_bytes = budget_bytes, .free_disk_bytes = self->plan.free_disk_bytes};
+// Of changes that ask ever more of the user, each has to beat the `best` rate of those before it.
+static bool advise(forecaster *self, const char *change, const workload *job, const plan *other,
+                   double *best, osp_error *error) {
+    forecast *expected = &self->placed->forecast;
     double rate = 0;
-    if (!model_plan(&self->loaded->model, job, &other, error) ||
-        (plan_fits(&other) && !rate_of(self, job, &other, &rate, error)))
+    if (plan_fits(other) && !rate_of(self, job, other, &rate, error))
         return false;
-    advise(self, change, rate);
-    return true;
-}
-
-static bool advise_on_memory(placed_model *self, osp_error *error) {
-    if (!(self->plan.read_bytes > 0))
+    if (rate < WORTH_SAYING * *best)
         return true;
-    int64_t ample = self->plan.memory_bytes;
-    for (int kind = 0; kind < STATE_KINDS; kind++)
-        ample += self->plan.demand.states[kind].bytes - self->plan.states[kind].resident_bytes;
-    int64_t budgets[] = {min64(2 * self->budget_bytes, ample), ample};
-    for (int i = budgets[0] == ample; i < COUNT_OF(budgets); i++) {
-        char change[48];
-        snprintf(change, sizeof change, "--memory %lldMiB",
-                 (long long)divide_up(budgets[i] * 33 / 32, MIB));
-        if (!advise_on(self, change, &self->planned, budgets[i], error))
-            return false;
-    }
+    *best = rate;
+    buffer_format(&expected->advice, "%s%s: %s times as fast", expected->advice.size ? "; " : "",
+                  change, decimal_round(rate / expected->tokens_per_second, 2).text);
     return true;
 }
 
-static bool advise_on_batch(placed_model *self, osp_error *error) {
-    workload larger = self->planned;
-    larger.rows *= 8;
-    larger.tokens *= 8;
-    larger.usual_tokens *= 8;
-    larger.most_batch *= 8;
+static bool advise_on_memory(forecaster *self, osp_error *error) {
+    placed_model *placed = self->placed;
+    if (!(placed->plan.read_bytes > 0))
+        return true;
+    int64_t ample = placed->budget_bytes;
+    for (int kind = 0; kind < STATE_KINDS; kind++) {
+        const state_demand *state = &placed->plan.demand.states[kind];
+        ample +=
+            max64(state->bytes - state->idle_bytes - placed->plan.states[kind].resident_bytes, 0);
+    }
+    const int64_t budgets[] = {2 * placed->budget_bytes, ample};
+    double best = placed->forecast.tokens_per_second;
+    plan other;
+    for (int i = budgets[0] >= ample; i < COUNT_OF(budgets); i++)
+        if (!placed_plan_other(placed, &placed->planned, budgets[i], &other, error) ||
+            !advise(self, placed_memory_flag(placed, budgets[i]).text, &placed->planned, &other,
+                    &best, error))
+            return false;
+    return true;
+}
+
+static bool advise_on_batch(forecaster *self, osp_error *error) {
+    placed_model *placed = self->placed;
+    const workload larger = workload_enlarged(placed->planned);
+    double best = placed->forecast.tokens_per_second;
+    plan other;
     return larger.kind == JOB_EVALUATE ||
-           advise_on(self,
-                     larger.kind == JOB_TRAIN ? "8 times the rows a step" : "8 times the prompts",
-                     &larger, self->budget_bytes, error);
+           (placed_plan_other(placed, &larger, placed->budget_bytes, &other, error) &&
+            advise(self,
+                   larger.kind == JOB_TRAIN ? "8 times the rows a step" : "8 times the prompts",
+                   &larger, &other, &best, error));
 }
 
 // Fewer bytes stream, and the same memory keeps more of them.
-static bool advise_on_quantizing(placed_model *self, osp_error *error) {
+static plan with_smaller_weights(const plan *chosen, double share) {
+    const state_kind kinds[] = {STATE_FROZEN, STATE_EXPERT_CACHE};
+    plan smaller = *chosen;
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        const state_demand *state = &chosen->demand.states[kinds[i]];
+        double busy = (double)(state->bytes - state->idle_bytes);
+        double resident = (double)chosen->states[kinds[i]].resident_bytes;
+        double spared = fmax(busy - fmax(busy * share, resident), 0) * state->moved.reads;
+        smaller.read_bytes = fmax(smaller.read_bytes - spared, 0);
+    }
+    return smaller;
+}
+
+static bool advise_on_quantizing(forecaster *self, osp_error *error) {
     static const struct {
         const char *change;
         double bytes;
     } forms[] = {{"--quantize int8 (lossy)", 8.5 / 8}, {"--quantize int4 (lossy)", 4.6 / 8}};
-    const state_kind kinds[] = {STATE_FROZEN, STATE_EXPERT_CACHE};
-    const tensor *source = &model_main_weight(&self->loaded->model)->source;
-    for (int i = 0; i < COUNT_OF(forms) && !dtype_is_quantized(self->runtime->options.quantize);
+    const placed_model *placed = self->placed;
+    const tensor *source = &model_main_weight(&placed->loaded->model)->source;
+    double best = placed->forecast.tokens_per_second;
+    for (int i = 0; i < COUNT_OF(forms) && !dtype_is_quantized(placed->runtime->options.quantize);
          i++) {
-        plan smaller = self->plan;
-        double share = forms[i].bytes * (double)source->columns / (double)source->stride_bytes,
-               rate;
-        for (int j = 0; j < COUNT_OF(kinds); j++) {
-            const state_demand *state = &self->plan.demand.states[kinds[j]];
-            double busy = (double)(state->bytes - state->idle_bytes);
-            double resident = (double)self->plan.states[kinds[j]].resident_bytes;
-            double spared = fmax(busy - fmax(busy * share, resident), 0) * state->moved.reads;
-            smaller.read_bytes = fmax(smaller.read_bytes - spared, 0);
-        }
-        if (!(smaller.read_bytes < self->plan.read_bytes))
-            continue;
-        if (!rate_of(self, &self->planned, &smaller, &rate, error))
+        const plan smaller = with_smaller_weights(
+            &placed->plan, forms[i].bytes * (double)source->columns / (double)source->stride_bytes);
+        if (!advise(self, forms[i].change, &placed->planned, &smaller, &best, error))
             return false;
-        advise(self, forms[i].change, rate);
     }
     return true;
 }
 
-bool placed_forecast(placed_model *self, osp_error *error) {
-    if (self->runtime->device->gpu ||
-        self->runtime->comm) // its probes know neither a GPU nor a network
+bool placed_forecast(placed_model *placed, osp_error *error) {
+    // Its probes know neither a GPU nor a network.
+    if (placed->runtime->device->gpu || placed->runtime->comm)
         return true;
-    buffer_truncate(&self->forecast.advice, 0);
-    return measure_disk(self, error) &&
-           rate_of(self, &self->planned, &self->plan, &self->forecast.tokens_per_second, error) &&
-           whole_job_seconds(self, error) && advise_on_memory(self, error) &&
-           advise_on_batch(self, error) && advise_on_quantizing(self, error);
+    forecaster self = {.placed = placed};
+    buffer_truncate(&placed->forecast.advice, 0);
+    return measure_disk(placed, error) &&
+           rate_of(&self, &placed->planned, &placed->plan, &placed->forecast.tokens_per_second,
+                   error) &&
+           whole_job_seconds(&self, error) && advise_on_memory(&self, error) &&
+           advise_on_batch(&self, error) && advise_on_quantizing(&self, error);
 }

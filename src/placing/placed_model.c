@@ -30,6 +30,7 @@ void placed_close(placed_model *self) {
         model_drop_placement(&self->loaded->model);
     buffer_free(&self->assumptions);
     buffer_free(&self->forecast.advice);
+    buffer_free(&self->wear_advice);
     buffer_free(&self->summary);
 }
 
@@ -50,6 +51,11 @@ int64_t placed_least_to_start(const placed_model *self) {
         self->loaded->text.tokenizer ? tokenizer_describe(self->loaded->text.tokenizer) : NULL;
     return loaded_standing_bytes(self->loaded) +
            max64(self->reading_bytes, words ? words->peak_bytes - words->held_bytes : 0);
+}
+
+int64_t placed_least_budget(const placed_model *self) {
+    const int64_t bytes = self->plan.minimum_bytes;
+    return bytes ? runtime_budget_for(self->runtime, bytes) : 0;
 }
 
 int64_t placed_buffer_bytes(const placed_model *self) {
@@ -107,8 +113,8 @@ workload placed_workload(const placed_model *self, workload job) {
 
 bool placed_refuse_budget(const placed_model *self, int64_t least_bytes, bool exact,
                           osp_error *error) {
-    bool many_threads =
-        !self->runtime->device->gpu && self->runtime->device->host_bytes > least_bytes / 4;
+    least_bytes = runtime_budget_for(self->runtime, least_bytes);
+    bool many_threads = self->runtime->least_thread_bytes > least_bytes / 4;
     return FAIL(
         error, OSP_ERROR_BUDGET,
         "this job needs %s%lld bytes of memory, and the budget is %lld; --memory %lldMiB %s%s",

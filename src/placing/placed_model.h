@@ -38,6 +38,7 @@ typedef struct {
     int64_t reading_bytes; // the least that reading the job's rows took
     buffer assumptions;    // the rows that a dry run made up, in words
     forecast forecast;     // only in a dry run
+    buffer wear_advice;    // what would write less, if the job writes much
     buffer summary;
     bool mentioned_gpu;
 } placed_model;
@@ -59,6 +60,8 @@ bool placed_release(placed_model *self, osp_error *error);
 
 // Completes a workload with the compute type, the user's settings and the standing memory.
 workload placed_workload(const placed_model *self, workload job);
+// The smallest --memory in which the latest job would fit; 0 before any plan.
+int64_t placed_least_budget(const placed_model *self);
 // What a file is written or read through.
 int64_t placed_buffer_bytes(const placed_model *self);
 // Fails unless all ranks would compute in the same types, at the same ZeRO stage.
@@ -92,4 +95,4 @@ const char *placed_summary(placed_model *self);
 // Tells the observer of a new plan, unless this is a dry run.
 void placed_announce(placed_model *self);
 // For a plan that has not been carried out.
-bool placed_forecast(placed_model *self, osp_error *error);
+bool placed_forecast(placed_model *placed, osp_error *error);

@@ -47,11 +47,16 @@ static bool check_spill_folder(placed_model *self, osp_error *error) {
         error);
 }
 
+static plan empty_plan(const placed_model *self, int64_t budget_bytes, int64_t free_disk_bytes) {
+    plan empty = {.budget_bytes = budget_bytes, .free_disk_bytes = free_disk_bytes};
+    if (self->runtime->device->gpu)
+        empty.gpu.budget_bytes = max64(gpu_budget_bytes(self) - self->draft_gpu_bytes, 1);
+    return empty;
+}
+
 static bool plan_within(placed_model *self, const workload *job, int64_t budget_bytes,
                         const spill_room *disk, osp_error *error) {
-    self->plan = (plan){.budget_bytes = budget_bytes, .free_disk_bytes = disk->free_bytes};
-    if (self->runtime->device->gpu)
-        self->plan.gpu.budget_bytes = max64(gpu_budget_bytes(self) - self->draft_gpu_bytes, 1);
+    self->plan = empty_plan(self, budget_bytes, disk->free_bytes);
     if (!model_plan(&self->loaded->model, job, &self->plan, error))
         return false;
     self->plan.gpu.budget_bytes = gpu_budget_bytes(self);
@@ -112,6 +117,11 @@ static bool share_gpu(placed_model *self, const workload *job, const spill_room 
     return true;
 }
 
+static int64_t most_spare_bytes(const placed_model *self) {
+    const bool writes_files = self->planned.kind == JOB_TRAIN || self->planned.kind == JOB_ACCESS;
+    return self->loaded->asked.is_draft ? 0 : writes_files ? 24 * MIB : 8 * MIB;
+}
+
 // Plans with the least for everything else, which finds the minimum. Then takes a little of the
 // slack for files and rows, lets a draft model take what it can use, and plans with the rest.
 bool placed_plan(placed_model *self, const workload *job, osp_error *error) {
@@ -136,9 +146,7 @@ bool placed_plan(placed_model *self, const workload *job, osp_error *error) {
     if (slack < 0)
         return placed_refuse_budget(self, minimum_bytes, true, error);
 
-    bool writes_files = job->kind == JOB_TRAIN || job->kind == JOB_ACCESS;
-    int64_t most_spare = self->loaded->asked.is_draft ? 0 : writes_files ? 24 * MIB : 8 * MIB;
-    self->spare_bytes = round_down(min64(slack / 32, most_spare), MIB);
+    self->spare_bytes = round_down(min64(slack / 32, most_spare_bytes(self)), MIB);
     if (placed_uses_draft(self)) {
         int64_t for_reading_ahead = min64(slack / 8, 64 * MIB);
         if (!plan_draft(self, job,
@@ -152,6 +160,25 @@ bool placed_plan(placed_model *self, const workload *job, osp_error *error) {
         return false;
     self->plan.minimum_bytes = minimum_bytes;
     // No rank may take its disk before the others have counted what is free.
-    return check_spill_folder(self, error) &&
+    return check_spill_folder(self, error) && placed_advise_on_wear(self, error) &&
            comm_meet(self->runtime->comm, "planning", (rank_note){0}, error);
+}
+
+bool placed_plan_other(placed_model *self, const workload *job, int64_t budget_bytes, plan *other,
+                       osp_error *error) {
+    workload beside_draft = *job;
+    beside_draft.other_bytes += placed_uses_draft(self) ? self->draft->placed.plan.memory_bytes : 0;
+    *other = empty_plan(self, budget_bytes - self->spare_bytes, self->plan.free_disk_bytes);
+    return model_plan(&self->loaded->model, &beside_draft, other, error);
+}
+
+flag_text placed_memory_flag(const placed_model *self, int64_t budget_bytes) {
+    const int64_t more_spare_bytes =
+        min64(budget_bytes / 31, most_spare_bytes(self) - self->spare_bytes);
+    const int64_t bytes = runtime_budget_for(self->runtime, budget_bytes + more_spare_bytes);
+    const bool is_large = bytes > 8 * GIB;
+    flag_text flag;
+    snprintf(flag.text, sizeof flag.text, "--memory %lld%s",
+             (long long)divide_up(bytes, is_large ? GIB : MIB), is_large ? "GiB" : "MiB");
+    return flag;
 }

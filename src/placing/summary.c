@@ -1,13 +1,12 @@
 // A plan, as a few lines for people.
 #include "backend/gpu.h"
 #include "base/decimal.h"
+#include "base/duration.h"
 #include "base/sizes.h"
 #include "loading/quantize.h"
-#include "placing/placed_model.h"
+#include "placing/internal.h"
 
 #include <math.h>
-
-#define HEAVY_WRITING_BYTES 1e12
 
 const char *job_name(job_kind kind) {
     static const char *const names[] = {[JOB_GENERATE] = "generate",
@@ -94,14 +93,21 @@ static void describe_types(const model *whole, buffer *text) {
     }
 }
 
-static void warn_of_writing(const placed_model *self, buffer *text) {
+static void describe_wear(const placed_model *self, buffer *text) {
+    const bool is_measured = self->forecast.seconds > 0;
+    const double days = (is_measured ? self->forecast.seconds : self->plan.seconds) / 86400;
+    if (self->plan.written_bytes > 0 && self->planned.kind != JOB_ACCESS)
+        buffer_format(text, "\n  wear:     %s written a day, at %s speed",
+                      format_amount(plan_all_written_bytes(&self->plan) / days).text,
+                      is_measured ? "that" : "a nominal");
+    if (placed_writes_heavily(self))
+        buffer_format(text, "\n  warning:  that much writing wears an SSD%s%s",
+                      self->wear_advice.size ? ". These write less in all: " : "",
+                      buffer_text(&self->wear_advice));
+}
+
+static void warn_of_network(const placed_model *self, buffer *text) {
     disk_facts disk;
-    if (self->plan.written_bytes * self->plan.demand.passes > HEAVY_WRITING_BYTES)
-        buffer_format(text, "\n  warning:  that much writing wears an SSD. To write less: %s",
-                      self->planned.kind == JOB_TRAIN
-                          ? "a larger --memory, more --gradient-accumulation-steps, --optim "
-                            "adamw_8bit, or --lora-rank"
-                          : "a larger --memory, or a smaller --batch-size");
     if (self->plan.disk_bytes &&
         disk_inspect(self->runtime->spill_folder.text, &disk, &(osp_error){0}) && disk.on_network)
         buffer_format(text,
@@ -110,25 +116,13 @@ static void warn_of_writing(const placed_model *self, buffer *text) {
                       self->runtime->spill_folder.text);
 }
 
-static void describe_duration(buffer *text, double seconds) {
-    static const struct {
-        double seconds;
-        const char *name;
-    } units[] = {{86400, "days"}, {3600, "hours"}, {60, "minutes"}, {1, "seconds"}};
-    int unit = 0;
-    while (unit + 1 < COUNT_OF(units) && seconds < 2 * units[unit].seconds)
-        unit++;
-    buffer_format(text, "%s %s", decimal_round(seconds / units[unit].seconds, 3).text,
-                  units[unit].name);
-}
-
 static void describe_forecast(const forecast *expected, buffer *text) {
     if (!(expected->tokens_per_second > 0))
         return;
     double rate = expected->tokens_per_second;
-    buffer_format(text, "\n  speed:    about %s tokens a second, and ",
-                  decimal_round(rate < 100 ? rate : round(rate), rate < 100 ? 2 : 9).text);
-    describe_duration(text, expected->seconds);
+    buffer_format(text, "\n  speed:    about %s tokens a second, and %s",
+                  decimal_round(rate < 100 ? rate : round(rate), rate < 100 ? 2 : 9).text,
+                  duration_format(expected->seconds).text);
     if (expected->disk_bytes_per_second > 0)
         buffer_format(text, " in all; the disk reads %s a second",
                       size_format((int64_t)expected->disk_bytes_per_second).text);
@@ -158,7 +152,8 @@ const char *placed_summary(placed_model *self) {
         describe_ranks(self, text);
     if (job->kind != JOB_ACCESS)
         describe_work(self, text);
-    plan_describe(&self->plan, job->kind == JOB_TRAIN ? "step" : "pass", text);
+    plan_describe(&self->plan, placed_least_budget(self), job->kind == JOB_TRAIN ? "step" : "pass",
+                  text);
     if (self->plan.disk_bytes)
         buffer_format(text, " in %s", self->runtime->spill_folder.text);
     describe_ngrams(&self->loaded->model, text);
@@ -179,7 +174,8 @@ const char *placed_summary(placed_model *self) {
     if (self->assumptions.size)
         buffer_format(text, "\n  assumed:  %s", self->assumptions.data);
     describe_forecast(&self->forecast, text);
-    warn_of_writing(self, text);
+    describe_wear(self, text);
+    warn_of_network(self, text);
     return buffer_text(text);
 }
 

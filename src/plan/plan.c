@@ -7,8 +7,15 @@
 
 #define DISK_SECONDS_PER_REQUEST 50e-6
 #define NETWORK_BYTES_PER_SECOND 2e9
-// A write also wears the drive.
-#define WRITE_COST 1.5
+#define WRITE_COST 1.5 // in time, against a read
+
+// Writing also wears the drive, however well it is hidden: a terabyte a day uses a common SSD up in
+// two years.
+#define WEARING_BYTES_PER_SECOND (1e12 / 86400)
+// So much slower a plan is taken if it expects to write nothing, and again if it needs no spill
+// file.
+#define PRICE_OF_SPILLING 1.01
+#define PRICE_FOR_ONE_ROW 1.03
 
 // Slots beyond those in use: first enough to overlap at all, then to keep the disk's queue full
 // while the cores are busy with something else.
@@ -69,31 +76,40 @@ static void deepen(plan *self, int64_t slots_ahead, int64_t most_bytes) {
     }
 }
 
-// Gives what is left to the states that move the most for each byte that they hold.
-static void make_resident(plan *self, bool idle_too) {
-    bool done[STATE_KINDS] = {0};
-    for (;;) {
-        int best = -1;
-        double best_cost = 0;
-        for (int kind = 0; kind < STATE_KINDS; kind++) {
-            const state_demand *state = &self->demand.states[kind];
-            double cost = cost_of(traffic_of(state, self->states[kind]));
-            if (!done[kind] && !state->on_disk && !is_whole(state, self->states[kind]) &&
-                (best < 0 || cost > best_cost))
-                best = kind, best_cost = cost;
-        }
-        if (best < 0)
-            return;
-        done[best] = true;
-        const state_demand *state = &self->demand.states[best];
-        placement place = self->states[best];
-        int64_t wanted = state->bytes - (idle_too ? 0 : state->idle_bytes);
-        if (wanted == state->bytes && try_to_place(self, best, whole(state, place.slots)))
+// Of the states that could use more memory, the one that moves the most for each byte that it
+// holds.
+static int find_busiest(const plan *self, const bool done[STATE_KINDS]) {
+    int best = -1;
+    double best_cost = 0;
+    for (int kind = 0; kind < STATE_KINDS; kind++) {
+        const state_demand *state = &self->demand.states[kind];
+        double cost = cost_of(traffic_of(state, self->states[kind]));
+        if (!done[kind] && !state->on_disk && !is_whole(state, self->states[kind]) &&
+            (best < 0 || cost > best_cost))
+            best = kind, best_cost = cost;
+    }
+    return best;
+}
+
+// Gives what is left to the busiest states, each of which may keep so many of its idle bytes.
+static void make_resident(plan *self, bool only_written, int64_t idle_bytes) {
+    bool done[STATE_KINDS];
+    for (int kind = 0; kind < STATE_KINDS; kind++)
+        done[kind] = only_written && !(self->demand.states[kind].moved.writes > 0);
+    for (int kind; (kind = find_busiest(self, done)) >= 0; done[kind] = true) {
+        const state_demand *state = &self->demand.states[kind];
+        placement place = self->states[kind];
+        int64_t wanted = state->bytes - max64(state->idle_bytes - idle_bytes, 0);
+        if (wanted == state->bytes && try_to_place(self, kind, whole(state, place.slots)))
             continue;
         int64_t spare = round_down(self->budget_bytes - self->memory_bytes, state->tile_bytes);
-        place.resident_bytes = min64(wanted, place.resident_bytes + spare);
-        try_to_place(self, best, place);
+        place.resident_bytes += min64(max64(wanted - place.resident_bytes, 0), spare);
+        try_to_place(self, kind, place);
     }
+}
+
+static double streamed_bytes(const state_demand *state, placement place) {
+    return (double)max64(state->bytes - state->idle_bytes - place.resident_bytes, 0);
 }
 
 static void estimate(plan *self) {
@@ -104,7 +120,7 @@ static void estimate(plan *self) {
         if (is_whole(state, place))
             continue;
         traffic moved = traffic_of(state, place);
-        double bytes = (double)max64(state->bytes - state->idle_bytes - place.resident_bytes, 0);
+        double bytes = streamed_bytes(state, place);
         double seconds =
             bytes * cost_of(moved) *
             (1 / DISK_BYTES_PER_SECOND + DISK_SECONDS_PER_REQUEST / (double)state->tile_bytes);
@@ -123,22 +139,65 @@ static void estimate(plan *self) {
                                0.2 * fmin(compute_seconds, disk_seconds) + stalled_seconds);
 }
 
-static void spend(plan *self, bool hold) {
+static void choose_slots(plan *self, bool hold) {
     deepen(self, OVERLAP_SLOTS, self->budget_bytes);
     deepen(self, QUEUE_SLOTS, DEEP_BYTES);
     for (int kind = 0; hold && kind < STATE_KINDS; kind++)
         try_slots(self, kind, self->demand.states[kind].holding_slots);
     deepen(self, DEEP_SLOTS, min64(DEEP_BYTES, self->budget_bytes / 16));
-    make_resident(self, false);
-    make_resident(self, true);
+}
+
+static void spend_the_rest(plan *self) {
+    make_resident(self, false, 0);
+    make_resident(self, false, INT64_MAX);
     estimate(self);
+}
+
+// A small budget has to rewrite all trained state in each step. Were a plan to give up speed to
+// write less than that, a larger budget could be slower.
+static double wear_of(const plan *self) {
+    double trained_bytes = 0;
+    for (int kind = 0; kind < STATE_KINDS; kind++) {
+        const state_demand *state = &self->demand.states[kind];
+        trained_bytes +=
+            state_kinds[kind].model_state && state->moved.writes > 0 ? (double)state->bytes : 0;
+    }
+    const double bytes = fmax(self->written_bytes, trained_bytes) * self->demand.passes;
+    return fmax(bytes / self->seconds / WEARING_BYTES_PER_SECOND, 1);
+}
+
+// Where writing wears the drive, a quarter of the writes is worth twice the time.
+static double price(const plan *self) {
+    const double spilling =
+        self->demand.geometry.batch == 1 ? PRICE_FOR_ONE_ROW : PRICE_OF_SPILLING;
+    return self->seconds * cbrt(wear_of(self)) * (self->written_bytes > 0 ? spilling : 1) *
+           (self->disk_bytes ? spilling : 1);
 }
 
 static bool is_better(const plan *self, const plan *other) {
     if (max64(self->disk_bytes, other->disk_bytes) > self->free_disk_bytes &&
         self->disk_bytes != other->disk_bytes)
         return self->disk_bytes < other->disk_bytes;
-    return self->seconds < other->seconds;
+    return price(self) < price(other);
+}
+
+static void keep_better(plan *best, const plan *candidate) {
+    if (!plan_fits(best) || is_better(candidate, best))
+        *best = *candidate;
+}
+
+// One way moves the fewest bytes. The other serves written state first, with the room for a KV
+// cache to grow into that adds a 64th to the reads.
+static void consider_orders(plan *best, plan quick) {
+    plan sparing = quick;
+    spend_the_rest(&quick);
+    keep_better(best, &quick);
+    if (!quick.disk_bytes)
+        return;
+    make_resident(&sparing, true,
+                  (int64_t)fmin(quick.read_bytes / 64, (double)quick.budget_bytes / 16));
+    spend_the_rest(&sparing);
+    keep_better(best, &sparing);
 }
 
 void plan_consider(plan *best, const demand *offer) {
@@ -161,12 +220,20 @@ void plan_consider(plan *best, const demand *offer) {
     least.minimum_bytes = best->minimum_bytes;
     for (int hold = 0; hold < 2 && least.memory_bytes <= least.budget_bytes; hold++) {
         plan candidate = least;
-        spend(&candidate, hold);
-        if (!plan_fits(best) || is_better(&candidate, best))
-            *best = candidate;
+        choose_slots(&candidate, hold);
+        consider_orders(best, candidate);
     }
 }
 
 bool plan_fits(const plan *self) {
     return self->memory_bytes > 0;
+}
+
+double plan_written_bytes(const plan *self, state_kind kind) {
+    const state_demand *state = &self->demand.states[kind];
+    return streamed_bytes(state, self->states[kind]) * traffic_of(state, self->states[kind]).writes;
+}
+
+double plan_all_written_bytes(const plan *self) {
+    return self->written_bytes * self->demand.passes;
 }

@@ -1,10 +1,12 @@
 // From a budget to a placement. A pure function: it sees sizes, and no model, file or clock.
 //
 // A job can be cut up in several ways, its geometries. Each has a demand for memory; the plan
-// spends the budget on each in turn, and keeps the one that a nominal machine finishes soonest.
+// spends the budget on each in turn, and keeps the one that a nominal machine finishes soonest,
+// with a price on what it writes.
 #pragma once
 
 #include "base/buffer.h"
+#include "base/sizes.h"
 #include "plan/state.h"
 
 // A modest NVMe drive. Only its ratio to the compute time matters, and that only to speed.
@@ -91,6 +93,10 @@ typedef struct {
 // demand. A plan that needs more disk than is free is chosen only if all do.
 void plan_consider(plan *best, const demand *offer);
 bool plan_fits(const plan *self);
+double plan_written_bytes(const plan *self, state_kind kind); // in one pass
+double plan_all_written_bytes(const plan *self);
 
+// As size_format, for an estimate that may be beyond any integer.
+size_text format_amount(double bytes);
 // A few lines for people. `pass` is what to call one: "step" or "pass".
-void plan_describe(const plan *self, const char *pass, buffer *text);
+void plan_describe(const plan *self, int64_t least_budget_bytes, const char *pass, buffer *text);

@@ -116,12 +116,11 @@ bool runtime_agree_on_limits(runtime *self, osp_error *error) {
     if (!self->comm)
         return true;
     const backend *host = self->device->gpu ? self->device->gpu->host : self->device;
-    int64_t most[] = {-self->budget_bytes, -self->gpu_budget_bytes, self->process_bytes};
+    int64_t most[] = {-self->gpu_budget_bytes, self->process_bytes};
     if (!comm_most(self->comm, "limits", most, COUNT_OF(most), error))
         return false;
-    self->budget_bytes = -most[0];
-    self->gpu_budget_bytes = -most[1];
-    self->process_bytes = most[2];
+    self->gpu_budget_bytes = -most[0];
+    self->process_bytes = most[1];
     return runtime_check_same(
                self, XXH3_64bits(host->name, strlen(host->name)) + (host != self->device),
                "their device or their CPUs' instructions, and would round apart",

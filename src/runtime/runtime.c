@@ -1,5 +1,6 @@
 #include "runtime/runtime.h"
 
+#include "backend/cpu/thread_bytes.h"
 #include "backend/gpu.h"
 #include "base/sizes.h"
 #include "io/files.h"
@@ -9,6 +10,44 @@
 
 // The program and its libraries, a finished download, the I/O threads, and the heap's slack.
 #define PROCESS_BYTES (20 * MIB)
+
+// Unless their number is given, threads get an eighth of the budget at most. A tile seldom has
+// tasks for more than 64, and the others would only spin.
+enum { THREADS_SHARE = 8, MOST_DEFAULT_THREADS = 64 };
+
+// ---- Threads
+
+static int64_t within_thread_bytes(const runtime *self, int64_t bytes) {
+    return max64(self->least_thread_bytes, min64(bytes, self->most_thread_bytes));
+}
+
+// It is not rounded to whole threads, so that a larger budget never leaves a job less.
+static int64_t thread_bytes(const runtime *self) {
+    return within_thread_bytes(self, self->budget_bytes / THREADS_SHARE);
+}
+
+int64_t runtime_budget_for(const runtime *self, int64_t bytes) {
+    const int64_t others = bytes - thread_bytes(self);
+    return others + within_thread_bytes(self, (others - 1) / (THREADS_SHARE - 1));
+}
+
+// All ranks follow one plan, so they take the smallest budget, and set as much aside.
+static bool choose_budget_and_threads(runtime *self, const machine *here, osp_error *error) {
+    const int64_t given = self->options.threads, each = cpu_thread_bytes();
+    const int64_t wanted = given ? given : min64(here->cores, MOST_DEFAULT_THREADS);
+    int64_t most[] = {self->options.memory_bytes ? -self->options.memory_bytes
+                                                 : -here->budget_bytes,
+                      max64(given, 1) * each, wanted * each};
+    if (!comm_most(self->comm, "budgets", most, COUNT_OF(most), error))
+        return false;
+    self->budget_bytes = -most[0];
+    self->least_thread_bytes = most[1];
+    self->most_thread_bytes = most[2];
+    self->threads = (int)min64(wanted, thread_bytes(self) / each);
+    return true;
+}
+
+// ---- Lifetime
 
 static bool open_device(runtime *self, osp_error *error) {
     const osp_options *options = &self->options;
@@ -25,7 +64,9 @@ static bool open_device(runtime *self, osp_error *error) {
         self->gpu_budget_bytes =
             max64(min64(given ? given : card->free_bytes / card->sharers, card->free_bytes), 1);
     }
-    self->process_bytes = PROCESS_BYTES + self->device->host_bytes + comm_memory_bytes(self->comm);
+    const int64_t unused_thread_bytes = thread_bytes(self) - self->threads * cpu_thread_bytes();
+    self->process_bytes = PROCESS_BYTES + self->device->host_bytes + unused_thread_bytes +
+                          comm_memory_bytes(self->comm);
     return true;
 }
 
@@ -40,12 +81,9 @@ bool runtime_open(runtime *self, const osp_options *options, const osp_observer 
         self->observer = *observer;
     self->opened_with = self->options;
     machine here = machine_measure();
-    if (!runtime_join_ranks(self, &here, error))
-        return false;
-    self->budget_bytes =
-        self->options.memory_bytes ? self->options.memory_bytes : here.budget_bytes;
-    self->threads = self->options.threads ? (int)self->options.threads : here.cores;
-    return (self->io = io_open(calls, &self->observer, error)) && open_device(self, error) &&
+    return runtime_join_ranks(self, &here, error) &&
+           choose_budget_and_threads(self, &here, error) &&
+           (self->io = io_open(calls, &self->observer, error)) && open_device(self, error) &&
            runtime_agree_on_limits(self, error);
 }
 

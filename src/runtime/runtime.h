@@ -37,6 +37,7 @@ typedef struct {
     int64_t budget_bytes, gpu_budget_bytes;
     int64_t process_bytes; // that no job gives back: the program, its threads, and MPI
     int64_t chat_bytes;    // set aside for the caller's conversation; 0 outside a chat
+    int64_t least_thread_bytes, most_thread_bytes; // between these, the budget decides
 
     comm *comm;                    // NULL without other ranks
     int local_rank, local_ranks;   // on this host
@@ -48,6 +49,10 @@ typedef struct {
 bool runtime_open(runtime *self, const osp_options *options, const osp_observer *observer,
                   const io_calls *calls, osp_error *error);
 void runtime_close(runtime *self);
+
+// The least budget for a job that takes `bytes` of this one. Another may run another number of
+// threads.
+int64_t runtime_budget_for(const runtime *self, int64_t bytes);
 
 // Fills in the settings and the spill folder. For inference, settings that are known are kept.
 bool runtime_resolve_settings(runtime *self, settings_purpose purpose, osp_error *error);

@@ -118,7 +118,7 @@ static const option table[] = {
            "peak GPU memory of this process, with --device cuda (default: what the card has free)"),
      FIELD(gpu_memory_bytes, AS_SIZE)},
     {PLAIN("threads", "N", LOAD | OSP_FOR_TOKENIZE,
-           "compute threads (default: the cores this process may use)"),
+           "compute threads (default: the cores, up to 64, as far as the budget allows)"),
      NUMBER(threads, RANGE_THREADS)},
     {PRESET("seed", "N", RUN, "42", "for sampling, shuffling and dropout"),
      NUMBER(seed, RANGE_SEED)},

@@ -234,13 +234,14 @@ static void weigh_inference(const model *self, demand *offer) {
                                                       rounds * (double)max64(job->steps - 1, 0));
         double prompted = job->usual_tokens ? (double)job->usual_tokens : tokens;
         double usual_length = (prompted + scored / 2) / (double)job->rows;
+        double final_length = (prompted + scored) / (double)job->rows;
         double room = (double)(self->workspace->kv_pages * PAGE_TOKENS);
         weigh_experts(offer, sizes.routed, prompted);
         weigh_recurrence(offer, self->workspace->recurrent_states);
         tokens += scored;
         state_demand *kv = &offer->states[STATE_KV];
         double busy = fmin(
-            ceil(usual_length / PAGE_TOKENS) * PAGE_TOKENS * (double)offer->geometry.batch, room);
+            ceil(final_length / PAGE_TOKENS) * PAGE_TOKENS * (double)offer->geometry.batch, room);
         kv->idle_bytes =
             round_down((int64_t)((double)kv->bytes * (1 - busy / room)), max64(kv->tile_bytes, 1));
         double filled = fmin(usual_length * (double)offer->geometry.batch / busy, 1);

@@ -1,5 +1,7 @@
 #include "backend/cpu/cpu.h"
 
+#include "backend/cpu/thread_bytes.h"
+
 #include <stdlib.h>
 #include <strings.h>
 
@@ -43,6 +45,10 @@ static dtype nearest_in_speed(dtype type) {
     return dtype_row_bytes(type, SUPER_BLOCK) < SUPER_BLOCK ? DTYPE_INT4 : DTYPE_INT8;
 }
 
+int64_t cpu_thread_bytes(void) {
+    return round_up(sizeof(cpu_scratch), PAGE_BYTES) + POOL_STACK_BYTES;
+}
+
 backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *error) {
     cpu_backend *cpu = calloc(1, sizeof *cpu);
     if (!cpu) {
@@ -60,7 +66,7 @@ backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *
     cpu->base = (backend){
         .ops = *level->ops,
         .name = level->backend_name,
-        .host_bytes = cpu->memory.capacity_bytes + (int64_t)threads * POOL_STACK_BYTES,
+        .host_bytes = threads * cpu_thread_bytes(),
         .close = cpu_close,
     };
     for (int type = 0; type < COUNT_OF(level->thread_flops); type++)
