@@ -11,6 +11,7 @@ typedef struct {
     const char *source; // of the rows, for messages
     request_defaults *defaults;
     bool is_chat;
+    bool has_no_disk; // for finished rows to wait on, so a long reply holds the others up
     scheduler_setup setup;
     const osp_sink *sink;
 } generation;

@@ -72,6 +72,10 @@ void scheduler_close(scheduler *self) {
     arena_unmap(&memory);
 }
 
+double scheduler_now(const scheduler *self) {
+    return self->setup.clock();
+}
+
 // ---- Requests
 
 int64_t scheduler_free_slots(const scheduler *self) {

@@ -60,6 +60,7 @@ scheduler *scheduler_open(const scheduler_setup *setup, int64_t slots, generatio
 // Cancels what is left.
 void scheduler_close(scheduler *self);
 
+double scheduler_now(const scheduler *self); // by its setup's clock
 int64_t scheduler_free_slots(const scheduler *self);
 bool scheduler_is_idle(const scheduler *self);
 // Needs a free slot, and a prompt that fits the context and leaves room for a new token, or has

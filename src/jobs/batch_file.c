@@ -6,16 +6,22 @@
 
 #include <stdlib.h>
 
-// Lines come out in order, so finished ones wait for a slow one: this many for each slot.
-enum { WAITING_PER_SLOT = 4 };
+// Lines come out in order, so finished ones wait for a slow one: in memory, this many for each
+// slot. Then they are parked on disk, in the prompts' spool.
+enum { HELD_PER_SLOT = 4, MOST_WAITING = 16 * 1024 };
+
+typedef struct {
+    osp_request *request; // NULL once it is parked
+    int64_t record;       // that then holds its output
+} waiting_line;
 
 typedef struct {
     const generation *job;
     int64_t began_at;
     serving_session serving;
-    osp_request **waiting; // a ring, by line
-    int64_t ring, submitted, emitted;
-    bool is_full; // until another line is out
+    waiting_line *waiting; // a ring, by line
+    int64_t ring, submitted, emitted, held;
+    bool is_full; // until another request is removed
     buffer fields, line;
     int64_t refused;
     osp_error first_refusal;
@@ -47,10 +53,12 @@ static bool submit(batch_run *self, osp_error *error) {
     if (!added)
         return false;
     self->is_full = added->failure.status == OSP_ERROR_BUSY;
-    if (self->is_full)
+    if (self->is_full) {
         queue_remove(added);
-    else
-        self->waiting[self->submitted++ % self->ring] = added;
+        return true;
+    }
+    self->waiting[self->submitted++ % self->ring].request = added;
+    self->held++;
     return true;
 }
 
@@ -71,53 +79,89 @@ static bool note_failure(batch_run *self, const osp_request *request, osp_error 
     return is_refusal;
 }
 
-static bool emit(batch_run *self, const osp_request *request, osp_response response,
-                 osp_error *error) {
-    const osp_sink *sink = self->job->sink;
-    if (response.status != HTTP_OK && request->failure.status == OSP_OK)
+// Leaves the output in self->line, and removes the request.
+static bool take_response(batch_run *self, int64_t index, osp_response response, osp_error *error) {
+    osp_request **request = &self->waiting[index % self->ring].request;
+    if (response.status != HTTP_OK && (*request)->failure.status == OSP_OK)
         return FAIL_MEMORY(error);
-    if (response.status != HTTP_OK && !note_failure(self, request, error))
+    if (response.status != HTTP_OK && !note_failure(self, *request, error))
         return false;
-    json_object *line = read_line(self, self->emitted, error);
+    json_object *line = read_line(self, index, error);
     if (!line)
         return false;
     batch_line_format(&self->fields, json_object_object_get(line, "custom_id"), response,
                       &self->line);
     json_object_put(line);
-    return buffer_check(&self->line, error) &&
-           (!sink->row || sink->row(sink->context, self->line.data) || stopped_on_request(error));
+    queue_remove(*request);
+    *request = NULL;
+    self->held--;
+    self->is_full = false;
+    return buffer_check(&self->line, error);
 }
 
 static bool emit_finished(batch_run *self, osp_error *error) {
+    const osp_sink *sink = self->job->sink;
     for (osp_response response; self->emitted < self->submitted; self->emitted++) {
-        osp_request *oldest = self->waiting[self->emitted % self->ring];
-        if (!openai_next_response(oldest, &response))
+        const waiting_line oldest = self->waiting[self->emitted % self->ring];
+        if (oldest.request && !openai_next_response(oldest.request, &response))
             break;
-        if (!emit(self, oldest, response, error))
+        if (!(oldest.request
+                  ? take_response(self, self->emitted, response, error)
+                  : spool_read(self->job->prompts->records, oldest.record, &self->line, error)))
             return false;
-        queue_remove(oldest);
-        self->is_full = false;
+        if (sink->row && !sink->row(sink->context, self->line.data))
+            return stopped_on_request(error);
+    }
+    return true;
+}
+
+static bool has_room(const batch_run *self) {
+    return !self->is_full && self->held < HELD_PER_SLOT * self->serving.limits.running;
+}
+
+// Requests that have failed stay, so that failures are noted in their order.
+static bool make_room(batch_run *self, osp_error *error) {
+    spool *records = self->job->prompts->records;
+    if (has_room(self) || self->job->has_no_disk)
+        return true;
+    for (int64_t index = self->emitted; index < self->submitted; index++) {
+        waiting_line *each = &self->waiting[index % self->ring];
+        osp_response response;
+        if (!each->request || each->request->failure.status != OSP_OK ||
+            !openai_next_response(each->request, &response))
+            continue;
+        each->record = spool_count(records);
+        if (!take_response(self, index, response, error) ||
+            !spool_append(records, self->line.data, (int64_t)self->line.size, error))
+            return false;
     }
     return true;
 }
 
 static bool may_submit(const batch_run *self) {
-    return !self->is_full &&
-           self->submitted < min64(self->job->prompts->count, self->emitted + self->ring) &&
+    return self->submitted < min64(self->job->prompts->count, self->emitted + self->ring) &&
            queue_unfinished(&self->serving.queue) < self->serving.limits.running;
+}
+
+static bool submit_more(batch_run *self, osp_error *error) {
+    while (may_submit(self)) {
+        if (!make_room(self, error))
+            return false;
+        if (!has_room(self))
+            break;
+        if (!submit(self, error))
+            return false;
+    }
+    return true;
 }
 
 static bool run(batch_run *self, osp_error *error) {
     const generation_session *session = self->serving.generation;
     const int64_t total = self->job->prompts->count;
-    self->ring = WAITING_PER_SLOT * self->serving.limits.running;
-    if (!(self->waiting = calloc((size_t)self->ring, sizeof(osp_request *))))
+    if (!(self->waiting = calloc((size_t)self->ring, sizeof *self->waiting)))
         return FAIL_MEMORY(error);
     while (self->emitted < total) {
-        while (may_submit(self))
-            if (!submit(self, error))
-                return false;
-        if (!may_continue(&session->runtime->observer, error) ||
+        if (!submit_more(self, error) || !may_continue(&session->runtime->observer, error) ||
             !serving_advance(&self->serving, error) || !emit_finished(self, error))
             return false;
         notify_progress(
@@ -134,9 +178,10 @@ static bool run(batch_run *self, osp_error *error) {
 
 bool batch_file_run(generation_session *session, const generation *job, int64_t began_at,
                     osp_error *error) {
-    batch_run self = {.job = job, .began_at = began_at};
+    batch_run self = {
+        .job = job, .began_at = began_at, .ring = min64(job->prompts->count, MOST_WAITING)};
     serving_open(&self.serving, session);
-    self.serving.callers_bytes = SPOOL_MEMORY_BYTES;
+    self.serving.callers_bytes = SPOOL_MEMORY_BYTES + self.ring * (int64_t)sizeof *self.waiting;
     const bool done = serving_start(&self.serving, job->prompts, error) &&
                       (session->runtime->options.dry_run || run(&self, error));
     serving_close(&self.serving);

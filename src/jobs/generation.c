@@ -155,6 +155,9 @@ static bool generate_rows(generation_session *self, const osp_rows *rows, const 
                          &defaults, error);
     job.prompts = &all;
     job.sink = sink;
+    // Ranks may have to admit the same rows, so none decides this for itself.
+    job.has_no_disk = done && !self->runtime->comm &&
+                      !disk_allows_spills(self->runtime->spill_folder.text, &(osp_error){0});
     done =
         done && read_prompts(self, rows, file, &job, error) && run_prompts(self, &job, file, error);
     prompts_close(&all);

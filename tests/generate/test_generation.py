@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import select
 import signal
 import subprocess
@@ -149,6 +150,31 @@ def test_finished_rows_make_room_at_once(generate):
     assert report["passes"] < 66  # fixed batches would need 60 + 3 * 2
 
 
+def test_a_long_reply_holds_no_others_up(generate):
+    """Meanwhile more rows finish than a spool keeps in memory."""
+    short = [row | {"max_new_tokens": 1, "note": "n" * 300} for row in models.rows([2] * 1500)]
+    long = {"input_ids": [3], "max_new_tokens": 100}
+    rows = [long if i % 250 == 0 else row for i, row in enumerate(short)]
+    folder, flags = models.folder("llama"), {"draft": "none", "temperature": 1}
+    outputs, report = generate(folder, rows, batch_size=16, **flags)
+    assert report["passes"] <= (1494 + 6 * 100) / 16 + 100  # full passes, and the last long reply
+    assert outputs == generate(folder, rows, batch_size=1024, **flags)[0]
+
+    rows = [long, *short[:3], *models.rows([300]), *short[:30]]  # one is too long to run
+    outputs, _ = generate(folder, rows, batch_size=2, status=1, **flags)
+    assert outputs == generate(folder, rows, status=1, **flags)[0]
+
+
+def test_the_texts_of_prompts_that_waited_for_a_long_reply_come_in_order(overspill, model):
+    prompts = ["a", *(chr(ord("A") + i) * 254 for i in range(25))]  # the context holds 256 tokens
+    words = [word for prompt in prompts for word in ("--prompt", prompt)]
+    texts = {
+        overspill("generate", model, *words, "--ignore-eos", batch_size=size).stdout
+        for size in (2, 26)
+    }
+    assert len(texts) == 1
+
+
 def test_a_row_that_outgrows_longrope_leaves_room_for_the_others(generate):
     """It is computed again at 49 tokens, which is more than a pass of this job holds."""
     folder, rows = models.folder("phi3-longrope"), models.rows([9, 3, 3])
@@ -182,6 +208,18 @@ def test_a_rows_own_error_field_gives_way_only_to_an_error(overspill):
     result = overspill("generate", models.folder("llama"), "--input", "-", input=rows, status=1)
     assert [row["error"] == "mine" for row in result.rows] == [True, False]
     assert result.stdout.count('"error":') == 2
+
+
+def test_a_running_job_says_how_long_it_will_take_and_corrects_that(paced, tmp_path):
+    """A pass takes a second. Two rows make 2 tokens in each, until the second ends."""
+    folder = models.copy(models.folder("llama"), tmp_path / "model", max_position_embeddings=1024)
+    rows = json_lines({"input_ids": [3], "max_new_tokens": count} for count in (601, 61))
+    flags = {"input": rows, "ignore_eos": True, "draft": "none"}
+    said = paced("generate", folder, "--input", "-", **flags).stderr
+    assert re.findall("At (.*) tokens a second, about (.*) are left", said) == [
+        ("2", "4.5 minutes"),
+        ("1", "7 minutes"),
+    ]
 
 
 def test_the_forecast_names_what_would_help(forecast, tmp_path):

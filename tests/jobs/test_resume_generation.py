@@ -75,6 +75,14 @@ def test_a_stopped_run_is_refused_and_then_goes_on(job):
     assert job.resume(memory="48MiB", batch_size=2, draft="none", threads=1) == 5
 
 
+def test_a_run_goes_on_that_stopped_while_rows_waited_for_a_long_one(overspill, tmp_path):
+    rows = [row | {"max_new_tokens": 1} for row in ROWS * 5]
+    rows[9] = ROWS[0] | {"max_new_tokens": 40}
+    job = Job(overspill, models.folder("llama"), tmp_path, rows, batch_size=2)
+    job.stop_after(15)
+    assert job.resume() * SAMPLED["max_new_tokens"] == 30
+
+
 def test_a_killed_run_goes_on(paced, tmp_path):
     job = Job(paced, models.folder("llama"), tmp_path)
     kill = {"BEFORE_PASS": f"{4 * SAMPLED['max_new_tokens'] + 2} kill -KILL $PPID"}

@@ -387,6 +387,23 @@ def test_a_batch_file_resumes_to_the_same_bytes(paced, folder, tmp_path):
     assert "cannot resume" in other.stderr
 
 
+def test_a_long_answer_in_a_batch_file_holds_no_others_up(paced, folder, tmp_path):
+    rows = [
+        batch_line(
+            str(i), "/v1/completions", prompt=[i], max_tokens=1 if i % 50 else 50, ignore_eos=True
+        )
+        for i in range(200)
+    ]
+    words, report = ["generate", folder, "--input", "-", "--draft", "none"], tmp_path / "report"
+    paced(*words, input=json_lines(rows), batch_size=4, report=report)
+    assert json.loads(report.read_text())["passes"] <= (196 + 4 * 50) / 4 + 50
+    rows[20] = BATCH[3]  # which is refused
+    few, together = (paced(*words, input=json_lines(rows), batch_size=n, status=1) for n in (4, 99))
+    assert few.stdout == together.stdout
+    assert len(few.rows) == len(rows)
+    assert "-:21:" in few.stderr
+
+
 def test_a_batch_file_holds_nothing_else(overspill, folder):
     for rows in ([BATCH[0], {"prompt": "a"}], [{"prompt": "a"}, BATCH[0]]):
         done = overspill("generate", folder, "--input", "-", input=json_lines(rows), status=1)
