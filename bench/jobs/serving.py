@@ -37,10 +37,10 @@ def exactly(tokens: int, prompt: object) -> Body:
     disk_gb=24,
 )
 def serve_streamed(
-    bench: Bench, shape: str = "7B", memory_mib: int = 1024, length: int = 16, tokens: int = 6
+    bench: Bench, shape: str = "7B", memory_mib: int = 1024, length: int = 32, tokens: int = 16
 ) -> Iterator[Figure]:
-    """Sixteen clients at once, beside `generate --input` on their rows. Each side is timed from
-    the start of its process to its last token."""
+    """Sixteen clients at once, each with a prompt of 32 tokens and 16 new ones, beside
+    `generate --input` on their rows. Each side is timed from the start of its process."""
     model, memory, clients = bench.model(shape), memory_mib * MIB, 16
     lines = bench.rows(clients, length, model.shape.vocab_size).read_text().splitlines()
     bodies = [exactly(tokens, json.loads(line)["input_ids"]) for line in lines]
@@ -65,11 +65,11 @@ def serve_streamed(
 
 @job(short={"shape": "135M"}, smoke={"shape": "toy", "tokens": 2}, disk_gb=14, peers=[PYTORCH])
 def serve_in_memory(
-    bench: Bench, shape: str = "1B", length: int = 64, tokens: int = 32
+    bench: Bench, shape: str = "1B", length: int = 128, tokens: int = 64
 ) -> Iterator[Figure]:
-    """Streamed answers to new prompts, without draft tokens, from two servers that have loaded the
-    same weights in bf16. The rate is over the whole of a request. llama.cpp's is the `llama-server`
-    on the PATH."""
+    """Streamed answers of 64 tokens to new prompts of 128, without draft tokens, from two servers
+    that have loaded the same weights in bf16. The rate is over the whole of a request, and the wait
+    is the clients' mean. The `llama-server` on the PATH must be compiled for the processor."""
     servers.require_llama_server()
     model, path = vocabulary.add_tokenizer(bench, bench.model(shape)), bench.folder / "model.gguf"
     PYTORCH.run(bench, "bench.peers.gguf_files:write_random", path, model.shape, True)
@@ -106,7 +106,7 @@ def serve_second_turn(
     bench: Bench, shape: str = "1B", memory_mib: int = 2560, length: int = 4000
 ) -> Iterator[Figure]:
     """The wait for a turn's first token. The second adds the answer and 40 tokens, and comes after
-    another client's prompt of half the length. The budget leaves the KV cache partly on disk."""
+    another client's prompt of 1,000. The budget leaves the KV cache partly on disk."""
     model = bench.model(shape)
     first = new_ids(model, length)
     with overspill_server(bench, model.path, memory_mib * MIB) as server:
@@ -114,7 +114,7 @@ def serve_second_turn(
         before = server.ask(COMPLETIONS, exactly(1, first))["seconds"]
         reply = server.ask(COMPLETIONS, exactly(16, first) | {"logprobs": 0})["choices"][0]
         answer = [int(name.removeprefix("token_id:")) for name in reply["logprobs"]["tokens"]]
-        server.ask(COMPLETIONS, exactly(1, new_ids(model, length // 2)))
+        server.ask(COMPLETIONS, exactly(1, new_ids(model, length // 4)))
         after = server.ask(COMPLETIONS, exactly(1, first + answer + new_ids(model, 40)))["seconds"]
     what = f"{shape} in {size(memory_mib * MIB)}, the second turn after {length:,} tokens"
     yield Figure(what, f"{after:.2f} s", f"the first: {before:.1f} s", after / before, at_most=0.1)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.support.harness import Bench, Failed, Run, Skipped
-from bench.support.machine import THREADS
+from bench.support.machine import CPU_INFO, THREADS
 
 Body = dict[str, Any]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -116,6 +116,13 @@ def is_healthy(port: int) -> bool:
     return False
 
 
+def check_vector_kernels(log: str) -> None:
+    """Packaged builds may be for the oldest x86-64, and would be no match."""
+    for flag, feature in [("avx2", "AVX2"), ("avx512f", "AVX512")]:
+        if flag in CPU_INFO and f"{feature} = 1" not in log:
+            raise Skipped(f"the llama-server on the PATH was compiled without {feature}")
+
+
 @contextlib.contextmanager
 def llama_server(bench: Bench, path: Path, slots: int, tokens: int) -> Iterator[Server]:
     """With so many slots of so many tokens."""
@@ -128,4 +135,5 @@ def llama_server(bench: Bench, path: Path, slots: int, tokens: int) -> Iterator[
             if process.poll() is not None:
                 raise OSError("llama-server did not start")
             time.sleep(0.1)
+        check_vector_kernels((bench.folder / "llama-server.log").read_text())
         yield Server(process, port)
