@@ -12,6 +12,7 @@
 
 enum {
     LINGER_SECONDS = 5,
+    UNREAD_SECONDS = 10,   // after which a client that is not read from is one that does not read
     LINGER_READS = 64,     // in one turn
     HEARTBEAT_SECONDS = 30 // of silence in a stream, after which proxies and clients may give up
 };
@@ -58,7 +59,14 @@ static bool linger_on(lingering *place, double now) {
 
 // ---- Connections
 
-static void make_room_for_client(server *self) {
+// In a burst, connections are accepted faster than their requests are read.
+static bool waits_to_be_read(const client *self) {
+    return server_clock() < self->since + UNREAD_SECONDS &&
+           recv(self->socket, &(char){0}, 1, MSG_PEEK) > 0;
+}
+
+// Returns whether one gave way.
+static bool make_room_for_client(server *self) {
     client *oldest = NULL;
     int count = 0;
     for (client *each = self->clients; each; each = each->next) {
@@ -66,17 +74,17 @@ static void make_room_for_client(server *self) {
         if (!each->is_leaving && !each->request && (!oldest || each->since <= oldest->since))
             oldest = each;
     }
-    if (count < self->most_requests + IDLE_CONNECTIONS || !oldest)
-        return;
+    if (count <= self->most_requests + IDLE_CONNECTIONS || !oldest || waits_to_be_read(oldest))
+        return false;
     client_refuse_directly(oldest, MHD_HTTP_SERVICE_UNAVAILABLE,
                            "there are too many connections, and this one was the longest idle");
     shutdown(oldest->socket, SHUT_RDWR);
     oldest->is_leaving = true;
+    return true;
 }
 
 static client *add_client(server *self, struct MHD_Connection *connection) {
     client *added = malloc(sizeof *added);
-    make_room_for_client(self);
     if (!added)
         return NULL;
     *added =
@@ -114,7 +122,7 @@ void clients_on_completion(void *context, struct MHD_Connection *connection, voi
         return;
     client_drop_body(self);
     client_drop_request(self);
-    self->lost_body = self->is_answering = false;
+    self->lost_body = false;
     self->since = server_clock();
 }
 
@@ -127,17 +135,24 @@ void client_drop_body(client *self) {
     self->body_bytes = self->body_room = 0;
 }
 
+static double byte_seconds(const client *self, double now) {
+    return (double)self->body_room * (now - self->since);
+}
+
+// A small body would free next to nothing, so the one that has held the most for longest goes.
 static void make_room_for_body(client *self, size_t more_bytes) {
     server *owner = self->server;
+    const double now = server_clock();
     while (owner->body_bytes + more_bytes > RECEIVED_BODIES * owner->limits.request_bytes) {
-        client *oldest = NULL;
+        client *worst = NULL;
         for (client *each = owner->clients; each; each = each->next)
-            if (each != self && each->body && (!oldest || each->since <= oldest->since))
-                oldest = each;
-        if (!oldest)
+            if (each != self && each->body &&
+                (!worst || byte_seconds(each, now) >= byte_seconds(worst, now)))
+                worst = each;
+        if (!worst)
             return;
-        client_drop_body(oldest);
-        oldest->lost_body = true;
+        client_drop_body(worst);
+        worst->lost_body = true;
     }
 }
 
@@ -207,6 +222,8 @@ bool clients_attend(server *self) {
         if (each->is_leaving || client_has_news(each))
             resume(each);
     }
+    while (make_room_for_client(self))
+        continue;
     bool lingers = false;
     for (lingering *each = self->lingering; each < self->lingering + CLOSING_CONNECTIONS; each++)
         lingers |= each->socket >= 0 && linger_on(each, server_clock());

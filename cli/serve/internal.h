@@ -31,7 +31,6 @@ typedef struct client {
     osp_request *request;
     osp_response part;
     size_t sent_bytes; // of the part
-    bool is_answering; // its headers are on their way
 } client;
 
 typedef struct {
@@ -58,6 +57,7 @@ struct server {
 
     bool was_active; // in the latest turn of the daemon
     double attended_at;
+    double pass_seconds;   // of the quickest so far; 0 before the first
     double stopping_since; // 0 until a signal
 };
 
@@ -99,8 +99,8 @@ void client_linger(client *self);
 // For when libmicrohttpd takes no response: amid a body, or before a request.
 void client_refuse_directly(client *self, unsigned status, const char *message);
 
-// Wakes the clients that have news or have gone, and reads from those that linger. Returns whether
-// any still does.
+// Wakes the clients that have news or have gone, dismisses idle ones that are too many, and reads
+// from those that linger. Returns whether any still does.
 bool clients_attend(server *self);
 void clients_dismiss_all(server *self);
 

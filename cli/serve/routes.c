@@ -47,7 +47,6 @@ static enum MHD_Result respond(client *self, unsigned status, struct MHD_Respons
         MHD_add_response_header(response, "Retry-After", "1");
     const enum MHD_Result queued = MHD_queue_response(self->connection, status, response);
     MHD_destroy_response(response);
-    self->is_answering = true;
     return queued;
 }
 

@@ -21,6 +21,7 @@ enum {
 #define STAGE_SECONDS 0.005   // within a pass, the network is attended to at most so often
 #define FINISHING_SECONDS 3.0 // after a signal, for requests to finish
 #define PARTING_SECONDS 1.0   // and then for their clients to hear of it
+#define GATHERING_SHARE 0.02  // of a pass, for which a first request waits for company
 
 double server_clock(void) {
     struct timespec clock;
@@ -140,11 +141,12 @@ static bool has_work_at_once(const server *self) {
 }
 
 // Goes on while there is more to do, but leaves the model at least half of the time.
-static void attend(server *self, bool may_wait) {
+static void attend(server *self, int most_wait_milliseconds) {
     const double began = server_clock();
-    const double until = began + (may_wait ? 0 : began - self->attended_at) + STAGE_SECONDS;
-    const bool lingers = clients_attend(self);
-    int wait = !may_wait ? 0 : lingers ? BUSY_WAIT_MILLISECONDS : IDLE_WAIT_MILLISECONDS;
+    int wait = most_wait_milliseconds;
+    const double until = began + (wait ? 0 : began - self->attended_at) + STAGE_SECONDS;
+    if (clients_attend(self) && wait)
+        wait = BUSY_WAIT_MILLISECONDS;
     do {
         self->was_active = false;
         MHD_run_wait(self->daemon, wait);
@@ -165,7 +167,7 @@ static bool between_stages(void *context) {
         return signals_asked_to_stop(NULL);
     if (server_clock() < self->attended_at + STAGE_SECONDS)
         return false;
-    attend(self, false);
+    attend(self, 0);
     return is_past_finishing(self);
 }
 
@@ -210,14 +212,35 @@ static void announce(const server *self) {
     fflush(stdout);
 }
 
+// Clients that start together come moments apart, and one that just misses a pass over streamed
+// weights waits for all of it.
+static void wait_for_requests(server *self) {
+    attend(self, IDLE_WAIT_MILLISECONDS);
+    const double until =
+        server_clock() + GATHERING_SHARE * (self->pass_seconds ? self->pass_seconds : 1);
+    for (int64_t come; (come = osp_unfinished_requests(self->engine)) &&
+                       come < self->limits.running && server_clock() < until;)
+        attend(self, BUSY_WAIT_MILLISECONDS);
+}
+
+static bool run_pass(server *self, osp_error *error) {
+    const double began = server_clock();
+    if (!osp_advance(self->engine, error))
+        return false;
+    const double seconds = server_clock() - began;
+    if (!self->pass_seconds || seconds < self->pass_seconds)
+        self->pass_seconds = seconds;
+    return true;
+}
+
 static bool serve(server *self, osp_error *error) {
     while (!is_past_finishing(self) && !(self->stopping_since && !self->request_count)) {
-        if (!osp_advance(self->engine, error))
+        if (osp_unfinished_requests(self->engine) && !run_pass(self, error))
             return error->status == OSP_ERROR_STOPPED;
         // Answers that have just finished go out before any wait.
-        attend(self, false);
+        attend(self, 0);
         if (!osp_unfinished_requests(self->engine))
-            attend(self, true);
+            wait_for_requests(self);
     }
     return true;
 }
@@ -230,7 +253,7 @@ static void stop_daemon(server *self) {
         if (each->request)
             osp_cancel(each->request);
     while (self->request_count && server_clock() < until)
-        attend(self, true);
+        attend(self, IDLE_WAIT_MILLISECONDS);
     clients_dismiss_all(self);
     MHD_stop_daemon(self->daemon);
     self->daemon = NULL;

@@ -16,13 +16,15 @@ static int64_t measure_all(request_queue *self) {
     return bytes;
 }
 
-// Carries out the failures and removals so far.
+// Carries out the failures and removals so far. Only those in a pass wait for its end, since any
+// number of others may come and go during a long one.
 static void settle(request_queue *self) {
-    for (osp_request **link = &self->first; *link && !self->is_in_pass;) {
+    for (osp_request **link = &self->first; *link;) {
         osp_request *each = *link;
-        if (has_failed(each) || each->is_abandoned || each->gave_last_event)
+        const bool is_busy = self->is_in_pass && each->running;
+        if (!is_busy && (has_failed(each) || each->is_abandoned || each->gave_last_event))
             request_drop_choices(each, self->scheduler);
-        if (each->is_abandoned) {
+        if (!is_busy && each->is_abandoned) {
             *link = each->next;
             request_free(each);
         } else {

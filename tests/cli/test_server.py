@@ -166,6 +166,17 @@ def test_a_client_that_leaves_before_any_answer_frees_its_slot(server):
     assert status_once_there_is_room(server) == 200
 
 
+def test_a_burst_of_connections_is_read_before_any_counts_as_idle(server):
+    with contextlib.ExitStack() as clients:
+        server.process.send_signal(signal.SIGSTOP)
+        burst = [clients.enter_context(server.connect()) for _ in range(120)]
+        for connection in burst:
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\n")
+            connection.sendall(b"X-Padding: " + b"x" * 12000 + b"\r\n\r\n")
+        server.process.send_signal(signal.SIGCONT)
+        assert {connection.recv(12) for connection in burst} == {b"HTTP/1.1 200"}
+
+
 @pytest.mark.memory
 def test_slow_and_silent_clients_hold_nothing_up(server):
     with contextlib.ExitStack() as clients:
