@@ -29,6 +29,8 @@ def plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, range):
         return list(value)
+    if isinstance(value, type) and hasattr(value, "model_json_schema"):  # a Pydantic model
+        return value.model_json_schema()
     return os.fspath(value) if isinstance(value, os.PathLike) else None
 
 

@@ -23,7 +23,7 @@ completion_sizes completion_measure(const request_rules *rules, completion_form 
                                     int64_t new_tokens) {
     const int64_t parsed = form != AS_TEXT, top = rules->top_logprobs;
     return (completion_sizes){
-        .running = (rules->schema ? CONSTRAINT_BYTES : 0) +
+        .running = (request_rules_constrain(rules) ? CONSTRAINT_BYTES : 0) +
                    parsed * (REPLY_PARSER_BYTES + REPLY_COPIES * TEXT_BYTES * new_tokens),
         .held = new_tokens * ((1 + parsed) * TEXT_BYTES + 2 * top * (int64_t)sizeof(sampled_token)),
         .line = 2 * new_tokens * (LINE_BYTES + parsed * TEXT_BYTES + top * TOP_LINE_BYTES)};
@@ -44,19 +44,22 @@ int64_t completion_held_bytes(const completion *self) {
            (self->constraint ? CONSTRAINT_BYTES : 0);
 }
 
-static bool open_constraint(completion *self, const request_rules *rules, call_policy calls,
+// In place of any that it has. With `marks`, the value may follow reasoning.
+static bool open_constraint(completion *self, const json_schema *schema, const reply_facts *marks,
                             osp_error *error) {
+    const request_rules *rules = self->rules;
     request_defaults *shared = rules->defaults;
     if (!shared->index && !(shared->index = token_index_open(shared->words, error)))
         return false;
     const constraint_setting setting = {
-        .schema = rules->schema,
+        .schema = schema,
         .index = shared->index,
         .end_ids = rules->sampling.eos_ids,
         .end_count = rules->sampling.ignore_eos ? 0 : rules->sampling.eos_count,
-        .format = self->parser ? reply_format_describe(self->format) : NULL,
-        .stage = self->parser ? reply_first_stage(self->parser) : REPLY_AT_START,
-        .may_call = calls == CALLS_ALLOWED};
+        .format = marks,
+        .stage = marks ? reply_first_stage(self->parser) : REPLY_AT_START,
+        .may_call = self->form == AS_REPLY && rules->calls == CALLS_ALLOWED};
+    constraint_close(self->constraint);
     return (self->constraint = constraint_open(&setting, error));
 }
 
@@ -65,20 +68,27 @@ bool completion_begin(completion *self, const request_rules *rules, completion_f
     const reply_setting setting = {prompt, prompt_tokens, rules->tools,
                                    form == AS_CHAT ? CALLS_NONE : rules->calls, rules->schema};
     self->form = form;
+    self->rules = rules;
     self->words = rules->defaults->words;
     self->top_count = min64(rules->top_logprobs, rules->defaults->vocabulary);
     return request_rules_check_text(rules, error) &&
            (form == AS_TEXT ||
             ((self->format = encoder_reply_format(rules->defaults->encoder, error)) &&
              (self->parser = reply_parser_open(self->format, &setting, &self->reply, error)))) &&
-           (!rules->schema || open_constraint(self, rules, setting.calls, error));
+           (!rules->schema ||
+            open_constraint(self, rules->schema,
+                            self->parser ? reply_format_describe(self->format) : NULL, error));
+}
+
+static void drop_constraint(completion *self) {
+    constraint_close(self->constraint);
+    self->constraint = NULL;
 }
 
 static void stop_running(completion *self) {
     reply_parser_close(self->parser);
-    constraint_close(self->constraint);
     self->parser = NULL;
-    self->constraint = NULL;
+    drop_constraint(self);
 }
 
 void completion_free(completion *self) {
@@ -96,6 +106,48 @@ bool completion_check(const completion *self, osp_error *error) {
     return !(self->token_room.failed || self->text.failed || self->top.failed ||
              self->waiting.failed || self->reply.failed) ||
            FAIL_MEMORY(error);
+}
+
+// ---- Calls of strict tools. The model chooses to make one, and the schema then takes over.
+
+static bool constrain_call(completion *self, const buffer *start) {
+    self->reply.failed |=
+        start->failed || !open_constraint(self, self->rules->strict_calls, NULL, &(osp_error){0});
+    return !self->reply.failed && constraint_take_text(self->constraint, start->data, start->size);
+}
+
+static void begin_strict_call(completion *self) {
+    const request_rules *rules = self->rules;
+    open_call call;
+    if (!self->parser || !rules->strict_calls || self->parsed_bytes < self->text.size ||
+        !reply_open_call(self->parser, &call) ||
+        (call.name && !schema_is_strict(rules->tools, call.name)))
+        return;
+    buffer start = {0};
+    if (call.name) {
+        buffer_append_text(&start, "{\"name\":");
+        append_json_string(&start, call.name, strlen(call.name));
+        buffer_append_text(&start, ",\"arguments\":");
+    }
+    const size_t named_bytes = start.size;
+    buffer_append(&start, call.body, call.body_bytes);
+    // What the model has begun in another syntax is left out.
+    if (!(self->is_in_strict_call = constrain_call(self, &start))) {
+        buffer_truncate(&start, named_bytes);
+        self->is_in_strict_call = constrain_call(self, &start);
+    }
+    if (self->is_in_strict_call)
+        reply_take_over_call(self->parser, &start);
+    else
+        drop_constraint(self);
+    buffer_free(&start);
+}
+
+// Returns whether the reply can go on.
+static bool end_strict_call(completion *self) {
+    self->is_in_strict_call = false;
+    drop_constraint(self);
+    return reply_hand_back_call(self->parser);
 }
 
 // ---- Tokens
@@ -133,6 +185,17 @@ static void parse(completion *self) {
         self->leading_reasoning_bytes = self->reply.reasoning.size;
 }
 
+// False if a value under a schema has ended the reply.
+static bool parse_and_go_on(completion *self) {
+    parse(self);
+    begin_strict_call(self);
+    if (!self->constraint || !constraint_is_done(self->constraint))
+        return true;
+    self->clear_bytes = self->text.size;
+    parse(self);
+    return self->is_in_strict_call && end_strict_call(self);
+}
+
 static void spell(completion *self, int32_t id, const tokenizer *words) {
     const bool is_control = self->parser && reply_format_is_control(self->format, id);
     if (is_control && !tokenizer_is_special(words, id))
@@ -168,10 +231,8 @@ void completion_add(completion *self, sampled_token token, const tokenizer *word
         constraint_advance(self->constraint, token.token);
     if ((self->met_stop_string = scan.stopped))
         buffer_truncate(&self->text, self->clear_bytes);
-    if (scan.stopped || (self->constraint && constraint_is_done(self->constraint)))
+    if (scan.stopped || !parse_and_go_on(self))
         completion_finish(self, FINISH_STOP, NULL);
-    else
-        parse(self);
 }
 
 void completion_finish(completion *self, finish_reason reason, const tokenizer *words) {

@@ -26,8 +26,10 @@ typedef struct {
     completion_form form;
     const tokenizer *words;
     const reply_format *format;
+    const request_rules *rules;
     reply_parser *parser;   // these two last until it finishes,
     constraint *constraint; // and may be NULL
+    bool is_in_strict_call; // and so the constraint is that call's
     buffer token_room;
     buffer waiting; // control tokens that lie past the clear text
     size_t parsed_bytes, shown_bytes;

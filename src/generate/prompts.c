@@ -38,7 +38,7 @@ void prompt_needs_add(prompt_needs *self, const request_rules *rules, completion
     self->sizes.held = max64(self->sizes.held, sizes.held);
     self->sizes.line = max64(self->sizes.line, sizes.line);
     self->parses |= form != AS_TEXT;
-    self->constrains |= rules->schema != NULL;
+    self->constrains |= request_rules_constrain(rules);
 }
 
 typedef struct {

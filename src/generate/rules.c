@@ -168,7 +168,9 @@ static bool take_tool_choice(request_rules *self, osp_error *error) {
     self->tools = asked(self, "tools");
     if (!choice || is_none || row_field_is(self->asked, "tool_choice", "auto")) {
         self->calls = is_none || (self->schema && !self->tools) ? CALLS_NONE : CALLS_ALLOWED;
-        return true;
+        return is_none || self->defaults->ignores_rows || !schema_is_strict(self->tools, NULL) ||
+               (self->strict_calls = schema_compile_calls(self->tools, NULL, error)) ||
+               FAIL_WITHIN(error, "\"tools\"");
     }
     if (!is_text(name) && !row_field_is(self->asked, "tool_choice", "required"))
         return setting_refuse("tool_choice", choice,
@@ -208,8 +210,8 @@ bool request_rules_read(request_rules *self, request_defaults *defaults, json_ob
            take_biases(self, error) && take_stops(self, error) && take_schema(self, error) &&
            take_tool_choice(self, error) &&
            allow(&memory,
-                 (int64_t)self->own_biases.capacity +
-                     (self->own_schema ? schema_held_bytes(self->own_schema) : 0),
+                 (int64_t)self->own_biases.capacity + schema_held_bytes(self->own_schema) +
+                     schema_held_bytes(self->strict_calls),
                  error);
     self->memory_bytes = memory.peak_bytes;
     return done;
@@ -224,6 +226,7 @@ bool request_rules_check_text(const request_rules *self, osp_error *error) {
 void request_rules_free(request_rules *self) {
     json_object_put(self->asked);
     schema_free(self->own_schema);
+    schema_free(self->strict_calls);
     buffer_free(&self->own_biases);
     *self = (request_rules){0};
 }

@@ -24,6 +24,7 @@ typedef struct {
     int64_t sequences, top_logprobs;
     const json_schema *schema; // of the answer, or of the call that tool_choice demands; or NULL
     json_object *tools;        // or NULL
+    json_schema *strict_calls; // where the model may choose to call a strict tool; else NULL
     call_policy calls;
 
     // The row's fields that were obeyed, or NULL. Read as a row, they give the same rules.
@@ -45,7 +46,7 @@ struct request_defaults {
     osp_error sampling_fault;
     json_object *system, *template_variables; // for a row that has none; may be NULL
     bool ignores_rows;                        // no field of a row is a setting
-    bool is_strict;                           // a setting's name never holds data, as in a server
+    bool is_strict;                           // as in a server: no setting is data or a cell's text
     int64_t vocabulary;                       // the model's
 
     // The caller sets these once the tokenizer is loaded. `words` may stay NULL.
@@ -67,6 +68,10 @@ bool request_rules_read(request_rules *self, request_defaults *defaults, json_ob
 // Fails if they need a tokenizer, and there is none.
 bool request_rules_check_text(const request_rules *self, osp_error *error);
 void request_rules_free(request_rules *self);
+
+static inline bool request_rules_constrain(const request_rules *self) {
+    return self->schema || self->strict_calls;
+}
 
 // encode_prompt, with the default system message and template variables.
 bool request_encode(const request_defaults *defaults, encoder_worker *worker, json_object *row,

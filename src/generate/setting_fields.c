@@ -108,13 +108,6 @@ static bool read_cell(const setting *field, json_object *given, allowance *memor
     return value_as_json(given, memory, value, error);
 }
 
-static bool is_list_of_strings(json_object *value) {
-    for (size_t i = 0; i < list_length(value); i++)
-        if (!is_text(list_item(value, i)))
-            return false;
-    return is_array(value);
-}
-
 // NULL if it has the type of that setting, and else what it must be.
 static const char *type_rule(const setting *field, json_object *value) {
     const bool is_number = !isnan(fields_number_of(value));
@@ -127,7 +120,8 @@ static const char *type_rule(const setting *field, json_object *value) {
     case SOME_IDS:
         return is_number || is_array(value) ? NULL : "a list of token ids";
     case SOME_STRINGS:
-        return is_text(value) || is_list_of_strings(value) ? NULL : "a string or a list of strings";
+        return is_text(value) || is_list_of(value, is_text) ? NULL
+                                                            : "a string or a list of strings";
     case AN_OBJECT:
         return is_object(value) ? NULL : "an object";
     default:
@@ -180,16 +174,24 @@ static bool take_tools(request_rules *rules, json_object *row, allowance *memory
     return done;
 }
 
+// White space is a stop string like any other.
+static bool is_unset(const setting *field, json_object *given, bool is_typed) {
+    if (field->form == SOME_STRINGS && is_text(given))
+        return !text_bytes(given);
+    return !given || (!is_typed && value_is_blank(given));
+}
+
 bool setting_fields_take(request_rules *rules, json_object *row, allowance *memory,
                          osp_error *error) {
     const int count = rules->defaults->ignores_rows ? 0 : COUNT_OF(settings);
+    const bool is_typed = rules->defaults->is_strict; // so no value is a table's cell
     for (const setting *field = settings; field < settings + count; field++) {
         json_object *given = row_field(row, field->name), *value = NULL;
-        if (!given ||
-            (value_is_blank(given) && !(field->form == SOME_STRINGS && text_bytes(given))))
+        if (is_unset(field, given, is_typed))
             continue;
-        const bool done =
-            read_cell(field, given, memory, &value, error) && take(rules, field, value, error);
+        const bool done = is_typed ? take(rules, field, given, error)
+                                   : read_cell(field, given, memory, &value, error) &&
+                                         take(rules, field, value, error);
         json_object_put(value);
         if (!done)
             return false;

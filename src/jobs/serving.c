@@ -51,6 +51,9 @@ static bool open_reader(serving_session *self, const prompts *batch_file, osp_er
     reader->defaults.is_strict = true;
     reader->defaults.ignores_rows = false;
     reader->draws_seeds = !batch_file && !OPTION_GIVEN(options, seed);
+    reader->may_start_sampling = !OPTION_GIVEN(options, temperature) &&
+                                 !json_object_object_get(given_keys, "temperature") &&
+                                 !json_object_object_get(given_keys, "do_sample");
     reader->model_name =
         *options->served_model_name ? options->served_model_name : session->model_name.text;
     return (reader->worker = encoder_worker_open(reader->defaults.encoder, error));

@@ -3,6 +3,7 @@
 
 #include "base/fields.h"
 #include "base/random.h"
+#include "text/chat/message.h"
 
 #include <stdarg.h>
 #include <string.h>
@@ -131,7 +132,7 @@ static bool sort_fields(reading *self) {
 static bool check_model(reading *self) {
     json_object *given = field_of(self, "model");
     const char *served = self->request->reader->model_name, *asked = json_object_get_string(given);
-    if (given && !json_object_is_type(given, json_type_string))
+    if (given && !is_text(given))
         return refuse(self, "model", "must be a string");
     if (!given || self->form->is_in_batch || !strcmp(asked, served) ||
         (strrchr(served, '/') && *asked && !strcmp(asked, strrchr(served, '/') + 1)))
@@ -150,7 +151,7 @@ static bool read_streaming(reading *self) {
         return false;
     if (self->form->streams && self->form->is_in_batch)
         return refuse(self, "stream", "must be false in a batch file");
-    if (options && !json_object_is_type(options, json_type_object))
+    if (options && !is_object(options))
         return refuse(self, "stream_options", "must be an object");
     return read_flag(self, options, "include_usage", &self->form->streams_usage);
 }
@@ -164,6 +165,25 @@ static bool read_samples(reading *self) {
         return refuse(self, "best_of",
                       "is only supported where it equals \"n\"; ask for all, with \"logprobs\"");
     return put(self, self->row, "num_return_sequences", json_object_new_int(samples));
+}
+
+static bool exceeds(const reading *self, const char *name, double bound) {
+    return fields_number_of(field_of(self, name)) > bound;
+}
+
+static bool is_fraction(const reading *self, const char *name) {
+    return exceeds(self, name, 0) && fields_number_of(field_of(self, name)) < 1;
+}
+
+// OpenAI samples by default, so its clients send these fields without a temperature. A model that
+// is greedy by default would drop them.
+static bool imply_sampling(reading *self) {
+    const bool is_meant = exceeds(self, "n", 1) || exceeds(self, "top_k", 1) ||
+                          is_fraction(self, "top_p") || is_fraction(self, "min_p") ||
+                          is_fraction(self, "typical_p");
+    return !is_meant || !self->request->reader->may_start_sampling ||
+           field_of(self, "temperature") || field_of(self, "do_sample") ||
+           put(self, self->row, "do_sample", json_object_new_boolean(true));
 }
 
 static bool read_logprobs(reading *self) {
@@ -225,6 +245,14 @@ static bool set_template_variable(reading *self, const char *name, json_object *
     return true;
 }
 
+static bool may_reason(const reading *self) {
+    const reply_format *format =
+        self->request->reader->defaults.words
+            ? encoder_reply_format(self->request->reader->defaults.encoder, &(osp_error){0})
+            : NULL;
+    return format && reply_format_describe(format)->framing.reasoning_open;
+}
+
 static bool read_effort(reading *self) {
     static const char *const switches[] = {"enable_thinking", "thinking"};
     json_object *effort = field_of(self, "reasoning_effort");
@@ -233,36 +261,55 @@ static bool read_effort(reading *self) {
         return true;
     if (!lists(" none minimal low medium high xhigh max ", level))
         return refuse(self, "reasoning_effort", "must be such as none, low, medium or high");
-    for (int i = 0; i < COUNT_OF(switches) && !strcmp(level, "none"); i++)
+    const bool is_off = !strcmp(level, "none");
+    for (int i = 0; i < COUNT_OF(switches) && is_off; i++)
         if (template_heeds(self, switches[i], "true", "false"))
             return set_template_variable(self, switches[i], json_object_new_boolean(false));
     if (template_heeds(self, "reasoning_effort", "\"low\"", "\"high\""))
         return set_template_variable(self, "reasoning_effort", json_object_get(effort));
-    return refuse(self, "reasoning_effort",
+    return (is_off && !may_reason(self)) ||
+           refuse(self, "reasoning_effort",
                   "cannot be \"%s\" with this model, whose chat template has no such setting",
                   level);
 }
 
-// A row's columns may also hold their lists as text, and its messages have other spellings.
+static bool is_message(json_object *item) {
+    return is_text(json_object_object_get(item, "role"));
+}
+
+static bool is_function(json_object *item) {
+    return is_text(json_object_object_get(function_of(item), "name")) &&
+           (!row_field(item, "type") || row_field_is(item, "type", "function"));
+}
+
+static bool check_list(reading *self, const char *name, bool (*is_fit)(json_object *item),
+                       const char *items) {
+    json_object *list = field_of(self, name);
+    return !list || is_list_of(list, is_fit) || refuse(self, name, "must be a list of %s", items);
+}
+
+// A row's columns may also hold their lists as text, or data that no template is meant to get.
 static bool check_chat_types(reading *self) {
-    json_object *messages = field_of(self, "messages"), *tools = field_of(self, "tools");
     json_object *variables = field_of(self, "chat_template_kwargs");
-    if (!json_object_is_type(messages, json_type_array) || !json_object_array_length(messages))
+    if (!list_length(field_of(self, "messages")))
         return refuse(self, "messages", "must be a list of one or more messages");
-    for (size_t i = 0; i < json_object_array_length(messages); i++) {
-        json_object *message = json_object_array_get_idx(messages, i);
-        if (!json_object_is_type(json_object_object_get(message, "role"), json_type_string))
-            return refuse(self, "messages", "has an item that is no object with a role");
-    }
-    if (tools && !json_object_is_type(tools, json_type_array))
-        return refuse(self, "tools", "must be a list");
-    return !variables || json_object_is_type(variables, json_type_object) ||
-           refuse(self, "chat_template_kwargs", "must be an object");
+    return check_list(self, "messages", is_message, "objects with a role") &&
+           check_list(self, "tools", is_function, "functions with a name") &&
+           check_list(self, "documents", is_object, "objects") &&
+           (!variables || is_object(variables) ||
+            refuse(self, "chat_template_kwargs", "must be an object"));
+}
+
+// A row keeps them quietly, since they may be there to score its answer.
+static bool check_documents(reading *self) {
+    return !list_length(field_of(self, "documents")) ||
+           template_heeds(self, "documents", "[{\"title\": \"a\", \"text\": \"a\"}]", "[]") ||
+           refuse(self, "documents", "has no place in this chat template; put them in a message");
 }
 
 static bool read_chat(reading *self) {
     bool parallel = true, continues = false, opens_turn = true;
-    if (!check_chat_types(self) || !read_effort(self) ||
+    if (!check_chat_types(self) || !read_effort(self) || !check_documents(self) ||
         !read_flag(self, self->body, "parallel_tool_calls", &parallel) ||
         !read_flag(self, self->body, "continue_final_message", &continues) ||
         !read_flag(self, self->body, "add_generation_prompt", &opens_turn))
@@ -278,21 +325,16 @@ static bool read_chat(reading *self) {
 // ---- Text completions
 
 static bool is_ids(json_object *list) {
-    const size_t count =
-        json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
-    for (size_t i = 0; i < count; i++)
-        if (!json_is_integer(json_object_array_get_idx(list, i)))
-            return false;
-    return count;
+    return list_length(list) && is_list_of(list, json_is_integer);
 }
 
 static bool add_prompt(reading *self, json_object *prompt) {
-    const bool is_text = json_object_is_type(prompt, json_type_string);
-    if (!is_text && !is_ids(prompt))
+    if (!is_text(prompt) && !is_ids(prompt))
         return refuse(self, "prompt", "must be a string or a list of token ids, or a list of such");
     json_object *row = json_object_new_object();
-    const bool done = put(self, row, is_text ? "prompt" : "input_ids", json_object_get(prompt)) &&
-                      request_add_prompt(self->request, row, true, self->error);
+    const bool done =
+        put(self, row, is_text(prompt) ? "prompt" : "input_ids", json_object_get(prompt)) &&
+        request_add_prompt(self->request, row, true, self->error);
     json_object_put(row);
     return done;
 }
@@ -307,10 +349,10 @@ static bool read_text(reading *self) {
         return false;
     if (only_reads)
         self->request->rules.sampling.max_new_tokens = 0;
-    if (is_ids(prompt) || !sampling_list_count(prompt))
+    if (is_ids(prompt) || !list_length(prompt))
         return add_prompt(self, prompt);
-    for (int64_t i = 0; i < sampling_list_count(prompt); i++)
-        if (!add_prompt(self, sampling_list_item(prompt, i)))
+    for (size_t i = 0; i < list_length(prompt); i++)
+        if (!add_prompt(self, list_item(prompt, i)))
             return false;
     return true;
 }
@@ -334,7 +376,7 @@ static void blame_field(reading *self) {
 
 static bool read_body(reading *self) {
     if (!sort_fields(self) || !check_model(self) || !read_streaming(self) || !read_samples(self) ||
-        !read_logprobs(self))
+        !imply_sampling(self) || !read_logprobs(self))
         return false;
     request_rules *rules = &self->request->rules;
     if ((self->form->is_chat ? read_chat : read_text)(self)) {

@@ -7,42 +7,24 @@
 #include <math.h>
 #include <xxhash.h>
 
-static void append_escaped(buffer *json, const char *text, size_t bytes) {
-    for (size_t i = 0; i < bytes; i++) {
-        if (text[i] == '"' || text[i] == '\\')
-            buffer_append_byte(json, '\\');
-        if (text[i] == '\n')
-            buffer_append_text(json, "\\n");
-        else if ((unsigned char)text[i] < ' ')
-            buffer_format(json, "\\u%04x", text[i]);
-        else
-            buffer_append_byte(json, text[i]);
-    }
-}
-
-// Python's splitlines, which some clients read a stream with, also breaks at these.
-static size_t append_line_break(buffer *json, const char *text, size_t bytes) {
-    static const char *const breaks[][2] = {
-        {"\xc2\x85", "\\u0085"}, {"\xe2\x80\xa8", "\\u2028"}, {"\xe2\x80\xa9", "\\u2029"}};
-    for (int i = 0; i < COUNT_OF(breaks); i++) {
-        const size_t length = strlen(breaks[i][0]);
-        if (length <= bytes && !memcmp(text, breaks[i][0], length)) {
-            buffer_append_text(json, breaks[i][1]);
-            return length;
-        }
-    }
-    return 0;
+// Some clients read a stream with Python's splitlines, which also breaks at U+0085, 2028 and 2029.
+static size_t append_character(buffer *json, const char *text, size_t bytes) {
+    int32_t code;
+    const size_t length = (size_t)utf8proc_iterate((const uint8_t *)text, (ssize_t)bytes, &code);
+    if (code == '"' || code == '\\' || code == '\n')
+        buffer_format(json, "\\%c", code == '\n' ? 'n' : code);
+    else if (code < ' ' || code == 0x85 || code == 0x2028 || code == 0x2029)
+        buffer_format(json, "\\u%04x", (unsigned)code);
+    else
+        buffer_append(json, text, length);
+    return length;
 }
 
 void openai_append_string(buffer *json, const char *text, size_t bytes) {
     buffer_append_byte(json, '"');
     for (size_t at = 0; at < bytes; at++) {
-        for (const size_t end = at + utf8_valid_bytes(text + at, bytes - at); at < end;) {
-            const size_t taken = text[at] & 0x80 ? append_line_break(json, text + at, end - at) : 0;
-            if (!taken)
-                append_escaped(json, text + at, 1);
-            at += taken ? taken : 1;
-        }
+        for (const size_t end = at + utf8_valid_bytes(text + at, bytes - at); at < end;)
+            at += append_character(json, text + at, end - at);
         if (at < bytes)
             buffer_append_text(json, "\\ufffd");
     }

@@ -8,8 +8,9 @@ typedef struct {
     request_defaults defaults;
     encoder_worker *worker;
     int64_t context_tokens, reading_bytes;
-    bool draws_seeds;       // for requests that have none
-    const char *model_name; // borrowed
+    bool draws_seeds;        // for requests that have none
+    bool may_start_sampling; // no option says whether to sample
+    const char *model_name;  // borrowed
 } request_reader;
 
 typedef struct {

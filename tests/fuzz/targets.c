@@ -200,13 +200,14 @@ static bool read_gguf_text(osp_error *error) {
 static void write_reply(completion *result, const request_rules *rules, const buffer *reply_ids) {
     const tokenizer *words = rules->defaults->words;
     const int32_t size = tokenizer_describe(words)->vocabulary_size;
-    const bool walks = result->constraint;
     result->decoder = token_decoder_begin(words, NULL, 0, true);
     uint8_t *allowed = malloc((size_t)size);
-    for (int64_t i = 0; !result->finish && i < (walks ? 400 : BUFFER_COUNT(reply_ids, int32_t));
-         i++) {
+    for (int64_t i = 0, taken = 0; !result->finish; i++) {
+        const bool walks = result->constraint;
+        if (walks ? i - taken == 400 : taken == BUFFER_COUNT(reply_ids, int32_t))
+            break;
         int32_t id = walks ? (int32_t)(random_derive(rules->seed, (uint64_t)i) % (uint64_t)size)
-                           : BUFFER_ITEMS(reply_ids, int32_t)[i];
+                           : BUFFER_ITEMS(reply_ids, int32_t)[taken++];
         if (walks) {
             constraint_mask(result->constraint, allowed, size);
             if (!memchr(allowed, 1, (size_t)size)) {

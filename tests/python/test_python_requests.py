@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import models
+import pydantic
 import pytest
 
 import overspill as osp
@@ -33,6 +34,15 @@ def test_threads_share_passes_and_get_what_generate_gives(engine):
             assert ([len(top) for top in reply.top_logprobs], usage) == ([2] * 40, (9, 0, 40))
     assert engine.report()["passes"] - before <= 2 * 40
     assert engine.generate(rows) == expected
+
+
+class Verdict(pydantic.BaseModel):
+    wet: bool
+
+
+def test_a_request_takes_a_pydantic_class(engine):
+    (reply,) = engine.submit("a", json_schema=Verdict).result()
+    Verdict.model_validate_json(reply.text)
 
 
 def test_a_fault_or_a_cancellation_ends_one_request(engine):

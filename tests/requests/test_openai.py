@@ -94,6 +94,25 @@ def test_only_a_seed_repeats_an_answer(server):
     assert (len(texts()), len(texts(seed=None)), len(texts(seed=5))) == (3, 3, 1)
 
 
+def test_a_field_for_sampling_turns_it_on(server):
+    """The model is greedy by default."""
+
+    def texts(**fields):
+        choices = server.complete(prompt="a", max_tokens=24, seed=2, **fields).choices
+        return [choice.text for choice in choices]
+
+    for fields in ({"n": 3}, {"top_p": 0.9}, {"top_k": 9}, {"min_p": 0.01}):
+        assert texts(**fields) == texts(**fields, temperature=1) != texts(**fields, temperature=0)
+    assert texts(top_p=1, n=1) == texts(temperature=0)
+
+
+def test_a_stop_string_is_the_text_that_it_is(server):
+    fields = FREE | {"prompt": "a", "seed": 0, "logit_bias": {"65": 100}}
+    letter = server.complete(**fields).choices[0].text[0]
+    assert server.complete(**fields, stop=f'["{letter}"]').choices[0].text == letter * 24
+    assert server.complete(**fields, stop=[letter]).choices[0].text == ""
+
+
 def test_without_a_limit_it_runs_to_the_end_of_the_context(server):
     answer = server.complete(prompt=[5] * 600, ignore_eos=True)
     assert (answer.usage.total_tokens, answer.choices[0].finish_reason) == (1024, "length")
@@ -180,6 +199,9 @@ def test_a_schema_gives_what_pydantic_parses(server):
         *[("reasoning_effort", "extreme"), ("modalities", ["audio"]), ("echo", True)],
         *[("chat_template", "{{ 1 }}"), ("adapter", "/tmp"), ("input_ids", [1]), ("prompt", "a")],
         ("response_format", {"type": "grammar"}),
+        *[("temperature", ""), ("temperature", float("nan")), ("logit_bias", '{"1": 1}')],
+        *[("tools", [each]) for each in (1, {"type": "web_search"}, {"type": "mcp", "name": "f"})],
+        *[("documents", ["Dry."]), ("documents", [{"title": "Today", "text": "Dry."}])],
     ],
 )
 def test_a_field_that_is_not_obeyed_is_refused_by_name(server, field, value):
@@ -344,6 +366,25 @@ def test_a_named_tool_is_called(caller):
     assert (call.function.name, list(json.loads(call.function.arguments))) == ("clock", ["utc"])
 
 
+class Forecast(pydantic.BaseModel):
+    wet: bool
+
+
+def test_a_strict_tool_gets_valid_arguments_where_the_model_chooses_to_call(caller):
+    """Left to itself, the model gives a town."""
+    tools = [openai.pydantic_function_tool(Forecast, name="forecast")]
+    (choice,) = caller.client.chat.completions.parse(
+        model=caller.model, messages=QUESTION, tools=tools, parallel_tool_calls=False
+    ).choices
+    assert (choice.message.content, choice.finish_reason) == ("Checking.", "tool_calls")
+    assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Forecast)
+
+    tools[0]["function"]["parameters"]["minProperties"] = 1
+    with pytest.raises(openai.BadRequestError, match="minProperties") as caught:
+        caller.chat(QUESTION, tools=tools)
+    assert caught.value.param == "tools"
+
+
 # ---- Batch files
 
 
@@ -402,6 +443,17 @@ def test_a_long_answer_in_a_batch_file_holds_no_others_up(paced, folder, tmp_pat
     assert few.stdout == together.stdout
     assert len(few.rows) == len(rows)
     assert "-:21:" in few.stderr
+
+
+def test_a_model_that_does_not_reason_takes_no_effort(overspill, tmp_path):
+    folder = serving.talker(tmp_path / "model")
+    chats.write_tokenizer(folder, chats.INDEXED)
+    lines = [
+        batch_line(each, "/v1/chat/completions", messages=QUESTION, reasoning_effort=each, **FREE)
+        for each in ("none", "low")
+    ]
+    rows = overspill("generate", folder, "--input", "-", input=json_lines(lines), status=1).rows
+    assert [row["response"]["status_code"] for row in rows] == [200, 400]
 
 
 def test_a_batch_file_holds_nothing_else(overspill, folder):

@@ -283,6 +283,7 @@ def reply_seeds():
     own = {"start_anchor": "a", "fields": fields | {"content": {"close_pattern": "$"}}}
     return [
         bundle(reply, {}, row, template),
+        bundle(reply, {}, row | {"tools": [tool | {"strict": True}]}, template),
         bundle("b!c@f a: 1\nb: 2$d", {"response_template": own}, row, template),
     ]
 

@@ -324,3 +324,38 @@ def test_a_call_may_be_demanded_or_stand_in_for_the_json(words, parse):
     assert found(row) == ("", "", CLOCK)
     named["function"]["name"] = "other"
     assert "no function named other" in parse(tokenizer, [""], tool_choice=named)[0]["error"]
+
+
+STRICT = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+TOWN = '{"town": "</tool_call>"}'
+IN_TOWN = {"name": "forecast", "arguments": json.loads(TOWN)}
+NAMED = '{"name": "forecast", "arguments": '
+
+
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        ("qwen3", f"<tool_call>\n{NAMED}"),
+        ("qwen3_coder", "<tool_call>\n<function=forecast>"),
+        ("llama3_1", NAMED),
+        ("mistral_medium_3_5", "[TOOL_CALLS]forecast[ARGS]"),
+        ("gptoss", "<|channel|>commentary to=functions.forecast <|message|>"),
+        ("gemma4", "<|tool_call>call:forecast"),
+        ("glm4moe", "<tool_call>forecast\n"),
+        ("lfm2_2_5", f"<|tool_call_start|>{NAMED}"),
+    ],
+)
+def test_the_call_of_a_strict_tool_is_held_to_its_schema(words, parse, name, opening):
+    replies = [opening + each + "}</s>" for each in (TOWN, '{"town": 7}', '{"km": 7}')]
+    valid, *invalid = parse(words(name), replies, tools=STRICT)
+    assert (found(valid), valid["finish_reason"]) == (("", "", [IN_TOWN]), "stop")
+    for row, last in zip(invalid, ['"town": ', '{"'], strict=True):
+        assert (row["generated_text"].endswith(last), found(row)[2]) == (True, [])
+
+
+def test_a_reply_is_free_around_the_calls_of_strict_tools(words, parse):
+    calls = "".join(f"\n<tool_call>\n{each}\n</tool_call>" for each in (NAMED + TOWN + "}", CALL))
+    (row,) = parse(words("qwen3"), [f"<think><tool_call>?</think>So:{calls}</s>"], tools=STRICT)
+    assert found(row) == ("So:", "<tool_call>?", [IN_TOWN, *CLOCK])
+    loose = "<tool_call>\n<function=clock>\n</function>\n</tool_call></s>"
+    assert found(parse(words("qwen3_coder"), [loose], tools=STRICT)[0]) == ("", "", CLOCK)

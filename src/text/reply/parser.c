@@ -39,7 +39,8 @@ struct reply_parser {
     byte_range opening;       // its mark
     json_object *groups;      // that its marks captured, if it is of calls
     outlet outlets[2];        // by field_role
-    buffer demanded_call;
+    buffer demanded_call;     // as plain JSON
+    enum { CALL_IS_OWN, CALL_IS_TAKEN_OVER, CALL_IS_HANDED_BACK } call_state; // of the open one
     reply_stage first_stage;
 };
 
@@ -101,14 +102,24 @@ static bool parse_calls(reply_parser *self, const buffer *body, json_object *spe
     return valid;
 }
 
+static void append_unbroken(const reply_parser *self, byte_range part, buffer *body) {
+    for (size_t at = part.begin; at < part.end; at++)
+        if ((self->origins.data[at] & ~OF_PROMPT) != OF_BREAK)
+            buffer_append_byte(body, self->text.data[at]);
+}
+
+static void keep_call_as_content(reply_parser *self, size_t end) {
+    write_text(self, ROLE_CONTENT, (byte_range){self->opening.begin, end}, true, OF_SPECIAL);
+}
+
 // The text from the opening mark to `done` is the body, and its closing mark ends at `end`.
 static void close_call(reply_parser *self, size_t end, bool may_be_whole) {
+    if (self->call_state == CALL_IS_HANDED_BACK)
+        return;
     buffer body = {0};
-    for (size_t at = self->opening.end; at < self->done; at++)
-        if ((self->origins.data[at] & ~OF_PROMPT) != OF_BREAK)
-            buffer_append_byte(&body, self->text.data[at]);
+    append_unbroken(self, (byte_range){self->opening.end, self->done}, &body);
     if (!may_be_whole || !parse_calls(self, &body, self->field->spec))
-        write_text(self, ROLE_CONTENT, (byte_range){self->opening.begin, end}, true, OF_SPECIAL);
+        keep_call_as_content(self, end);
     buffer_free(&body);
 }
 
@@ -127,6 +138,7 @@ static void open_field(reply_parser *self, const reply_field *field, byte_range 
     json_object *join = row_field(field->spec, "join");
     self->field = field;
     self->opening = mark;
+    self->call_state = CALL_IS_OWN;
     self->result->is_marked = true;
     if (field->role == ROLE_CALLS) {
         json_object_put(self->groups);
@@ -203,7 +215,7 @@ static bool has_failed(const reply_parser *self) {
 }
 
 static void parse(reply_parser *self, bool may_grow) {
-    while (self->text.size && !has_failed(self)) {
+    while (self->text.size && !has_failed(self) && self->call_state != CALL_IS_TAKEN_OVER) {
         const next_mark next = is_within_json(self) ? (next_mark){.held = self->text.size}
                                                     : find_next_mark(self, may_grow);
         advance(self, next.field ? next.mark.begin : next.held);
@@ -288,6 +300,8 @@ void reply_add_control(reply_parser *self, int32_t id) {
 }
 
 void reply_finish(reply_parser *self, bool cut_short) {
+    if (self->call_state == CALL_IS_TAKEN_OVER)
+        reply_hand_back_call(self);
     parse(self, false);
     if (self->field && self->field->role == ROLE_CALLS && !has_failed(self)) {
         while (self->done > self->opening.end && self->origins.data[self->done - 1] == OF_SPECIAL)
@@ -299,6 +313,39 @@ void reply_finish(reply_parser *self, bool cut_short) {
     if (self->demanded_call.size && !parse_calls(self, &self->demanded_call, NULL))
         buffer_append(&self->result->content, self->demanded_call.data, self->demanded_call.size);
     note_failures(self);
+}
+
+// ---- Taking a call over. `done` stays where that happened, and no mark is looked for.
+
+bool reply_open_call(const reply_parser *self, open_call *call) {
+    if (!self->field || self->field->role != ROLE_CALLS || self->call_state != CALL_IS_OWN)
+        return false;
+    *call = (open_call){json_object_get_string(json_object_object_get(self->groups, "name")),
+                        self->text.data + self->opening.end, self->text.size - self->opening.end};
+    return true;
+}
+
+void reply_take_over_call(reply_parser *self, const buffer *start) {
+    buffer_append(&self->demanded_call, start->data, start->size);
+    self->call_state = CALL_IS_TAKEN_OVER;
+    self->done = self->text.size;
+}
+
+bool reply_hand_back_call(reply_parser *self) {
+    const bool is_own_way = row_field_is(self->field->spec, "content", "json") &&
+                            self->field->close && !json_object_object_get(self->groups, "name");
+    if (self->groups)
+        json_object_object_del(self->groups, "name");
+    if (!has_failed(self)) {
+        append_unbroken(self, (byte_range){self->done, self->text.size}, &self->demanded_call);
+        if (!parse_calls(self, &self->demanded_call, NULL))
+            keep_call_as_content(self, self->text.size);
+    }
+    buffer_truncate(&self->demanded_call, 0);
+    self->call_state = CALL_IS_HANDED_BACK;
+    self->done = self->text.size;
+    note_failures(self);
+    return is_own_way;
 }
 
 // ---- The prompt

@@ -100,3 +100,18 @@ void reply_add_text(reply_parser *self, const char *text, size_t bytes);
 void reply_add_control(reply_parser *self, int32_t id);
 // A call that is malformed, or was `cut_short`, stays content.
 void reply_finish(reply_parser *self, bool cut_short);
+
+// ---- A call that the model opens in its own way, and is then made to write as plain JSON
+
+typedef struct {
+    const char *name; // NULL unless its opening mark has it
+    const char *body; // so far
+    size_t body_bytes;
+} open_call;
+
+// False unless a call is open that has not been taken over. Valid until the parser is next used.
+bool reply_open_call(const reply_parser *self, open_call *call);
+// That call is now {"name": ..., "arguments": ...}, of which `start` precedes the text to come.
+void reply_take_over_call(reply_parser *self, const buffer *start);
+// Once that JSON is whole. Returns whether the model writes calls so itself, and thus can go on.
+bool reply_hand_back_call(reply_parser *self);

@@ -8,10 +8,7 @@
 // ---- What the template gets beside the messages
 
 static bool holds_objects(json_object *list) {
-    for (size_t i = 0; i < list_length(list); i++)
-        if (!is_object(list_item(list, i)))
-            return false;
-    return list_length(list);
+    return list_length(list) && is_list_of(list, is_object);
 }
 
 // Whether a key of chat_template_kwargs is for the template, and not for apply_chat_template

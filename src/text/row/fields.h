@@ -61,6 +61,14 @@ static inline json_object *list_item(json_object *list, size_t index) {
     return json_object_array_get_idx(list, index);
 }
 
+// An empty list is one.
+static inline bool is_list_of(json_object *value, bool (*is_fit)(json_object *item)) {
+    for (size_t i = 0; i < list_length(value); i++)
+        if (!is_fit(list_item(value, i)))
+            return false;
+    return is_array(value);
+}
+
 // Whether the field is this text, in any letter case.
 bool row_field_is(json_object *row, const char *name, const char *text);
 // True if the row has the key, with null as its value.

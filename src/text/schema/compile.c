@@ -2,7 +2,7 @@
 // circles, and what a reference leads to is made later, so that long chains of them need no stack.
 #include "text/schema/keywords.h"
 
-#include "text/row/fields.h"
+#include "text/chat/message.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -390,11 +390,30 @@ json_schema *schema_compile(json_object *source, osp_error *error) {
                           compile_document(&self, ROOT_NODE, (keywords){0}, source));
 }
 
+// ---- Tools
+
+// NULL unless the tool is a function, and has the `name`, if one is given.
+static json_object *function_named(json_object *tool, const char *name) {
+    json_object *function = function_of(tool), *own = row_field(function, "name");
+    return is_text(own) && (!name || !strcmp(name, json_object_get_string(own))) ? function : NULL;
+}
+
+static bool is_strict(json_object *function) {
+    return value_as_boolean(row_field(function, "strict")) == TRUTH_TRUE;
+}
+
+bool schema_is_strict(json_object *tools, const char *name) {
+    for (size_t i = 0; i < list_length(tools); i++)
+        if (is_strict(function_named(list_item(tools, i), name)))
+            return true;
+    return false;
+}
+
 static bool add_call(compiler *self, json_object *function, json_object *name) {
     json_object *parameters = row_field(function, "parameters");
     const keywords only_objects = {.excluded_types = TYPE_ANY & ~TYPE_OBJECT};
     int32_t call, named, arguments;
-    self->lenient = value_as_boolean(row_field(function, "strict")) != TRUTH_TRUE;
+    self->lenient = !is_strict(function);
     return reserve_node(self, &call) && reserve_node(self, &named) &&
            reserve_node(self, &arguments) &&
            add_member(self, ROOT_NODE, (schema_member){.node = call}) &&
@@ -412,9 +431,9 @@ json_schema *schema_compile_calls(json_object *tools, const char *name, osp_erro
     bool done = begin(&self, tools, error) &&
                 set_node(&self, ROOT_NODE, (schema_node){.kind = NODE_CHOICE}, list_length(tools));
     for (size_t i = 0; done && i < list_length(tools); i++) {
-        json_object *tool = list_item(tools, i), *wrapped = row_field(tool, "function");
-        json_object *function = wrapped ? wrapped : tool, *own = row_field(function, "name");
-        if (is_text(own) && (!name || !strcmp(name, json_object_get_string(own))))
+        json_object *function = function_named(list_item(tools, i), name);
+        json_object *own = row_field(function, "name");
+        if (function)
             done = add_call(&self, function, own) ||
                    FAIL_WITHIN(error, "the tool %.80s", json_object_get_string(own));
     }
@@ -434,6 +453,8 @@ void schema_free(json_schema *self) {
 }
 
 int64_t schema_held_bytes(const json_schema *self) {
+    if (!self)
+        return 0;
     return (int64_t)(sizeof *self + self->nodes.capacity + self->members.capacity +
                      self->text.capacity);
 }

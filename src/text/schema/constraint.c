@@ -201,12 +201,21 @@ void constraint_mask(constraint *self, uint8_t *allowed, int64_t count) {
     }
 }
 
+static void move_to(constraint *self, position next) {
+    self->now = next;
+    if (next.stretch == IN_VALUE)
+        self->now.value = match_keep(&self->matcher, next.value);
+}
+
 void constraint_advance(constraint *self, int32_t id) {
-    if (ends_row(self, id))
-        return;
-    self->now = after_token(self, id);
-    if (self->now.stretch == IN_VALUE)
-        self->now.value = match_keep(&self->matcher, self->now.value);
+    if (!ends_row(self, id))
+        move_to(self, after_token(self, id));
+}
+
+bool constraint_take_text(constraint *self, const char *text, size_t bytes) {
+    for (size_t i = 0; i < bytes; i++)
+        move_to(self, step(self, self->now, (uint8_t)text[i]));
+    return self->now.stretch != DEAD_END;
 }
 
 bool constraint_is_done(const constraint *self) {

@@ -38,5 +38,7 @@ void constraint_mask(constraint *self, uint8_t *allowed, int64_t count);
 
 // Takes a token that it allows.
 void constraint_advance(constraint *self, int32_t id);
+// Takes the start of the value, which was written without it. After false it can only be closed.
+bool constraint_take_text(constraint *self, const char *text, size_t bytes);
 // Whether the value is whole, and nothing may follow it.
 bool constraint_is_done(const constraint *self);

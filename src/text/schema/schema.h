@@ -18,5 +18,8 @@ json_schema *schema_compile(json_object *source, osp_error *error);
 // That of {"name": NAME, "arguments": {...}} for any of OpenAI's `tools`, or only for `name`.
 // Unless a tool is "strict", keywords that cannot be enforced are left to the model.
 json_schema *schema_compile_calls(json_object *tools, const char *name, osp_error *error);
-void schema_free(json_schema *self); // NULL is allowed
+// Whether the tool of that name is "strict", or with NULL whether any is.
+bool schema_is_strict(json_object *tools, const char *name);
+// These two allow NULL.
+void schema_free(json_schema *self);
 int64_t schema_held_bytes(const json_schema *self);
