@@ -25,7 +25,7 @@ bool serving_warm_up(serving_session *self, osp_error *error);
 // Before any other job, which may place the model anew. Fails while a request is unfinished.
 bool serving_stop(serving_session *self, osp_error *error);
 
-osp_request *serving_submit(serving_session *self, const char *row, osp_error *error);
+osp_request *serving_submit(serving_session *self, const char *json, osp_error *error);
 // `form` has the request's id, its time, and is_in_batch.
 osp_request *serving_submit_openai(serving_session *self, openai_form form, const char *url,
                                    const char *body, size_t bytes, osp_error *error);

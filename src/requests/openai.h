@@ -22,7 +22,7 @@ enum { CHAT_LOGPROB_BYTES = 256, TEXT_LOGPROB_BYTES = 96 };
 
 // Fills in a new request whose `openai` has its id, its time and is_in_batch. A failure is the
 // request's own, and becomes its response.
-void openai_read(osp_request *self, const char *url, const char *body, size_t bytes);
+void openai_read(osp_request *request, const char *url, const char *body, size_t bytes);
 // Makes it fail, before it has joined a queue.
 void openai_refuse(osp_request *self, const osp_error *cause);
 
@@ -40,4 +40,5 @@ void openai_append_string(buffer *json, const char *text, size_t bytes);
 // The prompt of a choice as text: as it was given, or as its ids spell it.
 void openai_append_prompt(const osp_request *self, int64_t index, buffer *text);
 // The value of "logprobs" for an event's tokens, which the prompt's precede if `echoes`.
-void openai_append_logprobs(osp_request *self, const osp_event *event, bool echoes, buffer *json);
+void openai_append_logprobs(osp_request *request, const osp_event *event, bool echoes,
+                            buffer *json);

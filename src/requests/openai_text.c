@@ -120,7 +120,7 @@ static void write_chat_token(listing *self, int64_t index, listed_token each) {
     (void)index;
     append_chat_entry(self, each.token);
     buffer_append_text(self->json, ",\"top_logprobs\":[");
-    for (size_t i = 0; i < self->event->likeliest_count; i++) {
+    for (size_t i = 0; each.likeliest && i < self->event->likeliest_count; i++) {
         buffer_append_text(self->json, i ? "," : "");
         append_chat_entry(self, each.likeliest[i]);
         buffer_append_byte(self->json, '}');
@@ -144,7 +144,7 @@ static void write_logprob(listing *self, int64_t index, listed_token each) {
 
 // An object by name, with the token itself too. Of two with one spelling, the likelier stays.
 static void write_likeliest(listing *self, int64_t index, listed_token each) {
-    const size_t count = self->event->likeliest_count;
+    const size_t count = each.likeliest ? self->event->likeliest_count : 0;
     uint64_t names[MOST_TOP_LOGPROBS + 1];
     (void)index;
     buffer_append_text(self->json, each.is_scored ? "{" : "null");

@@ -1,7 +1,6 @@
 #include "requests/queue.h"
 
-#define EACH_REQUEST(each, queue)                                                                  \
-    for (osp_request *each = (queue)->first; each; (each) = (each)->next)
+#define EACH_REQUEST(queue) for (osp_request *each = (queue)->first; each; each = each->next)
 
 static bool has_failed(const osp_request *request) {
     return request->failure.status != OSP_OK;
@@ -9,7 +8,7 @@ static bool has_failed(const osp_request *request) {
 
 static int64_t measure_all(request_queue *self) {
     int64_t bytes = 0;
-    EACH_REQUEST(each, self) {
+    EACH_REQUEST(self) {
         request_measure(each);
         bytes += each->held_bytes;
     }
@@ -62,7 +61,7 @@ bool queue_add(request_queue *self, osp_request *added, osp_error *error) {
 
 int64_t queue_unfinished(const request_queue *self) {
     int64_t count = 0;
-    EACH_REQUEST(each, self) {
+    EACH_REQUEST(self) {
         count += !request_has_ended(each);
     }
     return count;
@@ -90,7 +89,7 @@ void queue_close(request_queue *self) {
 
 static osp_request *next_to_start(const request_queue *self) {
     osp_request *best = NULL;
-    EACH_REQUEST(each, self) {
+    EACH_REQUEST(self) {
         if (!has_failed(each) && each->started < each->choice_count &&
             (!best || each->running < best->running))
             best = each;
@@ -100,7 +99,7 @@ static osp_request *next_to_start(const request_queue *self) {
 
 static void start_choices(request_queue *self) {
     int64_t promised = 0;
-    EACH_REQUEST(each, self) {
+    EACH_REQUEST(self) {
         promised += each->promised_bytes;
     }
     for (osp_request *next;
@@ -116,7 +115,7 @@ static void start_choices(request_queue *self) {
 static void keep_to_budget(request_queue *self) {
     while (measure_all(self) > self->holding_bytes) {
         osp_request *largest = NULL;
-        EACH_REQUEST(each, self) {
+        EACH_REQUEST(self) {
             if (each->started && (!largest || each->held_bytes > largest->held_bytes))
                 largest = each;
         }
@@ -131,7 +130,7 @@ static bool run_pass(request_queue *self, pass_check *check, void *context, osp_
     self->is_in_pass = true;
     const bool done = scheduler_step(self->scheduler, error) && check(context, error);
     self->is_in_pass = false;
-    EACH_REQUEST(each, self) {
+    EACH_REQUEST(self) {
         if (!done && !request_has_ended(each))
             each->failure = *error;
         if (each->running)
