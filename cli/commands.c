@@ -162,6 +162,7 @@ static size_t count_listed_flags(void) {
 const osp_option *flag_find(const command *owner, const char *name, size_t *index,
                             osp_error *error) {
     const size_t listed = count_listed_flags();
+    const osp_option *foreign = NULL;
     suggestion best = {.typed = name};
     for (*index = 0;; ++*index) {
         const osp_option *flag =
@@ -169,12 +170,16 @@ const osp_option *flag_find(const command *owner, const char *name, size_t *inde
         if (!flag)
             break;
         const bool applies = flag->commands & owner->bit;
+        if (!strcmp(flag->name, name) && applies)
+            return flag;
         if (!strcmp(flag->name, name))
-            return applies || refuse_foreign_flag(owner, flag, error) ? flag : NULL;
+            foreign = flag;
         if (applies)
             consider(&best, flag->name, *index < listed && is_short_for(name, flag->name));
     }
-    if (meant_by(&best))
+    if (foreign)
+        (void)refuse_foreign_flag(owner, foreign, error);
+    else if (meant_by(&best))
         (void)FAIL(error, OSP_ERROR_USAGE, "unknown flag --%s; did you mean --%s?", name,
                    meant_by(&best));
     else

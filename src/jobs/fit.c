@@ -106,9 +106,13 @@ static bool take_steps(fit *self, osp_error *error) {
     double start = self->saved_at = monotonic_seconds(), first_loss = 0;
     notify_progress(observer, progress);
     while (!fit_is_over(self)) {
-        if (!take_step(self, &progress, error) ||
-            (fit_evaluation_is_due(self) && !fit_evaluate(self, error)))
+        if (!take_step(self, &progress, error))
             return false;
+        if (fit_evaluation_is_due(self)) {
+            if (!fit_evaluate(self, error))
+                return false;
+            notify_progress(observer, progress); // in place of the evaluation's
+        }
         if (state->steps == steps_before + 1)
             first_loss = self->latest.step.loss;
         if (fit_is_over(self))

@@ -83,6 +83,7 @@ bool fit_load_best(fit *self, osp_error *error) {
                  FAIL_WITHIN(error, "--load-best-model-at-end needs %s", path.text);
     if (!comm_vote(self->runtime->comm, "checking the best checkpoint", whole, error))
         return false;
+    self->left_last_step = true;
     self->exported_step = 0;
     if (!checkpoint_load(&run, path.text, error))
         return false;

@@ -76,26 +76,29 @@ static bool save_last_step(fit *self, const char *folder) {
 }
 
 bool fit_rescue(fit *self, bool logged, osp_error *error) {
-    enum { UNFINISHED, UNLOGGED, UNSAVED };
+    enum { UNFINISHED, UNLOGGED, UNSAVED, LEFT_LAST_STEP };
     const trainer *state = &self->session->trainer;
+    const bool leads = runtime_is_leader(self->runtime);
+    path_text folder = checkpoint_path(self->folder, state->steps);
     (void)comm_conclude(self->runtime->comm, false, error);
     int64_t any[] = {!fit_is_over(self) || !state->updates || error->status == OSP_ERROR_DIVERGED,
-                     !logged && runtime_is_leader(self->runtime), !self->is_saved};
+                     leads && !logged, leads && !(self->is_saved && path_is_folder(folder.text)),
+                     self->left_last_step};
     if (!comm_most(self->runtime->comm, "what can be saved", any, COUNT_OF(any), &(osp_error){0}) ||
         any[UNFINISHED])
         return false;
     const osp_error cause = *error;
-    osp_error ignored;
-    path_text folder = checkpoint_path(self->folder, state->steps);
     // A resumed run needs the log up to its checkpoint's step.
-    if (!any[UNSAVED] || (!any[UNLOGGED] && save_last_step(self, folder.text)))
+    if (!any[UNSAVED] ||
+        (!any[UNLOGGED] && !any[LEFT_LAST_STEP] && save_last_step(self, folder.text)))
         return FAIL(error, cause.status,
                     "%.600s. No training is lost: %s holds the last step. Remove the cause, and "
                     "run the same command with --resume to finish",
                     cause.message, folder.text);
-    const bool has_chosen =
-        comm_conclude(self->runtime->comm, fit_load_best(self, &ignored), &ignored);
-    if ((has_chosen || self->exported_step == state->steps) && export_elsewhere(self, &folder))
+    osp_error failure = cause;
+    bool has_chosen = any[LEFT_LAST_STEP] ? self->exported_step : fit_load_best(self, &failure);
+    has_chosen = comm_conclude(self->runtime->comm, has_chosen, &failure);
+    if ((has_chosen || !self->left_last_step) && export_elsewhere(self, &folder))
         return FAIL(error, cause.status,
                     "%.600s. No training is lost: the %s was saved in %s instead. To finish, move "
                     "its files to %s, or use it where it is%s",

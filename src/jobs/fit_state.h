@@ -24,7 +24,8 @@ typedef struct {
     best_rule rule;
     double saved_at;
     bool is_saved;         // a checkpoint holds the present step, and its score
-    int64_t exported_step; // whose weights the model has at the end; 0 while they are a mixture
+    bool left_last_step;   // the best checkpoint has been loaded, or a part of it
+    int64_t exported_step; // set by fit_load_best; 0 if it failed half way
     uint64_t weights_hash; // of the model that the run begins with
     export_job export;
 

@@ -87,7 +87,7 @@ void fit_announce_end(const fit *self, int64_t steps_timed, double seconds) {
     int64_t leading = steps_timed;
     while (leading % 10 == 0)
         leading /= 10;
-    if (leading != 1 || !steps_left)
+    if (leading != 1)
         return;
     const long long left =
         (long long)fmin(ceil(seconds / (double)steps_timed * (double)steps_left), 1e11);

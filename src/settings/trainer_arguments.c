@@ -37,6 +37,7 @@ typedef struct {
 #define ANY(name, form) {NAMED(name, form, "not needed"), .neutral = NULL}
 #define ONLY(name, form, values, why) {NAMED(name, form, why), .neutral = (values)}
 #define SAME(name, form, as) {NAMED(name, form, "the same as --" as), .option = (as)}
+#define TO_EVAL(name, form) {{name, form, "not needed", OSP_FOR_EVAL}, .neutral = NULL}
 #define WHEN(name, form, values, why, value, as, set) {NAMED(name, form, why), values, as, value, set}
 
 static const argument table[] = {
@@ -49,7 +50,9 @@ static const argument table[] = {
     WHEN("no-cuda", SWITCH, "false", "the same as --device cpu", "true", "device", "cpu"),
     WHEN("train-sampling-strategy", TEXT, "random", USE_SHUFFLE, "sequential", "no-shuffle", "true"),
 
-    // Logging.
+    // Logging. The first five are options of train, which eval accepts too.
+    TO_EVAL("report-to", WORDS), TO_EVAL("logging-steps", NUMBER), TO_EVAL("logging-dir", TEXT),
+    TO_EVAL("logging-strategy", TEXT), TO_EVAL("logging-first-step", SWITCH),
     ANY("log-level", TEXT), ANY("log-level-replica", TEXT),
     ANY("logging-nan-inf-filter", SWITCH), ANY("no-logging-nan-inf-filter", SWITCH),
     ANY("log-on-each-node", SWITCH), ANY("no-log-on-each-node", SWITCH),

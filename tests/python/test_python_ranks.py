@@ -53,8 +53,8 @@ def test_callbacks_that_generate_on_all_ranks_change_no_bit(python_on_two, tmp_p
             def watch(event):
                 print(len(engine.generate(rows, max_new_tokens=2)), "samples", flush=True)
                 engine.save_pretrained(output + "/latest")
-            listeners = dict(callbacks=[watch], on_evaluation=watch) if name == "watched" else dict()
-            engine.fit(rows, f"{{output}}/{{name}}", eval_rows=rows, **listeners)
+            hooks = dict(callbacks=[watch], on_evaluation=watch) if name == "watched" else dict()
+            engine.fit(rows, f"{{output}}/{{name}}", eval_rows=rows, **hooks)
     """
     printed = python_on_two(*script(program), models.folder("llama"), tmp_path).stdout
     assert printed.count("samples") == 2 * (3 + 2)

@@ -64,6 +64,7 @@ def test_values_take_trainers_forms(overspill, plan):
     assert "secret" not in said
     for before in (["--report_to", "none"], ["--do_train"], ["--include_num_input_tokens_seen"]):
         overspill("train", *before, models.folder("llama"), dry_run=True)
+    overspill("eval", models.folder("llama"), dry_run=True, report_to="none", logging_steps=5)
     assert "dataloader" not in overspill("train", "--help").stdout
 
 

@@ -139,6 +139,23 @@ def test_a_best_checkpoint_that_is_damaged_is_never_exported(overfitting):
     run(resume=True, load_best_model_at_end=False)
 
 
+def test_the_best_is_saved_elsewhere_if_the_folder_goes_during_the_export(open_engine, tmp_path):
+    flags, out = OVERFITTING | BEST | {"early_stopping_patience": 1}, tmp_path / "out"
+    open_engine(models.folder("llama"), **flags).fit(OVERFITTED, out, eval_rows=HELD_OUT)
+    expected = (out / "model.safetensors").read_bytes()
+    shutil.rmtree(out)
+
+    def disturb(progress):
+        if progress.activity == "saving" and (out / "log.jsonl").exists():
+            shutil.rmtree(out)
+
+    engine = open_engine(models.folder("llama"), progress=disturb, **flags)
+    with pytest.raises(OSError, match="out-rescued"):
+        engine.fit(OVERFITTED, out, eval_rows=HELD_OUT)
+    (rescued,) = tmp_path.glob("out-rescued-*/model.safetensors")
+    assert rescued.read_bytes() == expected
+
+
 def test_other_held_out_rows_start_the_choice_anew(overfitting, tmp_path):
     run = overfitting(resume=True, **BEST)
     run(max_steps=20)
