@@ -261,7 +261,7 @@ static bool recall_rows(train_log *self, const log_setup *setup, osp_error *erro
 }
 
 // The file is written again in place, to the same offsets, so a TensorBoard that is running reads
-// on from where it was. Nothing syncs it: the rows are the record.
+// on from where it was.
 static bool begin_events(train_log *self, const log_setup *setup, osp_error *error) {
     row_file *file = &self->events;
     file->path = path_format("%s", setup->events_path);
@@ -354,7 +354,14 @@ static bool sync_rows(const row_file *file, osp_error *error) {
            FAIL_SYSTEM(error, "cannot write %s", file->path.text);
 }
 
+static bool sync_events(const row_file *file, osp_error *error) {
+    return file->descriptor < 0 ||
+           (sync_rows(file, error) &&
+            folder_sync(&io_system_calls, path_parent(file->path.text).text, error));
+}
+
 bool train_log_sync(train_log *self, osp_error *error) {
     return sync_rows(&self->steps, error) && sync_rows(&self->evals, error) &&
-           draw(self, true, error) && folder_sync(&io_system_calls, self->folder.text, error);
+           sync_events(&self->events, error) && draw(self, true, error) &&
+           folder_sync(&io_system_calls, self->folder.text, error);
 }

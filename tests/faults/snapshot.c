@@ -67,7 +67,7 @@ uint64_t snapshot_hash(const snapshot *self) {
     FOR_EACH_ENTRY(entry, self) {
         uint64_t hash = XXH3_64bits(entry->path, strlen(entry->path));
         const char *rest = buffer_text(&entry->content), *end = rest + entry->content.size, *time;
-        if (strstr(entry->path, ".tfevents.")) // they hold times too, and are never synced
+        if (strstr(entry->path, ".tfevents.")) // they hold times too
             rest = end;
         while (path_has_suffix(entry->path, ".jsonl") && (time = strstr(rest, "\"seconds\""))) {
             hash = XXH3_64bits_withSeed(rest, (size_t)(time - rest), hash);

@@ -145,8 +145,8 @@ def test_python_takes_the_values_of_training_arguments(open_engine, tmp_path, ca
         ("train --data_path", None),
         ("train --steps", None),
         ("generate --num_beams", None),
-        ("generate --typical_p", None),
-        ("serve", None),
+        ("generate --guidance_scale", None),
+        ("deploy", None),
         ("retrained", None),
     ],
 )
