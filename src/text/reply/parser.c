@@ -66,7 +66,7 @@ static void write_text(reply_parser *self, field_role role, byte_range part, boo
     for (size_t at = part.begin, end; at < part.end; at = end) {
         for (end = at + 1; end < part.end && utf8_is_continuation(self->text.data[end]);)
             end++;
-        const int origin = self->origins.data[at];
+        const int origin = (uint8_t)self->origins.data[at];
         if ((origin & ~OF_PROMPT) <= last_shown)
             write_character(&self->outlets[role], self->text.data + at, end - at, strips,
                             !(origin & OF_PROMPT));
