@@ -76,8 +76,8 @@ static void advise_on_optimizer(placed_model *self) {
     if (loaded_has_adapter(self->loaded))
         return;
     const double moments = plan_written_bytes(chosen, STATE_MOMENTS);
-    const double packed = (double)(chosen->demand.states[STATE_MOMENTS].bytes / 4 -
-                                   chosen->states[STATE_MOMENTS].resident_bytes);
+    const double packed = (double)chosen->demand.states[STATE_MOMENTS].bytes / 4 -
+                          (double)chosen->states[STATE_MOMENTS].resident_bytes;
     if (!self->loaded->model.packs_moments)
         advise(self, "--optim adamw_8bit",
                all - chosen->demand.passes * (moments - fmax(packed, 0)));
