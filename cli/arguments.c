@@ -155,8 +155,6 @@ static bool read_flag(arguments *self, char ***at, osp_error *error) {
         self->dry_run = !strcmp(value, "true");
     if (!strcmp(flag->name, "ranks"))
         self->alone = strtod(value, NULL) == 1;
-    if (!strcmp(flag->name, "adapter"))
-        self->has_adapter = *value;
     return osp_options_set(self->options, flag->name, value, error) &&
            read_more_words(self, flag, at, error);
 }
@@ -188,8 +186,6 @@ static bool check_complete(const arguments *self, osp_error *error) {
     if (!self->model || !*self->model)
         return FAIL(error, OSP_ERROR_USAGE, "%s needs a MODEL: a folder, a GGUF file or a hub name",
                     self->command->name);
-    if (self->command->bit == OSP_FOR_MERGE && !self->has_adapter)
-        return FAIL(error, OSP_ERROR_USAGE, "merge needs --adapter DIR");
     if (self->prompt_count && self->given[FLAG_INPUT])
         return FAIL(error, OSP_ERROR_USAGE, "give --prompt or --input, not both");
     if (self->raw && self->system)

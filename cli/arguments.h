@@ -14,7 +14,7 @@ typedef struct {
     const char **origins, **hosts;  // that serve allows; each ends with NULL
     char *api_key;                  // a copy, since its word is blanked out
     osp_options *options;
-    bool help, version, dry_run, has_adapter, raw, resume, show;
+    bool help, version, dry_run, raw, resume, show;
     bool alone; // --ranks 1
 } arguments;
 

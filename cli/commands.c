@@ -20,8 +20,8 @@ static const command commands[] = {
     {"tokenize", OSP_FOR_TOKENIZE, "MODEL --data FILE [--show]",
      "Show the tokens and targets that training would see",
      "openai-community/gpt2 --data rows.jsonl --show"},
-    {"merge", OSP_FOR_MERGE, "MODEL --adapter DIR --output-dir DIR",
-     "Fold a LoRA adapter into its model",
+    {"merge", OSP_FOR_MERGE, "MODEL [--adapter DIR] --output-dir DIR",
+     "Fold a LoRA adapter into its model, or export a checkpoint",
      "openai-community/gpt2 --adapter adapter --output-dir merged --memory 128MiB"},
 };
 

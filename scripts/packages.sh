@@ -39,6 +39,8 @@ test  python3-venv          python3 -m ensurepip --version
 test  ccache                command -v ccache
 test  zstd                  command -v zstd
 test  git                   command -v git
+test  curl                  command -v curl
+test  jq                    command -v jq
 test  groff-base            command -v groff
 test  zsh                   command -v zsh
 test  fish                  command -v fish

@@ -18,10 +18,11 @@ osp_engine *engine_open(const char *name, const osp_options *options, const osp_
         return NULL;
     }
     const osp_options *own = &self->runtime.options;
-    bool done =
-        runtime_open(&self->runtime, options, observer, calls, error) &&
-        loaded_open(&self->loaded, &self->runtime, name,
-                    (load_request){own->adapter, own->tokenizer, .quantize = own->quantize}, error);
+    bool done = runtime_open(&self->runtime, options, observer, calls, error) &&
+                loaded_open(&self->loaded, &self->runtime, name,
+                            (load_request){own->adapter, own->tokenizer, own->base_model,
+                                           .quantize = own->quantize},
+                            error);
     if (!comm_conclude(self->runtime.comm, done, error)) {
         osp_close(self);
         return NULL;

@@ -21,6 +21,7 @@ typedef struct {
     bool multimodal;                // its text_config has that key
     json_object *generation_config; // in place of the source's; or NULL
     json_object *record;            // gains the files' checksums; NULL writes none
+    const buffer *card;             // for README.md, unless the user has one there; or NULL
     bool keeps_job;                 // the earlier record goes on, if it lists the very same weights
     // The file_stamps of the files that may be replaced. NULL allows any of the export's own kind.
     const buffer *replaceable;

@@ -40,8 +40,7 @@ typedef struct {
 #define CONVERT "; convert it to a Hugging Face model with safetensors weights"
 
 static const refusal foreign[] = {
-    {"adapter_[cm]*", "part of a PEFT adapter, not of a whole model; name the base model, and pass "
-                      "this one as --adapter"},
+    {"adapter_[cm]*", "part of a PEFT adapter; name its folder as MODEL or as --adapter"},
     {"*.onnx", "an ONNX file" USE_ORIGINAL},
     {"tf_model*.h5", "a TensorFlow checkpoint" CONVERT},
     {"flax_model*.msgpack", "a Flax checkpoint" CONVERT},

@@ -9,10 +9,8 @@
 static bool describe_adapter(const loaded_model *self, json_object **config, osp_error *error) {
     const parameter_shape *main_weight = &model_main_weight(&self->model)->shape;
     const bool transposed = main_weight->transposed != main_weight->stored.flipped;
-    const char *base =
-        *self->source.original.text ? self->source.original.text : self->source.name.data;
     buffer text = {0};
-    bool done = adapter_config_format(&self->adapter.config, base,
+    bool done = adapter_config_format(&self->adapter.config, loaded_base_name(self),
                                       transposed && !main_weight->experts, &text, error) &&
                 json_parse(text.data, text.size, config, error);
     buffer_free(&text);
@@ -120,7 +118,7 @@ bool export_job_open(export_job *self, placed_model *placed, const char *folder,
         .overwrite = options->overwrite_output_dir};
     return list_tensors(self, adapter, error) && list_forms(self, adapter, error) &&
            (!adapter || describe_adapter(self->loaded, &self->request.adapter_config, error)) &&
-           export_job_begin_record(self, error);
+           export_job_begin_record(self, error) && export_job_name_base(self, error);
 }
 
 void export_job_close(export_job *self) {
@@ -130,6 +128,7 @@ void export_job_close(export_job *self) {
     buffer_free(&self->tensors);
     buffer_free(&self->forms);
     buffer_free(&self->names);
+    buffer_free(&self->card);
     buffer_free(&self->replaceable);
     buffer_free(&self->in_the_way);
     *self = (export_job){0};
@@ -158,7 +157,8 @@ static bool export_kept(export_job *self, const export_flow *flow, osp_progress 
 static bool export_tensors(export_job *self, export_flow flow, osp_error *error) {
     const export_request *request = &self->request;
     if (runtime_is_leader(self->runtime) &&
-        !(flow.output = export_begin(self->runtime->io, request, error)))
+        (!export_job_make_card(self, error) ||
+         !(flow.output = export_begin(self->runtime->io, request, error))))
         return false;
     osp_progress progress = {"saving", "bytes", .total = self->bytes};
     bool done = true;
@@ -196,8 +196,17 @@ bool export_job_write(export_job *self, osp_error *error) {
     return done;
 }
 
+// A merge that would only copy the model is taken for a slip.
+static bool check_something_to_merge(const loaded_model *loaded, osp_error *error) {
+    return *loaded_adapter_place(loaded) || loaded->checkpoints.size || loaded->model.revision ||
+           FAIL(error, OSP_ERROR_USAGE,
+                "merge needs --adapter DIR, or an adapter or a checkpoint as MODEL");
+}
+
 bool export_job_run(placed_model *placed, const char *folder, export_kind kind, bool trained,
                     osp_error *error) {
+    if (kind == EXPORT_OF_MERGE && !trained && !check_something_to_merge(placed->loaded, error))
+        return false;
     export_job job;
     bool done = export_job_open(&job, placed, folder, kind, trained, error) &&
                 (placed->runtime->options.dry_run || !runtime_is_leader(placed->runtime) ||

@@ -23,6 +23,7 @@ typedef struct {
     // Of the files' tensors: those, where a bank may be many, and then the kept ones.
     buffer forms, names;
     int64_t bytes;
+    buffer card;
 
     const osp_rows *rows[2]; // to train on and to evaluate; or NULL
     json_object *found;      // the folder's record, or NULL
@@ -40,6 +41,13 @@ void export_job_close(export_job *self);
 // An export that is a job by itself, from claiming the folder to the last file.
 bool export_job_run(placed_model *placed, const char *folder, export_kind kind, bool trained,
                     osp_error *error);
+
+// ---- export_card.c
+
+// In the record, for the card.
+bool export_job_name_base(export_job *self, osp_error *error);
+// For rank 0 alone, once the record is complete.
+bool export_job_make_card(export_job *self, osp_error *error);
 
 // ---- output_folder.c, for rank 0 alone
 

@@ -8,6 +8,8 @@ run_state fit_run_state(const fit *self) {
     run_state run = training_run_state(self->session, self->training.facts.content_hash);
     run.weights_hash = self->weights_hash;
     run.any_length = true;
+    run.data_rows = self->training.facts.rows;
+    run.data_tokens = self->training.facts.tokens;
     return run;
 }
 

@@ -146,6 +146,7 @@ bool fit_adopt_export(fit *self, osp_error *error) {
         error_set(&self->loaded->unusable, OSP_ERROR_USAGE,
                   "the run had finished before, so this engine did not train; open the %s in %s",
                   result_name(self), self->folder);
+    loaded_note_run(self->loaded, self->export.found);
     self->loaded->phase = LOADING_BOUND;   // other hosts may have found another export
     self->session->phase = TRAINING_ENDED; // an export holds no moments
     self->session->trainer.steps = self->ended_at;

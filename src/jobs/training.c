@@ -53,17 +53,17 @@ static bool check_same_recipe(training_session *self, const recipe *how, osp_err
 // Refuses LoRA and quantization flags that do not go with each other, or with a loaded adapter.
 static bool check_lora(const training_session *self, const recipe *how, osp_error *error) {
     const osp_options *options = &self->runtime->options;
-    const model_adapter *adapter = &self->loaded->adapter;
-    int rank = adapter->config.rank;
+    const char *adapter = loaded_adapter_place(self->loaded);
+    int rank = self->loaded->adapter.config.rank;
     if (rank && how->lora.rank && how->lora.rank != rank)
         return FAIL(error, OSP_ERROR_USAGE,
                     "--lora-rank is %lld, but the adapter to go on from has rank %d",
                     (long long)how->lora.rank, rank);
     const lora_settings *asked = &options->lora;
-    if (*adapter->folder.text &&
+    if (*adapter &&
         (asked->alpha || asked->dropout || *asked->target_modules || *asked->target_parameters))
         notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
-               *options->adapter ? options->adapter : adapter->folder.text);
+               *options->adapter ? options->adapter : adapter);
     if (self->loaded->source.gguf && !rank && !how->lora.rank)
         return FAIL(error, OSP_ERROR_UNSUPPORTED,
                     "%s is a GGUF file, over which only LoRA can be trained; add --lora-rank, or "
@@ -73,6 +73,13 @@ static bool check_lora(const training_session *self, const recipe *how, osp_erro
            FAIL(error, OSP_ERROR_USAGE,
                 "--quantize is for frozen weights, and full training changes them all; add "
                 "--lora-rank, or leave out --quantize");
+}
+
+// A recipe has no targets for "all-linear", which asks for more than the default does.
+static bool add_adapter(training_session *self, lora_settings lora, osp_error *error) {
+    memcpy(lora.target_modules, self->runtime->options.lora.target_modules,
+           sizeof lora.target_modules);
+    return loaded_add_adapter(self->loaded, &lora, error);
 }
 
 // Chooses the parameters to train, and the form in which their state is kept.
@@ -115,8 +122,7 @@ bool training_begin(training_session *self, osp_error *error) {
     bool adds_adapter = how->lora.rank && !loaded_has_adapter(loaded);
     if (!check_lora(self, how, error) || !loaded_hold_export_sources(loaded, error) ||
         !check_same_recipe(self, how, error) ||
-        (adds_adapter && !loaded_add_adapter(loaded, &how->lora, error)) ||
-        !mark_trained(self, how, error))
+        (adds_adapter && !add_adapter(self, how->lora, error)) || !mark_trained(self, how, error))
         return false;
     self->trainer = trainer_begin(how);
     loaded_name_inputs(loaded, &self->inputs);
@@ -291,7 +297,11 @@ bool training_save_checkpoint(training_session *self, const char *folder, osp_er
     bool done = training_check_destination(self, folder, error) && begin_stepping(self, error) &&
                 placed_ensure_access(self->placed, 0, error);
     run_state run = training_run_state(self, 0);
-    return done && checkpoint_check_replaceable(&run, folder, error) &&
+    return done &&
+           (!runtime_is_leader(self->runtime) ||
+            (loaded_check_destination(self->loaded, folder, error) &&
+             loaded_fingerprint_weights(self->loaded, &run.weights_hash, error))) &&
+           checkpoint_check_replaceable(&run, folder, error) &&
            checkpoint_save(&run, without_final_slashes(folder).text, error);
 }
 

@@ -1,6 +1,5 @@
 // Putting a LoRA adapter on the model: its factors, and the tensors that it holds whole.
 #include "base/sizes.h"
-#include "formats/hub.h"
 #include "loading/internal.h"
 
 #include <stdlib.h>
@@ -18,18 +17,12 @@ static bool go_to_base(loaded_model *self, const osp_observer *observer, osp_err
         return true;
     notify(observer, "the adapter in %s names %s as its base, so the weights are that model's",
            repository.text, base.text);
-    buffer_truncate(&self->source.name, 0);
-    buffer_append_text(&self->source.name, base.text);
-    return buffer_check(&self->source.name, error) &&
-           (source_locate(&self->source, &self->runtime->observer, error) ||
-            FAIL_WITHIN(error, "the base of the adapter in %s", repository.text));
+    return source_locate(&self->source, base.text, &self->runtime->observer, error) ||
+           FAIL_WITHIN(error, "the base of the adapter in %s", repository.text);
 }
 
-bool loaded_find_adapter(loaded_model *self, osp_error *error) {
+bool loaded_find_adapter_beside(loaded_model *self, osp_error *error) {
     const char *name = self->source.name.data, *given = self->asked.adapter;
-    if (*given &&
-        !hub_resolve(given, HUB_ADAPTER, &self->runtime->observer, &self->adapter.folder, error))
-        return false;
     const char *folder = self->source.folder.text;
     if (!path_exists(path_join(folder, ADAPTER_CONFIG_FILE).text) ||
         !path_exists(path_join(folder, "config.json").text))
@@ -152,7 +145,8 @@ static bool add_factors(loaded_model *self, osp_error *error) {
     }
     whole->lora_scale = (float)adapter_scale(config);
     whole->lora_dropout = (float)config->dropout;
-    config->base_on_hub = source_is_from_hub(&self->source) && !*self->source.original.text;
+    config->base_on_hub =
+        source_is_from_hub(&self->source) && loaded_base_name(self) == self->source.name.data;
     return adapter_check_targets(config, error);
 }
 
@@ -238,9 +232,9 @@ static bool adapt(loaded_model *self, const lora_settings *lora, osp_error *erro
 
 // llama.cpp's converter cannot turn the factors of kv_b_proj as it turns that weight. So over a
 // GGUF file it is a target only if it is asked for, which "all-linear" does.
-static bool spare_latents(loaded_model *self, osp_error *error) {
+static bool spare_latents(loaded_model *self, const lora_settings *lora, osp_error *error) {
     module_set *exclusions = &self->adapter.config.exclusions;
-    if (!self->source.gguf || *self->runtime->options.lora.target_modules)
+    if (!self->source.gguf || *lora->target_modules)
         return true;
     for (int i = 0; i < self->model.shape.parameter_count; i++) {
         const parameter_shape *shape = &self->model.parameters[i].shape;
@@ -263,7 +257,7 @@ bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error
     config.alpha = lora->alpha;
     config.dropout = lora->dropout;
     self->adapter.config = config;
-    if (spare_latents(self, error) && adapt(self, lora, error))
+    if (spare_latents(self, lora, error) && adapt(self, lora, error))
         return true;
     adapter_config_free(&self->adapter.config);
     self->adapter.config.rank = 0;
@@ -302,13 +296,7 @@ static bool take_vocabulary(loaded_model *self, const weights *index, osp_error 
                     "the adapter with save_embedding_layers=True",
                     found->form.name, (long long)found->form.rows,
                     (long long)self->model.shape.vocabulary, (tables[0] ? head : embedding).text);
-    encoder_close(self->text.encoder); // it knows the old size
-    self->text.encoder = NULL;
-    json_object *text = self->model.shape.wrapper
-                            ? json_object_object_get(self->source.config, "text_config")
-                            : self->source.config;
-    return loaded_reshape(self, text, "vocab_size", json_object_new_int64(found->form.rows),
-                          error) ||
+    return loaded_set_vocabulary(self, found->form.rows, error) ||
            FAIL_WITHIN(error, "%s", found->form.name);
 }
 

@@ -43,9 +43,16 @@ static int64_t source_unit(const parameter *weight) {
     return has_inputs_as_rows(weight) ? QUANTIZED_BLOCK : QUANTIZED_PANEL;
 }
 
-// Of its values, which for a coded one are decoded.
+static bool needs_decoder(const tensor *source) {
+    return tensor_is_coded(source) || source->narrowed;
+}
+
+static dtype source_row_type(const tensor *source) {
+    return needs_decoder(source) ? DTYPE_F32 : source->type;
+}
+
 static int64_t source_row_bytes(const tensor *source) {
-    return source->columns * dtype_bytes(tensor_row_type(source));
+    return source->columns * dtype_bytes(source_row_type(source));
 }
 
 int64_t quantize_least_bytes(const model *whole) {
@@ -66,7 +73,7 @@ int64_t quantize_memory_bytes(const model *whole, const quantize_request *reques
 
 // The rows of the section in hand, in order.
 typedef struct {
-    io_reader *plain; // NULL for a coded source
+    io_reader *plain; // NULL for a source that needs the decoder
     decoder coded;
     arena memory; // the decoder's
     int64_t next_row;
@@ -77,7 +84,7 @@ static bool open_source(const conversion *self, const tensor *source, section_re
     const int64_t rows = tensor_section_rows(source);
     const file_place home = tensor_section_home(source, self->section);
     *reader = (section_reader){.next_row = self->section * rows};
-    if (!tensor_is_coded(source))
+    if (!needs_decoder(source))
         return (reader->plain =
                     io_reader_over(self->request->io, home.file, home.offset,
                                    rows * source->stride_bytes, self->share_bytes, error));
@@ -98,7 +105,7 @@ static bool read_source(const conversion *self, const parameter *weight, section
                         int64_t left, matrix *rows, osp_error *error) {
     const tensor *source = &weight->source;
     int64_t room = round_down(self->share_bytes / source_row_bytes(source), source_unit(weight));
-    *rows = matrix_dense(self->source, tensor_row_type(source), min64(room, left), source->columns);
+    *rows = matrix_dense(self->source, source_row_type(source), min64(room, left), source->columns);
     reader->next_row += rows->rows;
     return may_continue(self->request->observer, error) &&
            (reader->plain

@@ -5,6 +5,7 @@
 #include "formats/hub/cache.h"
 #include "formats/model_folder.h"
 #include "loading/internal.h"
+#include "train/checkpoint_origin.h"
 
 static void add_name(buffer *names, const char *name) {
     buffer_append(names, name, strlen(name) + 1);
@@ -64,9 +65,24 @@ static bool check_parts(const char *path, const char *file, const char *role, os
                 path, role);
 }
 
+// A file that is added to a checkpoint would keep its run from removing it.
+static bool check_checkpoint(const char *path, const char *folder, osp_error *error) {
+    bool is_input = path_is_within(path, folder);
+    buffer names = {0};
+    (void)folder_list(folder, &names, &(osp_error){0}); // it may have been removed since
+    FOR_EACH_NAME(name, &names) {
+        is_input |= path_leads_to(path, path_join(folder, name).text);
+    }
+    buffer_free(&names);
+    return !is_input || FAIL(error, OSP_ERROR_USAGE,
+                             "cannot write %s: the checkpoint %s is only read", path, folder);
+}
+
 // `source` is what hub_resolve takes, or empty. Nothing is fetched.
 static bool check_source(const char *path, const char *source, const char *role, osp_error *error) {
     const path_text folder = hub_local_folder(source);
+    if (checkpoint_recognize(folder.text))
+        return check_checkpoint(path, folder.text, error);
     if (*folder.text)
         return check_folder(path, folder.text, role, error);
     if (path_exists(source))
@@ -80,6 +96,16 @@ static bool check_source(const char *path, const char *source, const char *role,
                     path, role);
     return !hub_cache_recall(&cache, name.revision.text) ||
            check_folder(path, hub_cache_snapshot(&cache).text, role, error);
+}
+
+// What MODEL and --adapter led to, which the options do not name.
+static bool check_found(const loaded_model *self, const char *path, osp_error *error) {
+    FOR_EACH_CHECKPOINT(each, self) {
+        if (!check_checkpoint(path, each->folder.text, error))
+            return false;
+    }
+    return check_source(path, self->adapter.folder.text, "adapter", error) &&
+           check_source(path, self->text.recorded.text, "tokenizer", error);
 }
 
 bool loaded_check_destination(const loaded_model *self, const char *path, osp_error *error) {
@@ -98,7 +124,7 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
             check_folder(path, self->source.folder.text, "model", error)) &&
            check_source(path, options->adapter, "adapter", error) &&
            check_source(path, options->tokenizer, "tokenizer", error) &&
-           check_source(path, options->draft, "draft", error);
+           check_source(path, options->draft, "draft", error) && check_found(self, path, error);
 }
 
 // A file's own name is kept: in the hub's cache it is a link, and it leads to a GGUF model's parts.
@@ -111,10 +137,12 @@ static path_text absolute(const char *path) {
 
 void loaded_name_inputs(const loaded_model *self, run_inputs *names) {
     const osp_options *options = &self->runtime->options;
-    names->model = hub_pinned_name(self->source.name.data, self->source.folder.text);
+    const char *checkpoint = loaded_full_checkpoint(self);
+    names->model = checkpoint ? absolute(checkpoint)
+                              : hub_pinned_name(self->source.name.data, self->source.folder.text);
     if (!*names->model.text)
         names->model = absolute(self->source.folder.text);
-    names->adapter = absolute(self->adapter.folder.text);
+    names->adapter = absolute(loaded_adapter_place(self));
     names->tokenizer = absolute(self->text.given.text);
     names->save_type = OPTION_GIVEN(options, save_dtype) ? options->save_dtype : DTYPE_UNKNOWN;
 }

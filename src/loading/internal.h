@@ -13,6 +13,20 @@ bool loaded_reshape(loaded_model *self, json_object *section, const char *key, j
                     osp_error *error);
 // Gives the head a weight of its own, whose source is at first the embedding's.
 bool loaded_untie(loaded_model *self, osp_error *error);
+// Takes the model to another size of vocabulary, in the same way.
+bool loaded_set_vocabulary(loaded_model *self, int64_t tokens, osp_error *error);
+
+// ---- base.c
+
+// Once the source is located: finds the adapter and the checkpoints, and makes the model beneath
+// them the source.
+bool loaded_find_base(loaded_model *self, osp_error *error);
+
+// ---- checkpoints.c
+
+// Those of the whole model, which lie under any adapter, or those of the adapter.
+bool loaded_bind_checkpoints(loaded_model *self, bool of_adapter, settings_purpose purpose,
+                             osp_error *error);
 
 // ---- binding.c
 
@@ -31,8 +45,8 @@ bool loaded_bind_gguf(loaded_model *self, osp_error *error);
 
 // ---- adapter.c
 
-// That of --adapter, or one beside the model, whose base may then become the model.
-bool loaded_find_adapter(loaded_model *self, osp_error *error);
+// One beside the model, whose base may then become the model.
+bool loaded_find_adapter_beside(loaded_model *self, osp_error *error);
 bool loaded_bind_adapter(loaded_model *self, osp_error *error);
 
 // ---- rearranged.c

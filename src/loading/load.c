@@ -44,10 +44,8 @@ static bool read_config(loaded_model *self, osp_error *error) {
 bool loaded_open(loaded_model *self, runtime *shared, const char *name, load_request asked,
                  osp_error *error) {
     *self = (loaded_model){.runtime = shared, .asked = asked, .source.io = shared->io};
-    buffer_append_text(&self->source.name, name);
-    return buffer_check(&self->source.name, error) &&
-           source_locate(&self->source, &shared->observer, error) &&
-           loaded_find_adapter(self, error) && loaded_find_given_tokenizer(self, error) &&
+    return source_locate(&self->source, name, &shared->observer, error) &&
+           loaded_find_base(self, error) && loaded_find_given_tokenizer(self, error) &&
            (self->store =
                 store_open(shared->io, shared->device, shared->spill_folder.text, error)) &&
            read_config(self, error);
@@ -82,11 +80,13 @@ static bool replace_header(loaded_model *self, osp_error *error) {
            loaded_give_up(self, error);
 }
 
-static bool bind_all(loaded_model *self, osp_error *error) {
+static bool bind_all(loaded_model *self, settings_purpose purpose, osp_error *error) {
     if (!replace_header(self, error) || !loaded_read_generation_config(self, error) ||
         !(self->source.gguf ? loaded_bind_gguf : loaded_bind_weights)(self, error))
         return false;
-    if ((*self->adapter.folder.text && !loaded_bind_adapter(self, error)) ||
+    if (!loaded_bind_checkpoints(self, false, purpose, error) ||
+        (*self->adapter.folder.text && !loaded_bind_adapter(self, error)) ||
+        !loaded_bind_checkpoints(self, true, purpose, error) ||
         (dtype_is_quantized(self->asked.quantize) && !quantize_frozen(self, error))) {
         self->unusable = *error; // half an adapter is no model to go on with
         return false;
@@ -116,7 +116,7 @@ bool loaded_prepare(loaded_model *self, settings_purpose purpose, osp_error *err
         return false;
     if (purpose == SETTINGS_FOR_TRAINING && prefers_f16(self))
         settings_train_in_f16_by_default(&self->runtime->settings, &self->runtime->opened_with);
-    if (self->phase == LOADING_OPENED && bind_all(self, error))
+    if (self->phase == LOADING_OPENED && bind_all(self, purpose, error))
         self->phase = LOADING_BOUND;
     if (self->phase == LOADING_BOUND && loaded_check_same_model(self, error))
         self->phase = LOADING_READY;

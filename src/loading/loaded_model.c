@@ -13,6 +13,7 @@ void loaded_close(loaded_model *self) {
     for (int64_t i = 0; i < BUFFER_COUNT(&self->earlier_models, model); i++)
         model_close(&BUFFER_ITEMS(&self->earlier_models, model)[i]);
     buffer_free(&self->earlier_models);
+    buffer_free(&self->checkpoints);
     store_close(self->store);
     source_close(&self->source);
     io_file_close(self->quantized_file);
@@ -25,6 +26,13 @@ void loaded_close(loaded_model *self) {
     encoder_close(self->text.encoder);
     tokenizer_free(self->text.tokenizer);
     json_object_put(self->text.generation_config);
+    json_object_put(self->run_record);
+}
+
+void loaded_note_run(loaded_model *self, json_object *record) {
+    json_object_put(self->run_record);
+    self->run_record = json_object_get(record);
+    self->run_revision = self->model.revision;
 }
 
 bool loaded_give_up(loaded_model *self, const osp_error *error) {
@@ -51,6 +59,31 @@ int64_t loaded_count_parameters(const loaded_model *self, bool only_trained) {
         count += !only_trained || each->trainable ? each->shape.rows * each->shape.columns : 0;
     }
     return count;
+}
+
+// ---- What it is made of
+
+const char *loaded_full_checkpoint(const loaded_model *self) {
+    FOR_EACH_CHECKPOINT(each, self) {
+        if (!each->is_adapter)
+            return each->folder.text;
+    }
+    return NULL;
+}
+
+const char *loaded_adapter_place(const loaded_model *self) {
+    FOR_EACH_CHECKPOINT(each, self) {
+        if (each->is_adapter)
+            return each->folder.text;
+    }
+    return self->adapter.folder.text;
+}
+
+const char *loaded_base_name(const loaded_model *self) {
+    const char *checkpoint = loaded_full_checkpoint(self);
+    return checkpoint                    ? checkpoint
+           : *self->source.original.text ? self->source.original.text
+                                         : self->source.name.data;
 }
 
 // ---- Memory
@@ -109,4 +142,13 @@ bool loaded_reshape(loaded_model *self, json_object *section, const char *key, j
 bool loaded_untie(loaded_model *self, osp_error *error) {
     return loaded_reshape(self, self->source.config, "tie_word_embeddings",
                           json_object_new_boolean(false), error);
+}
+
+bool loaded_set_vocabulary(loaded_model *self, int64_t tokens, osp_error *error) {
+    encoder_close(self->text.encoder); // it knows the old size
+    self->text.encoder = NULL;
+    json_object *text = self->model.shape.wrapper
+                            ? json_object_object_get(self->source.config, "text_config")
+                            : self->source.config;
+    return loaded_reshape(self, text, "vocab_size", json_object_new_int64(tokens), error);
 }

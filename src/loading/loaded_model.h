@@ -13,10 +13,21 @@
 
 // What to load beside the model itself. The texts are borrowed, and empty if not given.
 typedef struct {
-    const char *adapter, *tokenizer;
+    const char *adapter, *tokenizer, *base_model;
     dtype quantize; // only if dtype_is_quantized
     bool is_draft;  // it gives no notices, and every rank runs all of it
 } load_request;
+
+// A checkpoint whose values take the place of the model's, or are its adapter's.
+typedef struct {
+    path_text folder;
+    bool is_adapter;
+} checkpoint_layer;
+
+#define FOR_EACH_CHECKPOINT(each, loaded)                                                          \
+    for (const checkpoint_layer *(each) = BUFFER_ITEMS(&(loaded)->checkpoints, checkpoint_layer);  \
+         (each) && (const char *)(each) < (loaded)->checkpoints.data + (loaded)->checkpoints.size; \
+         (each)++)
 
 // What an adapter has of a parameter: nothing, a value that replaces the model's, or one to train.
 typedef enum { NOT_HELD, HELD_FROZEN, HELD_TRAINED } adapter_holding;
@@ -32,6 +43,7 @@ typedef struct {
 
 typedef struct {
     bool adapter_has_tokenizer, adapter_has_template;
+    path_text recorded;   // a checkpoint's --tokenizer, which counts unless another is given
     path_text given;      // the folder or the GGUF file of --tokenizer; or empty
     tokenizer *tokenizer; // NULL if the folder has none,
     osp_error refusal;    // or if a GGUF model's cannot be used, for this reason
@@ -56,6 +68,7 @@ typedef struct {
 
     model_source source;
     model_adapter adapter;
+    buffer checkpoints; // of checkpoint_layer, the topmost first
     model_text text;
     store *store;
     model model;
@@ -63,6 +76,8 @@ typedef struct {
     buffer earlier_models;          // see loaded_reshape
     io_file *quantized_file;        // from the first placement that needs it
     export_sources *export_sources; // rank 0's, from the start of training or the first export
+    json_object *run_record; // of the run whose weights the model had at this revision; or NULL
+    int64_t run_revision;
 } loaded_model;
 
 // ---- load.c
@@ -83,10 +98,18 @@ dtype loaded_default_type(const loaded_model *self);
 void loaded_close(loaded_model *self);
 // For a failure that leaves the weights half changed. Returns false, as will every later job.
 bool loaded_give_up(loaded_model *self, const osp_error *error);
+// Lets later exports describe the run of this record, for as long as the weights stay as they are.
+void loaded_note_run(loaded_model *self, json_object *record);
 // Whether the head and the token embedding are one parameter.
 bool loaded_is_tied(const loaded_model *self);
 adapter_holding loaded_holding(const loaded_model *self, int index);
 int64_t loaded_count_parameters(const loaded_model *self, bool only_trained);
+// The topmost checkpoint of a whole model, or NULL.
+const char *loaded_full_checkpoint(const loaded_model *self);
+// What an adapter on this model has as its base.
+const char *loaded_base_name(const loaded_model *self);
+// The adapter or its topmost checkpoint, even before it is bound; or empty.
+const char *loaded_adapter_place(const loaded_model *self);
 // The memory that is held between jobs. The process's own counts here, except for a draft.
 int64_t loaded_standing_bytes(const loaded_model *self);
 // What loading the tokenizer, or reading rows with nothing placed, may take.

@@ -105,8 +105,8 @@ static bool list_sources(const model *whole, buffer *sources, uint64_t *name, ui
                 return false;
             listed = home.file;
             *name = random_derive(hash_text(path, *name), each->quantized.type);
-            int64_t place[] = {home.offset, home.type, from->rows, from->columns,
-                               each->shape.transposed};
+            int64_t place[] = {home.offset, from->narrowed ? from->type : home.type, from->rows,
+                               from->columns, each->shape.transposed};
             *layout = XXH64(place, sizeof place, random_derive(*layout, *name));
         }
         if (each->quantized.rows && from->scales && !list_scales(from, sources, layout, error))

@@ -17,8 +17,12 @@ static bool open_gguf(model_source *self, const char *path, osp_error *error) {
     return true;
 }
 
-bool source_locate(model_source *self, const osp_observer *observer, osp_error *error) {
-    return hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, observer, &self->folder, error) &&
+bool source_locate(model_source *self, const char *name, const osp_observer *observer,
+                   osp_error *error) {
+    buffer_truncate(&self->name, 0);
+    buffer_append_text(&self->name, name);
+    return buffer_check(&self->name, error) &&
+           hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, observer, &self->folder, error) &&
            (path_is_folder(self->folder.text) || open_gguf(self, self->folder.text, error));
 }
 

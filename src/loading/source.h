@@ -36,8 +36,9 @@ typedef struct {
     int64_t first_file; // among the source's
 } weight_files;
 
-// Sets `folder`, and `gguf` if that is what the name stands for.
-bool source_locate(model_source *self, const osp_observer *observer, osp_error *error);
+// Sets `name` and `folder`, and `gguf` if that is what the name stands for.
+bool source_locate(model_source *self, const char *name, const osp_observer *observer,
+                   osp_error *error);
 // Downloads the GGUF file of which the source has only the header, and opens it in its place.
 bool source_fetch_gguf(model_source *self, const osp_observer *observer, osp_error *error);
 void source_close(model_source *self);

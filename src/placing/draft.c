@@ -10,13 +10,17 @@ enum { VOCABULARY_SLACK = 2048 };
 static bool load_draft(loaded_model *draft, const loaded_model *target, const char *name,
                        osp_error *error) {
     bool is_self = !strcmp(name, "self");
-    load_request asked = {"", "", is_self ? DTYPE_INT4 : DTYPE_F32, .is_draft = true};
+    load_request asked = {"", "", "", is_self ? DTYPE_INT4 : DTYPE_F32, .is_draft = true};
     if (!loaded_open(draft, target->runtime, is_self ? target->source.folder.text : name, asked,
                      error))
         return false;
-    if (is_self)
+    if (is_self) {
         draft->adapter.folder = target->adapter.folder;
-    if (!loaded_prepare(draft, SETTINGS_FOR_INFERENCE, error))
+        buffer_append(&draft->checkpoints, buffer_text(&target->checkpoints),
+                      target->checkpoints.size);
+    }
+    if (!buffer_check(&draft->checkpoints, error) ||
+        !loaded_prepare(draft, SETTINGS_FOR_INFERENCE, error))
         return false;
     if (is_self && !model_main_weight(&draft->model)->quantized.rows)
         return FAIL(error, OSP_ERROR_USAGE,

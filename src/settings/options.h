@@ -34,7 +34,7 @@ struct osp_options {
     device_kind device;
     bool dry_run;
     dtype quantize; // only if dtype_is_quantized
-    char adapter[OPTION_PATH_BYTES], tokenizer[OPTION_PATH_BYTES];
+    char adapter[OPTION_PATH_BYTES], tokenizer[OPTION_PATH_BYTES], base_model[OPTION_PATH_BYTES];
     char offload_dir[OPTION_PATH_BYTES]; // *
     char deepspeed[OPTION_CONFIG_BYTES]; // * a path, or the configuration itself
     dtype dtype;                         // *

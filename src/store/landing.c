@@ -1,7 +1,7 @@
 // Where a tile lies in its file, and where it lands in memory. Transfers move whole disk blocks, so
 // its memory holds, in this order:
 //
-// 1. the blocks that hold its rows;
+// 1. the blocks that hold its rows, which those of a narrowed tensor then fill only by half;
 // 2. if the type has f32 scales beside its codes: those, spread so that each row has its own;
 // 3. if it has any scales there: the blocks that hold them. Others than f32 are used where they
 // land.
@@ -11,8 +11,9 @@
 
 // ---- Rows
 
+// In its home.
 static int64_t stride_of(const tile *piece) {
-    return tile_codes(piece, NULL, 0).stride_bytes;
+    return tile_codes(piece, NULL, 0).stride_bytes * tensor_home_factor(piece->whole);
 }
 
 // Of a tile's first row. A spilled tensor's file is not the tensor's to know.
@@ -58,6 +59,24 @@ char *tile_data(const tile *piece) {
            round_down(home_of(piece).offset % IO_ALIGNMENT, dtypes[type].alignment_bytes);
 }
 
+// `to` is not after `from`. The loops have a fixed length, so that the compiler vectorizes them.
+static void narrow(char *to, const char *from, dtype type, int64_t count) {
+    enum { AT_ONCE = 256 };
+    float values[AT_ONCE] = {0};
+    uint16_t halves[AT_ONCE];
+    for (int64_t done = 0; done < count; done += AT_ONCE) {
+        const size_t now = (size_t)min64(AT_ONCE, count - done);
+        memcpy(values, from + done * (int64_t)sizeof *values, now * sizeof *values);
+        if (type == DTYPE_BF16)
+            for (int i = 0; i < AT_ONCE; i++)
+                halves[i] = bf16_from_float(values[i]);
+        else
+            for (int i = 0; i < AT_ONCE; i++)
+                halves[i] = f16_from_float(values[i]);
+        memcpy(to + done * (int64_t)sizeof *halves, halves, now * sizeof *halves);
+    }
+}
+
 // ---- Scales
 
 static bool spreads_scales(const tensor *whole) {
@@ -93,7 +112,7 @@ static int64_t stored_scales_offset(const tensor *whole, int64_t rows) {
 
 int64_t landing_bytes(const tensor *whole, int64_t rows, bool aligned) {
     if (!whole->scales)
-        return block_bytes(rows * whole->stride_bytes, aligned);
+        return block_bytes(rows * whole->stride_bytes * tensor_home_factor(whole), aligned);
     const int64_t scale_rows = divide_up(rows - 1, whole->scales->block_rows) + 1;
     return stored_scales_offset(whole, rows) +
            block_bytes(scale_rows * stored_scale_stride(whole), false);
@@ -157,7 +176,10 @@ weight_view tile_view(const tile *piece) {
 void tile_settle(const tile *piece) {
     // A file may hold a tensor at an odd offset; kernels need whole elements aligned.
     const char *landed = piece->memory + home_of(piece).offset % IO_ALIGNMENT;
-    if (landed != tile_data(piece))
+    if (piece->whole->narrowed)
+        narrow(tile_data(piece), landed, piece->whole->type,
+               piece->filled_rows * piece->whole->columns);
+    else if (landed != tile_data(piece))
         memmove(tile_data(piece), landed, (size_t)(piece->filled_rows * stride_of(piece)));
     if (piece->whole->scales && spreads_scales(piece->whole))
         spread_scales(piece);

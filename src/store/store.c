@@ -14,6 +14,14 @@ tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, i
                     .written = true};
 }
 
+void tensor_narrow(tensor *self, dtype type) {
+    if (self->type != DTYPE_F32 || type == DTYPE_F32 || tensor_is_coded(self))
+        return;
+    self->narrowed = true;
+    self->type = type;
+    self->stride_bytes = dtype_row_bytes(type, self->columns);
+}
+
 tensor tensor_first_scales(const tensor *self) {
     const stored_scales *scales = self->scales;
     const file_place home = scales->homes[0];

@@ -66,8 +66,9 @@ typedef struct {
 
     // Only of a weight in the user's files.
     const stored_scales *scales; // borrowed; NULL unless its type has them beside its codes
-    bool mixed;  // its sections differ in type; `type` and `stride_bytes` are the largest one's
-    bool turned; // it holds the transpose of its parameter, or of each expert of that
+    bool mixed;    // its sections differ in type; `type` and `stride_bytes` are the largest one's
+    bool turned;   // it holds the transpose of its parameter, or of each expert of that
+    bool narrowed; // the file holds f32, which is rounded to `type` as it is read
 
     // Set before each placement.
     int64_t tile_rows;
@@ -175,13 +176,24 @@ static inline matrix tensor_scales(const tensor *self, void *data, int64_t rows)
     return (matrix){data, type, rows, columns, dtype_row_bytes(type, columns)};
 }
 
+// How many bytes of its home make one in memory.
+static inline int64_t tensor_home_factor(const tensor *self) {
+    return self->narrowed ? 2 : 1;
+}
+
 // Where a section of a tensor in the user's files starts.
 static inline file_place tensor_section_home(const tensor *self, int64_t section) {
-    int64_t offset = self->offset + section * tensor_section_rows(self) * self->stride_bytes;
-    return self->sections ? self->sections[section] : (file_place){self->file, offset, self->type};
+    const int64_t stride_bytes = self->stride_bytes * tensor_home_factor(self);
+    return self->sections
+               ? self->sections[section]
+               : (file_place){self->file,
+                              self->offset + section * tensor_section_rows(self) * stride_bytes,
+                              self->narrowed ? DTYPE_F32 : self->type};
 }
 
 tensor tensor_in_file(io_file *file, int64_t offset, dtype type, int64_t rows, int64_t columns);
+// Makes a tensor of plain f32 in a file one of this compute type. Leaves any other as it is.
+void tensor_narrow(tensor *self, dtype type);
 // Of a tensor that has stored scales, those of its first matrix.
 tensor tensor_first_scales(const tensor *self);
 

@@ -12,9 +12,8 @@
 #include <xxhash.h>
 
 enum { FILE_VALUES, FILE_MOMENTS, FILE_STATE, FILE_COUNT };
-static const char *const file_names[FILE_COUNT] = {"master.safetensors", "optimizer.safetensors",
+static const char *const file_names[FILE_COUNT] = {CHECKPOINT_VALUES_FILE, "optimizer.safetensors",
                                                    RUN_STATE_FILE};
-#define CHECKSUM_FILE "checksums.xxh128"
 
 // One tensor of a checkpoint.
 typedef struct {
@@ -171,7 +170,7 @@ static bool write_files(const run_state *run, const char *folder, osp_error *err
         for (int file = 0; file < FILE_COUNT; file++)
             buffer_format(&text, "%s  %s\n", sums[file].text, file_names[file]);
         done = buffer_check(&text, error) &&
-               file_write(io_queue_calls(run->queue), path_join(folder, CHECKSUM_FILE).text,
+               file_write(io_queue_calls(run->queue), path_join(folder, CHECKPOINT_SUMS_FILE).text,
                           text.data, text.size, error);
     }
     buffer_free(&text);
@@ -182,7 +181,7 @@ static bool is_own_name(const char *name) {
     for (int file = 0; file < FILE_COUNT; file++)
         if (!strcmp(name, file_names[file]))
             return true;
-    return !strcmp(name, CHECKSUM_FILE) || !strcmp(name, CHECKSUM_FILE ".partial") ||
+    return !strcmp(name, CHECKPOINT_SUMS_FILE) || !strcmp(name, CHECKPOINT_SUMS_FILE ".partial") ||
            !strcmp(name, RUN_STATE_FILE ".partial");
 }
 
@@ -217,7 +216,7 @@ static bool holds_only_ours(const char *folder, osp_status otherwise, osp_error 
 }
 
 bool checkpoint_check_replaceable(const run_state *run, const char *folder, osp_error *error) {
-    if (!has_files(run) || path_exists(path_join(folder, CHECKSUM_FILE).text))
+    if (!has_files(run) || path_exists(path_join(folder, CHECKPOINT_SUMS_FILE).text))
         return true;
     for (int file = 0; file < FILE_COUNT; file++) {
         path_text path = path_join(folder, file_names[file]);
@@ -249,9 +248,10 @@ bool checkpoint_save(const run_state *run, const char *folder, osp_error *error)
 
 // ---- Loading
 
-// Checks the checksums of the files from `first` on, smallest first.
-static bool verify_files(const run_state *run, const char *folder, int first, osp_error *error) {
-    path_text path = path_join(folder, CHECKSUM_FILE);
+// Checks the checksums of the files from `first` to `last`, smallest first.
+static bool verify_files(const run_state *run, const char *folder, int first, int last,
+                         osp_error *error) {
+    path_text path = path_join(folder, CHECKPOINT_SUMS_FILE);
     FILE *list = fopen(path.text, "re");
     if (!list && errno != ENOENT)
         return FAIL_SYSTEM(error, "cannot open %s", path.text);
@@ -259,7 +259,7 @@ static bool verify_files(const run_state *run, const char *folder, int first, os
         return holds_only_ours(folder, OSP_ERROR_UNSUPPORTED, error) &&
                FAIL(error, OSP_ERROR_INPUT, "%s is missing", path.text);
     bool whole = true;
-    for (int file = FILE_COUNT - 1; whole && file >= first; file--) {
+    for (int file = last; whole && file >= first; file--) {
         char line[128], ending[64];
         checksum sum = {0};
         snprintf(ending, sizeof ending, "  %s\n", file_names[file]);
@@ -273,11 +273,19 @@ static bool verify_files(const run_state *run, const char *folder, int first, os
                             : FAIL(error, OSP_ERROR_INPUT, "%s is damaged", path.text);
     }
     (void)fclose(list);
-    return whole || FAIL_WITHIN(error, "checking " CHECKSUM_FILE);
+    return whole || FAIL_WITHIN(error, "checking " CHECKPOINT_SUMS_FILE);
 }
 
 bool checkpoint_verify(const run_state *run, const char *folder, osp_error *error) {
-    return verify_files(run, folder, 0, error);
+    return verify_files(run, folder, FILE_VALUES, FILE_STATE, error);
+}
+
+bool checkpoint_verify_state(const run_state *run, const char *folder, osp_error *error) {
+    return verify_files(run, folder, FILE_STATE, FILE_STATE, error);
+}
+
+bool checkpoint_verify_values(const run_state *run, const char *folder, osp_error *error) {
+    return verify_files(run, folder, FILE_VALUES, FILE_VALUES, error);
 }
 
 // For each parameter, whether the checkpoint holds its value. Rank 0 has the file.
@@ -313,7 +321,7 @@ bool checkpoint_read_state(const run_state *run, const char *folder, json_object
     *state = NULL;
     if (!path_is_folder(folder))
         return path_check(folder, error);
-    return (verify_files(run, folder, FILE_STATE, error) && run_state_read(folder, state, error)) ||
+    return (checkpoint_verify_state(run, folder, error) && run_state_read(folder, state, error)) ||
            error->status != OSP_ERROR_SYSTEM; // damage is named when it is verified
 }
 

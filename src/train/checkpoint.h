@@ -6,6 +6,8 @@
 #include "train/trainer.h"
 
 enum { CHECKPOINT_FORMAT = 1 };
+#define CHECKPOINT_VALUES_FILE "master.safetensors"
+#define CHECKPOINT_SUMS_FILE "checksums.xxh128"
 
 // What a run began from, under names that lead there from any working directory. With them, a
 // checkpoint can be opened as a model.
@@ -26,6 +28,7 @@ typedef struct {
     uint64_t weights_hash; // of the weights that a whole run began with; else 0
     const run_inputs *inputs;
     bool any_length; // the run may have been extended or shortened since a checkpoint
+    int64_t data_rows, data_tokens; // for model cards; 0 where the caller brings each batch
 } run_state;
 
 int64_t checkpoint_bytes(const model *trained);
@@ -38,6 +41,10 @@ bool checkpoint_save(const run_state *run, const char *folder, osp_error *error)
 // Fails with OSP_ERROR_INPUT, naming the file, if any byte differs from what was saved; and with
 // OSP_ERROR_UNSUPPORTED for another program's checkpoint.
 bool checkpoint_verify(const run_state *run, const char *folder, osp_error *error);
+// The same for state.json, and for the values, which are all that a model needs. Of the run, these
+// use only the queue and the buffer.
+bool checkpoint_verify_state(const run_state *run, const char *folder, osp_error *error);
+bool checkpoint_verify_values(const run_state *run, const char *folder, osp_error *error);
 // Calls recipe_settle, and fails unless the result is the checkpoint's recipe. A run by epochs
 // takes its length from the checkpoint, since that depended on the data.
 bool checkpoint_settle(recipe *how, const char *folder, osp_error *error);

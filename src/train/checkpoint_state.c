@@ -61,7 +61,7 @@ static double loss_scale_in(json_object *state) {
     return json_object_get_double(json_object_object_get(state, "loss_scale"));
 }
 
-static bool check_format(json_object *state, osp_error *error) {
+bool run_state_check_format(json_object *state, osp_error *error) {
     return integer_in(state, "format") == CHECKPOINT_FORMAT ||
            FAIL(error, OSP_ERROR_UNSUPPORTED,
                 "its format is %" PRId64 ", and this version of Overspill reads format %d",
@@ -78,7 +78,7 @@ bool checkpoint_settle(recipe *how, const char *folder, osp_error *error) {
         by_epochs && !how->max_steps ? max64(integer_in(saved, "max_steps"), 0) : how->max_steps;
     run_origin origin = run_identity_origin(state);
     recipe_keep_batch(how, origin.rank_rows, origin.step_rows);
-    bool same = check_format(state, error) &&
+    bool same = run_state_check_format(state, error) &&
                 schedule_settle(&how->schedule, how->total_steps, error) &&
                 recipe_check_unchanged(how, saved, error);
     json_object_put(state);
@@ -97,7 +97,7 @@ static bool counters_can_go_on(json_object *state) {
 
 bool run_state_check_same_run(const run_state *run, json_object *state, uint64_t frozen,
                               osp_error *error) {
-    if (!check_format(state, error))
+    if (!run_state_check_format(state, error))
         return false;
     if (integer_in(state, "updates") < 0 ||
         integer_in(state, "steps") < integer_in(state, "updates") || !(loss_scale_in(state) > 0))
@@ -109,7 +109,7 @@ bool run_state_check_same_run(const run_state *run, json_object *state, uint64_t
                                                      FAIL(error, OSP_ERROR_INPUT, OTHER_WEIGHTS));
 }
 
-static end_tokens end_tokens_in(json_object *state) {
+end_tokens run_state_end_tokens(json_object *state) {
     json_object *list = json_object_object_get(state, "end_tokens");
     end_tokens ends = {0};
     size_t count = json_object_is_type(list, json_type_array) ? json_object_array_length(list) : 0;
@@ -129,7 +129,7 @@ bool run_state_restore(const run_state *run, json_object *state, osp_error *erro
                integer_in(state, "skipped_in_a_row"),
                {loss_scale_in(state), integer_in(state, "hysteresis_left"),
                 integer_in(state, "clean_steps")},
-               end_tokens_in(state),
+               run_state_end_tokens(state),
                scoreboard_read(state)};
     if (!comm_share(run->model->comm, "a checkpoint's step", &saved, sizeof saved, error))
         return false;

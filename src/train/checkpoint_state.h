@@ -8,6 +8,8 @@
 
 bool run_state_format(const run_state *run, uint64_t frozen, buffer *text, osp_error *error);
 bool run_state_read(const char *folder, json_object **state, osp_error *error);
+bool run_state_check_format(json_object *state, osp_error *error);
+end_tokens run_state_end_tokens(json_object *state);
 bool run_state_check_same_run(const run_state *run, json_object *state, uint64_t frozen,
                               osp_error *error);
 // Sets the step and the loss scale on all ranks. Only rank 0 has `state`.

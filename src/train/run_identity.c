@@ -105,6 +105,8 @@ static bool put(json_object *object, const char *key, json_object *value) {
 bool run_identity_put(const run_state *run, json_object *object, osp_error *error) {
     const trainer *state = run->trainer;
     return (hash_put(object, "data", run->data_hash) &&
+            put(object, "data_rows", json_object_new_int64(run->data_rows)) &&
+            put(object, "data_tokens", json_object_new_int64(run->data_tokens)) &&
             put(object, "row_rules", json_object_new_int(ROW_RULES)) &&
             put(object, "began_at", json_object_new_int64(state->began_at)) &&
             put(object, "rank_batch_size",
@@ -127,6 +129,16 @@ static bool refuse_data(json_object *saved, osp_error *error) {
                 "output as --data");
 }
 
+static bool check_weights(const run_state *run, json_object *saved, osp_error *error) {
+    return !run->weights_hash || hash_agrees(saved, "model_weights", run->weights_hash) ||
+           FAIL(error, OSP_ERROR_INPUT, OTHER_WEIGHTS);
+}
+
+bool run_identity_check_model(const run_state *run, json_object *saved, osp_error *error) {
+    return check_digest(run, json_object_object_get(saved, "model_config"), error) &&
+           check_weights(run, saved, error);
+}
+
 bool run_identity_check(const run_state *run, json_object *saved, osp_error *error) {
     if (run->data_hash && !hash_agrees(saved, "data", run->data_hash))
         return refuse_data(saved, error);
@@ -136,8 +148,7 @@ bool run_identity_check(const run_state *run, json_object *saved, osp_error *err
     if (!check_digest(run, json_object_object_get(saved, "model_config"), error) ||
         !recipe_check_unchanged(&compared, before, error))
         return false;
-    return !run->weights_hash || hash_agrees(saved, "model_weights", run->weights_hash) ||
-           FAIL(error, OSP_ERROR_INPUT, OTHER_WEIGHTS);
+    return check_weights(run, saved, error);
 }
 
 run_origin run_identity_origin(json_object *saved) {

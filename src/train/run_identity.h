@@ -10,6 +10,8 @@
 bool run_identity_put(const run_state *run, json_object *object, osp_error *error);
 // Fails with OSP_ERROR_INPUT, saying what differs. What `saved` does not hold is not compared.
 bool run_identity_check(const run_state *run, json_object *saved, osp_error *error);
+// The same for the model alone: the run's `config` and `weights_hash`.
+bool run_identity_check_model(const run_state *run, json_object *saved, osp_error *error);
 // The same for the run's model, and the config.json of another.
 bool run_identity_check_config(const run_state *run, json_object *config, osp_error *error);
 

@@ -1,6 +1,7 @@
 // What an export finds in its folder, and who wrote it.
 #include "formats/adapter.h"
 #include "formats/export.h"
+#include "formats/export/card.h"
 #include "formats/model_folder.h"
 
 #include <errno.h>
@@ -45,7 +46,7 @@ static bool is_work_file_name(const char *file) {
         if (!strcmp(name.text, *companion))
             return true;
     return export_is_config(name.text) || export_is_weights(name.text) ||
-           !strcmp(name.text, EXPORT_RECORD_FILE);
+           !strcmp(name.text, EXPORT_RECORD_FILE) || !strcmp(name.text, CARD_FILE);
 }
 
 // ---- What is in the way

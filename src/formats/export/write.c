@@ -5,6 +5,7 @@
 
 #include "base/sizes.h"
 #include "formats/adapter.h"
+#include "formats/export/card.h"
 #include "formats/model_folder.h"
 #include "io/disk.h"
 #include "io/files.h"
@@ -326,6 +327,21 @@ static bool lists_same_weights(const exporter *self, json_object *record) {
     return true;
 }
 
+// The last of the files, so that a README.md that came meanwhile is seen.
+static bool prepare_card(exporter *self, osp_error *error) {
+    const buffer *card = self->request.card;
+    card_writer earlier;
+    if (!card_find_writer(self->request.folder, &earlier, error))
+        return false;
+    if (earlier == CARD_OURS)
+        buffer_append(&self->displaced, CARD_FILE, sizeof CARD_FILE);
+    return buffer_check(&self->displaced, error) &&
+           (!card || earlier == CARD_OTHERS ||
+            (file_write(self->calls, path_join(self->fresh.text, CARD_FILE).text, card->data,
+                        card->size, error) &&
+             note_prepared(self, CARD_FILE, checksum_of_text(card), error)));
+}
+
 // The earlier record is copied, since a run's folder must never be without one.
 static bool prepare_records(exporter *self, osp_error *error) {
     json_object *earlier, *record = self->request.record;
@@ -344,8 +360,9 @@ static bool prepare_records(exporter *self, osp_error *error) {
 bool export_commit(exporter *self, osp_error *error) {
     assert(self->shards_begun == self->shard_count);
     const char *fresh = self->fresh.text, *retired = self->retired.text;
-    if (!finish_shard(self, error) || !prepare_records(self, error) ||
-        !export_list_displaced(&self->request, &self->displaced, error))
+    if (!finish_shard(self, error) ||
+        !export_list_displaced(&self->request, &self->displaced, error) ||
+        !prepare_card(self, error) || !prepare_records(self, error))
         return false;
     bool cleared = move_out(self, &self->displaced, retired, error);
     if (cleared && take_record(self, fresh, error) && move_in(self, &self->prepared, fresh, error))

@@ -81,7 +81,8 @@ static bool fetch_files(resolution *self, osp_error *error) {
         return fetch_tokenizer(self, error);
     const bool has_model = repository_offers(self, "config.json"),
                has_adapter = repository_offers(self, ADAPTER_CONFIG_FILE);
-    if (self->need == HUB_ADAPTER ? !has_adapter : !has_model)
+    // An adapter may be named as the model, since it leads to its base.
+    if (!has_adapter && (self->need == HUB_ADAPTER || !has_model))
         return refuse_lacking(self, self->need == HUB_ADAPTER ? ADAPTER_CONFIG_FILE : "config.json",
                               error);
     buffer names = {0};
