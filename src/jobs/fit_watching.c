@@ -1,6 +1,7 @@
 // What a run does between steps for those who watch it: the log, evaluations, the caller's
 // callbacks, and when it expects to end.
 #include "base/decimal.h"
+#include "base/duration.h"
 #include "base/sizes.h"
 #include "jobs/fit_state.h"
 
@@ -89,16 +90,14 @@ void fit_announce_end(const fit *self, int64_t steps_timed, double seconds) {
         leading /= 10;
     if (leading != 1)
         return;
-    const long long left =
-        (long long)fmin(ceil(seconds / (double)steps_timed * (double)steps_left), 1e11);
-    const time_t end = time(NULL) + (time_t)left;
+    const double left = seconds / (double)steps_timed * (double)steps_left;
+    const time_t end = time(NULL) + (time_t)fmin(left, 1e11); // a date that has four digits
     struct tm parts = {0};
     char date[64];
     localtime_r(&end, &parts);
     strftime(date, sizeof date, "%Y-%m-%d %H:%M %Z", &parts);
-    notify(&self->runtime->observer, "Expected to end at %s, in %lldh%02lldm%02llds%s", date,
-           left / 3600, left / 60 % 60, left % 60,
-           self->rule.patience ? ", unless it stops early" : "");
+    notify(&self->runtime->observer, "Expected to end at %s, in %s%s", date,
+           duration_format(left).text, self->rule.patience ? ", unless it stops early" : "");
 }
 
 // ---- Evaluations

@@ -89,12 +89,12 @@ def test_events_after_a_resume_are_those_of_an_unbroken_run(run, tmp_path):
 
 def test_a_run_says_when_it_expects_to_end(run):
     said = run(max_steps=101, env={"BEFORE_PASS": "1 sleep 0.1", "TZ": "UTC"}).stderr
-    found = re.findall(r"Expected to end at (.*) UTC, in (\d+)h(\d+)m(\d+)s", said)
-    lefts = [int(hours) * 3600 + int(minutes) * 60 + int(rest) for _, hours, minutes, rest in found]
-    assert len(found) == 3
-    assert lefts[0] >= 10  # a hundred steps like the first
-    end = datetime.datetime.fromtimestamp(1500000000 + lefts[0], datetime.UTC)
-    assert found[0][0] == f"{end:%Y-%m-%d %H:%M}"
+    (date, count, unit), *later = re.findall(r"Expected to end at (.*) UTC, in (\S+) (\w+)", said)
+    left = float(count) * {"seconds": 1, "minutes": 60, "hours": 3600}[unit]
+    assert left >= 10  # a hundred steps like the first
+    assert len(later) == 2
+    end = datetime.datetime.fromisoformat(date + "Z").timestamp()
+    assert end == pytest.approx(1500000000 + left, abs=61 + left / 100)
 
 
 # ---- A terminal that closes
