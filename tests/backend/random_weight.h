@@ -16,7 +16,7 @@ static inline matrix random_bytes(dtype type, int64_t rows, int64_t columns, uin
     static const uint8_t extremes[] = {0xff, 0x80, 0x00, 0x77};
     matrix whole = {NULL, type, rows, columns,
                     dtype_row_bytes(type, columns) + 3 * dtypes[type].alignment_bytes};
-    uint8_t *bytes = whole.data = malloc((size_t)stored_bytes(whole));
+    uint8_t *bytes = whole.data = calloc((size_t)stored_bytes(whole), 1);
     if (!bytes)
         abort();
     for (int64_t i = 0; i < stored_bytes(whole); i++) {

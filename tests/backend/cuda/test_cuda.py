@@ -320,7 +320,8 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     config = zero(stage=stage, offload_optimizer={"device": "cpu"})
     config = json.dumps(json.loads(config) | (FP16 if dtype == "f16" else {}))
     rows = models.rows([8, 8])
-    card.train(folder, rows, dtype=dtype, save_dtype="bf16", max_steps=2, deepspeed=config)
+    flags = {"dtype": dtype, "save_dtype": "bf16", "save_strategy": "no", "deepspeed": config}
+    card.train(folder, rows, max_steps=2, **flags)
     weights = 2 * card.report["parameters"]
     activations = card.report["gpu_workspace_bytes"]
     activations += resident(card, "activations") + resident(card, "hidden states")
@@ -464,15 +465,19 @@ def test_uploads_hide_behind_products(card):
 
 
 def test_a_streamed_steps_small_copies_do_not_wait_behind_its_tiles(card):
-    """With them on the copy engine, it takes over 1.35 times as long as its uploads."""
+    """With them on the copy engine, a step takes 1.25 times as long as its uploads."""
     config = zero(stage=3, offload_param={"device": "cpu"})
     folder = models.folder(
         "llama", "bf16", hidden_size=192, intermediate_size=352, num_hidden_layers=8
     )
-    card.train(folder, models.rows([32, 32]), deepspeed=config, lora_rank=2, max_steps=1)
-    products, uploads = (card.counts[f"busy_ticks_{stream}"] for stream in (OPS, UPLOADS))
-    assert 0.6 < products / uploads < 1
-    assert card.counts["ticks"] < 1.25 * uploads
+    flags, counts = {"deepspeed": config, "lora_rank": 2, "save_strategy": "no"}, []
+    for steps in (1, 2):
+        card.train(folder, models.rows([32, 32]), max_steps=steps, **flags)
+        counts.append(Counter(card.counts))
+    step = counts[1] - counts[0]
+    products, uploads = (step[f"busy_ticks_{stream}"] for stream in (OPS, UPLOADS))
+    assert 0.7 < products / uploads < 1
+    assert step["ticks"] < 1.1 * uploads
 
 
 @pytest.mark.parametrize("stream", [OPS, UPLOADS, DOWNLOADS])
