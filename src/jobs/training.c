@@ -50,6 +50,16 @@ static bool check_same_recipe(training_session *self, const recipe *how, osp_err
            runtime_check_same(self->runtime, hash, "their training settings", SAME_FLAGS, error);
 }
 
+// This comes before the weights are downloaded.
+static bool check_trainable(const loaded_model *loaded, osp_error *error) {
+    return !loaded->source.gguf || loaded->runtime->options.lora.rank ||
+           *loaded_adapter_place(loaded) ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "%s is a GGUF file, over which only LoRA can be trained; add --lora-rank, or "
+                "fine-tune the original safetensors model",
+                loaded->source.name.data);
+}
+
 // Refuses LoRA and quantization flags that do not go with each other, or with a loaded adapter.
 static bool check_lora(const training_session *self, const recipe *how, osp_error *error) {
     const osp_options *options = &self->runtime->options;
@@ -64,11 +74,6 @@ static bool check_lora(const training_session *self, const recipe *how, osp_erro
         (asked->alpha || asked->dropout || *asked->target_modules || *asked->target_parameters))
         notify(&self->runtime->observer, "%s keeps its own alpha, dropout and target modules",
                *options->adapter ? options->adapter : adapter);
-    if (self->loaded->source.gguf && !rank && !how->lora.rank)
-        return FAIL(error, OSP_ERROR_UNSUPPORTED,
-                    "%s is a GGUF file, over which only LoRA can be trained; add --lora-rank, or "
-                    "fine-tune the original safetensors model",
-                    self->loaded->source.name.data);
     return !dtype_is_quantized(how->frozen_type) || rank || how->lora.rank ||
            FAIL(error, OSP_ERROR_USAGE,
                 "--quantize is for frozen weights, and full training changes them all; add "
@@ -113,7 +118,7 @@ bool training_begin(training_session *self, osp_error *error) {
                     "the optimizer has been freed, so this engine trains no more");
     if (training_has_begun(self)) // preparing for training again would reset the recipe
         return loaded_prepare(loaded, SETTINGS_FOR_INFERENCE, error);
-    if (!loaded_prepare(loaded, SETTINGS_FOR_TRAINING, error) ||
+    if (!check_trainable(loaded, error) || !loaded_prepare(loaded, SETTINGS_FOR_TRAINING, error) ||
         !placed_release(self->placed, error))
         return false;
     recipe *how = &self->runtime->settings.recipe;

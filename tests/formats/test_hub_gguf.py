@@ -168,6 +168,14 @@ def test_what_cannot_run_is_refused_before_it_comes(hub, overspill, environment,
     assert hub.downloads() == [("m-F32.gguf", "bytes=0-1048575")]
 
 
+def test_what_needs_the_original_is_refused_before_it_comes(hub, overspill, environment, tmp_path):
+    serve_large(hub, tmp_path / "m.gguf", "llama")
+    flags = {"input": json_lines([{"input_ids": [3, 4]}]), "output_dir": tmp_path / "out"}
+    done = overspill("train", "owner/tiny", "--data", "-", env=environment, status=1, **flags)
+    assert "add --lora-rank" in done.stderr
+    assert hub.downloads() == [("m-F32.gguf", "bytes=0-1048575")]
+
+
 def test_a_draft_comes_from_the_hub_too(hub, overspill, environment):
     _, file = gguf_models.pair("llama")
     hub.files = {"m-F32.gguf": file.read_bytes()}
