@@ -57,8 +57,9 @@ def tenfold(
 @job(short={"rows": 2000}, smoke={"shape": "toy", "rows": 20})
 def dataset_size(bench: Bench, shape: str = "tiny", rows: int = 10000) -> Iterator[Figure]:
     """One step of training in 64 MiB, on 100,000 rows of 100 tokens, and on a tenth. The sources
-    other than a plain file are run once, through the command that pip installs, and the hub is a
-    mock on loopback. The reader is the process in which `datasets` runs, beside the budget."""
+    other than a plain file are run once, so their peaks may differ by more. They go through the
+    command that pip installs, and the hub is a mock on loopback. The reader is the process in which
+    `datasets` runs, beside the budget."""
     model, counts = bench.model(shape), (rows, 10 * rows)
     files = {count: bench.rows(count, 100, model.shape.vocab_size) for count in counts}
 
@@ -76,24 +77,25 @@ def dataset_size(bench: Bench, shape: str = "tiny", rows: int = 10000) -> Iterat
         own = json.loads(report.read_text())["peak_memory_bytes"]
         return {"seconds": run["wall"], "peak": own, "peak with children": run["peak"]}
 
-    def compare(source: str, small: Run, large: Run, has_reader: bool) -> Iterator[Figure]:
+    def compare(source: str, small: Run, large: Run, noise: float = 0.05) -> Iterator[Figure]:
         what, ratio = f"Ten times the rows, from {source}", large["seconds"] / small["seconds"]
         against = f"a tenth: {small['seconds']:.2f} s"
         yield Figure(what, f"{large['seconds']:.2f} s", against, ratio, at_most=11, decimals=1)
         peaks = {"the peak": "peak", "the reader's peak": "peak with children"}
+        has_reader = source in ("Parquet", "save_to_disk", "the hub")
         for name, key in list(peaks.items())[: 1 + has_reader]:
             against, ratio = f"a tenth: {size(small[key])}", large[key] / small[key]
-            yield Figure(f"{what}: {name}", size(large[key]), against, ratio, at_most=1.02)
+            yield Figure(f"{what}: {name}", size(large[key]), against, ratio, at_most=1 + noise)
 
     runs = bench.take_turns({f"{n} rows": partial(start, n) for n in counts})
-    yield from compare("a plain file", *runs.values(), has_reader=False)
+    yield from compare("a plain file", *runs.values(), noise=0.02)
     saved = [row_sources.save_every_way(files[n], bench.folder / f"sources-{n}") for n in counts]
     on_hub = {"few": saved[0]["Parquet"], "many": saved[1]["Parquet"]}
     sources = {name: [each[name] for each in saved] for name in saved[0]}
     with row_sources.hub_of(on_hub, bench.folder / "hub") as environment:
         for name, both in (sources | {"the hub": [f"owner/{key}" for key in on_hub]}).items():
             small, large = (start_from(data, environment) for data in both)
-            yield from compare(name, small, large, name in ("Parquet", "save_to_disk", "the hub"))
+            yield from compare(name, small, large)
 
 
 @job(short={"length": 384}, smoke={"shape": "toy", "length": 32}, peers=[PYTORCH])

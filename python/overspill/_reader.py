@@ -3,6 +3,7 @@
 It is a process of its own. src/formats/dataset_reader.h describes what the two exchange.
 """
 
+import contextlib
 import glob
 import importlib
 import itertools
@@ -13,7 +14,7 @@ import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,7 +23,7 @@ from .errors import InputError
 
 Rows = Iterator[dict[str, Any]]
 
-_LEAST_VERSION = (4, 2)  # which runs no dataset's script, and can read a row group in parts
+_LEAST_VERSION = (4, 2)  # before 4, a dataset's script could be run
 _BATCH_ROWS = 256
 _CHOICE = re.compile(
     r"(?:(?P<config>[^:\[]+):)?(?P<split>[^:\[]*)(?:\[(?P<start>\d*):(?P<stop>\d*)\])?"
@@ -53,21 +54,9 @@ def _import_datasets() -> Any:
     raise InputError(f"reading this needs the datasets package; run `{advice}`")
 
 
-def _open_splits(name: str, *config: str | None, buffer_bytes: int, **choices: Any) -> Any:
-    """Streams, by split. Left alone, Parquet is read a row group at a time, which may be all."""
-    datasets = _import_datasets()
+def _builder(name: str, *config: str | None, **choices: Any) -> Any:
     with tempfile.TemporaryDirectory() as cache:  # a stream keeps only a lock there
-        builder = datasets.load_dataset_builder(name, *config, cache_dir=cache, **choices)
-    if hasattr(builder.config, "fragment_scan_options"):
-        options = importlib.import_module("pyarrow.dataset").ParquetFragmentScanOptions
-        builder.config.batch_size, builder.config.on_bad_files = _BATCH_ROWS, "error"
-        builder.config.fragment_scan_options = options(
-            pre_buffer=False,
-            use_buffered_stream=True,
-            buffer_size=buffer_bytes,
-            page_checksum_verification=True,
-        )
-    return builder.as_streaming_dataset()
+        return _import_datasets().load_dataset_builder(name, *config, cache_dir=cache, **choices)
 
 
 def _leave_media(feature: Any) -> None:
@@ -81,10 +70,28 @@ def _leave_media(feature: Any) -> None:
         feature.decode = False
 
 
-def _each_row(stream: Any) -> Rows:
-    _leave_media(stream.features)
-    for batch in stream.iter(_BATCH_ROWS):
+def _each_row(batches: Iterable[Mapping[str, Any]]) -> Rows:
+    for batch in batches:
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
+def _streamed(builder: Any, split: str) -> Rows:
+    stream = builder.as_streaming_dataset(split)
+    _leave_media(stream.features)
+    return _each_row(stream.iter(_BATCH_ROWS))
+
+
+def _parquet(file: BinaryIO) -> Rows:
+    """A stream of `datasets` would hold a whole row group, and pandas writes a million rows as one.
+    The pyarrow beneath it can read one in parts."""
+    datasets = _import_datasets()
+    table = importlib.import_module("pyarrow.parquet").ParquetFile(
+        file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+    )
+    features = datasets.Features.from_arrow_schema(table.schema_arrow)
+    _leave_media(features)
+    batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
+    return _each_row(features.decode_batch(batch.to_pydict()) for batch in batches)
 
 
 def _table(path: Path) -> Rows:
@@ -94,8 +101,22 @@ def _table(path: Path) -> Rows:
         # Arrow takes a stream that was cut between two batches for a whole one.
         if not file.read().endswith(b"PAR1" if is_parquet else _ARROW_ENDINGS):
             raise InputError(f"{path.name} is truncated, or is neither Parquet nor Arrow")
-    kind, pattern = "parquet" if is_parquet else "arrow", glob.escape(str(path.absolute()))
-    yield from _each_row(_open_splits(kind, data_files=pattern, buffer_bytes=1 << 18)["train"])
+        if is_parquet:
+            yield from _parquet(file)
+        else:
+            pattern = glob.escape(str(path.absolute()))
+            yield from _streamed(_builder("arrow", data_files=pattern), "train")
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Says which of a dataset's files is at fault."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as failure:
+        raise InputError(f"{name}: {failure}") from failure
 
 
 def _choose(splits: Collection[str], split: str, location: str) -> str:
@@ -115,18 +136,14 @@ def _saved(location: str, split: str) -> Rows:
     elif split:
         raise InputError(f"this dataset has no splits; name it as {location}")
     for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]:
-        try:
+        with _naming(entry["filename"]):
             yield from _table(folder / entry["filename"])
-        except InputError:
-            raise
-        except Exception as failure:
-            raise InputError(f"{entry['filename']}: {failure}") from failure
 
 
-def _hub(location: str, config: str | None, split: str) -> Rows:
+def _hub_builder(location: str, config: str | None, split: str) -> Any:
     name, _, revision = location.partition("@")
     try:
-        splits = _open_splits(name, config, revision=revision or None, buffer_bytes=1 << 22)
+        return _builder(name, config, revision=revision or None)
     except ValueError:
         configs = _import_datasets().get_dataset_config_names(name, revision or None)
         if config or len(configs) < 2:
@@ -135,7 +152,21 @@ def _hub(location: str, config: str | None, split: str) -> Rows:
             f"there are several configurations; choose among {', '.join(configs)}, as in "
             f"{location}:{configs[0]}:{split or 'train'}"
         ) from None
-    return _each_row(splits[_choose(splits, split, f"{location}:{config}" if config else location)])
+
+
+def _hub(location: str, config: str | None, split: str) -> Rows:
+    builder = _hub_builder(location, config, split)
+    how = builder.config
+    files = {str(name): urls for name, urls in how.data_files.items()}
+    split = _choose(files, split, f"{location}:{config}" if config else location)
+    if builder.name != "parquet" or how.columns or how.filters:  # as the dataset's card may ask
+        yield from _streamed(builder, split)
+        return
+    for url in files[split]:
+        system, path = importlib.import_module("fsspec").url_to_fs(url)
+        # Columns are read in turn, so what was fetched ahead would be fetched again.
+        with _naming(url), system.open(path, cache_type="none") as file:
+            yield from _parquet(file)
 
 
 def _rows(place: str, location: str, choice: str) -> Rows:
