@@ -14,7 +14,7 @@ import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -70,28 +70,27 @@ def _leave_media(feature: Any) -> None:
         feature.decode = False
 
 
-def _each_row(batches: Iterable[Mapping[str, Any]]) -> Rows:
-    for batch in batches:
+def _each_row(tables: Iterable[Any]) -> Rows:
+    describe = _import_datasets().Features.from_arrow_schema
+    for table in tables:
+        features = describe(table.schema)
+        _leave_media(features)
+        batch = features.decode_batch(table.to_pydict())
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
 def _streamed(builder: Any, split: str) -> Rows:
-    stream = builder.as_streaming_dataset(split)
-    _leave_media(stream.features)
-    return _each_row(stream.iter(_BATCH_ROWS))
+    return _each_row(builder.as_streaming_dataset(split).with_format("arrow").iter(_BATCH_ROWS))
 
 
 def _parquet(file: BinaryIO) -> Rows:
     """A stream of `datasets` would hold a whole row group, and pandas writes a million rows as one.
     The pyarrow beneath it can read one in parts."""
-    datasets = _import_datasets()
+    _import_datasets()  # first, to say what is missing
     table = importlib.import_module("pyarrow.parquet").ParquetFile(
         file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
     )
-    features = datasets.Features.from_arrow_schema(table.schema_arrow)
-    _leave_media(features)
-    batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-    return _each_row(features.decode_batch(batch.to_pydict()) for batch in batches)
+    return _each_row(table.iter_batches(_BATCH_ROWS, use_threads=False))
 
 
 def _table(path: Path) -> Rows:

@@ -146,9 +146,11 @@ def test_python_takes_paths_and_objects(open_engine, text_model, data, tmp_path)
         [{"text": "ab"} | chat], datasets.Features(features | {"picture": datasets.Image()})
     )
     table.save_to_disk(tmp_path / "typed")
+    table.to_parquet(tmp_path / "typed.parquet")
     engine, saved = open_engine(text_model), datasets.load_from_disk(data / "saved")
-    *scored, typed = engine.score([data / "rows.arrow", tmp_path / "typed"])
-    assert scored == engine.score(ROWS[3:9])
+    paths = [data / "rows.arrow", tmp_path / "typed", tmp_path / "typed.parquet"]
+    *scored, typed, from_parquet = engine.score(paths)
+    assert (scored, from_parquet) == (engine.score(ROWS[3:9]), typed)
     assert (typed["tags"], typed["picture"]["path"]) == (chat["tags"], "a.png")
     expected = engine.tokenize(ROWS)
     assert engine.tokenize(saved["train"]) == expected
