@@ -64,7 +64,7 @@ static void write_man(void) {
     }
     puts(".SH DESCRIPTION\n"
          "Overspill keeps what fits in a memory budget, and streams the rest from disk.\n"
-         "MODEL is a Hugging Face model folder, a GGUF file or a hub name.\n"
+         "MODEL is a model folder, a GGUF file, a hub name, an adapter or a checkpoint.\n"
          "Results go to standard output, and notices and progress to standard error.\n"
          "In a flag's name, _ may stand for \\-.\n"
          ".SH COMMANDS");

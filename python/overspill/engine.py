@@ -39,7 +39,7 @@ class Score(TypedDict):
 def initialize(
     model: PathName, config: Config = None, *, progress: Watcher = True, **options: Any
 ) -> Engine:
-    """Opens a model folder, a GGUF file or a hub name for training.
+    """Opens a model, an adapter or a checkpoint for training.
 
     `config` is a DeepSpeed configuration, and `options` are the flags of `overspill train` and
     `overspill generate`. Unless `progress` is True, nothing is printed: notices go to the
