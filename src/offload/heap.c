@@ -20,9 +20,13 @@ static int64_t clamp64(int64_t value, int64_t least, int64_t most) {
     return max64(least, min64(value, most));
 }
 
+// Threads get an eighth of the budget at most. Adam touches none of their scratch memory.
+static int64_t stack_bytes(int64_t budget_bytes, int64_t threads) {
+    return clamp64(budget_bytes / 8, POOL_STACK_BYTES, threads * POOL_STACK_BYTES);
+}
+
 static heap_layout lay_out(int64_t budget_bytes, int64_t threads) {
-    // Adam touches none of the threads' scratch memory.
-    int64_t room = budget_bytes - OWN_BYTES - threads * POOL_STACK_BYTES;
+    int64_t room = budget_bytes - OWN_BYTES - stack_bytes(budget_bytes, threads);
     heap_layout layout = {.page_bytes = max64(16 * KIB, sysconf(_SC_PAGESIZE))};
     while (layout.page_bytes < HUGE_PAGE_BYTES && 2 * layout.page_bytes * PAGES_IN_BUDGET <= room)
         layout.page_bytes *= 2;
@@ -117,6 +121,7 @@ osp_heap *heap_open(heap_settings given, const osp_observer *observer, const io_
     // Gradients are a quarter of what training holds.
     self->idle.slots =
         (int)clamp64(layout.capacity_bytes / 4 / layout.page_bytes, 64, MOST_IDLE_FRAMES);
+    const int64_t threads = stack_bytes(self->budget_bytes, self->threads) / POOL_STACK_BYTES;
     osp_observer keeper = {.context = self, .notice = keep_notice};
     if ((self->history.entries || FAIL_MEMORY(error)) &&
         (*given.folder || default_offload_folder(&self->folder, error)) &&
@@ -125,7 +130,7 @@ osp_heap *heap_open(heap_settings given, const osp_observer *observer, const io_
         arena_map_sparse(&self->idle.memory, self->idle.slots * layout.page_bytes,
                          layout.page_bytes == HUGE_PAGE_BYTES, error) &&
         (self->io = io_open(calls, &keeper, error)) &&
-        (self->device = cpu_backend_open((int)self->threads, error)))
+        (self->device = cpu_backend_open((int)threads, error)))
         return self;
     destroy(self);
     return NULL;

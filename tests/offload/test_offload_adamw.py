@@ -222,6 +222,11 @@ def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch, request):
     assert_follows(optimizer, reference)
 
 
+def test_a_host_of_many_cores_needs_no_larger_budget():
+    run(optimizer := OffloadAdamW(awkward(torch.float32), memory="16MiB", threads=256), [0])
+    assert optimizer.usage()["memory_bytes"] <= 16 << 20
+
+
 def test_wrong_use_is_refused_by_name():
     weight = Parameter(torch.ones(3))
     for options, kind, words in [
