@@ -5,8 +5,9 @@
 // start only if a snapshot of the state was left at its end. One is left where a row parts from an
 // earlier one, and, in a conversation, at the last full page of the prompt and of the reply.
 //
-// A cache that serves requests has a pool of pages, which may be too few for all rows to reach their
-// ends. A page there whose place is needed moves to a slower tier, and back when it is used again.
+// A cache that serves requests has a pool of pages, which may be too few for all rows to reach
+// their ends. A page there whose place is needed moves to a slower tier, and back when it is used
+// again.
 #pragma once
 
 #include "generate/page_pool.h"

@@ -18,6 +18,11 @@ int64_t placed_least_to_start(const placed_model *self);
 bool placed_refuse_budget(const placed_model *self, int64_t least_bytes, bool exact,
                           osp_error *error);
 
+int64_t placed_gpu_budget_bytes(const placed_model *self);
+// Of the slack that is kept for the buffers of files and rows.
+int64_t placed_most_spare_bytes(const placed_model *self);
+plan placed_empty_plan(const placed_model *self, int64_t budget_bytes, int64_t free_disk_bytes);
+
 // ---- Advice
 
 enum { ENLARGEMENT = 8 };

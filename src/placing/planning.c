@@ -7,14 +7,9 @@
 // With more rows than this, a pass has no time to spare for draft tokens.
 enum { DRAFTED_ROWS = 16 };
 
-static int64_t gpu_budget_bytes(const placed_model *self) {
-    int64_t whole_bytes = self->runtime->gpu_budget_bytes;
-    return self->gpu_limit_bytes ? min64(self->gpu_limit_bytes, whole_bytes) : whole_bytes;
-}
-
 static bool check_gpu_budget(const placed_model *self, osp_error *error) {
     int64_t least_bytes = self->plan.gpu.minimum_bytes;
-    if (least_bytes <= gpu_budget_bytes(self))
+    if (least_bytes <= placed_gpu_budget_bytes(self))
         return true;
     if (least_bytes > self->runtime->device->gpu->free_bytes)
         return FAIL(error, OSP_ERROR_BUDGET,
@@ -26,11 +21,11 @@ static bool check_gpu_budget(const placed_model *self, osp_error *error) {
         return FAIL(error, OSP_ERROR_BUDGET,
                     "each rank needs %s of GPU memory, and one has only %s; start one rank for "
                     "each card, and end the other programs that use them",
-                    size_format(least_bytes).text, size_format(gpu_budget_bytes(self)).text);
+                    size_format(least_bytes).text, size_format(placed_gpu_budget_bytes(self)).text);
     return FAIL(error, OSP_ERROR_BUDGET,
                 "this job needs %lld bytes of GPU memory, and the budget is %lld; --gpu-memory "
                 "%lldMiB would do",
-                (long long)least_bytes, (long long)gpu_budget_bytes(self),
+                (long long)least_bytes, (long long)placed_gpu_budget_bytes(self),
                 (long long)divide_up(least_bytes, MIB));
 }
 
@@ -47,19 +42,12 @@ static bool check_spill_folder(placed_model *self, osp_error *error) {
         error);
 }
 
-static plan empty_plan(const placed_model *self, int64_t budget_bytes, int64_t free_disk_bytes) {
-    plan empty = {.budget_bytes = budget_bytes, .free_disk_bytes = free_disk_bytes};
-    if (self->runtime->device->gpu)
-        empty.gpu.budget_bytes = max64(gpu_budget_bytes(self) - self->draft_gpu_bytes, 1);
-    return empty;
-}
-
 static bool plan_within(placed_model *self, const workload *job, int64_t budget_bytes,
                         const spill_room *disk, osp_error *error) {
-    self->plan = empty_plan(self, budget_bytes, disk->free_bytes);
+    self->plan = placed_empty_plan(self, budget_bytes, disk->free_bytes);
     if (!model_plan(&self->loaded->model, job, &self->plan, error))
         return false;
-    self->plan.gpu.budget_bytes = gpu_budget_bytes(self);
+    self->plan.gpu.budget_bytes = placed_gpu_budget_bytes(self);
     self->plan.gpu.minimum_bytes += self->least_draft_gpu_bytes;
     self->plan.budget_bytes = self->budget_bytes;
     self->plan.minimum_bytes = max64(self->plan.minimum_bytes, placed_least_to_start(self));
@@ -108,18 +96,13 @@ static bool share_gpu(placed_model *self, const workload *job, const spill_room 
     self->draft_gpu_bytes = self->least_draft_gpu_bytes = drafted->minimum_bytes - shared_bytes;
     if (!plan_within(self, job, self->budget_bytes, disk, error))
         return false;
-    int64_t slack = gpu_budget_bytes(self) - self->plan.gpu.minimum_bytes;
+    int64_t slack = placed_gpu_budget_bytes(self) - self->plan.gpu.minimum_bytes;
     *draft_budget = drafted->minimum_bytes + slack - min64(slack / 4, 512 * MIB);
     if (!plan_draft(self, job, self->budget_bytes, error))
         return false;
     *draft_budget = drafted->memory_bytes;
     self->draft_gpu_bytes = drafted->memory_bytes - shared_bytes;
     return true;
-}
-
-static int64_t most_spare_bytes(const placed_model *self) {
-    const bool writes_files = self->planned.kind == JOB_TRAIN || self->planned.kind == JOB_ACCESS;
-    return self->loaded->asked.is_draft ? 0 : writes_files ? 24 * MIB : 8 * MIB;
 }
 
 // Plans with the least for everything else, which finds the minimum. Then takes a little of the
@@ -146,7 +129,7 @@ bool placed_plan(placed_model *self, const workload *job, osp_error *error) {
     if (slack < 0)
         return placed_refuse_budget(self, minimum_bytes, true, error);
 
-    self->spare_bytes = round_down(min64(slack / 32, most_spare_bytes(self)), MIB);
+    self->spare_bytes = round_down(min64(slack / 32, placed_most_spare_bytes(self)), MIB);
     if (placed_uses_draft(self)) {
         int64_t for_reading_ahead = min64(slack / 8, 64 * MIB);
         if (!plan_draft(self, job,
@@ -162,23 +145,4 @@ bool placed_plan(placed_model *self, const workload *job, osp_error *error) {
     // No rank may take its disk before the others have counted what is free.
     return check_spill_folder(self, error) && placed_advise_on_wear(self, error) &&
            comm_meet(self->runtime->comm, "planning", (rank_note){0}, error);
-}
-
-bool placed_plan_other(placed_model *self, const workload *job, int64_t budget_bytes, plan *other,
-                       osp_error *error) {
-    workload beside_draft = *job;
-    beside_draft.other_bytes += placed_uses_draft(self) ? self->draft->placed.plan.memory_bytes : 0;
-    *other = empty_plan(self, budget_bytes - self->spare_bytes, self->plan.free_disk_bytes);
-    return model_plan(&self->loaded->model, &beside_draft, other, error);
-}
-
-flag_text placed_memory_flag(const placed_model *self, int64_t budget_bytes) {
-    const int64_t more_spare_bytes =
-        min64(budget_bytes / 31, most_spare_bytes(self) - self->spare_bytes);
-    const int64_t bytes = runtime_budget_for(self->runtime, budget_bytes + more_spare_bytes);
-    const bool is_large = bytes > 8 * GIB;
-    flag_text flag;
-    snprintf(flag.text, sizeof flag.text, "--memory %lld%s",
-             (long long)divide_up(bytes, is_large ? GIB : MIB), is_large ? "GiB" : "MiB");
-    return flag;
 }

@@ -18,8 +18,8 @@ typedef struct {
     // Generation for requests that come and go: the tokens of the KV cache, which all rows share,
     // and how many recurrent states are kept beside them. Otherwise 0.
     int64_t pool_tokens, pool_snapshots;
-    bool evaluates;       // training: rows are also scored between steps
-    int zero_stage;       // with other ranks; where the plan picks, the highest that it may
+    bool evaluates; // training: rows are also scored between steps
+    int zero_stage; // with other ranks; where the plan picks, the highest that it may
     bool picks_zero_stage;
     bool recompute, optimizer_on_disk, parameters_on_disk;
     bool optimizer_off_gpu, parameters_off_gpu, unpinned;
