@@ -90,8 +90,8 @@ bool osp_prepare_chat(osp_engine *self, osp_error *error) {
 
 // ---- Training
 
-void osp_set_callbacks(osp_engine *self, const osp_callbacks *callbacks) {
-    self->training.callbacks = callbacks ? *callbacks : (osp_callbacks){0};
+void osp_set_callbacks(osp_engine *engine, const osp_callbacks *callbacks) {
+    engine->training.callbacks = callbacks ? *callbacks : (osp_callbacks){0};
 }
 
 bool osp_fit(osp_engine *self, const osp_rows *rows, const osp_rows *eval_rows,

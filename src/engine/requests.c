@@ -2,40 +2,40 @@
 #include "engine/engine.h"
 #include "requests/openai.h"
 
-bool osp_prepare_requests(osp_engine *self, size_t callers_bytes, osp_request_limits *limits,
+bool osp_prepare_requests(osp_engine *engine, size_t callers_bytes, osp_request_limits *limits,
                           osp_error *error) {
-    serving_session *serving = &self->serving;
-    bool done = training_check_no_run(&self->training, error) && serving_stop(serving, error);
+    serving_session *serving = &engine->serving;
+    bool done = training_check_no_run(&engine->training, error) && serving_stop(serving, error);
     if (done)
         serving->callers_bytes = (int64_t)callers_bytes;
     done = done && serving_start(serving, NULL, error) && serving_warm_up(serving, error);
     *limits = serving->limits;
-    return runtime_conclude(&self->runtime, done, store_disk_bytes(self->loaded.store), error);
+    return runtime_conclude(&engine->runtime, done, store_disk_bytes(engine->loaded.store), error);
 }
 
-osp_request *osp_submit(osp_engine *self, const char *row, osp_error *error) {
-    return training_check_no_run(&self->training, error)
-               ? serving_submit(&self->serving, row, error)
+osp_request *osp_submit(osp_engine *engine, const char *row, osp_error *error) {
+    return training_check_no_run(&engine->training, error)
+               ? serving_submit(&engine->serving, row, error)
                : NULL;
 }
 
-osp_request *osp_submit_openai(osp_engine *self, const char *url, const char *body, size_t bytes,
+osp_request *osp_submit_openai(osp_engine *engine, const char *url, const char *body, size_t bytes,
                                osp_error *error) {
-    if (!training_check_no_run(&self->training, error))
+    if (!training_check_no_run(&engine->training, error))
         return NULL;
     openai_form form = {.created = time(NULL)};
     if (machine_entropy(&form.id))
-        return serving_submit_openai(&self->serving, form, url, body, bytes, error);
+        return serving_submit_openai(&engine->serving, form, url, body, bytes, error);
     error_set_system(error, "cannot draw a request's id");
     return NULL;
 }
 
-int64_t osp_unfinished_requests(const osp_engine *self) {
-    return queue_unfinished(&self->serving.queue);
+int64_t osp_unfinished_requests(const osp_engine *engine) {
+    return queue_unfinished(&engine->serving.queue);
 }
 
-bool osp_advance(osp_engine *self, osp_error *error) {
-    return serving_advance(&self->serving, error);
+bool osp_advance(osp_engine *engine, osp_error *error) {
+    return serving_advance(&engine->serving, error);
 }
 
 void osp_cancel(osp_request *request) {

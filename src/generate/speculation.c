@@ -147,8 +147,9 @@ bool speculate(scheduler *self, osp_error *error) {
             continue;
         int64_t share = min64(DRAFT_LIMIT, divide_up(spare_logits, decoding--));
         int32_t limit = room_to_draft(row, target.cache, share);
-        spare_logits -= row->draftable ? order_draft(self, row, cost, limit)
-                                       : draft_by_lookup(row, cost, limit);
+        spare_logits -= self->setup.draft.model && row->draftable
+                            ? order_draft(self, row, cost, limit)
+                            : draft_by_lookup(row, cost, limit);
     }
     return !self->setup.draft.model || run_draft_model(self, error);
 }

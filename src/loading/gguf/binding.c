@@ -144,9 +144,9 @@ static bool bind_fused(const binder *self, int index, const char *name, const fu
         before = strcmp(part.text, name) ? before : all;
         all += elements_named(self, index, part.text);
     }
+    const int64_t rows = target->shape.vector ? 1 : all / target->shape.columns;
     const int64_t columns = target->shape.vector ? all : target->shape.columns;
-    const stored_tensor *found =
-        claim(self, with_stem(name, fused->whole).text, all / columns, columns);
+    const stored_tensor *found = claim(self, with_stem(name, fused->whole).text, rows, columns);
     if (found)
         parameter_set_home(target, place_in(self, found, before), false);
     return found;
