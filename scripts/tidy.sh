@@ -11,10 +11,12 @@ includer() {
         (cd build && xargs -r realpath --relative-to=..)
 }
 
+# The analyzer follows fewer paths through a function than by default, which would take half of CI.
 for file; do
     case $file in
     *.c) echo "$file" ;;
     *.h) includer "$file" ;;
     esac
 done | sort -u |
-    xargs -r -n1 -P"$(nproc)" clang-tidy --quiet -p build --extra-arg=-fno-caret-diagnostics
+    xargs -r -n1 -P"$(nproc)" clang-tidy --quiet -p build --extra-arg=-fno-caret-diagnostics \
+        --extra-arg=-Xclang --extra-arg=-analyzer-config --extra-arg=-Xclang --extra-arg=max-nodes=30000

@@ -99,7 +99,9 @@ static head_product product_of(parameter *weight, head_rows which, matrix y, mat
 // B has the weight's rows. A is the same for every head, which so counts as one more token.
 static void multiply_heads(pass *p, head_rows which, matrix y, matrix x, float *room, bool back) {
     parameter *weight = parameter_at(p, which.weight);
-    head_product jobs[2] = {product_of(weight, which, y, x, back)};
+    head_product jobs[2];
+    int count = 0;
+    jobs[count++] = product_of(weight, which, y, x, back);
     if (weight->down) {
         const int heads = which.heads;
         const int64_t rank = weight->down->shape.rows;
@@ -110,10 +112,10 @@ static void multiply_heads(pass *p, head_rows which, matrix y, matrix x, float *
                  : product_of(weight->down, all, lows, by_head(x, heads), false);
         sum_products(p, &first, 1);
         OP(p, scale, low, low, weight->lora_scale);
-        jobs[1] = back ? product_of(weight->down, all, by_head(y, heads), lows, true)
-                       : product_of(weight->up, which, y, low, false);
+        jobs[count++] = back ? product_of(weight->down, all, by_head(y, heads), lows, true)
+                             : product_of(weight->up, which, y, low, false);
     }
-    sum_products(p, jobs, weight->down ? 2 : 1);
+    sum_products(p, jobs, count);
 }
 
 int64_t head_products_room(const model *owner, head_rows which) {

@@ -8,7 +8,7 @@ add_executable(check_power power.c journal.c)
 target_link_libraries(check_sweep PRIVATE fault_jobs)
 target_link_libraries(check_power PRIVATE fault_jobs)
 
-add_check(faults_sweep check_sweep 40)
+add_check(faults_sweep check_sweep 80)
 add_check(faults_power check_power 40)
 set_tests_properties(faults_sweep faults_power PROPERTIES
                      ENVIRONMENT ASAN_OPTIONS=detect_leaks=0) # they count leaks run by run

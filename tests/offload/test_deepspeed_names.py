@@ -154,10 +154,13 @@ def test_16_bit_weights_train_as_plain_pytorch_does_with_fp32_masters(name):
             each.data.copy_(master)
     assert engine.get_global_grad_norm() == pytest.approx(norm.item(), rel=4e-3)
     assert {each.dtype for each in ours.values()} == {dtype} and not engine.skipped_steps
-    moves = (
-        {k: v.float() - start[k] for k, v in each.items()} for each in (ours, weights_of(plain))
-    )
-    assert_near(*moves, 5e-2)
+    # The masters are compared, since a move is less than the spacing of a norm's 16-bit weights.
+    names, state = list(dict(plain.named_parameters())), engine.optimizer.state_dict()["state"]
+    own = [state[index]["master"] for index in range(len(names))]
+    moves = ({k: v - start[k] for k, v in zip(names, each, strict=True)} for each in (own, masters))
+    assert_near(*moves, 2e-2)
+    for key, master in zip(names, own, strict=True):
+        assert (ours[key] - master).abs().le(master.abs() * torch.finfo(dtype).eps / 2 + 1e-7).all()
 
 
 def test_overflows_skip_steps_and_lower_the_scale_or_end_the_run():

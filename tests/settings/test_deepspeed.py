@@ -252,7 +252,7 @@ def test_nvme_offload_writes_under_nvme_path(overspill, model, tmp_path, stage):
         keys = config(OPTIMIZERS["AdamW"], zero_optimization={"stage": stage} | zero)
         flags = {"deepspeed": write_config(tmp_path, keys), "max_steps": 60, "memory": "1GiB"}
         flags |= {"data": data, "output_dir": tmp_path / name, "report": tmp_path / "report"}
-        with overspill.start_paced("train", model, **flags) as process:
+        with overspill.start_paced("train", model, save_strategy="no", **flags) as process:
             read_until(process.stderr, "step 2/")
             held = sum(file.st_size for file in process.files_in(nvme))
             said = process.stderr.read()

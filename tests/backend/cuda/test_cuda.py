@@ -84,7 +84,8 @@ class Card:
 
     def least(self, folder, training, **flags):
         """The report of a dry run, which names the smallest budgets."""
-        data = models.write_rows(self.scratch / "least.jsonl", SHORT_ROWS if training else PROMPTS)
+        name = "rows.jsonl" if training else "prompts.jsonl"  # its length counts in the budget
+        data = models.write_rows(self.scratch / name, SHORT_ROWS if training else PROMPTS)
         job = (
             ("train", folder, "--data", data) if training else ("generate", folder, "--input", data)
         )
@@ -234,7 +235,7 @@ def test_a_draft_shares_the_budget(card, overspill, paced, extra):
 @pytest.mark.parametrize("method", ["fp8", "mxfp4"])
 def test_scales_go_with_their_tiles(card, overspill, method):
     """Whether those stay on the card, pass through it, or are chosen by a router."""
-    source = models.folder("granitemoe", hidden_size=150, intermediate_size=200)
+    source = models.folder("granitemoe", hidden_size=156, intermediate_size=200)
     folder, plain = scaled.fp8(source, unconverted="bias") if method == "fp8" else scaled.mxfp4()
     for flags in ({}, tight(card, folder, False, 0)):
         parity.assert_greedy(models.load(plain), card.generate(folder, **flags), 4)
