@@ -50,11 +50,11 @@ def gguf_30b(
     length: int = 256,
     steps: int = 64,
 ) -> Iterator[Figure]:
-    """The second of two prompts of random ids, and its sampled answer. The bound is that of
-    `generate-35b`. llama.cpp is fed the same tokens, of which it takes a quarter in the small
-    budget. There it maps the file, and its own process holds the rest of the machine's memory. With
-    all memory, the answer comes twice, and llama.cpp has the faster of mapped and repacked
-    weights."""
+    """The second of two prompts of random ids, and its sampled answer. Tokens choose experts at
+    random, so a cache helps less than on real text. The bound is that of `generate-35b`. llama.cpp
+    is fed the same tokens, of which it takes a quarter in the small budget. There it maps the file,
+    and its own process holds the rest of the machine's memory. With all memory, the answer comes
+    twice, and llama.cpp has the faster of mapped and repacked weights."""
     (file, name), memory = gguf_file(bench, shape), memory_mib * MIB
     model = file.model
     first, second = (prompt_ids(model, 1, length, index) for index in range(2))

@@ -1,5 +1,6 @@
 """Quantized models of real shapes with random weights, in the files that people download."""
 
+import functools
 import json
 import math
 import re
@@ -15,6 +16,9 @@ from bench.support.shapes import Model, Shape
 
 Kind = gguf.GGMLQuantizationType
 POOL_BLOCKS = 1 << 16
+# Random layers make all tokens alike, so that they would choose the same experts. An embedding that
+# outweighs them keeps the choices random.
+EMBEDDING_POWER = 10
 WINDOW = 128  # of every other layer of gpt-oss
 
 
@@ -95,15 +99,15 @@ def kind_of(published: Published, name: str) -> Kind:
     return Kind.Q6_K if published.mix == "Q4_K_M" and "embed" in name else Kind.Q4_K
 
 
-def random_blocks(kind: Kind, random: np.random.Generator) -> np.ndarray:
-    """Random codes, with scales that give the values a mean of 0 and a deviation near 0.02."""
+def random_blocks(kind: Kind, random: np.random.Generator, power: int) -> np.ndarray:
+    """Random codes, whose values have a mean of 0 and a deviation near 0.02 * 2**power."""
     if kind in (Kind.F32, Kind.BF16):
-        values = random.normal(0, 0.02, (16 * POOL_BLOCKS, 1)).astype(np.float32)
+        values = random.normal(0, 0.02 * 2**power, (16 * POOL_BLOCKS, 1)).astype(np.float32)
         return (values if kind == Kind.F32 else shapes.bf16(values)).view(np.uint8)
     blocks = random.integers(256, size=(POOL_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), dtype="u1")
 
     def halves(*values: float) -> np.ndarray:
-        return np.array(values, np.float16).view(np.uint8)
+        return np.ldexp(values, power).astype(np.float16).view(np.uint8)
 
     if kind == Kind.Q4_K:
         blocks[:, :4], blocks[:, 4:16] = halves(2**-14, 7.5 * 2**-14), 0xFF
@@ -112,23 +116,22 @@ def random_blocks(kind: Kind, random: np.random.Generator) -> np.ndarray:
     elif kind == Kind.Q8_0:
         blocks[:, :2] = halves(2**-12)
     else:
-        blocks[:, 0] = 120
+        blocks[:, 0] = 120 + power
     return blocks
 
 
 class Values:
     """Tensors are cut from a pool for each type, since drawing billions takes minutes."""
 
-    def __init__(self) -> None:
-        self.random = np.random.default_rng(0)
-        kinds = (Kind.F32, Kind.BF16, Kind.Q4_K, Kind.Q6_K, Kind.Q8_0, Kind.MXFP4)
-        self.pools = {kind: random_blocks(kind, self.random) for kind in kinds}
+    def __init__(self, shape: Shape) -> None:
+        self.random, self.routes = np.random.default_rng(0), shape.experts > 0
+        self.pool = functools.cache(lambda kind, power: random_blocks(kind, self.random, power))
 
     def pieces(self, name: str, count: int, kind: Kind) -> Iterator[np.ndarray]:
         if "norm" in name:
             yield gguf.quantize(np.ones((1, count), np.float32), kind).view(np.uint8)
             return
-        pool = self.pools[kind]
+        pool = self.pool(kind, EMBEDDING_POWER if self.routes and "embed" in name else 0)
         for left in range(count // gguf.GGML_QUANT_SIZES[kind][0], 0, -(len(pool) // 2)):
             yield pool[self.random.integers(len(pool) // 2) :][: min(left, len(pool) // 2)]
 
@@ -175,8 +178,8 @@ def describe(writer: gguf.GGUFWriter, published: Published) -> None:
 
 
 def write_gguf(path: Path, name: str) -> Written:
-    published, values = PUBLISHED[name], Values()
-    layers = published.shape.num_hidden_layers
+    published = PUBLISHED[name]
+    values, layers = Values(published.shape), published.shape.num_hidden_layers
     known = {text: each for each, text in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[published.architecture], layers)
     tensors = {x: (each, kind_of(published, x)) for x, each in tensor_sizes(published).items()}
@@ -199,7 +202,7 @@ def write_gguf(path: Path, name: str) -> Written:
 
 def gpt_oss_tensors(published: Published) -> Iterator[shapes.Tensor]:
     """As its safetensors have them: gate and up in one, codes and scales apart, the rest bf16."""
-    values = Values()
+    values = Values(published.shape)
     for apart, sizes in tensor_sizes(published).items():
         name = re.sub(r"(experts\.\w+|sinks)\.weight", r"\1", apart)
         name = re.sub(r"(experts\.\w+)\.bias", r"\1_bias", name).replace("gate_", "gate_up_")
