@@ -75,7 +75,8 @@ def serve_in_memory(
     PYTORCH.run(bench, "bench.peers.gguf_files:write_random", path, model.shape, True)
 
     def crowd(server: Server, clients: int) -> Run:
-        return server.stream_all([exactly(tokens, new_ids(model, length)) for _ in range(clients)])
+        bodies = (exactly(tokens, new_ids(model, length)) for _ in range(clients))
+        return server.stream_all([body | {"logit_bias": vocabulary.NO_BYTES} for body in bodies])
 
     with (
         overspill_server(bench, model.path, ample_memory() // 2, draft="none") as ours,

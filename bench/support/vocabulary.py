@@ -10,6 +10,8 @@ from bench.support.harness import Bench
 from bench.support.shapes import Model
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
+# A logit_bias: llama.cpp's server fails on an answer that is not UTF-8.
+NO_BYTES = {str(len(SPECIAL) + byte): -100 for byte in range(256)}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
 

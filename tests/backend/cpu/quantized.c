@@ -147,7 +147,7 @@ void check_rounding_product(matrix b, int64_t rows, dtype a_type, bool exact) {
     RUN(threaded, matmul_weight, c, a, (weight_view){.codes = b}, flags);
     expect_forward(c, adds ? start : NO_MATRIX, a, b, exact);
     for (int64_t i = 0, height; i < rows; i += height) {
-        height = min64(1 + random_below(6), rows - i);
+        height = i ? min64(1 + random_below(6), rows - i) : 1; // one row has a kernel of its own
         for (int64_t j = 0, width; j < b.rows; j += width) {
             width = min64(round_up(1 + random_below(64), dtype_row_unit(b.type)), b.rows - j);
             RUN(serial, matmul_weight, matrix_columns(matrix_rows(pieces, i, height), j, width),

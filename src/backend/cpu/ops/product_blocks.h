@@ -139,7 +139,7 @@ INLINE void dot_group(pass_dots dots, const slice_pass *job, int64_t block, int 
                       pass_form form) {
 #if HALF_SUMS
     if (form.bits < 8 && !form.extended) {
-        const int room = 128 >> form.bits; // runs: each adds up to 2 * 127 codes to a half
+        const int room = runs_in_halves(form.bits);
         UNROLLED_FOR (int run = first; run < first + form.group_runs; run += room) {
             pass_dots halves = {0};
             dot_runs(halves, job, block, run, room, form);
@@ -153,18 +153,22 @@ INLINE void dot_group(pass_dots dots, const slice_pass *job, int64_t block, int 
     dot_runs(dots, job, block, first, form.group_runs, form);
 }
 
+// Adds the products with the 16 or 32 codes that share a scale and an offset.
+INLINE vec add_group(vec sums, vec_ints dots, vec scale, vec offset, const rounded_slice *a,
+                     int64_t block, int group) {
+    const vec dot = vec_fma(vec_from_ints(dots), scale, offset * a->sums[group][block]);
+    return vec_fma(dot, vec_splat(a->scales[block]), sums);
+}
+
 INLINE void add_in_integers(tile_row *sums, const slice_pass *job, int64_t block, pass_form form) {
     const rounded_slice *a = (const rounded_slice *)job->a;
     UNROLLED_FOR (int group = 0; group < BLOCK_RUNS / form.group_runs; group++) {
         pass_dots dots = {0};
         dot_group(dots, job, block, group * form.group_runs, form);
         UNROLLED_FOR (int i = 0; i < form.rows; i++)
-            UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) {
-                const vec dot =
-                    vec_fma(vec_from_ints(dots[i][v]), job->b[v].scales[2 * block + group],
-                            job->b[v].offsets[2 * block + group] * a[i].sums[group][block]);
-                sums[i][v] = vec_fma(dot, vec_splat(a[i].scales[block]), sums[i][v]);
-            }
+            UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
+                sums[i][v] = add_group(sums[i][v], dots[i][v], job->b[v].scales[2 * block + group],
+                                       job->b[v].offsets[2 * block + group], &a[i], block, group);
     }
 }
 
@@ -333,19 +337,20 @@ static void multiply_panel(const slices_job *job, int64_t first, int64_t count, 
     copy_spaced(c, run, sums, 1);
 }
 
-// `again` says that this thread's last product had the same a. For few rows of a, as in
-// product_direct.h, each lane takes a run of rows of its own, so that memory sees long streams.
-static void multiply_by_slices(weight_product whole, bool again, bool extended,
-                               cpu_scratch *scratch) {
+// The length of the run of b's rows that each of so many lanes takes, so that memory sees long
+// streams. It is odd: streams a power of two apart meet in one set of the caches, and overflow it.
+static int64_t stream_rows(int64_t rows, int64_t lanes) {
+    const int64_t run = max64(rows / lanes, 1);
+    return run - (run % 2 == 0);
+}
+
+// pack_slices has put a in the scratch memory.
+static void multiply_by_slices(weight_product whole, bool extended, cpu_scratch *scratch) {
     const slices_job job = {whole, fetch_steps_for(&whole),
                             dtype_row_bytes(whole.b.codes.type, SLICE_COLUMNS), extended, scratch};
-    if (!again)
-        pack_slices((char *)scratch->packed, &whole);
     for (int64_t first = 0, run; first < whole.c.columns; first += run * TILE_COLUMNS) {
         const int64_t left = whole.c.columns - first;
-        run = whole.a.rows <= RUNNING_ROWS ? max64(left / TILE_COLUMNS, 1) : 1;
-        // Streams a power of two apart meet in one set of the caches, and overflow it.
-        run -= run % 2 == 0;
+        run = whole.a.rows <= RUNNING_ROWS ? stream_rows(left, TILE_COLUMNS) : 1;
         for (int64_t step = 0; step < run; step++)
             multiply_panel(&job, first + step, min64(TILE_COLUMNS, left), run);
     }

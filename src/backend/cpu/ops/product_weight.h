@@ -4,6 +4,7 @@
 #include "backend/cpu/ops/product_blocks.h"
 #include "backend/cpu/ops/product_decoded.h"
 #include "backend/cpu/ops/product_quantized.h"
+#include "backend/cpu/ops/product_single_row.h"
 
 enum { LEAST_BAND_ROWS = 32, TASK_WEIGHTS = 128 * 1024 };
 
@@ -44,10 +45,18 @@ static void encoded_task(void *context, int64_t task, int thread) {
     own.a = matrix_rows(own.a, row, rows);
     own.c = matrix_rows(own.c, row, rows);
     own = weight_product_columns(own, first, end - first);
-    if (goes_by_slices(&job->whole))
-        multiply_by_slices(own, again, job->cpu->has_dot_extension, scratch);
-    else
+    if (!goes_by_slices(&job->whole)) {
         multiply_decoded(own, scratch);
+        return;
+    }
+    if (!again)
+        pack_slices((char *)scratch->packed, &own);
+    const bool extended = job->cpu->has_dot_extension;
+    const int64_t done =
+        rows == 1 && rounds_inputs(&own) ? multiply_single_row(&own, extended, scratch) : 0;
+    if (done < own.c.columns)
+        multiply_by_slices(weight_product_columns(own, done, own.c.columns - done), extended,
+                           scratch);
 }
 
 // Returns the number of tasks. Every band unpacks b again, and every part may prepare a again; only

@@ -11,6 +11,8 @@ enum {
     BLOCK_RUNS = SMALL_BLOCK / 4,
     BYTE_BIAS = UNSIGNED_CODES ? 128 : 0, // added to codes that fill a signed byte
     FP4_BIAS = 12,
+    MOST_GRIDS = 16,       // of a block
+    SINGLE_ROW_AHEAD = 384 // bytes, along each row of b
 };
 
 // A slice of LANES rows. A weight is scale * code + offset, exactly.
@@ -29,6 +31,11 @@ INLINE int unpacked_bits(dtype type) {
     if (type == DTYPE_Q4_0 || type == DTYPE_Q4_1 || type == DTYPE_Q4_K)
         return 4;
     return type == DTYPE_Q8_0 || type == DTYPE_IQ4_NL || type == DTYPE_IQ4_XS ? 8 : 5;
+}
+
+// How many runs a lane's 16-bit halves can add up: each adds up to 2 * 127 codes to a half.
+INLINE int runs_in_halves(int bits) {
+    return 128 >> bits;
 }
 
 INLINE vec unsigned_byte(vec_bits word, int i) {
@@ -65,6 +72,14 @@ static int64_t unpacking_steps(matrix b) {
     return b.columns / type->block_columns * divide_up(type->block_bytes, 16);
 }
 
+// A single row of a meets the codes as they come, so that they need not be stored.
+typedef struct {
+    const int32_t *runs; // of its own codes, at this block; a block's runs lie SLICE_BLOCKS apart
+    dtype type;
+    bool extended;
+    vec_ints dots[MOST_GRIDS], halves[MOST_GRIDS];
+} single_row;
+
 // One of the type's blocks, in LANES rows, and where it goes.
 typedef struct {
     const char *block;
@@ -72,6 +87,7 @@ typedef struct {
     vec_bits *runs;
     vec *scales, *offsets;
     lookahead ahead;
+    single_row *row; // in place of `runs` and `ahead`
 } unpacking;
 
 // 16 bytes of each row.
@@ -81,7 +97,11 @@ typedef struct {
 
 INLINE quad quad_at(unpacking *self, int offset) {
     vec words[4];
-    look_ahead(&self->ahead, LANES / 4);
+    if (!self->row)
+        look_ahead(&self->ahead, LANES / 4);
+    else if (offset % CACHE_LINE_BYTES == 0)
+        UNROLLED_FOR (int i = 0; i < LANES; i++)
+            __builtin_prefetch(self->block + i * self->stride_bytes + offset + SINGLE_ROW_AHEAD);
     vec_load_columns(words, self->block + offset, self->stride_bytes);
     return (quad){{(vec_bits)words[0], (vec_bits)words[1], (vec_bits)words[2], (vec_bits)words[3]}};
 }
@@ -103,6 +123,29 @@ INLINE vec e8m0_scale(vec_bits word) {
                       (vec)((exponent - 1) << 23));
 }
 
+// The runs that share a scale must come in rising order.
+INLINE void set_run(unpacking *self, int index, vec_bits codes) {
+    single_row *row = self->row;
+    if (!row) {
+        self->runs[index] = codes;
+        return;
+    }
+    const bool by_16 = has_scales_by_16(row->type);
+    const int group = index / 4 & (by_16 ? ~0 : ~1), bits = by_16 ? 6 : unpacked_bits(row->type);
+    const int32_t inputs = row->runs[index % BLOCK_RUNS * SLICE_BLOCKS + index / BLOCK_RUNS];
+#if HALF_SUMS
+    if (bits < 8 && !row->extended) {
+        row->halves[group] = dot_bytes(row->halves[group], codes, inputs, false, false);
+        if ((index + 1) % runs_in_halves(bits) == 0) {
+            row->dots[group] += vec_add_halves(row->halves[group]);
+            row->halves[group] = (vec_ints){0};
+        }
+        return;
+    }
+#endif
+    row->dots[group] = dot_bytes(row->dots[group], codes, inputs, bits == 8, row->extended);
+}
+
 INLINE void set_grid(unpacking *self, int index, vec scale, vec offset) {
     self->scales[index] = scale;
     self->offsets[index] = offset;
@@ -121,13 +164,14 @@ INLINE vec_bits nibble_codes(vec_bits nibbles, dtype type) {
 }
 
 // 16 bytes whose low halves are 16 columns, and whose high halves the next 16.
-INLINE void unpack_nibbles(vec_bits *runs, quad nibbles, vec_bits fifth_bits, dtype type) {
+INLINE void unpack_nibbles(unpacking *self, int block, quad nibbles, vec_bits fifth_bits,
+                           dtype type) {
     UNROLLED_FOR (int run = 0; run < BLOCK_RUNS; run++) {
         vec_bits codes = nibble_codes(field(nibbles.words[run % 4], run / 4 * 4, 4, 0), type);
         // The product puts each of four bits in a byte of its own.
         if (type == DTYPE_Q5_0 || type == DTYPE_Q5_1)
             codes |= (fifth_bits >> 4 * run & 15) * 0x02040810 & 0x10101010;
-        runs[run] = codes;
+        set_run(self, BLOCK_RUNS * block + run, codes);
     }
 }
 
@@ -138,7 +182,7 @@ INLINE void unpack_q8_0(unpacking *self) {
     UNROLLED_FOR (int half = 0; half < 2; half++) {
         const quad codes = quad_at(self, 2 + 16 * half);
         UNROLLED_FOR (int j = 0; j < 4; j++)
-            self->runs[4 * half + j] = codes.words[j] ^ 0x01010101u * BYTE_BIAS;
+            set_run(self, 4 * half + j, codes.words[j] ^ 0x01010101u * BYTE_BIAS);
     }
 }
 
@@ -153,7 +197,7 @@ INLINE void unpack_small(unpacking *self, int bytes, dtype type) {
     else
         set_centered(self, 0, f16_half(first, 0),
                      type == DTYPE_IQ4_NL ? BYTE_BIAS : 1 << (unpacked_bits(type) - 1));
-    unpack_nibbles(self->runs, quad_at(self, bytes - 16),
+    unpack_nibbles(self, 0, quad_at(self, bytes - 16),
                    type == DTYPE_Q5_0 ? first >> 16 | second << 16 : second, type);
 }
 
@@ -165,9 +209,9 @@ INLINE void unpack_two_bits(unpacking *self, int offset, bool has_third) {
             const quad low = quad_at(self, offset + 32 * half + 16 * side);
             UNROLLED_FOR (int i = 0; i < 16; i++) {
                 const int layer = i / 4, block = 4 * half + layer;
-                self->runs[BLOCK_RUNS * block + 4 * side + i % 4] =
-                    field(low.words[i % 4], 2 * layer, 2, 0) |
-                    field(third.words[i % 4], block, 1, 2);
+                set_run(self, BLOCK_RUNS * block + 4 * side + i % 4,
+                        field(low.words[i % 4], 2 * layer, 2, 0) |
+                            field(third.words[i % 4], block, 1, 2));
             }
         }
     }
@@ -211,9 +255,9 @@ INLINE void unpack_q4_k(unpacking *self, bool has_fifth) {
             const quad low = quad_at(self, (has_fifth ? 48 : 16) + 32 * pair + 16 * side);
             UNROLLED_FOR (int i = 0; i < 8; i++) {
                 const int block = 2 * pair + i / 4;
-                self->runs[BLOCK_RUNS * block + 4 * side + i % 4] =
-                    field(low.words[i % 4], i / 4 * 4, 4, 0) |
-                    field(fifth.words[i % 4], block, 1, 4);
+                set_run(self, BLOCK_RUNS * block + 4 * side + i % 4,
+                        field(low.words[i % 4], i / 4 * 4, 4, 0) |
+                            field(fifth.words[i % 4], block, 1, 4));
             }
             set_grid(self, 2 * (4 * side + pair), scale * unsigned_byte(factors[0][side], pair),
                      minimum * unsigned_byte(factors[1][side], pair));
@@ -231,9 +275,9 @@ INLINE void unpack_q6_k(unpacking *self) {
             const quad low = quad_at(self, 64 * half + 32 * odd + 16 * side);
             UNROLLED_FOR (int i = 0; i < 8; i++) {
                 const int layer = odd + i / 4 * 2;
-                self->runs[BLOCK_RUNS * (4 * half + layer) + 4 * side + i % 4] =
-                    field(low.words[i % 4], i / 4 * 4, 4, 0) |
-                    field(upper.words[i % 4], 2 * layer, 2, 4);
+                set_run(self, BLOCK_RUNS * (4 * half + layer) + 4 * side + i % 4,
+                        field(low.words[i % 4], i / 4 * 4, 4, 0) |
+                            field(upper.words[i % 4], 2 * layer, 2, 4));
             }
         }
         UNROLLED_FOR (int i = 0; i < 4; i++)
@@ -245,11 +289,10 @@ INLINE void unpack_iq4_xs(unpacking *self) {
     const quad head = quad_at(self, 0);
     const vec scale = f16_half(head.words[0], 0);
     vec_bits low = head.words[1], upper = head.words[0] >> 12;
-    for (int block = 0; block < 8; block++, low >>= 4, upper >>= 2) {
+    UNROLLED_FOR (int block = 0; block < 8; block++, low >>= 4, upper >>= 2) {
         const vec factor = vec_from_ints((vec_ints)((low & 15) | (upper & 48))) - 32;
         set_centered(self, 2 * block, scale * factor, BYTE_BIAS);
-        unpack_nibbles(self->runs + BLOCK_RUNS * block, quad_at(self, 8 + 16 * block),
-                       (vec_bits){0}, DTYPE_IQ4_XS);
+        unpack_nibbles(self, block, quad_at(self, 8 + 16 * block), (vec_bits){0}, DTYPE_IQ4_XS);
     }
 }
 
@@ -259,7 +302,7 @@ INLINE void unpack_mxfp4(unpacking *self) {
     UNROLLED_FOR (int run = 0; run < BLOCK_RUNS; run++) {
         const vec_bits word = nibbles.words[run / 2], two = run % 2 ? word >> 16 : word & 0xffff;
         const vec_bits apart = (two | two << 8) & 0x00ff00ff;
-        self->runs[run] = nibble_codes((apart | apart << 4) & 0x0f0f0f0f, DTYPE_MXFP4);
+        set_run(self, run, nibble_codes((apart | apart << 4) & 0x0f0f0f0f, DTYPE_MXFP4));
     }
 }
 
@@ -282,9 +325,26 @@ INLINE void unpack_block(unpacking *self, dtype type) {
         unpack_small(self, dtypes[type].block_bytes, type);
 }
 
+// For the cases of a switch, so that each type gets code of its own.
+#define EACH_GGUF_BLOCK(AS)                                                                        \
+    AS(DTYPE_Q8_0);                                                                                \
+    AS(DTYPE_Q4_0);                                                                                \
+    AS(DTYPE_Q4_1);                                                                                \
+    AS(DTYPE_Q5_0);                                                                                \
+    AS(DTYPE_Q5_1);                                                                                \
+    AS(DTYPE_IQ4_NL);                                                                              \
+    AS(DTYPE_GGUF_MXFP4);                                                                          \
+    AS(DTYPE_Q2_K);                                                                                \
+    AS(DTYPE_Q3_K);                                                                                \
+    AS(DTYPE_Q4_K);                                                                                \
+    AS(DTYPE_Q5_K);                                                                                \
+    AS(DTYPE_Q6_K);                                                                                \
+    AS(DTYPE_IQ4_XS)
+
 INLINE void unpack_as(unpacking *start, int64_t columns, dtype type) {
     const int blocks = gguf_block_columns(type) / SMALL_BLOCK, bytes = dtypes[type].block_bytes;
     unpacking self = *start;
+    self.row = NULL; // so that the compiler knows
     for (; columns > 0; columns -= blocks * SMALL_BLOCK) {
         unpack_block(&self, type);
         self.block += bytes;
@@ -324,7 +384,7 @@ static __attribute__((noinline)) void unpack_slice(unpacked *to, weight_view fro
     char room[LANES * SLICE_BLOCKS * Q8_0_BYTES];
     if (from.codes.type == DTYPE_MXFP4)
         unpack_exponents(to, from.scales, room);
-    unpacking self = {NULL, 0, to->runs, to->scales, to->offsets, *ahead};
+    unpacking self = {NULL, 0, to->runs, to->scales, to->offsets, *ahead, NULL};
     aim_at_rows(&self, from.codes, room);
 #define AS(type)                                                                                   \
     case type:                                                                                     \
@@ -332,19 +392,7 @@ static __attribute__((noinline)) void unpack_slice(unpacked *to, weight_view fro
         break
     switch (from.codes.type) {
         AS(DTYPE_MXFP4);
-        AS(DTYPE_Q8_0);
-        AS(DTYPE_Q4_0);
-        AS(DTYPE_Q4_1);
-        AS(DTYPE_Q5_0);
-        AS(DTYPE_Q5_1);
-        AS(DTYPE_IQ4_NL);
-        AS(DTYPE_GGUF_MXFP4);
-        AS(DTYPE_Q2_K);
-        AS(DTYPE_Q3_K);
-        AS(DTYPE_Q4_K);
-        AS(DTYPE_Q5_K);
-        AS(DTYPE_Q6_K);
-        AS(DTYPE_IQ4_XS);
+        EACH_GGUF_BLOCK(AS);
     default:
         assert(false);
     }
