@@ -20,6 +20,7 @@ from bench.support.figure import Figure
 from bench.support.job import Job
 
 RECORD, PAGE, CHART = "bench/figures.json", "docs/performance.md", "docs/performance.svg"
+LEAD = "quantized"  # the file whose headlines come first
 REGION = re.compile(r"^<!-- make bench: (\w+) -->\n.*?^<!-- end -->$", re.DOTALL | re.MULTILINE)
 COLUMNS = ["What", "Measured", "Against", "Ratio", "Target"]
 
@@ -101,7 +102,9 @@ def render(root: Path, jobs: list[Job], record: Record) -> dict[Path, str]:
     titles = {job.table: job.title for job in jobs}
     texts = {name: table([job for job in jobs if job.table == name], record) for name in titles}
     texts["machines"] = machines(record)
-    texts["headlines"] = markdown(COLUMNS[:-1], [x.cells()[:-1] for x in figures if x.headline])
+    leading = sorted((job for job in jobs if job.name in record), key=lambda x: x.table != LEAD)
+    headlines = [x for job in leading for x in record[job.name].figures if x.headline]
+    texts["headlines"] = markdown(COLUMNS[:-1], [each.cells()[:-1] for each in headlines])
 
     files = {path: path.read_text() for path in [root / "README.md", *root.glob("docs/*.md")]}
     placed = {name for text in files.values() for name in REGION.findall(text)}
