@@ -109,7 +109,7 @@ static bool parse_unquoted(parser *self, json_object **value) {
 // Appends the key to the path, and consumes the colon.
 static bool parse_key(parser *self) {
     if (*self->at == '"' || *self->at == '\'') {
-        json_object *key;
+        json_object *key = NULL;
         if (!parse_quoted(self, &key))
             return false;
         buffer_append_text(&self->path, json_object_get_string(key));

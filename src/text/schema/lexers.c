@@ -102,7 +102,7 @@ static bool may_become_valid(const char *at, int64_t digits) {
 
 lexing lex_shaped(lexer *self, const char *shape, uint8_t byte) {
     const char *at = shape + self->detail++;
-    bool fits = byte == *at;
+    bool fits = byte == (uint8_t)*at;
     if (*at == 'x' || *at == 'v')
         fits = *at == 'x' ? hex_value(byte) >= 0 : hex_value(byte) >> 2 == 2;
     else if (strchr("ymdhs", *at))
