@@ -30,8 +30,9 @@ def test_weights_stored_transposed_give_the_same_bits_in_tiles(overspill, tmp_pa
     Job(overspill, tmp_path, "train", folder, dtype="bf16").assert_same_bits([(1, 0)])
 
 
-def test_logits_give_the_same_bits_kept_spilled_or_computed_again(overspill, tmp_path):
+def test_logits_give_the_same_bits_kept_spilled_or_computed_again(overspill, tmp_path, monkeypatch):
     """Spilling pays only in a wide model, and a step that keeps the cores busy."""
+    monkeypatch.setenv("OVERSPILL_CPU", "portable")  # faster levels would rather compute again
     sizes = {"vocab_size": 3001, "hidden_size": 1120, "num_attention_heads": 4, "head_dim": 16}
     folder = models.folder("llama", "bf16", num_hidden_layers=1, **sizes)
     step = {"max_steps": 1, "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
