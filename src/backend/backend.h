@@ -307,6 +307,7 @@ typedef struct {
 struct backend {
     backend_ops ops;
     const char *name;   // such as "cpu avx2"
+    int threads;        // that share an op; 0 on a GPU
     int64_t host_bytes; // RAM that it may touch: stacks and packing buffers
     // Nominal speed of a product, by the type of a, or of a weight whose a b' is in integers;
     // else 0. It guides the plan and is never measured, so that a dry run and a run agree.

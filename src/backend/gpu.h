@@ -41,6 +41,11 @@ struct gpu {
     bool (*check)(gpu *, osp_error *error);
 };
 
+// The CPU's: itself, or the one beside a GPU.
+static inline backend *backend_on_host(backend *self) {
+    return self->gpu ? self->gpu->host : self;
+}
+
 // Loads the CUDA module and opens a card. The `local_ranks` of this host take the visible cards in
 // turn; a process on its own is rank 0 of 1. Takes over `host`, even after a failure.
 backend *gpu_backend_open(backend *host, int local_rank, int local_ranks, osp_error *error);

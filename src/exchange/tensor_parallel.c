@@ -84,23 +84,18 @@ static void add_up(pass *p, matrix y) {
 }
 
 // y = x W' from this rank's rows of W and the others' results.
-static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+static void multiply_in_shares(pass *p, tile_queue *queue, parameter *weight, matrix y,
+                               bool accumulate, matrix x) {
     tensor *value = multiplied_tensor(p->model, weight);
     bool inputs = rows_are_inputs(weight);
     if (inputs) // only an adapter's factors are added to a result, and they are never transposed
         OP(p, zero, y);
     for (int64_t index = 0; index < tensor_tiles(value); index++) {
         portion own = weight_held_span(p->model, weight, index);
-        if (!own.count)
-            continue;
-        weight_view w = weight_rows(weight_acquire(p, weight, index), 0, own.count);
-        if (inputs)
-            OP(p, matmul_weight, y, matrix_columns(x, own.first, own.count), w, MATMUL_ACCUMULATE);
-        else
-            OP(p, matmul_weight, matrix_columns(y, own.first, own.count), x, w,
-               MATMUL_TRANSPOSE_B | (accumulate ? MATMUL_ACCUMULATE : 0));
-        weight_release(p, weight, index);
+        if (own.count)
+            tile_queue_add(p, queue, weight, index, own, y, accumulate || inputs, x);
     }
+    tile_queue_finish(p, queue);
     if (inputs) {
         add_up(p, y);
         return;
@@ -111,9 +106,10 @@ static void multiply_in_shares(pass *p, parameter *weight, matrix y, bool accumu
         gather_outputs(p, value, matrix_rows(y, token, min64(fit, y.rows - token)));
 }
 
-static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+static void multiply(pass *p, tile_queue *queue, parameter *weight, matrix y, bool accumulate,
+                     matrix x) {
     bool shared = multiplied_tensor(p->model, weight)->shard.ranks;
-    (shared ? multiply_in_shares : multiply_by_tiles)(p, weight, y, accumulate, x);
+    (shared ? multiply_in_shares : multiply_by_tiles)(p, queue, weight, y, accumulate, x);
 }
 
 const parallelism tensor_parallel = {.prepare = lockstep_prepare,

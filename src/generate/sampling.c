@@ -267,6 +267,14 @@ static float logprob_of(float logit, float highest, double sum) {
     return fmaxf((float)((double)logit - highest - log(sum)), -FLT_MAX);
 }
 
+static bool takes_highest(const sampling *self, const sampling_row *row) {
+    return !((float)self->temperature > 0) && !penalties_may_apply(self, row);
+}
+
+bool sampling_needs_scratch(const sampling *self, const sampling_row *row) {
+    return row->constraint || !takes_highest(self, row);
+}
+
 bool sampling_choose(const sampling *self, const sampling_row *row, void *scratch,
                      sampled_token *choice, osp_error *error) {
     float highest = logits_highest(row->logits, row->vocabulary);
@@ -275,7 +283,7 @@ bool sampling_choose(const sampling *self, const sampling_row *row, void *scratc
                     "the model's logit for token %" PRId64 " is %s: its weights are broken, or "
                     "overflow the compute type",
                     logits_find(row->logits, highest), isnan(highest) ? "NaN" : "infinite");
-    const bool is_plain = !((float)self->temperature > 0) && !penalties_may_apply(self, row);
+    const bool is_plain = takes_highest(self, row);
     if (is_plain)
         choice->token = (int32_t)logits_find(row->logits, highest);
     if (!(is_plain && is_allowed(row, choice->token)) &&

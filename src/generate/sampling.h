@@ -70,8 +70,10 @@ typedef struct {
 } sampled_token;
 
 int64_t sampling_scratch_bytes(int64_t vocabulary);
+bool sampling_needs_scratch(const sampling *self, const sampling_row *row);
 
-// Allocates nothing, so threads may each take a row, with a scratch of their own (aligned to 8).
+// Allocates nothing, so threads may each take a row without a constraint, with a scratch of their
+// own (aligned to 8).
 // Fails if a logit is NaN or +infinity, or if no token can be chosen.
 bool sampling_choose(const sampling *self, const sampling_row *row, void *scratch,
                      sampled_token *choice, osp_error *error);

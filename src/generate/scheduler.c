@@ -1,3 +1,5 @@
+#include "backend/cpu/threads.h"
+#include "backend/gpu.h"
 #include "generate/logits.h"
 #include "generate/scheduler_state.h"
 #include "sizing/sizing.h"
@@ -10,7 +12,6 @@
 static scheduler *carve(arena *memory, int64_t slots, int64_t longest, int64_t vocabulary) {
     scheduler counted, *placed = ARENA_ARRAY(memory, scheduler, 1);
     scheduler *self = placed ? placed : &counted;
-    self->logits = ARENA_ARRAY(memory, float, vocabulary);
     self->sampling_scratch = ARENA_ARRAY(memory, char, sampling_scratch_bytes(vocabulary));
     self->sequences = ARENA_ARRAY(memory, sequence, slots);
     self->sequence_slots = ARENA_ARRAY(memory, sequence_slot *, slots);
@@ -131,13 +132,52 @@ void scheduler_cancel(scheduler *self, const completion *result) {
 
 // ---- Taking its tokens
 
+static sampling_row next_token(const scheduler *self, const sequence_slot *row, int64_t logit_row) {
+    const model *target = self->setup.target.model;
+    return sampling_after(row, row->known, model_logits(target, logit_row),
+                          target->shape.vocabulary);
+}
+
+// Constraints share their working memory.
+static bool may_choose_early(const scheduler *self, int64_t index) {
+    const sequence_slot *row = self->sequence_slots[index];
+    return self->sequences[index].wanted && !is_scoring(row) && !row->wanted.result->constraint;
+}
+
+// A row that fails here fails again in choose_token, which tells why.
+static void choose_early(const void *context, int64_t index, void *scratch) {
+    const scheduler *self = context;
+    sequence_slot *row = self->sequence_slots[index];
+    if (!may_choose_early(self, index))
+        return;
+    const sampling_row next = next_token(self, row, row->logit_row);
+    row->has_chosen =
+        sampling_choose(row->wanted.sampling, &next, scratch, &row->chosen, &(osp_error){0});
+}
+
+// The threads share the rows' first tokens. Those after draft tokens are left to choose_token.
+static void choose_together(scheduler *self) {
+    int64_t bytes = 0;
+    for (int64_t i = 0, logit_row = 0; i < self->sequence_count;
+         logit_row += self->sequences[i++].wanted) {
+        sequence_slot *row = self->sequence_slots[i];
+        const sampling_row next = next_token(self, row, row->logit_row = logit_row);
+        if (may_choose_early(self, i) && sampling_needs_scratch(row->wanted.sampling, &next))
+            bytes = sampling_scratch_bytes(next.vocabulary);
+    }
+    cpu_run_in_scratch(backend_on_host(self->setup.target.model->device), self->sequence_count,
+                       bytes, choose_early, self);
+}
+
 static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row, osp_error *error) {
     const scheduler_setup *setup = &self->setup;
     const generation_request *wanted = &row->wanted;
-    sampled_token choice;
-    model_logits(setup->target.model, logit_row, self->logits);
-    if (!choose_after(self, row, row->known, setup->target.model->shape.vocabulary, &choice, error))
+    const sampling_row next = next_token(self, row, logit_row);
+    sampled_token choice = row->chosen;
+    if (!row->has_chosen &&
+        !sampling_choose(wanted->sampling, &next, self->sampling_scratch, &choice, error))
         return false;
+    row->has_chosen = false;
     row->draftable = row->draftable && choice.token < setup->draft.model->shape.vocabulary;
     row->ids[row->known++] = choice.token;
     self->counts->new_tokens++;
@@ -148,7 +188,7 @@ static bool choose_token(scheduler *self, sequence_slot *row, int64_t logit_row,
         if (!buffer_check(&self->text, error))
             return false;
     }
-    completion_rank(wanted->result, self->logits, setup->target.model->shape.vocabulary);
+    completion_rank(wanted->result, next.logits, next.vocabulary);
     completion_add(wanted->result, choice, setup->tokenizer, wanted->stops);
     ends |= wanted->ends_at_first_call && wanted->result->reply.call_count;
     if (ends || row->known == row->most_known)
@@ -162,13 +202,13 @@ static bool score_token(scheduler *self, sequence_slot *row, int64_t logit_row, 
     const int64_t vocabulary = target->shape.vocabulary;
     completion *echo = row->wanted.echo;
     const int32_t token = row->ids[echo->count + 1];
-    model_logits(target, logit_row, self->logits);
-    if (!isfinite(logits_highest(self->logits, vocabulary)))
+    const float *logits = model_logits(target, logit_row);
+    if (!isfinite(logits_highest(logits, vocabulary)))
         return FAIL(error, OSP_ERROR_DIVERGED,
                     "the model's logits are not finite: its weights are broken, or overflow the "
                     "compute type");
-    const float logprob = sampling_rate(self->logits, vocabulary, token, NULL, 0);
-    completion_rank(echo, self->logits, vocabulary);
+    const float logprob = sampling_rate(logits, vocabulary, token, NULL, 0);
+    completion_rank(echo, logits, vocabulary);
     completion_add(echo, (sampled_token){token, logprob}, NULL, NULL);
     if (!is_scoring(row) && row->known == row->most_known)
         completion_finish(row->wanted.result, FINISH_LENGTH, NULL);
@@ -194,8 +234,8 @@ static bool choose_tokens(scheduler *self, sequence_slot *row, int64_t logit_row
     return true;
 }
 
-static bool take_logits(scheduler *self, sequence_slot *row, int64_t logit_row, int32_t count,
-                        osp_error *error) {
+static bool take_logits(scheduler *self, sequence_slot *row, int32_t count, osp_error *error) {
+    int64_t logit_row = row->logit_row;
     osp_error *cause = row->wanted.failure ? row->wanted.failure : error;
     bool done = true;
     for (; done && count && is_scoring(row); count--)
@@ -228,10 +268,9 @@ static bool run_pass(scheduler *self, osp_error *error) {
     if (!kv_cache_run(setup->target.cache, self->sequences, self->sequence_count, setup->observer,
                       error))
         return false;
-    for (int64_t i = 0, logit_row = 0; i < self->sequence_count;
-         logit_row += self->sequences[i++].wanted)
-        if (!take_logits(self, self->sequence_slots[i], logit_row, self->sequences[i].wanted,
-                         error))
+    choose_together(self);
+    for (int64_t i = 0; i < self->sequence_count; i++)
+        if (!take_logits(self, self->sequence_slots[i], self->sequences[i].wanted, error))
             return false;
 
     counts->passes++;

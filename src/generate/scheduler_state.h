@@ -16,6 +16,9 @@ typedef struct {
     int32_t known, drafted, most_known; // so many of the first two, and of the last
     kv_row cached;
     bool has_begun;
+    int64_t logit_row;    // its first, in the pass in hand
+    sampled_token chosen; // from those, if `has_chosen`
+    bool has_chosen;
 
     acceptance record;
     int32_t looked_up; // prompt lookup's next token, whether or not it is run; or -1
@@ -43,7 +46,6 @@ struct scheduler {
     // Of a recent pass without prompts: the model's, and the draft model's.
     double decode_seconds, draft_seconds;
 
-    float *logits;
     void *sampling_scratch;
     buffer text; // of a row's last tokens, to look for stop strings in
 };
@@ -67,18 +69,17 @@ static inline void release_caches(scheduler *self, sequence_slot *row) {
         kv_cache_release(self->setup.draft.cache, &row->draft_cached);
 }
 
-// From the first `vocabulary` of self->logits, the token that follows the row's first `length`.
-static inline bool choose_after(scheduler *self, const sequence_slot *row, int32_t length,
-                                int64_t vocabulary, sampled_token *choice, osp_error *error) {
-    sampling_row choosing = {.logits = self->logits,
-                             .vocabulary = vocabulary,
-                             .ids = row->ids,
-                             .id_count = length,
-                             .new_tokens = length - row->wanted.id_count,
-                             .key = random_derive(row->wanted.random_key, (uint64_t)length),
-                             .constraint =
-                                 length == row->known ? row->wanted.result->constraint : NULL};
-    return sampling_choose(row->wanted.sampling, &choosing, self->sampling_scratch, choice, error);
+// To choose, among the first `vocabulary` ids, the token that follows the row's first `length`.
+static inline sampling_row sampling_after(const sequence_slot *row, int32_t length,
+                                          const float *logits, int64_t vocabulary) {
+    return (sampling_row){.logits = logits,
+                          .vocabulary = vocabulary,
+                          .ids = row->ids,
+                          .id_count = length,
+                          .new_tokens = length - row->wanted.id_count,
+                          .key = random_derive(row->wanted.random_key, (uint64_t)length),
+                          .constraint =
+                              length == row->known ? row->wanted.result->constraint : NULL};
 }
 
 // ---- filling.c

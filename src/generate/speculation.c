@@ -82,8 +82,10 @@ static void take_draft_token(scheduler *self, sequence_slot *row, int64_t logit_
     model *draft = self->setup.draft.model;
     int64_t vocabulary = min64(draft->shape.vocabulary, self->setup.target.model->shape.vocabulary);
     sampled_token choice;
-    model_logits(draft, logit_row, self->logits);
-    if (!choose_after(self, row, row->known + row->drafted, vocabulary, &choice, &(osp_error){0})) {
+    const sampling_row next =
+        sampling_after(row, row->known + row->drafted, model_logits(draft, logit_row), vocabulary);
+    if (!sampling_choose(row->wanted.sampling, &next, self->sampling_scratch, &choice,
+                         &(osp_error){0})) {
         row->draftable = false; // its logits are not finite
         row->to_draft = 0;
         return;

@@ -12,29 +12,26 @@ static unsigned accumulating(bool accumulate) {
     return accumulate ? MATMUL_ACCUMULATE : 0;
 }
 
-static void multiply_expert(pass *p, parameter *weight, int expert, matrix y, bool accumulate,
-                            matrix x) {
+static void multiply_expert_soon(pass *p, tile_queue *queue, parameter *weight, int expert,
+                                 matrix y, bool accumulate, matrix x) {
     const int64_t tiles = expert_tiles(weight);
-    for (int64_t tile = expert * tiles, row = 0; tile < (expert + 1) * tiles; tile++) {
-        weight_view w = weight_acquire(p, weight, tile);
-        int64_t rows = w.codes.rows;
-        if (x.rows && rows_are_inputs(weight))
-            OP(p, matmul_weight, y, matrix_columns(x, row, rows), w,
-               accumulating(accumulate || row));
-        else if (x.rows)
-            OP(p, matmul_weight, matrix_columns(y, row, rows), x, w,
-               MATMUL_TRANSPOSE_B | accumulating(accumulate));
-        weight_release(p, weight, tile);
-        row += rows;
+    for (int64_t tile = expert * tiles; tile < (expert + 1) * tiles; tile++) {
+        const portion span = weight_tile_span(p->model, weight, tile);
+        tile_queue_add(p, queue, weight, tile, span, y,
+                       accumulate || (span.first && rows_are_inputs(weight)), x);
     }
 }
 
-void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
-    multiply_expert(p, weight, 0, y, accumulate, x);
+void multiply_by_tiles(pass *p, tile_queue *queue, parameter *weight, matrix y, bool accumulate,
+                       matrix x) {
+    multiply_expert_soon(p, queue, weight, 0, y, accumulate, x);
 }
 
-static void multiply(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
-    p->space->parallelism->multiply(p, weight, y, accumulate, x);
+void multiply_by_weight(pass *p, parameter *weight, matrix y, bool accumulate, matrix x) {
+    tile_queue queue;
+    tile_queue_begin(&queue);
+    p->space->parallelism->multiply(p, &queue, weight, y, accumulate, x);
+    tile_queue_finish(p, &queue);
 }
 
 weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
@@ -118,7 +115,7 @@ static matrix adapter_down(pass *p, projection which, matrix *x) {
     }
     matrix sums = per_token(p, p->space->adapter.low_sums, DTYPE_F32, down->shape.rows);
     matrix low = per_token(p, p->space->adapter.low, p->compute, down->shape.rows);
-    multiply(p, down, sums, false, *x);
+    multiply_by_weight(p, down, sums, false, *x);
     OP(p, scale, low, sums, parameter_at(p, which.weight)->lora_scale);
     return low;
 }
@@ -126,7 +123,7 @@ static matrix adapter_down(pass *p, projection which, matrix *x) {
 void add_adapter_term(pass *p, projection which, matrix sums, matrix x) {
     parameter *weight = parameter_at(p, which.weight);
     if (weight->down)
-        multiply(p, weight->up, sums, true, adapter_down(p, which, &x));
+        multiply_by_weight(p, weight->up, sums, true, adapter_down(p, which, &x));
 }
 
 void adapter_backward(pass *p, projection which, matrix dx, matrix dy, matrix x) {
@@ -154,7 +151,10 @@ void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, ma
     const matrix sums = matrix_dense(own->low_sums, DTYPE_F32, dy.rows, rank);
     const matrix low = matrix_dense(own->low, p->compute, dy.rows, rank);
     const matrix d_low = matrix_dense(own->d_low, p->compute, dy.rows, rank);
-    multiply_expert(p, bank->down, expert, sums, false, x);
+    tile_queue queue;
+    tile_queue_begin(&queue);
+    multiply_expert_soon(p, &queue, bank->down, expert, sums, false, x);
+    tile_queue_finish(p, &queue);
     OP(p, scale, low, sums, bank->lora_scale);
     multiply_expert_backward(p, bank->up, expert, sums, false, dy, low);
     OP(p, scale, d_low, sums, bank->lora_scale);
@@ -170,24 +170,22 @@ static bool sums_in_steps(const model *owner, projection which) {
            multiplies_by_codes(weight);
 }
 
-// `room` takes the sums of a y that is not f32, if they need that.
-static void project_through(pass *p, projection which, matrix y, matrix x, float *room) {
-    parameter *weight = parameter_at(p, which.weight), *bias = parameter_at(p, which.bias);
-    bool aside = y.type != DTYPE_F32 && sums_in_steps(p->model, which);
-    matrix sums = aside ? per_token(p, room, DTYPE_F32, y.columns) : y;
-    multiply(p, weight, sums, false, x);
+// From the weight's product to y, which `sums` may be.
+static void finish_projection(pass *p, projection which, matrix y, matrix sums, matrix x) {
+    parameter *bias = parameter_at(p, which.bias);
     add_adapter_term(p, which, sums, x);
     if (bias) {
         OP(p, add, y, sums, weight_acquire(p, bias, 0).codes);
         weight_release(p, bias, 0);
-    } else if (aside) {
+    } else if (sums.type != y.type) {
         OP(p, convert, y, sums);
     }
 }
 
 void project(pass *p, projection which, matrix y, matrix x) {
     assert(y.type == DTYPE_F32);
-    project_through(p, which, y, x, NULL);
+    multiply_by_weight(p, parameter_at(p, which.weight), y, false, x);
+    finish_projection(p, which, y, y, x);
 }
 
 void project_from(pass *p, projection which, matrix y, matrix x, int64_t first) {
@@ -243,11 +241,29 @@ int64_t joined_sum_columns(const model *owner, const joined_projection *which) {
     return columns;
 }
 
+// The parts are multiplied together, as far as there is room for the sums that they set aside.
 void project_joined(pass *p, const joined_projection *which, matrix y, matrix x, float *sums) {
-    for (int64_t i = 0, column = 0; i < which->count; i++) {
-        int64_t outputs = outputs_of(p->model, which->parts[i]);
-        project_through(p, which->parts[i], matrix_columns(y, column, outputs), x, sums);
-        column += outputs;
+    const int64_t room = joined_sum_columns(p->model, which);
+    matrix results[COUNT_OF(which->parts)], products[COUNT_OF(which->parts)];
+    tile_queue queue;
+    tile_queue_begin(&queue);
+    for (int64_t next = 0, finished = 0, column = 0; next < which->count;) {
+        for (int64_t used = 0; next < which->count; column += results[next++].columns) {
+            const projection part = which->parts[next];
+            const int64_t outputs = outputs_of(p->model, part);
+            products[next] = results[next] = matrix_columns(y, column, outputs);
+            if (y.type != DTYPE_F32 && sums_in_steps(p->model, part)) {
+                if (used + outputs > room)
+                    break;
+                products[next] = per_token(p, sums + used * p->chunk.tokens, DTYPE_F32, outputs);
+                used += outputs;
+            }
+            p->space->parallelism->multiply(p, &queue, parameter_at(p, part.weight), products[next],
+                                            false, x);
+        }
+        tile_queue_finish(p, &queue);
+        for (; finished < next; finished++)
+            finish_projection(p, which->parts[finished], results[finished], products[finished], x);
     }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/builder.h"
-#include "model/pass.h"
+#include "model/tile_queue.h"
 
 // y = x W' + bias, with LoRA's term if the weight has factors. y is f32.
 void project(pass *p, projection which, matrix y, matrix x);
@@ -10,6 +10,9 @@ void project(pass *p, projection which, matrix y, matrix x);
 void project_from(pass *p, projection which, matrix y, matrix x, int64_t first);
 // dx is f32, and is added to if `accumulate`.
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x);
+
+// y = x W' and no more, added to y if `accumulate`.
+void multiply_by_weight(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
 
 // LoRA's share of those, if the weight has factors. Each adds to what is f32.
 void add_adapter_term(pass *p, projection which, matrix sums, matrix x);
@@ -50,5 +53,6 @@ void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matr
 void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x);
 
 // The `multiply` of a process on its own.
-void multiply_by_tiles(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
+void multiply_by_tiles(pass *p, tile_queue *queue, parameter *weight, matrix y, bool accumulate,
+                       matrix x);
 adapter_buffers adapter_carve(const model *owner, arena *memory);

@@ -143,8 +143,8 @@ int64_t model_logit_rows(const model *self);
 // One chunk of tokens, whose keys and values join the cache.
 bool model_extend(model *self, const sequence *rows, int64_t count, const osp_observer *observer,
                   osp_error *error);
-// The logits of the `index`th wanted token of the latest model_extend.
-void model_logits(model *self, int64_t index, float *host_logits);
+// The logits of the `index`th wanted token of the latest model_extend, in host memory.
+const float *model_logits(const model *self, int64_t index);
 
 typedef struct {
     double loss;

@@ -2,7 +2,7 @@
 // through this table there. exchange/ has the tables of data parallelism and tensor parallelism.
 #pragma once
 
-#include "model/pass.h"
+#include "model/tile_queue.h"
 
 typedef struct parallelism {
     // Once the sequences are packed into the workspace's chunks, to which it may add. Lists the
@@ -13,8 +13,9 @@ typedef struct parallelism {
     bool (*run)(model *self, int64_t stages, store_stage *stage, void *context,
                 const osp_observer *observer, osp_error *error);
 
-    // y = x W', which is added to y if `accumulate`.
-    void (*multiply)(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
+    // y = x W', which is added to y if `accumulate`, once the queue is finished.
+    void (*multiply)(pass *p, tile_queue *queue, parameter *weight, matrix y, bool accumulate,
+                     matrix x);
     // Adds up the f32 y of all processes. NULL unless each multiplies by a part of the weights.
     void (*add_up)(pass *p, matrix y);
     // A whole tile of a parameter's current value.

@@ -215,12 +215,10 @@ bool model_extend(model *self, const sequence *rows, int64_t count, const osp_ob
            run(&whole, phases, COUNT_OF(phases), observer, error);
 }
 
-void model_logits(model *self, int64_t index, float *host_logits) {
-    int64_t count = self->shape.vocabulary;
+const float *model_logits(const model *self, int64_t index) {
     const workspace *space = self->workspace;
-    memcpy(host_logits,
-           (self->device->gpu ? space->host_logits : space->head.logits) + index * count,
-           (size_t)count * sizeof *host_logits);
+    return (self->device->gpu ? space->host_logits : space->head.logits) +
+           index * self->shape.vocabulary;
 }
 
 bool model_score(model *self, const sequence *rows, int64_t count, target_sums *sums,

@@ -56,13 +56,18 @@ static void update_tile(pass *p, parameter *self, int64_t index) {
     master_release(p, self, index);
 }
 
-static bool has_state_on_gpu(const pass *p, const parameter *self, int64_t index) {
+static bool has_state_in(const pass *p, const parameter *self, int64_t index, tier where) {
     const tensor *state[] = {&self->low_half, &self->moments[0], &self->moments[1],
                              &self->gradient};
     for (int i = 0; i < COUNT_OF(state); i++)
-        if (state[i]->rows && store_tier(p->store, state[i], index) == TIER_GPU)
+        if (state[i]->rows && store_tier(p->store, state[i], index) == where)
             return true;
     return false;
+}
+
+bool update_uses_disk(const pass *p, const parameter *self, int64_t index) {
+    return awaits_update(p->model, self) && index >= self->updated_tiles[p->turn] &&
+           (!self->has_value || has_state_in(p, self, index, TIER_DISK));
 }
 
 // The update runs on the device that has the tile's optimizer state, since that is six times the
@@ -77,7 +82,7 @@ void apply_update(pass *p, parameter *self, int64_t index) {
         return;
 
     pass there = *p;
-    if (!has_state_on_gpu(p, self, index))
+    if (!has_state_in(p, self, index, TIER_GPU))
         there.device = store_enter_host(p->store);
     update_tile(&there, self, index);
     store_leave_host(p->store);

@@ -12,6 +12,8 @@ static inline bool awaits_update(const model *owner, const parameter *self) {
 
 // Does nothing to a tile that has had it. A parameter's tiles come in order.
 void apply_update(pass *p, parameter *self, int64_t index);
+// Whether that would read from the disk.
+bool update_uses_disk(const pass *p, const parameter *self, int64_t index);
 // Once every tile has had it.
 void finish_update(model *self);
 // The current value of some rows of a table, listed in rising order, in the table buffers.

@@ -1,6 +1,6 @@
 #include "runtime/runtime.h"
 
-#include "backend/cpu/thread_bytes.h"
+#include "backend/cpu/threads.h"
 #include "backend/gpu.h"
 #include "base/sizes.h"
 #include "io/files.h"

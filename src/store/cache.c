@@ -322,8 +322,7 @@ bool store_has_chosen(store *self, tile_choice choice) {
         const cache_entry *entry = find(self, choice);
         holder = entry ? &entry->tile : NULL;
     }
-    return holder && holder->loaded &&
-           (!holder->transfer || transfer_is_done(transfer_of(self, holder)));
+    return holder && has_arrived(self, holder);
 }
 
 static weight_view acquire_chosen_in_ram(store *self, tile_choice choice) {

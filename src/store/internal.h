@@ -131,6 +131,10 @@ static inline bool transfer_is_done(const transfer *moving) {
     return io_is_done(&moving->request) && (!moving->scales.bytes || io_is_done(&moving->scales));
 }
 
+static inline bool has_arrived(store *self, const tile *piece) {
+    return piece->loaded && (!piece->transfer || transfer_is_done(transfer_of(self, piece)));
+}
+
 static inline matrix tile_codes(const tile *piece, void *data, int64_t rows) {
     return tensor_codes(piece->whole, piece->first_row, data, rows);
 }

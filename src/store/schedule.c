@@ -165,6 +165,10 @@ int64_t store_hold_limit(const store *self, state_kind kind) {
                  self->above ? gpu_tier_hold_limit(self, kind) : INT64_MAX);
 }
 
+bool store_has_arrived(store *self, const tensor *whole, int64_t index) {
+    return has_arrived(self, &whole->tiles[index]);
+}
+
 // The next stage is always rehearsed before this one runs, so that a tile which both use is claimed
 // again before it is released, and stays.
 static bool wants_rehearsal(const store *self, int64_t stages_ahead) {

@@ -280,6 +280,9 @@ void store_release(store *self, tensor *whole, int64_t index);
 // How many tiles of a kind may be held at once, and still leave room to read ahead.
 int64_t store_hold_limit(const store *self, state_kind kind);
 
+// Whether a tile is in RAM, so that acquiring it would not wait for the disk.
+bool store_has_arrived(store *self, const tensor *whole, int64_t index);
+
 // Where a tile stays between its uses, from the fastest place to the slowest.
 typedef enum { TIER_GPU, TIER_RAM, TIER_DISK, TIERS } tier;
 tier store_tier(const store *self, const tensor *whole, int64_t index);

@@ -214,7 +214,8 @@ static void last_logits(const char *folder, dtype type, int64_t budget_bytes, in
         sequence next = {some_rows()->ids + at, step, at, .pages = (int32_t[]){1, 0}, .wanted = 1};
         OK(model_extend(&self.model, &next, 1, NULL, &error));
     }
-    model_logits(&self.model, 0, logits);
+    memcpy(logits, model_logits(&self.model, 0),
+           (size_t)self.model.shape.vocabulary * sizeof *logits);
     bare_close(&self);
 }
 

@@ -25,6 +25,14 @@ def test_every_family_gives_the_same_bits(overspill, tmp_path, name, command):
     Job(overspill, tmp_path, command, folder, dtype="bf16").assert_same_bits([(1, 0)])
 
 
+@pytest.mark.parametrize("command", ["generate", "train"])
+@pytest.mark.parametrize("name", ["large", "gpt_oss", "deepseek_v3"])
+def test_many_threads_give_the_same_bits(overspill, tmp_path, name, command):
+    sampled = {"temperature": 0.8, "top_p": 0.9, "seed": 1} if command == "generate" else {}
+    job = Job(overspill, tmp_path, command, models.folder(name), dtype="bf16", **sampled)
+    job.assert_same_bits([(37, 0), (64, AMPLE)])
+
+
 def test_weights_stored_transposed_give_the_same_bits_in_tiles(overspill, tmp_path):
     folder = models.folder("gpt2", n_embd=618, n_layer=1, vocab_size=3001)
     Job(overspill, tmp_path, "train", folder, dtype="bf16").assert_same_bits([(1, 0)])

@@ -1,7 +1,5 @@
 #include "backend/cpu/cpu.h"
 
-#include "backend/cpu/thread_bytes.h"
-
 #include <stdlib.h>
 #include <strings.h>
 
@@ -23,13 +21,41 @@ void cpu_split(backend *self, int64_t count, int64_t unit, int64_t elements, cpu
                const void *job) {
     cpu_backend *cpu = cpu_of(self);
     int64_t tasks =
-        min64(count * elements / TASK_ELEMENTS, (int64_t)cpu->threads * TASKS_PER_THREAD);
-    if (tasks <= 1 || cpu->threads == 1) {
+        min64(count * elements / TASK_ELEMENTS, (int64_t)self->threads * TASKS_PER_THREAD);
+    if (tasks <= 1 || self->threads == 1) {
         task(job, 0, count);
         return;
     }
     split_job split = {task, job, count, round_up(divide_up(count, tasks), unit)};
     pool_run(cpu->pool, divide_up(count, split.step), run_range, &split);
+}
+
+typedef struct {
+    cpu_scratch_task *task;
+    const void *job;
+    char *memory;
+    int64_t count, parts, bytes;
+} scratch_job;
+
+// Ops expect floats there, and no product's number.
+static void run_in_scratch(void *context, int64_t part, int thread) {
+    (void)thread;
+    const scratch_job *self = context;
+    char *scratch = self->memory + part * self->bytes;
+    for (int64_t index = part; index < self->count; index += self->parts)
+        self->task(self->job, index, scratch);
+    memset(scratch, 0, (size_t)self->bytes);
+}
+
+void cpu_run_in_scratch(backend *self, int64_t count, int64_t bytes, cpu_scratch_task *task,
+                        const void *job) {
+    cpu_backend *cpu = cpu_of(self);
+    bytes = round_up(bytes, CACHE_LINE_BYTES);
+    const int64_t fit = self->threads * (int64_t)sizeof(cpu_scratch) / max64(bytes, 1);
+    const int64_t parts = min64(min64(count, self->threads), fit);
+    if (parts > 1)
+        pool_run(cpu->pool, parts, run_in_scratch,
+                 &(scratch_job){task, job, (char *)cpu->scratch, count, parts, bytes});
 }
 
 static void cpu_close(backend *self) {
@@ -60,12 +86,12 @@ backend *cpu_backend_open_level(const cpu_level *level, int threads, osp_error *
         cpu_close(&cpu->base);
         return NULL;
     }
-    cpu->threads = threads;
     cpu->has_dot_extension = level->has_dot_extension && level->has_dot_extension();
     cpu->scratch = ARENA_ARRAY(&cpu->memory, cpu_scratch, threads);
     cpu->base = (backend){
         .ops = *level->ops,
         .name = level->backend_name,
+        .threads = threads,
         .host_bytes = threads * cpu_thread_bytes(),
         .close = cpu_close,
     };

@@ -2,7 +2,7 @@
 // is a file that defines those for one instruction set and then includes the ops.
 #pragma once
 
-#include "backend/backend.h"
+#include "backend/cpu/threads.h"
 #include "base/arena.h"
 #include "base/encodings.h"
 #include "base/pool.h"
@@ -41,7 +41,6 @@ typedef struct {
 typedef struct {
     backend base;
     pool *pool;
-    int threads;
     bool has_dot_extension; // it changes no bit
     arena memory;
     cpu_scratch *scratch; // by thread
@@ -51,10 +50,3 @@ typedef struct {
 static inline cpu_backend *cpu_of(backend *self) {
     return (cpu_backend *)self;
 }
-
-typedef void cpu_range_task(const void *job, int64_t first, int64_t end);
-
-// Shares [0, count) among the threads, in multiples of `unit`. Each index stands for `elements`
-// numbers' worth of work; a job too small to be worth waking the pool stays on this thread.
-void cpu_split(backend *self, int64_t count, int64_t unit, int64_t elements, cpu_range_task *task,
-               const void *job);

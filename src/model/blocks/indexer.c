@@ -199,10 +199,10 @@ static void project_keys(pass *p, const indexer *self, matrix y, matrix x, bool 
     }
     const parallelism *team = p->space->parallelism;
     if (with_queries || team != &on_its_own)
-        team->multiply(p, keys - 1, matrix_columns(y, 0, queries), false, x);
+        multiply_by_weight(p, keys - 1, matrix_columns(y, 0, queries), false, x);
     else
         OP(p, zero, y);
-    team->multiply(p, keys, matrix_columns(y, queries, y.columns - queries), false, x);
+    multiply_by_weight(p, keys, matrix_columns(y, queries, y.columns - queries), false, x);
     add_adapter_term(p, self->projection, y, x);
 }
 

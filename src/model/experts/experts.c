@@ -1,5 +1,7 @@
 #include "model/experts/experts.h"
 
+#include "backend/cpu/threads.h"
+#include "backend/gpu.h"
 #include "model/experts/balance.h"
 #include "model/experts/biases.h"
 #include "model/parallelism.h"
@@ -7,8 +9,12 @@
 
 #include <math.h>
 
-// A wave of so many rows keeps the threads busy, and its buffers still fit the caches.
-enum { WAVE_ROWS = 256 };
+enum { ROUTING_ELEMENTS = 16 }; // a router's work for each logit, in those of a plain op
+
+// A wave of so many rows keeps the threads busy, and its buffers still fit their caches.
+static int64_t enough_rows(const model *owner) {
+    return max64(256, 16 * (int64_t)owner->device->threads);
+}
 
 // ---- Parameters and memory
 
@@ -99,8 +105,9 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
     const parameter *gate_up = &room->model->parameters[self->gate_up];
     const int64_t width = room->model->shape.width, inner = self->design.inner_width;
     const int64_t rows = room->tokens * router->per_token;
-    const int64_t wave_rows =
-        are_divided(self, room->model) ? rows : min64(rows, max64(room->tokens, WAVE_ROWS));
+    const int64_t wave_rows = are_divided(self, room->model)
+                                  ? rows
+                                  : min64(rows, max64(room->tokens, enough_rows(room->model)));
     const int64_t rank = max64(rank_of(gate_up), rank_of(&room->model->parameters[self->down]));
     const bool aside =
         bank_sums_in_steps(room->model, gate_up) || gate_up->down || has_biases(self);
@@ -172,18 +179,35 @@ static int64_t balanced_tokens(const pass *p, const sequence *row) {
     return p->training && p->space->balance.experts ? min64(row->count, row->length) : 0;
 }
 
-static void choose_experts(pass *p, const experts *self, expert_buffers *own, const float *bias,
-                           bool counts) {
+typedef struct {
+    const pass *p;
+    const experts *self;
+    expert_buffers *own;
+    const float *bias;
+} routing_job;
+
+// Shares the chunk's tokens among the host's threads.
+static void share_tokens(cpu_range_task *task, routing_job job) {
+    cpu_split(backend_on_host(job.p->model->device), job.p->chunk.tokens, 1,
+              ROUTING_ELEMENTS * (int64_t)job.self->design.router.experts, task, &job);
+}
+
+static void choose_experts(const void *context, int64_t first, int64_t end) {
+    const routing_job *job = context;
+    const router_form *router = &job->self->design.router;
+    for (int64_t token = first; token < end; token++)
+        router_choose(router, job->own->host_logits + token * router->experts, job->bias,
+                      route_of(job->self, job->own, token));
+}
+
+static void count_choices(pass *p, const experts *self, const expert_buffers *own) {
     const router_form *router = &self->design.router;
-    int64_t token = 0;
-    for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count; row++) {
-        for (int64_t i = 0; i < row->count; i++, token++) {
-            const float *logits = own->host_logits + token * router->experts;
-            router_choose(router, logits, bias, route_of(self, own, token));
-            if (counts && i < balanced_tokens(p, row))
-                balance_count(&p->space->balance, router, logits, route_of(self, own, token));
-        }
-    }
+    int64_t first = 0;
+    for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count;
+         first += row++->count)
+        for (int64_t token = first; token < first + balanced_tokens(p, row); token++)
+            balance_count(&p->space->balance, router, own->host_logits + token * router->experts,
+                          route_of(self, own, token));
 }
 
 static void sort_rows(const experts *self, expert_buffers *own) {
@@ -209,7 +233,9 @@ void experts_route(pass *p, const experts *self, expert_buffers *own, const bloc
     memset(own->walk.first_rows, 0, (size_t)(self->design.router.experts + 1) * sizeof(int32_t));
     if (is_running(p)) {
         download(p, own->host_logits, own->logits);
-        choose_experts(p, self, own, bias, !room->again);
+        share_tokens(choose_experts, (routing_job){p, self, own, bias});
+        if (!room->again)
+            count_choices(p, self, own);
         sort_rows(self, own);
         OP(p, upload, own->tokens, own->host_tokens, rows * (int64_t)sizeof(int32_t));
         upload(p, own->weights, own->host_weights);
@@ -217,7 +243,7 @@ void experts_route(pass *p, const experts *self, expert_buffers *own, const bloc
             list_all_weights(p, self, own);
     }
     bank_walk_begin(p, &own->walk, banks, own->gathered.rows,
-                    are_divided(self, p->model) ? rows : WAVE_ROWS);
+                    are_divided(self, p->model) ? rows : enough_rows(p->model));
 }
 
 // The weights that every token uses get memory first, so a cache with any room means that they fit.
@@ -397,24 +423,32 @@ static void scales_backward(pass *p, const experts *self, const expert_buffers *
     vector_gradient_release(p, scales, sums);
 }
 
+// host_weights holds their gradients by now.
+static void choices_backward(const void *context, int64_t first, int64_t end) {
+    const routing_job *job = context;
+    const router_form *router = &job->self->design.router;
+    expert_buffers *own = job->own;
+    const sequence *row = job->p->chunk.rows;
+    float by_choice[EXPERTS_PER_TOKEN_LIMIT];
+    for (int64_t token = first, row_start = 0; token < end; token++) {
+        while (token >= row_start + row->count)
+            row_start += row++->count;
+        for (int j = 0; j < router->per_token; j++)
+            by_choice[j] = own->host_weights[own->row_of[token * router->per_token + j]];
+        if (own->by_expert.columns)
+            weights_backward(job->self, own, token, by_choice);
+        const bool balanced = token - row_start < balanced_tokens(job->p, row);
+        router_backward(router, own->host_logits + token * router->experts,
+                        route_of(job->self, own, token), by_choice,
+                        balanced ? job->p->space->balance.d_probabilities : NULL);
+    }
+}
+
 static void route_backward(pass *p, const experts *self, expert_buffers *own) {
-    const router_form *router = &self->design.router;
-    float *by_row = own->host_weights, by_choice[EXPERTS_PER_TOKEN_LIMIT];
-    int64_t token = 0;
-    download(p, by_row, own->d_weights);
+    download(p, own->host_weights, own->d_weights);
     if (has_biases(self))
         download(p, own->host_by_expert, own->by_expert);
-    for (const sequence *row = p->chunk.rows; row < p->chunk.rows + p->chunk.count; row++) {
-        for (int64_t i = 0; i < row->count; i++, token++) {
-            for (int j = 0; j < router->per_token; j++)
-                by_choice[j] = by_row[own->row_of[token * router->per_token + j]];
-            if (own->by_expert.columns)
-                weights_backward(self, own, token, by_choice);
-            router_backward(router, own->host_logits + token * router->experts,
-                            route_of(self, own, token), by_choice,
-                            i < balanced_tokens(p, row) ? p->space->balance.d_probabilities : NULL);
-        }
-    }
+    share_tokens(choices_backward, (routing_job){p, self, own});
     upload(p, own->logits, own->host_logits);
 }
 

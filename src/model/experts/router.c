@@ -68,7 +68,7 @@ static float score_chosen(const router_form *form, const float *logits, const in
 }
 
 void router_choose(const router_form *form, const float *logits, const float *bias, route to) {
-    float scores[EXPERT_LIMIT] = {0};
+    float scores[EXPERT_LIMIT];
     for (int i = 0; form->sigmoid && i < form->experts; i++)
         scores[i] = sigmoid(logits[i]) + (bias ? bias[i] : 0);
     if (form->sigmoid && form->groups > form->groups_per_token)

@@ -17,13 +17,19 @@ typedef struct {
     int64_t runs, first_span[SPAN_BATCH + 1], first_task[SPAN_BATCH + 1];
 } attention_job;
 
-static void op_attend_begin(backend *self, matrix sums, matrix stats) {
-    op_zero(self, sums);
-    for (int64_t row = 0; row < stats.rows; row++) {
-        float *values = matrix_row(stats, row);
-        for (int64_t i = 0; i < stats.columns; i++)
-            values[i] = i % 2 ? 0 : -FLT_MAX;
+static void attend_begin_task(const void *context, int64_t first, int64_t end) {
+    const rows_job *job = context;
+    zero_matrix(matrix_rows(job->to, first, end - first));
+    for (int64_t row = first; row < end; row++) {
+        float *stats = matrix_row(job->other, row);
+        for (int64_t i = 0; i < job->other.columns; i++)
+            stats[i] = i % 2 ? 0 : -FLT_MAX;
     }
+}
+
+static void op_attend_begin(backend *self, matrix sums, matrix stats) {
+    cpu_split(self, sums.rows, 1, sums.columns, attend_begin_task,
+              &(rows_job){sums, .other = stats});
 }
 
 static void op_attend_sinks(backend *self, matrix stats, matrix sinks) {
@@ -162,12 +168,20 @@ static void list_runs(attention_job *job, int64_t span_count) {
     }
 }
 
+// Every chunk reads its keys again, so chunks are made very small only for threads that would idle.
+static int64_t choose_chunk_lines(const attention_form *form, int64_t queries, int threads) {
+    const int64_t lines = queries * form->heads, share = divide_up(lines, threads);
+    if (share < SMALLEST_CHUNK_LINES && form->key_heads < threads)
+        return share;
+    return min64(max64(round_up(share / 4, TILE_ROWS), SMALLEST_CHUNK_LINES),
+                 most_chunk_lines(form));
+}
+
 static void op_attend(backend *self, const attention_form *form, matrix sums, matrix stats,
                       matrix queries, const attention_span *host_spans, int64_t span_count) {
     cpu_backend *cpu = cpu_of(self);
     attention_job job = {form, sums, stats, queries, .spans = host_spans, .scratch = cpu->scratch};
-    int64_t share = round_up(queries.rows * form->heads / (4 * cpu->threads), TILE_ROWS);
-    job.chunk_lines = min64(max64(share, SMALLEST_CHUNK_LINES), most_chunk_lines(form));
+    job.chunk_lines = choose_chunk_lines(form, queries.rows, self->threads);
     for (; job.first_span[0] < span_count; job.first_span[0] = job.first_span[job.runs]) {
         list_runs(&job, span_count);
         pool_run(cpu->pool, job.first_task[job.runs], attend_task, &job);

@@ -7,7 +7,6 @@
 
 #include "backend/cpu/ops/attention_chunk.h"
 
-enum { OWNED_KEYS = 2 * ATTENTION_BLOCK };
 _Static_assert(2 * SCORE_FLOATS + 3 * CHUNK_FLOATS <= WORK_FLOATS, "a chunk fits");
 
 typedef struct {
@@ -15,6 +14,7 @@ typedef struct {
     matrix gradient, d_out, out, stats, queries;
     const attention_span *spans;
     cpu_scratch *scratch;
+    int64_t span_count, owned_rows; // the second are the keys or queries of a task that splits
 } backward_job;
 
 // One task's share of a span and a key head.
@@ -148,22 +148,24 @@ static void whole_task(void *context, int64_t task, int thread) {
     run_share(job, &share, thread);
 }
 
-// For one span. Early keys and late queries have the most work, and go first.
+// Early keys and late queries have the most work, and go first.
 static void split_task(void *context, int64_t task, int thread) {
     const backward_job *job = context;
-    const int key_heads = job->form->key_heads;
-    backward_share share = whole_share(job->form, job->spans, task % key_heads);
-    const int64_t part = task / key_heads / 2, group = group_size(job->form);
-    if (task / key_heads % 2 == 0) {
+    const int64_t key_heads = job->form->key_heads, wholes = job->span_count * key_heads;
+    const attention_span *span = &job->spans[task % wholes / key_heads];
+    backward_share share = whole_share(job->form, span, task % key_heads);
+    const int64_t skipped = task / wholes / 2 * job->owned_rows, group = group_size(job->form);
+    if (skipped >= span->queries)
+        return;
+    if (task / wholes % 2 == 0) {
         share.for_queries = false;
-        share.first_key = part * OWNED_KEYS;
-        share.end_key = share.first_key + OWNED_KEYS;
+        share.first_key = skipped;
+        share.end_key = skipped + job->owned_rows;
         share.first_line = share.first_key * group;
     } else {
         share.for_keys = false;
-        share.first_line =
-            (round_down(job->spans->queries - 1, OWNED_KEYS) - part * OWNED_KEYS) * group;
-        share.end_line = min64(share.first_line + OWNED_KEYS * group, share.end_line);
+        share.first_line = (round_down(span->queries - 1, job->owned_rows) - skipped) * group;
+        share.end_line = min64(share.first_line + job->owned_rows * group, share.end_line);
     }
     run_share(job, &share, thread);
 }
@@ -183,20 +185,30 @@ static void op_attend_backward(backend *self, const attention_form *form, matrix
                                matrix d_out, matrix out, matrix stats, matrix queries,
                                const attention_span *host_spans, int64_t span_count) {
     cpu_backend *cpu = cpu_of(self);
-    backward_job job = {form, gradient, d_out, out, stats, queries, NULL, cpu->scratch};
-    const bool split = splitting_pays(form, host_spans, span_count, cpu->threads);
+    backward_job job = {form,
+                        gradient,
+                        d_out,
+                        out,
+                        stats,
+                        queries,
+                        .scratch = cpu->scratch,
+                        .span_count = span_count};
+    int64_t longest = 0;
     assert(gradient.type == DTYPE_F32 && !(form->cap > 0 && form->slopes));
     for (int64_t i = 0; i < span_count; i++) {
         const attention_span *span = job.spans = &host_spans[i];
         assert(!span->query_position && !span->key_position && span->keys.rows == span->queries);
         cpu_split(self, span->queries, 1, gradient.columns, prepare_task, &job);
-        if (split)
-            pool_run(cpu->pool, 2 * divide_up(span->queries, OWNED_KEYS) * form->key_heads,
-                     split_task, &job);
+        longest = max64(longest, span->queries);
     }
+    const int64_t wholes = span_count * form->key_heads;
+    const bool has_plenty = divide_up(longest, ATTENTION_BLOCK) * wholes > 4 * self->threads;
     job.spans = host_spans;
-    if (!split)
-        pool_run(cpu->pool, span_count * form->key_heads, whole_task, &job);
+    job.owned_rows = (has_plenty ? 2 : 1) * ATTENTION_BLOCK;
+    if (splitting_pays(form, host_spans, span_count, self->threads))
+        pool_run(cpu->pool, 2 * divide_up(longest, job.owned_rows) * wholes, split_task, &job);
+    else
+        pool_run(cpu->pool, wholes, whole_task, &job);
 }
 
 static void op_attend_sinks_backward(backend *self, matrix dots, matrix stats, matrix sinks) {

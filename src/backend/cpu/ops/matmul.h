@@ -167,13 +167,13 @@ static int64_t prepare_product(matmul_job *job, cpu_backend *cpu, product whole,
     if (c.rows == 0 || c.columns == 0)
         return 0;
     choose_grid(job, threads);
-    choose_pieces(job, threads);
+    choose_pieces(job, threads == cpu->base.threads ? threads : 1);
     return job->row_parts * job->column_parts + job->last_parts * (job->pieces - 1);
 }
 
 static void op_matmul(backend *self, matrix c, matrix a, matrix b, unsigned flags) {
     cpu_backend *cpu = cpu_of(self);
     matmul_job job;
-    pool_run(cpu->pool, prepare_product(&job, cpu, (product){c, a, b, flags}, cpu->threads),
+    pool_run(cpu->pool, prepare_product(&job, cpu, (product){c, a, b, flags}, self->threads),
              matmul_task, &job);
 }

@@ -197,7 +197,7 @@ static void multiply_in_integers(backend *self, product whole) {
         job.whole.sums = matrix_rows(whole.sums, first, rows);
         cpu_split(self, rows, INPUT_GROUP, whole.a.columns, round_inputs_task, &job);
         int64_t worthwhile = divide_up(panels * job.blocks * rows, TASK_BLOCKS);
-        job.tasks = min64(min64(panels, worthwhile), (int64_t)cpu->threads * (rows > 8 ? 8 : 2));
+        job.tasks = min64(min64(panels, worthwhile), (int64_t)self->threads * (rows > 8 ? 8 : 2));
         pool_run(cpu->pool, job.tasks, integer_product_task, &job);
     }
 }
@@ -242,7 +242,7 @@ static void dequantized_product_task(void *context, int64_t task, int thread) {
 static void multiply_dequantized(backend *self, product whole) {
     cpu_backend *cpu = cpu_of(self);
     const int64_t columns = whole.b.columns;
-    const int64_t parts = round_up(divide_up(columns, PIECE_COLUMNS), cpu->threads);
+    const int64_t parts = round_up(divide_up(columns, PIECE_COLUMNS), self->threads);
     dequantized_product job = {whole, round_up(divide_up(columns, parts), QUANTIZED_BLOCK),
                                cpu->scratch};
     assert(whole.sums.type == DTYPE_F32 && whole.a.columns == whole.b.rows);

@@ -6,7 +6,7 @@
 #include "backend/cpu/ops/product_quantized.h"
 #include "backend/cpu/ops/product_single_row.h"
 
-enum { LEAST_BAND_ROWS = 32, TASK_WEIGHTS = 128 * 1024 };
+enum { READING_ROWS = 8, LEAST_BAND_ROWS = 32, TASK_WEIGHTS = 128 * 1024 };
 
 // A grid of tasks over c, for a type of base/encodings.h. Each thread prepares the rows of a for
 // itself, so no task waits for another.
@@ -106,29 +106,72 @@ static void group_task(void *context, int64_t task, int thread) {
     member->task(&member->job, task - first, thread);
 }
 
-// A product is cut only as finely as its place in the queue needs: the last for all the threads, so
-// that they finish together, and the first not at all, if there are enough behind it.
+// About its time. Reading a weight takes as long as multiplying a few rows by it.
+static double work_of(const weight_product *job) {
+    const int64_t rows = job->c.rows ? job->c.rows + READING_ROWS : 0;
+    return (double)(rows * job->c.columns * (job->a.columns + 1));
+}
+
+static product plain_product(const weight_product *job) {
+    return (product){job->c, job->a, job->b.codes, job->flags};
+}
+
+static bool prepare_a_alike(const weight_product *one, const weight_product *other) {
+    const matrix a = one->a, b = other->a;
+    return a.data == b.data && a.type == b.type && a.rows == b.rows && a.columns == b.columns &&
+           a.stride_bytes == b.stride_bytes && one->flags == other->flags &&
+           one->b.codes.type == other->b.codes.type;
+}
+
+// A product is cut only as finely as its place in the queue needs: the last finely, so that the
+// threads finish together, and the first not at all, if there are enough behind it. Cuts cost a
+// streamed product less, since it packs no weights.
+static int threads_for(const weight_product *job, double left, double all, int threads) {
+    const double share =
+        is_streamed(job->c.rows, job->flags) ? fmax(left / 2, all / 8) : fmax(left / 1.5, all / 4);
+    const double worthwhile = fmin(READING_ROWS * TASK_WEIGHTS, all / threads);
+    return (int)fmin(ceil(work_of(job) / fmax(share / threads, worthwhile)), threads);
+}
+
+// Returns the number of its tasks. A `twin` prepares the same a, which a thread then need not do
+// again.
+static int64_t prepare_member(group_member *self, cpu_backend *cpu, const weight_product *job,
+                              int threads, const group_member *twin) {
+    if (dtypes[job->b.codes.type].decode) {
+        const int64_t tasks = prepare_encoded(&self->job.encoded, cpu, *job, threads);
+        self->task = encoded_task;
+        if (twin && twin->job.encoded.bands == self->job.encoded.bands)
+            self->job.encoded.serial = twin->job.encoded.serial;
+        return tasks;
+    }
+    const int64_t tasks = prepare_product(&self->job.plain, cpu, plain_product(job), threads);
+    self->task = matmul_task;
+    if (twin)
+        self->job.plain.serial = twin->job.plain.serial;
+    return tasks;
+}
+
 static void op_matmul_group(backend *self, const weight_product *products, int count) {
     cpu_backend *cpu = cpu_of(self);
     group_member members[GROUP_LIMIT], *next = members;
+    const weight_product *last = NULL; // of the members
     int64_t tasks = 0;
+    double all = 0;
     assert(count <= GROUP_LIMIT);
-    for (const weight_product *each = products; each < products + count; each++) {
-        const product plain = {each->c, each->a, each->b.codes, each->flags};
-        const int threads =
-            (int)min64(divide_up(2 * cpu->threads, products + count - each), cpu->threads);
+    for (int i = 0; i < count; i++)
+        all += work_of(&products[i]);
+    double left = all;
+    for (const weight_product *each = products; each < products + count; left -= work_of(each++)) {
+        const dtype type = each->b.codes.type;
         assert(!(each->flags & MATMUL_TRANSPOSE_A) && each->c.rows == each->a.rows);
-        if (dtypes[plain.b.type].decode) {
-            next->task = encoded_task;
-            next->end = tasks += prepare_encoded(&next->job.encoded, cpu, *each, threads);
-            next++;
-        } else if (!dtype_is_quantized(plain.b.type)) {
-            next->task = matmul_task;
-            next->end = tasks += prepare_product(&next->job.plain, cpu, plain, threads);
-            next++;
-        } else {
-            (each->flags & MATMUL_TRANSPOSE_B ? multiply_in_integers : multiply_dequantized)(self,
-                                                                                             plain);
+        if (dtype_is_quantized(type) && !dtypes[type].decode) {
+            (each->flags & MATMUL_TRANSPOSE_B ? multiply_in_integers
+                                              : multiply_dequantized)(self, plain_product(each));
+        } else if (each->c.rows && each->c.columns) {
+            tasks += prepare_member(next, cpu, each, threads_for(each, left, all, self->threads),
+                                    last && prepare_a_alike(last, each) ? next - 1 : NULL);
+            next++->end = tasks;
+            last = each;
         }
     }
     pool_run(cpu->pool, tasks, group_task, members);

@@ -115,22 +115,35 @@ static void op_dot_runs(backend *self, matrix to, matrix a, matrix b) {
     cpu_split(self, to.rows, 1, a.columns, dot_runs_task, &(rows_job){to, a, .other = b});
 }
 
-// Threads split the columns, since several source rows may be added to one row.
-static void scatter_task(const void *context, int64_t first, int64_t end) {
-    const rows_job *job = context;
+static void scatter_to_part(const rows_job *job, int64_t first_row, int64_t end_row, int64_t column,
+                            int64_t columns) {
     for (int64_t row = 0; row < job->from.rows; row++) {
         int64_t target = job->index ? job->index[row] : 0;
-        if (target < 0)
+        if (target < first_row || target >= end_row)
             continue;
-        row_view to = row_part(row_of(job->to, target), first, end - first);
-        add_rows(to, to, row_part(row_of(job->from, row), first, end - first));
+        row_view to = row_part(row_of(job->to, target), column, columns);
+        add_rows(to, to, row_part(row_of(job->from, row), column, columns));
     }
 }
 
+static void scatter_to_rows(const void *context, int64_t first, int64_t end) {
+    const rows_job *job = context;
+    scatter_to_part(job, first, end, 0, job->to.columns);
+}
+
+static void scatter_to_columns(const void *context, int64_t first, int64_t end) {
+    const rows_job *job = context;
+    scatter_to_part(job, 0, job->to.rows, first, end - first);
+}
+
+// Threads split `to`, since several source rows may be added to one row.
 static void op_scatter_add_rows(backend *self, matrix to, matrix from, const int32_t *index) {
+    const rows_job job = {to, from, .index = index};
     assert(to.type == DTYPE_F32 && to.columns == from.columns);
-    cpu_split(self, to.columns, COLUMN_SHARE, from.rows, scatter_task,
-              &(rows_job){to, from, .index = index});
+    if (to.rows * COLUMN_SHARE > to.columns && self->threads * COLUMN_SHARE > to.columns)
+        cpu_split(self, to.rows, 1, from.rows * to.columns / to.rows, scatter_to_rows, &job);
+    else
+        cpu_split(self, to.columns, COLUMN_SHARE, from.rows, scatter_to_columns, &job);
 }
 
 static void op_sum_rows(backend *self, matrix to, matrix from) {
