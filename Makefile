@@ -80,7 +80,8 @@ bench:
 	scripts/packages.sh install build test bench
 	scripts/venv.sh "$(VENV)"
 	cmake --preset release
-	cmake --build --preset release --target overspill modules library bench_disk bench_memory bench_ops
+	cmake --build --preset release --target overspill modules library timed_overspill \
+	    bench_disk bench_memory bench_ops
 	$(VENV)/bin/python bench/compare.py --install $(BENCH)
 
 fuzz: all test-tools
@@ -92,7 +93,8 @@ fuzz: all test-tools
 gpu-bundle:
 	scripts/packages.sh install build test
 	cmake --preset release
-	cmake --build --preset release --target overspill library cuda_module check_gpu_ops
+	cmake --build --preset release --target overspill library cuda_module check_gpu_ops \
+	    timed_overspill
 	scripts/gpu-bundle.sh build
 
 gpu-check: gpu-bundle

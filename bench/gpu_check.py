@@ -29,6 +29,7 @@ CUDA = {"device": "cuda"}
 F16 = {"dtype": "f16", "deepspeed": json.dumps({"fp16": {"enabled": True, "loss_scale": 256}})}
 CLOSING_SECONDS = 15  # to start, and to delete the last model
 OP_SECONDS, OP_RESTARTS = 30, 20
+CORE_TOKENS = 32  # few, since one core has to multiply them twice: alone, and in the replay
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--minutes", type=float, default=8, help="that all of it may take")
@@ -313,19 +314,23 @@ def check_training(name):
 
 def check_cores(size, name):
     """All the cores, and also the default number if a container's quota makes that fewer."""
-    _, model = largest_that_fits({size: cores.LAYERS[size]}, disk=5, ram=17)
+    _, model = largest_that_fits(
+        {size: cores.LAYERS[size]._replace(num_hidden_layers=1)}, disk=5, ram=17
+    )
 
-    def compare(name, job):
-        one = job(bench, model, threads=1, memory=free_ram())
+    def compare(name, case):
+        def seconds(threads, replayed=False):
+            flags = {"threads": threads, "memory": free_ram()}
+            return cores.time_pass(bench, model, case, CORE_TOKENS, replayed, **flags)["seconds"]
+
+        one = seconds(1)
         for threads in sorted({THREADS, defaults("cpu")["threads"]}):
-            gain = one / job(bench, model, threads=threads, memory=free_ram())
-            note(
-                name,
-                f"{one:.3f} s on one; {gain:.1f} times as fast on {threads} ({gain / threads:.0%})",
-            )
+            real, replay = (one / seconds(threads, replayed) for replayed in (False, True))
+            gains = f"{real:.1f} times as fast on {threads}, and {replay:.1f} in the replay"
+            note(name, f"{one:.3f} s on one; {gains}")
 
-    for what, job in cores.JOBS.items():
-        attempt(f"{name}: {what}", compare, job)
+    for what, case in cores.CASES.items():
+        attempt(f"{name}: {what}", compare, case)
 
 
 # ---- All of it. The shares are about the seconds that each should take.
@@ -347,8 +352,8 @@ CHECKS = [
     Check("overspill.torch streaming", 15, check_offloaded_streaming),
     Check("decode", 15, check_mixture),
     Check("decode resident", 65, check_resident),
-    Check("cores, a layer of 7B", 15, partial(check_cores, "7B")),
-    Check("cores, a layer of a 30B mixture", 20, partial(check_cores, "30B mixture")),
+    Check("cores, a layer of 7B", 25, partial(check_cores, "7B")),
+    Check("cores, a layer of a 30B mixture", 25, partial(check_cores, "30B mixture")),
     Check("train", 60, check_training),
     Check("decode streamed", 60, check_streaming),
     Check("cores, a layer of 70B", 40, partial(check_cores, "70B")),

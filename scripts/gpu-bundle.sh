@@ -9,7 +9,7 @@ bundle=$build/gpu-check
 rm -rf "$bundle"
 mkdir -p "$bundle/bin" "$bundle/libraries"
 
-for file in overspill check_gpu_ops liboverspill-cuda.so; do
+for file in overspill timed_overspill check_gpu_ops liboverspill-cuda.so; do
     strip --strip-debug -o "$bundle/bin/$file" "$build/$file"
 done
 cp /usr/bin/time "$bundle/bin/"

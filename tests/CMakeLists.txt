@@ -63,18 +63,20 @@ foreach(source ${drivers})
   target_link_libraries(drive_${name} PRIVATE internals)
 endforeach()
 
-# NAME_overspill is the command with support/NAME_clock.c, which wraps the functions that follow.
-# It lies beside the command, where the modules are looked for.
-function(add_command_with_clock name)
+# NAME_overspill is the command with one more source, which wraps the functions that follow. It lies
+# beside the command, where the modules are looked for.
+function(add_wrapped_command name source)
   set(target ${name}_overspill)
   list(TRANSFORM ARGN PREPEND LINKER:--wrap= OUTPUT_VARIABLE wrapped)
-  add_executable(${target} support/${name}_clock.c $<TARGET_OBJECTS:command>)
+  add_executable(${target} ${source} $<TARGET_OBJECTS:command>)
   target_link_libraries(${target} PRIVATE objects PkgConfig::COMMAND_LIBRARIES)
   target_link_options(${target} PRIVATE ${wrapped})
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
-add_command_with_clock(paced scheduler_open model_extend model_differentiate time)
-add_command_with_clock(forecast cpu_backend_open machine_measure monotonic_seconds)
+add_wrapped_command(paced support/paced_clock.c
+                    scheduler_open model_extend model_differentiate time)
+add_wrapped_command(forecast support/forecast_clock.c
+                    cpu_backend_open machine_measure monotonic_seconds)
 
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed.c)
 target_link_libraries(embed PRIVATE library)

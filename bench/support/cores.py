@@ -1,37 +1,62 @@
-"""The jobs by which gpu_check.py times one core against many. Each gives seconds."""
+"""One pass of a few layers, timed on real cores or replayed on simulated ones."""
 
+import json
+import os
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-from bench.support.harness import Bench
-from bench.support.shapes import SHAPES, Model, Shape
+from bench.support.harness import Bench, Run, median
+from bench.support.shapes import Model, Shape
 
-# One layer of each, with a small vocabulary.
+# Each vocabulary is cut down as the layers are, so that the head and sampling keep their share.
 LAYERS = {
-    "7B": SHAPES["7B"]._replace(num_hidden_layers=1, vocab_size=4096),
-    "30B mixture": Shape(2048, 768, 1, 32, 4, 4096, False, 128, 8),
-    "70B": Shape(8192, 28672, 1, 64, 8, 4096, False),
+    "toy": Shape(128, 352, 1, 2, 1, 1024, False),
+    "7B": Shape(4096, 11008, 2, 32, 32, 2000, False),
+    "70B": Shape(8192, 28672, 1, 64, 8, 1600, False),
+    "30B mixture": Shape(2048, 768, 2, 32, 4, 6330, False, 128, 8, head_dim=128),
 }
-TOKENS = 128
+Case = Callable[..., int]  # runs a job, and says how many of its last passes count
 
 
-def prompt(bench: Bench, model: Model, **flags: Any) -> float:
-    """What each further one adds, so that loading is left out. More threads get more of them."""
-    more = flags["threads"]
-    one, many = (bench.generate(model, n, TOKENS, 1, batch_size=1, **flags) for n in (1, 1 + more))
-    waited = many["disk_wait_seconds"] - one["disk_wait_seconds"]
-    return (many["seconds"] - one["seconds"] - waited) / more
+def prompt(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
+    bench.generate(model, 3, tokens, 1, batch_size=1, **flags)
+    return 2
 
 
-def decode_one(bench: Bench, model: Model, **flags: Any) -> float:
-    return bench.decode_step(model, 1, 8, **flags)["seconds"]
+def decode_one(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
+    bench.generate(model, 1, tokens, 24, **flags)
+    return 15
 
 
-def decode_many(bench: Bench, model: Model, **flags: Any) -> float:
-    return bench.decode_step(model, 32, 2, **flags)["seconds"]
+def decode_many(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
+    bench.generate(model, 32, max(tokens // 16, 1), 12, batch_size=32, **flags)
+    return 7
 
 
-def train(bench: Bench, model: Model, **flags: Any) -> float:
-    return bench.train_step(model, TOKENS, **flags)["seconds"]
+def train(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
+    bench.train_step(model, 2 * tokens, steps=4, **flags)
+    return 1
 
 
-JOBS = {"decoding": decode_one, "32 rows": decode_many, "a prompt": prompt, "a step": train}
+CASES: dict[str, Case] = {
+    "a prompt": prompt,
+    "decoding at batch 1": decode_one,
+    "decoding at batch 32": decode_many,
+    "a training step": train,
+}
+
+
+def time_pass(
+    bench: Bench, model: Model, case: Case, tokens: int, replayed: bool, **flags: Any
+) -> Run:
+    """The median of what replay/simulated_cores.c says of the passes that count."""
+    times = bench.folder / "passes.jsonl"
+    times.unlink(missing_ok=True)
+    settings = {"PASS_TIMES": str(times)} | ({"REPLAY": "1"} if replayed else {})
+    with (
+        mock.patch.dict(os.environ, settings),
+        mock.patch.object(bench, "command", "timed_overspill"),
+    ):
+        count = case(bench, model, tokens, **flags)
+    return median([json.loads(line) for line in times.read_text().splitlines()[-count:]])

@@ -37,6 +37,7 @@ class Bench:
     """Owns the empty folder `scratch`. A job may write what it likes into `self.folder`."""
 
     checks_budgets = True
+    command = "overspill"
 
     def __init__(self, scratch: Path, repeats: int) -> None:
         self.build, self.repeats = BUILD, repeats
@@ -122,7 +123,7 @@ class Bench:
         offload.mkdir(exist_ok=True)
         flags |= {"report": report, "offload_dir": offload}
         named = [f"--{name}={value}" for name, value in flags.items()]
-        run = self.measure(self.program("overspill"), *words, *named, on_ranks=on_ranks)
+        run = self.measure(self.program(self.command), *words, *named, on_ranks=on_ranks)
         run |= json.loads(report.read_text())
         if self.checks_budgets and run["peak"] > run["memory_budget_bytes"]:
             raise Failed(f"a peak of {run['peak']} bytes broke {run['memory_budget_bytes']}")

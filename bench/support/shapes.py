@@ -25,12 +25,15 @@ class Shape(NamedTuple):
     tie_word_embeddings: bool
     experts: int = 0
     experts_per_token: int = 0
-    # A hybrid is a Qwen3.5, with delta nets in three layers of four. Another mixture is a Granite.
+    # A hybrid is a Qwen3.5, with delta nets in three layers of four. Another mixture is a Qwen3 if
+    # it gives the size of a head, and otherwise a Granite.
     delta_heads: int = 0
+    head_dim: int = 0
 
     @property
     def head_size(self) -> int:
-        return 256 if self.delta_heads else self.hidden_size // self.num_attention_heads
+        usual = 256 if self.delta_heads else self.hidden_size // self.num_attention_heads
+        return self.head_dim or usual
 
     def attention(self, layer: int) -> Sizes:
         hidden, head = self.hidden_size, self.head_size
@@ -55,11 +58,11 @@ class Shape(NamedTuple):
             "self_attn.k_proj.weight": (keys, hidden),
             "self_attn.v_proj.weight": (keys, hidden),
             "self_attn.o_proj.weight": (hidden, queries),
-        } | (norms if self.delta_heads else {})
+        } | (norms if self.delta_heads or self.head_dim else {})
 
     def mlp(self) -> Sizes:
         hidden, inner, experts = self.hidden_size, self.intermediate_size, self.experts
-        if experts and not self.delta_heads:
+        if experts and not (self.delta_heads or self.head_dim):
             return {
                 "block_sparse_moe.router.layer.weight": (experts, hidden),
                 "block_sparse_moe.input_linear.weight": (experts, 2 * inner, hidden),
@@ -67,11 +70,13 @@ class Shape(NamedTuple):
             }
         dense = "mlp.shared_expert" if experts else "mlp"
         routed: Sizes = {
-            "mlp.shared_expert_gate.weight": (1, hidden),
             "mlp.gate.weight": (experts, hidden),
             "mlp.experts.gate_up_proj": (experts, 2 * inner, hidden),
             "mlp.experts.down_proj": (experts, hidden, inner),
         }
+        if self.head_dim:
+            return routed
+        routed = {"mlp.shared_expert_gate.weight": (1, hidden)} | routed
         return {
             f"{dense}.gate_proj.weight": (inner, hidden),
             f"{dense}.up_proj.weight": (inner, hidden),
@@ -96,7 +101,7 @@ class Shape(NamedTuple):
     def config(self) -> dict[str, Any]:
         """The content of config.json."""
         config = self._asdict()
-        experts, per_token, delta_heads = map(config.pop, self._field_defaults)
+        experts, per_token, delta_heads, head_dim = map(config.pop, self._field_defaults)
         family, name = "llama", "Llama"
         if delta_heads:
             family, name = "qwen3_5_text", "Qwen3_5"
@@ -112,6 +117,14 @@ class Shape(NamedTuple):
                 "num_experts_per_tok": per_token,
                 "moe_intermediate_size": config.pop("intermediate_size"),
                 "shared_expert_intermediate_size": self.intermediate_size,
+            }
+        elif head_dim:
+            family, name = "qwen3_moe", "Qwen3Moe"
+            config |= {
+                "head_dim": head_dim,
+                "num_experts": experts,
+                "num_experts_per_tok": per_token,
+                "moe_intermediate_size": self.intermediate_size,
             }
         elif experts:
             family, name = "granitemoe", "GraniteMoe"
