@@ -184,7 +184,7 @@ def batch_and_forecast(
         "disk": partial(disk_read_rate, bench, model),
         "cores": partial(matrix_rate, bench),
     }
-    runs = bench.take_turns({f"{prompts} prompts": generate}, beside)
+    runs = bench.take_turns({f"{prompts} prompts": generate}, beside, repeats=1)
     run, disk = runs[f"{prompts} prompts"], runs["disk"]
     ours = run["decode_tokens"] / run["decode_seconds"]
     bound, against = min(
@@ -203,12 +203,13 @@ def batch_and_forecast(
 def batches(
     bench: Bench,
     cases: tuple[tuple[str, int, int, int, float], ...] = (
-        ("7B", 6144, 8, 5, 0.9),  # shape, budget in MiB, prompts, new tokens, target
+        ("7B", 6144, 8, 200, 0.92),  # shape, budget in MiB, prompts, new tokens, target
         ("13B", 2048, 256, 2, 0.8),
     ),
 ) -> Iterator[Figure]:
     """Against the lower of two bounds: the disk's, and two operations a parameter a token at the
-    matrix rate. Only a few tokens are decoded, so the KV caches are small."""
+    matrix rate. Each of the 8 prompts gets 200 new tokens, and each of the 256 gets two. One run
+    each."""
     errors = []
     for case in cases:
         figure, error = batch_and_forecast(bench, *case)
