@@ -1,6 +1,6 @@
 # Whole jobs under failing calls and power cuts. CTest takes a sample; with no argument, each
 # program takes everything.
-add_library(fault_jobs OBJECT jobs.c snapshot.c tap.c)
+add_library(fault_jobs OBJECT jobs.c heap_job.c request_job.c snapshot.c tap.c)
 target_link_libraries(fault_jobs PUBLIC unit_support)
 
 add_executable(check_sweep sweep.c)

@@ -11,6 +11,8 @@
 #include <time.h>
 #include <unistd.h>
 #include <xxhash.h>
+#include <zlib.h>
+#include <zstd.h>
 
 // A checkpoint says when its run began.
 time_t time(time_t *now) { // NOLINT(readability-inconsistent-declaration-parameter-name)
@@ -42,6 +44,17 @@ static const char *const inputs[][2] = {
                      "\"type\": \"object\"}]}}]"},
 };
 
+static void write_archives(void) {
+    buffer rows = contents_of("rows.jsonl");
+    gzFile file = gzopen("rows.jsonl.gz", "w");
+    assert_int_equal(gzwrite(file, rows.data, (unsigned)rows.size), rows.size);
+    assert_int_equal(gzclose(file), Z_OK);
+    char packed[1024];
+    put_file("rows.jsonl.zst", packed,
+             ZSTD_compress(packed, sizeof packed, rows.data, rows.size, 1));
+    buffer_free(&rows);
+}
+
 int jobs_prepare(void **state) {
     // Most of the time would go on clearing huge pages, and on waking other cores.
     cpu_set_t one;
@@ -57,6 +70,9 @@ int jobs_prepare(void **state) {
     toy_make(folder, WIDTH, VOCABULARY, DTYPE_BF16);
     for (size_t i = 0; i < sizeof inputs / sizeof *inputs; i++)
         put_under(folder, inputs[i][0], inputs[i][1]);
+    write_archives();
+    toy_write_gguf("model.gguf");
+    heap_job_prepare();
     return 0;
 }
 
@@ -82,10 +98,19 @@ static bool step_and_save(osp_engine *engine, outcome *result) {
            osp_save_pretrained(engine, OUT, error);
 }
 
+void outcome_hash(outcome *self, const void *data, size_t bytes) {
+    self->output_hash = XXH3_64bits_withSeed(data, bytes, self->output_hash);
+}
+
 static bool hash_row(void *context, const char *json) {
-    outcome *result = context;
-    result->output_hash = XXH3_64bits_withSeed(json, strlen(json), result->output_hash);
+    outcome_hash(context, json, strlen(json));
     return true;
+}
+
+static bool score_archives(osp_engine *engine, outcome *result) {
+    static const char *const paths[] = {"rows.jsonl.gz", "rows.jsonl.zst", NULL};
+    return osp_evaluate_rows(engine, &(osp_rows){.paths = paths},
+                             &(osp_sink){result, .row = hash_row}, &(osp_score){0}, &result->error);
 }
 
 static bool generate(osp_engine *engine, outcome *result) {
@@ -149,13 +174,35 @@ static const job mixture_generating = {"mixture-generate",
 static const job mixture_merging = {"mixture-merge",    "adapter=" ADAPTER, merge,
                                     &mixture_preparing, MODEL_FILES,        .mixture = true};
 
-const job *const all_jobs[] = {&training,         &resuming,
-                               &finishing,        &saving,
-                               &generating,       &writing,
-                               &appending,        &mixture_training,
-                               &mixture_adapting, &mixture_generating,
-                               &mixture_merging,  &choosing,
-                               &extending,        NULL};
+static const job gguf_generating = {.name = "gguf-generate",
+                                    .options =
+                                        "model=model.gguf max-new-tokens=3 deepspeed=offload.json",
+                                    .run = generate};
+static const job gguf_adapting = {"gguf-lora", "model=model.gguf lora-rank=2", step_and_save,
+                                  ADAPTER_FILES};
+static const job unpacking = {.name = "archives", .options = "", .run = score_archives};
+static const job serving = {.name = "requests", .options = "", .run = answer_requests};
+static const job offloading = {.name = "heap", .run = train_in_heap};
+
+const job *const all_jobs[] = {&training,
+                               &resuming,
+                               &finishing,
+                               &saving,
+                               &generating,
+                               &writing,
+                               &appending,
+                               &mixture_training,
+                               &mixture_adapting,
+                               &mixture_generating,
+                               &mixture_merging,
+                               &choosing,
+                               &extending,
+                               &gguf_generating,
+                               &gguf_adapting,
+                               &unpacking,
+                               &serving,
+                               &offloading,
+                               NULL};
 
 static void hear(void *context, const char *text) {
     static const char saved[] = "Saved " OUT "/checkpoint-";
@@ -165,6 +212,10 @@ static void hear(void *context, const char *text) {
 
 static void open_and_run(void *argument) {
     outcome *result = argument;
+    if (!result->of->options) {
+        result->told.done = result->of->run(NULL, result);
+        return;
+    }
     path_text options =
         path_format("offload-dir=work/spill memory=256MiB threads=2 %s", result->of->options);
     osp_engine *engine = toy_try_open(options.text, &(osp_observer){result, .notice = hear},
@@ -252,7 +303,8 @@ static const char *check_export(const baseline *clean, const snapshot *left) {
     bool whole = agrees(left, &clean->end, clean->of->config_name) &&
                  agrees(left, &clean->end, clean->of->weights_name);
     for (size_t i = 0; !strncmp(inputs[i][0], "model/", 6); i++)
-        whole = whole && agrees(left, &clean->end, inputs[i][0] + 6);
+        whole = whole && (!snapshot_find(&clean->end, OUT "/%s", inputs[i][0] + 6) ||
+                          agrees(left, &clean->end, inputs[i][0] + 6));
     return whole ? NULL : "the export is not whole";
 }
 

@@ -21,8 +21,11 @@ typedef struct {
     osp_error error;
 } outcome;
 
+// Adds to output_hash.
+void outcome_hash(outcome *self, const void *data, size_t bytes);
+
 struct job {
-    const char *name, *options;
+    const char *name, *options; // without options, it gets no engine
     bool (*run)(osp_engine *engine, outcome *result);
     const job *after;                       // whose folder it starts from; else that is empty
     const char *config_name, *weights_name; // of its export
@@ -32,6 +35,12 @@ struct job {
 };
 
 extern const job *const all_jobs[]; // up to a NULL
+
+// request_job.c: what a server asks of the library.
+bool answer_requests(osp_engine *engine, outcome *result);
+// heap_job.c: what overspill.torch asks of it, for two steps of a tensor whose state does not fit.
+void heap_job_prepare(void);
+bool train_in_heap(osp_engine *none, outcome *result);
 
 // A job, and how it goes when nothing is in its way.
 typedef struct {

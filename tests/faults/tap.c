@@ -25,7 +25,7 @@
 
 static const tap *current;
 static _Thread_local bool tapped;
-static _Atomic int64_t held_blocks, held_mappings, held_threads, held_descriptors;
+static _Atomic int64_t held_blocks, mapped_bytes, held_threads, held_descriptors;
 
 // ---- File calls
 
@@ -221,15 +221,15 @@ PUBLIC void free(void *block) {
 PUBLIC void *mmap(void *at, size_t bytes, int protection, int flags, int file, off_t offset) {
     if (DENIED())
         return MAP_FAILED;
-    // PCRE2 keeps one mapping of code for the whole process.
-    if (tapped && !(protection & PROT_EXEC))
-        held_mappings++;
+    // PCRE2 keeps one mapping of code for the whole process. A fixed one replaces another.
+    if (tapped && !(protection & PROT_EXEC) && !(flags & MAP_FIXED))
+        mapped_bytes += (int64_t)bytes;
     return mmap64(at, bytes, protection, flags, file, offset);
 }
 
 PUBLIC int munmap(void *at, size_t bytes) {
     if (tapped)
-        held_mappings--;
+        mapped_bytes -= (int64_t)bytes;
     return (int)syscall(SYS_munmap, at, bytes);
 }
 
@@ -289,14 +289,14 @@ static void *run_job(void *argument) {
 
 const char *tap_run(const tap *hand, void (*job)(void *), void *argument) {
     current = hand;
-    held_blocks = held_mappings = held_threads = held_descriptors = 0;
+    held_blocks = mapped_bytes = held_threads = held_descriptors = 0;
     pthread_t thread;
     if (pthread_create(&thread, NULL, run_job, &(job_start){job, argument}) ||
         pthread_join(thread, NULL))
         abort();
     return held_threads > 0       ? "a thread is left"
            : held_descriptors > 0 ? "a descriptor is left"
-           : held_mappings > 0    ? "a mapping is left"
+           : mapped_bytes > 0     ? "a mapping is left"
            : held_blocks > 0      ? leaked_block
                                   : NULL;
 }

@@ -104,10 +104,16 @@ osp_engine *toy_try_open(const char *options, const osp_observer *observer, cons
                          osp_error *error) {
     osp_options *parsed = osp_options_new(error);
     path_text words = path_format("offload-dir=spill learning-rate=0.01 %s", options);
+    const char *model_name = "model";
     bool ok = parsed;
-    for (char *rest = words.text, *name; ok && (name = strtok_r(rest, "= ", &rest));)
-        ok = osp_options_set(parsed, name, strtok_r(rest, " ", &rest), error);
-    osp_engine *engine = ok ? engine_open("model", parsed, observer, calls, error) : NULL;
+    for (char *rest = words.text, *name; ok && (name = strtok_r(rest, "= ", &rest));) {
+        const char *value = strtok_r(rest, " ", &rest);
+        if (!strcmp(name, "model"))
+            model_name = value;
+        else
+            ok = osp_options_set(parsed, name, value, error);
+    }
+    osp_engine *engine = ok ? engine_open(model_name, parsed, observer, calls, error) : NULL;
     osp_options_free(parsed);
     return engine;
 }

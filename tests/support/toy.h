@@ -16,7 +16,9 @@ void toy_make(const char *folder, int width, int vocabulary, dtype type);
 // tensor for each matrix of each expert.
 void toy_write_llama(int width, int vocabulary, dtype type);
 void toy_write_mixture(int width, int vocabulary, dtype type);
-// `options` are "name=value" words.
+// A mixture in Q8_0, with a tokenizer and a template.
+void toy_write_gguf(const char *path);
+// `options` are "name=value" words. That of "model" takes the place of the folder.
 osp_engine *toy_try_open(const char *options, const osp_observer *observer, const io_calls *calls,
                          osp_error *error);
 osp_engine *toy_open(const char *options);
