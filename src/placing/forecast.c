@@ -67,6 +67,12 @@ static weight_view sample_tile(const placed_model *self) {
     return (weight_view){.codes = matrix_dense(NULL, type, rows, columns)};
 }
 
+// The most whose inputs and outputs for one tile have room in a probe.
+static int64_t fitting_tokens(const placed_model *self) {
+    const matrix tile = sample_tile(self).codes;
+    return probe_bytes(self) / 16 / (tile.rows + tile.columns);
+}
+
 // Seconds for each weight, to multiply `count` tokens by tiles that are not in the caches.
 static bool measure_products(placed_model *self, int64_t count, double *seconds, osp_error *error) {
     const model *whole = &self->loaded->model;
@@ -78,20 +84,28 @@ static bool measure_products(placed_model *self, int64_t count, double *seconds,
     int64_t tiles = max64(
         min64(room * 3 / 4 / tile_bytes, (int64_t)model_token_weights(whole) / (rows * columns)),
         1);
-    int64_t x_elements = count * columns, y_elements = count * rows;
+    // Resident tiles are multiplied several at once, and many cores need that.
+    const int group = (int)min64(min64(tiles, GROUP_LIMIT), max64(fitting_tokens(self) / count, 1));
+    int64_t x_elements = count * columns, y_elements = count * rows * group;
     if (!arena_map(&memory, tiles * tile_bytes + 4 * (x_elements + y_elements) + PAGE_BYTES, error))
         return false;
     memset(memory.base, 0x3c, (size_t)memory.capacity_bytes); // an ordinary number in every type
     char *first_tile = arena_take(&memory, tiles * tile_bytes, PAGE_BYTES);
     matrix x = matrix_dense(ARENA_ARRAY(&memory, float, x_elements), self->planned.compute, count,
                             columns);
-    matrix y = matrix_dense(ARENA_ARRAY(&memory, float, y_elements), DTYPE_F32, count, rows);
+    matrix y =
+        matrix_dense(ARENA_ARRAY(&memory, float, y_elements), DTYPE_F32, count, rows * group);
     double start = monotonic_seconds(), taken = 0;
     int64_t done = 0;
     int64_t enough = 4 * divide_up((int64_t)model_token_weights(whole), rows * columns); // passes
     for (; done < enough && taken < PROBE_SECONDS; taken = monotonic_seconds() - start) {
-        w.codes.data = w.scales.data = first_tile + done++ % tiles * tile_bytes;
-        device->ops.matmul_weight(device, y, x, w, MATMUL_TRANSPOSE_B);
+        weight_product products[GROUP_LIMIT];
+        for (int i = 0; i < group; i++) {
+            w.codes.data = w.scales.data = first_tile + done++ % tiles * tile_bytes;
+            products[i] =
+                (weight_product){matrix_columns(y, i * rows, rows), x, w, MATMUL_TRANSPOSE_B};
+        }
+        device->ops.matmul_group(device, products, group);
     }
     arena_unmap(&memory);
     *seconds = OTHER_OPS * taken / (double)(done * rows * columns);
@@ -100,8 +114,7 @@ static bool measure_products(placed_model *self, int64_t count, double *seconds,
 
 // The same for any number of tokens.
 static bool time_products(forecaster *self, double tokens, double *seconds, osp_error *error) {
-    const matrix tile = sample_tile(self->placed).codes;
-    const int64_t fitting = probe_bytes(self->placed) / 16 / (tile.rows + tile.columns);
+    const int64_t fitting = fitting_tokens(self->placed);
     const int64_t count = max64(min64(min64((int64_t)tokens, MOST_PROBE_TOKENS), fitting), 1);
     double *known = &self->weight_seconds[count];
     if (!(*known > 0) && !measure_products(self->placed, count, known, error))

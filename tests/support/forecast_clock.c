@@ -23,16 +23,17 @@ double __wrap_monotonic_seconds(void) {
     return now += 1e-6;
 }
 
-static void pretend_product(backend *device, matrix c, matrix a, weight_view b, unsigned flags) {
-    (void)device, (void)b, (void)flags;
-    double weights = (double)(a.columns * c.columns);
-    now += weights * fmax((double)c.rows / MULTIPLICATIONS_PER_SECOND, 1 / WEIGHTS_PER_SECOND);
+static void pretend_products(backend *device, const weight_product *products, int count) {
+    (void)device;
+    for (const weight_product *each = products; each < products + count; each++)
+        now += (double)(each->a.columns * each->c.columns) *
+               fmax((double)each->c.rows / MULTIPLICATIONS_PER_SECOND, 1 / WEIGHTS_PER_SECOND);
 }
 
 backend *__wrap_cpu_backend_open(int threads, osp_error *error) {
     backend *device = __real_cpu_backend_open(threads, error);
     if (device)
-        device->ops.matmul_weight = pretend_product;
+        device->ops.matmul_group = pretend_products;
     return device;
 }
 
