@@ -5,4 +5,5 @@ foreach(source ${programs})
   add_executable(bench_${name} ${source})
   target_link_libraries(bench_${name} PRIVATE internals)
 endforeach()
-add_wrapped_command(timed replay/simulated_cores.c pool_open pool_run scheduler_step trainer_step)
+add_wrapped_command(timed replay/simulated_cores.c
+                    io_wait pool_open pool_run scheduler_step trainer_step)

@@ -32,14 +32,7 @@ def duration(run: Run) -> str:
     return f"{run['seconds']:.3g} s" if run["seconds"] >= 1 else f"{run['seconds'] * 1e3:.3g} ms"
 
 
-@job(smoke=SMOKE, disk_gb=4)
-def simulated_cores(
-    bench: Bench, sizes: tuple[str, ...] = ("7B", "70B", "30B mixture"), tokens: int = 512
-) -> Iterator[Figure]:
-    """The ratio is the efficiency: one real core's time, over that of so many simulated ones and
-    their number. The models are resident, with two layers, or one of 70B, and a vocabulary cut to
-    match. A prompt has 512 tokens, which also precede decoding at batch 1; at batch 32, each row
-    has 32. A step has 1024. "Serial" is the share of the time in which the pool has no job."""
+def efficiencies(bench: Bench, sizes: tuple[str, ...], tokens: int) -> Iterator[Figure]:
     for what, timed in each_case(bench, sizes, tokens):
         one = timed(replayed=False, threads=1)
         for count, target in TARGETS.items():
@@ -48,6 +41,26 @@ def simulated_cores(
             efficiency = one["seconds"] / many["seconds"] / count
             against = f"one core: {duration(one)}"
             yield Figure(f"{what}, {count} cores", measured, against, efficiency, target)
+
+
+@job(smoke=SMOKE, disk_gb=4)
+def cores_dense(
+    bench: Bench, sizes: tuple[str, ...] = ("7B", "70B"), tokens: int = 512
+) -> Iterator[Figure]:
+    """The ratio is the efficiency: one real core's time, over that of so many simulated ones and
+    their number. The models are resident, with two layers of 7B or one of 70B, and a vocabulary cut
+    to match. A prompt has 512 tokens, which also precede decoding at batch 1; at batch 32, each row
+    has 32. A step has 1024. "Serial" is the share of the time in which the pool has no job."""
+    return efficiencies(bench, sizes, tokens)
+
+
+@job(smoke=SMOKE, disk_gb=4)
+def cores_mixture(
+    bench: Bench, sizes: tuple[str, ...] = ("30B mixture",), tokens: int = 512
+) -> Iterator[Figure]:
+    """The same, on two layers of Qwen3-30B-A3B's shape. Waits for an expert's first read are left
+    out."""
+    return efficiencies(bench, sizes, tokens)
 
 
 @job(smoke=SMOKE, disk_gb=4)

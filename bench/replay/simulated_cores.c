@@ -9,6 +9,7 @@
 #include "base/pool.h"
 #include "base/sizes.h"
 #include "generate/scheduler.h"
+#include "io/io.h"
 #include "train/trainer.h"
 
 #include <inttypes.h>
@@ -20,6 +21,7 @@ enum { MOST_CORES = 1024, TRIALS = 9, ROUNDS = 2000 };
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's --wrap gives these names
 #define WRAPPED(name) __typeof__(name) __wrap_##name, __real_##name
+WRAPPED(io_wait);
 WRAPPED(pool_open);
 WRAPPED(pool_run);
 WRAPPED(scheduler_step);
@@ -30,11 +32,11 @@ static int cores; // 0: the threads are real
 static double barrier_seconds, handover_seconds;
 
 // Of the pass in hand. Times are in seconds.
-static struct {
-    double began;     // 0 between passes
-    double recording; // real, in jobs
-    double tasks;     // the sum of their times
-    double jobs;      // simulated, barriers included
+static _Thread_local struct {
+    double began;    // 0 between passes
+    double left_out; // real: in jobs, and waiting for the disk
+    double tasks;    // the sum of their times
+    double jobs;     // simulated, barriers included
     int64_t job_count, task_count;
 } spent;
 
@@ -114,7 +116,7 @@ static void replay(int64_t count, pool_task *task, void *context) {
     spent.jobs += counter_at + barrier_seconds;
     spent.job_count++;
     spent.task_count += count;
-    spent.recording += monotonic_seconds() - began;
+    spent.left_out += monotonic_seconds() - began;
 }
 
 void __wrap_pool_run(pool *self, int64_t count, pool_task *task, void *context) {
@@ -126,13 +128,21 @@ void __wrap_pool_run(pool *self, int64_t count, pool_task *task, void *context) 
 
 // ---- Passes
 
+// Even a model that fits reads an expert when it is first chosen. That is no time of the cores.
+bool __wrap_io_wait(io_queue *queue, io_request *request, osp_error *error) {
+    const double began = monotonic_seconds();
+    const bool done = __real_io_wait(queue, request, error);
+    spent.left_out += monotonic_seconds() - began;
+    return done;
+}
+
 static void begin_pass(void) {
     memset(&spent, 0, sizeof spent);
     spent.began = monotonic_seconds();
 }
 
 static bool end_pass(bool done, osp_error *error) {
-    const double serial = monotonic_seconds() - spent.began - spent.recording;
+    const double serial = monotonic_seconds() - spent.began - spent.left_out;
     spent.began = 0;
     const char *path = getenv("PASS_TIMES");
     FILE *file = path ? fopen(path, "a") : NULL;

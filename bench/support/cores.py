@@ -20,8 +20,10 @@ Case = Callable[..., int]  # runs a job, and says how many of its last passes co
 
 
 def prompt(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
-    bench.generate(model, 3, tokens, 1, batch_size=1, **flags)
-    return 2
+    """A mixture goes on reading experts, as they are first chosen, for several prompts."""
+    count = 14 if model.shape.experts else 3
+    bench.generate(model, count, tokens, 1, batch_size=1, **flags)
+    return count // 2 + 1
 
 
 def decode_one(bench: Bench, model: Model, tokens: int, **flags: Any) -> int:
