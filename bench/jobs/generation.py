@@ -73,14 +73,19 @@ def generate_1b(
 
 @job(short={}, smoke={"shape": "toy"}, disk_gb=3)
 def first_token(bench: Bench, shape: str = "1B") -> Iterator[Figure]:
-    """The whole command, less its time in decoding."""
+    """The whole command, less its time in decoding. The best of five runs in a row stands for pages
+    that no hypervisor has taken back."""
     model = bench.model(shape)
 
     def start(tokens: int) -> Run:
         run = bench.generate(model, 1, 8, tokens, memory=ample_memory())
         return {"seconds": run["wall"] - run["decode_seconds"]}
 
+    def best_start(tokens: int) -> Run:
+        return {"seconds": min(start(tokens)["seconds"] for _ in range(5))}
+
     ours = {"the only token": partial(start, 1), "the first of several": partial(start, 4)}
+    ours["the first of several, at best"] = partial(best_start, 4)
     runs = bench.take_turns(ours, {"disk": partial(disk_read_rate, bench, model)})
     read = model.weight_bytes / runs["disk"]
     for name in ours:
