@@ -200,7 +200,8 @@ typedef struct {
     // GGUF's blocks, a's type chooses: f32 is exact on b's values, and a 16-bit a is rounded to 8
     // bits for a b' on the CPU, while for a b the values of b may stay unrounded.
     void (*matmul_weight)(backend *, matrix c, matrix a, weight_view b, unsigned flags);
-    // Several of those, whose results do not overlap. The threads share them all at once.
+    // Several of those, which the threads share all at once. Results do not overlap, except that an
+    // a b may add to the very c of the a b before it, if their weights have one type.
     void (*matmul_group)(backend *, const weight_product *host_products, int count);
     // host_to = host_from or its transpose, as nearly as base/quantized.h allows. False if a value
     // is not finite, or too large.

@@ -8,10 +8,6 @@
 
 // ---- Products with one weight
 
-static unsigned accumulating(bool accumulate) {
-    return accumulate ? MATMUL_ACCUMULATE : 0;
-}
-
 static void multiply_expert_soon(pass *p, tile_queue *queue, parameter *weight, int expert,
                                  matrix y, bool accumulate, matrix x) {
     const int64_t tiles = expert_tiles(weight);
@@ -34,15 +30,6 @@ void multiply_by_weight(pass *p, parameter *weight, matrix y, bool accumulate, m
     tile_queue_finish(p, &queue);
 }
 
-weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
-                                      matrix dx, bool accumulate, matrix dy) {
-    if (rows_are_inputs(weight))
-        return (weight_product){matrix_columns(dx, row, w.codes.rows), dy, w,
-                                MATMUL_TRANSPOSE_B | accumulating(accumulate)};
-    return (weight_product){dx, matrix_columns(dy, row, w.codes.rows), w,
-                            accumulating(accumulate || row)};
-}
-
 void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matrix x) {
     if (!weight->trainable)
         return;
@@ -54,7 +41,7 @@ void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matr
     matrix sums = gradient_acquire(p, weight, tile);
     if (dy.rows)
         OP(p, matmul, sums, matrix_columns(by_row, span.first, span.count), by_column,
-           summing | accumulating(!p->first));
+           summing | (p->first ? 0 : MATMUL_ACCUMULATE));
     else if (p->first)
         OP(p, zero, sums);
     gradient_release(p, weight, tile, sums);
@@ -64,15 +51,13 @@ void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matr
 static void multiply_expert_backward(pass *p, parameter *weight, int expert, matrix dx,
                                      bool accumulate, matrix dy, matrix x) {
     const int64_t tiles = expert_tiles(weight);
-    for (int64_t tile = expert * tiles, row = 0; tile < (expert + 1) * tiles; tile++) {
-        const weight_view w = weight_acquire(p, weight, tile);
-        const weight_product back = input_gradient_product(weight, w, row, dx, accumulate, dy);
-        if (dy.rows)
-            OP(p, matmul_weight, back.c, back.a, back.b, back.flags);
-        weight_release(p, weight, tile);
+    tile_queue queue;
+    tile_queue_begin(&queue);
+    for (int64_t tile = expert * tiles; tile < (expert + 1) * tiles; tile++) {
+        tile_queue_add_backward(p, &queue, weight, tile, dx, accumulate, dy);
         add_tile_gradient(p, weight, tile, dy, x);
-        row += w.codes.rows;
     }
+    tile_queue_finish(p, &queue);
 }
 
 static void multiply_backward(pass *p, parameter *weight, matrix dx, bool accumulate, matrix dy,

@@ -45,9 +45,7 @@ void normalize_as(pass *p, norm_form form, normalizer which, matrix y, matrix x)
 void normalize_as_backward(pass *p, norm_form form, normalizer which, matrix gradient, matrix x,
                            float *sums);
 
-// The two halves of project_backward for one tile, which starts at `row` of its weight or expert.
-weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
-                                      matrix dx, bool accumulate, matrix dy);
+// The half of project_backward that is not for dx, for one tile.
 void add_tile_gradient(pass *p, parameter *weight, int64_t tile, matrix dy, matrix x);
 // project_backward for one expert's LoRA factors, which have no dropout. It adds to dx.
 void expert_factors_backward(pass *p, parameter *bank, int expert, matrix dx, matrix dy, matrix x);

@@ -10,6 +10,7 @@ typedef struct tile_queue {
     int64_t tiles[GROUP_LIMIT];
     int count;
     int streamed; // of those, the tiles that the disk has to work for
+    bool is_full; // with the next product
 } tile_queue;
 
 static inline void tile_queue_begin(tile_queue *self) {
@@ -20,4 +21,14 @@ static inline void tile_queue_begin(tile_queue *self) {
 // y if `accumulate`.
 void tile_queue_add(pass *p, tile_queue *self, parameter *weight, int64_t tile, portion span,
                     matrix y, bool accumulate, matrix x);
+// A tile's share of dx = dy W, which is added to dx if `accumulate`. A weight's tiles come in
+// order.
+void tile_queue_add_backward(pass *p, tile_queue *self, parameter *weight, int64_t tile, matrix dx,
+                             bool accumulate, matrix dy);
 void tile_queue_finish(pass *p, tile_queue *self);
+
+// Those two products, for a tile that starts at `row` of its weight or expert.
+weight_product output_product(const parameter *weight, weight_view w, int64_t row, matrix y,
+                              bool accumulate, matrix x);
+weight_product input_gradient_product(const parameter *weight, weight_view w, int64_t row,
+                                      matrix dx, bool accumulate, matrix dy);

@@ -130,7 +130,6 @@ typedef struct {
     parameter *bank;
     weight_product products[GROUP_LIMIT];
     int64_t tiles[GROUP_LIMIT];
-    int turns[GROUP_LIMIT]; // products that add to the same outputs have to take turns
     int count, limit;
 } product_queue;
 
@@ -145,14 +144,8 @@ static int hold_limit(const pass *p, const parameter *bank) {
 
 static void multiply_now(pass *p, product_queue *queue) {
     bank_walk *walk = queue->walk;
-    weight_product group[GROUP_LIMIT];
-    for (int round = 0, left = queue->count, count; left; round++, left -= count) {
-        count = 0;
-        for (int i = 0; i < queue->count; i++)
-            if (queue->turns[i] == round)
-                group[count++] = queue->products[i];
-        OP(p, matmul_group, group, count);
-    }
+    if (queue->count)
+        OP(p, matmul_group, queue->products, queue->count);
     for (int i = 0; i < queue->count; i++)
         if (queue->bank->is_chosen)
             store_release_chosen(p->store, walk->choices[walk->done++]);
@@ -163,13 +156,8 @@ static void multiply_now(pass *p, product_queue *queue) {
 }
 
 static void enqueue(pass *p, product_queue *queue, int64_t tile, weight_product product) {
-    const int64_t tiles = expert_tiles(queue->bank);
-    const int at = queue->count++;
-    const bool follows =
-        at && product.flags & MATMUL_ACCUMULATE && queue->tiles[at - 1] / tiles == tile / tiles;
-    queue->products[at] = product;
-    queue->tiles[at] = tile;
-    queue->turns[at] = follows ? queue->turns[at - 1] + 1 : 0;
+    queue->products[queue->count] = product;
+    queue->tiles[queue->count++] = tile;
     if (queue->count == queue->limit)
         multiply_now(p, queue);
 }
@@ -194,11 +182,7 @@ static void multiply_soon(pass *p, product_queue *queue, int64_t tile, matrix y,
         return;
     weight_view w = acquire_next(p, queue, tile);
     w.codes.rows = span.count;
-    enqueue(p, queue, tile,
-            rows_are_inputs(bank) ? (weight_product){y, matrix_columns(x, span.first, span.count),
-                                                     w, MATMUL_ACCUMULATE}
-                                  : (weight_product){matrix_columns(y, span.first, span.count), x,
-                                                     w, MATMUL_TRANSPOSE_B});
+    enqueue(p, queue, tile, output_product(bank, w, span.first, y, rows_are_inputs(bank), x));
 }
 
 // Of a matrix that has the wave's rows.

@@ -107,6 +107,23 @@ static void check_group(void) {
     free_matrices();
 }
 
+// Two tiles that add to one c, as in a backward pass.
+static void check_chain(dtype type) {
+    describe("a chain of products in %s", dtype_name(type));
+    const weight tile = make_weight(type, 64, 512);
+    const matrix c = random_matrix(DTYPE_F32, 70, 512, 1), in_turn = copy_of(c);
+    weight_product chain[2];
+    for (int i = 0; i < 2; i++) {
+        chain[i] = (weight_product){c, random_matrix(DTYPE_BF16, 70, 64, 1), tile.stored,
+                                    i ? MATMUL_ACCUMULATE : 0};
+        RUN(serial, matmul_weight, in_turn, chain[i].a, tile.stored, chain[i].flags);
+    }
+    RUN(threaded, matmul_group, chain, 2);
+    EXPECT(same_bits(c, in_turn));
+    free_weight(tile);
+    free_matrices();
+}
+
 static void check_type(dtype type) {
     // A slice and a part of one; whole panels of rows and a part of one.
     const int64_t columns = round_up(type == DTYPE_FP8 ? 531 : 600, dtypes[type].block_columns);
@@ -129,6 +146,8 @@ void check_encoded(void) {
     for (dtype type = DTYPE_FP8; type <= DTYPE_IQ4_XS; type++)
         check_type(type);
     check_group();
+    check_chain(DTYPE_FP8);
+    check_chain(DTYPE_Q4_K);
     // Tokens, outputs and inputs, which pass a band of a or a piece of b, or need many tasks.
     static const int sizes[][4] = {{53, 5, 8448, DTYPE_Q6_K},  {15, 5, 9216, DTYPE_MXFP4},
                                    {270, 9, 32, DTYPE_Q5_0},   {70, 270, 256, DTYPE_Q4_K},

@@ -90,8 +90,31 @@ static void check_group(int count, dtype type) {
     free_matrices();
 }
 
+// Two weights, each in three tiles that add to one c.
+static void check_chains(int64_t rows, dtype type) {
+    describe("chains of products with %d rows in %s", (int)rows, dtype_name(type));
+    weight_product group[6];
+    matrix whole[2];
+    for (int i = 0; i < 2; i++) {
+        const matrix a = random_matrix(type, rows, 150, 1), b = random_matrix(type, 150, 301, 1);
+        const matrix c = random_matrix(DTYPE_F32, rows, 301, 1);
+        RUN(serial, matmul, whole[i] = copy_of(c), a, b, 0);
+        for (int64_t tile = 0; tile < 3; tile++) {
+            const int64_t first = 64 * tile, count = tile < 2 ? 64 : 22;
+            group[3 * (int64_t)i + tile] = (weight_product){c,
+                                                            matrix_columns(a, first, count),
+                                                            {.codes = matrix_rows(b, first, count)},
+                                                            tile ? MATMUL_ACCUMULATE : 0};
+        }
+    }
+    RUN(threaded, matmul_group, group, 6);
+    EXPECT(same_bits(group[0].c, whole[0]) && same_bits(group[3].c, whole[1]));
+    free_matrices();
+}
+
 void check_matmul(void) {
     for (int i = 0; i < 3; i++) {
+        check_chains(2 + 20 * i, (dtype)i);
         check_group(i * 5, (dtype)i);
         check_product(37, 50, 21 + 300 * i, MATMUL_TRANSPOSE_A | MATMUL_UNPAIRED, DTYPE_BF16,
                       DTYPE_BF16);

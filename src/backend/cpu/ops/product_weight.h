@@ -91,7 +91,8 @@ static int64_t prepare_encoded(encoded_job *job, cpu_backend *cpu, weight_produc
 
 typedef struct {
     pool_task *task;
-    int64_t end; // of its tasks, among the group's
+    int64_t end;      // of its tasks, among the group's
+    bool is_followed; // by one that adds to its c. That has no tasks, and is done by the same
     union {
         matmul_job plain;
         encoded_job encoded;
@@ -103,7 +104,9 @@ static void group_task(void *context, int64_t task, int thread) {
     int64_t first = 0;
     for (; task >= member->end; member++)
         first = member->end;
-    member->task(&member->job, task - first, thread);
+    do
+        member->task(&member->job, task - first, thread);
+    while (member++->is_followed);
 }
 
 // About its time. Reading a weight takes as long as multiplying a few rows by it.
@@ -116,21 +119,25 @@ static product plain_product(const weight_product *job) {
     return (product){job->c, job->a, job->b.codes, job->flags};
 }
 
-static bool prepare_a_alike(const weight_product *one, const weight_product *other) {
-    const matrix a = one->a, b = other->a;
+static bool is_same_matrix(matrix a, matrix b) {
     return a.data == b.data && a.type == b.type && a.rows == b.rows && a.columns == b.columns &&
-           a.stride_bytes == b.stride_bytes && one->flags == other->flags &&
+           a.stride_bytes == b.stride_bytes;
+}
+
+static bool prepare_a_alike(const weight_product *one, const weight_product *other) {
+    return is_same_matrix(one->a, other->a) && one->flags == other->flags &&
            one->b.codes.type == other->b.codes.type;
 }
 
 // A product is cut only as finely as its place in the queue needs: the last finely, so that the
 // threads finish together, and the first not at all, if there are enough behind it. Cuts cost a
 // streamed product less, since it packs no weights.
-static int threads_for(const weight_product *job, double left, double all, int threads) {
+static int threads_for(const weight_product *job, double work, double left, double all,
+                       int threads) {
     const double share =
         is_streamed(job->c.rows, job->flags) ? fmax(left / 2, all / 8) : fmax(left / 1.5, all / 4);
     const double worthwhile = fmin(READING_ROWS * TASK_WEIGHTS, all / threads);
-    return (int)fmin(ceil(work_of(job) / fmax(share / threads, worthwhile)), threads);
+    return (int)fmin(ceil(work / fmax(share / threads, worthwhile)), threads);
 }
 
 // Returns the number of its tasks. A `twin` prepares the same a, which a thread then need not do
@@ -151,28 +158,57 @@ static int64_t prepare_member(group_member *self, cpu_backend *cpu, const weight
     return tasks;
 }
 
+// It is cut exactly as the one before it, so each part of c gets its terms in order on one thread.
+static void prepare_follower(group_member *self, cpu_backend *cpu, const weight_product *job) {
+    assert(job->flags == MATMUL_ACCUMULATE);
+    *self = self[-1];
+    self[-1].is_followed = true;
+    if (self->task == matmul_task) {
+        self->job.plain.whole = plain_product(job);
+        self->job.plain.serial = ++cpu->products;
+    } else {
+        self->job.encoded.whole = *job;
+        self->job.encoded.serial = cpu->products + 1;
+        cpu->products += (uint64_t)self->job.encoded.bands;
+    }
+}
+
 static void op_matmul_group(backend *self, const weight_product *products, int count) {
     cpu_backend *cpu = cpu_of(self);
     group_member members[GROUP_LIMIT], *next = members;
     const weight_product *last = NULL; // of the members
     int64_t tasks = 0;
-    double all = 0;
+    double left[GROUP_LIMIT + 1]; // the work from each product on
     assert(count <= GROUP_LIMIT);
-    for (int i = 0; i < count; i++)
-        all += work_of(&products[i]);
-    double left = all;
-    for (const weight_product *each = products; each < products + count; left -= work_of(each++)) {
+    left[count] = 0;
+    for (int i = count - 1; i >= 0; i--)
+        left[i] = left[i + 1] + work_of(&products[i]);
+    for (int i = 0; i < count; i++) {
+        const weight_product *each = &products[i];
         const dtype type = each->b.codes.type;
         assert(!(each->flags & MATMUL_TRANSPOSE_A) && each->c.rows == each->a.rows);
+        if (!each->c.rows || !each->c.columns)
+            continue;
         if (dtype_is_quantized(type) && !dtypes[type].decode) {
             (each->flags & MATMUL_TRANSPOSE_B ? multiply_in_integers
                                               : multiply_dequantized)(self, plain_product(each));
-        } else if (each->c.rows && each->c.columns) {
-            tasks += prepare_member(next, cpu, each, threads_for(each, left, all, self->threads),
-                                    last && prepare_a_alike(last, each) ? next - 1 : NULL);
-            next++->end = tasks;
-            last = each;
+            continue;
         }
+        if (last && is_same_matrix(last->c, each->c)) {
+            prepare_follower(next, cpu, each);
+        } else {
+            int end = i + 1;
+            while (end < count && is_same_matrix(products[end].c, each->c))
+                end++;
+            const int threads =
+                threads_for(each, left[i] - left[end], left[i], left[0], self->threads);
+            tasks += prepare_member(next, cpu, each, threads,
+                                    last && prepare_a_alike(last, each) ? next - 1 : NULL);
+            next->end = tasks;
+            next->is_followed = false;
+        }
+        next++;
+        last = each;
     }
     pool_run(cpu->pool, tasks, group_task, members);
 }
