@@ -448,7 +448,7 @@ static void route_backward(pass *p, const experts *self, expert_buffers *own) {
     download(p, own->host_weights, own->d_weights);
     if (has_biases(self))
         download(p, own->host_by_expert, own->by_expert);
-    share_tokens(choices_backward, (routing_job){p, self, own});
+    share_tokens(choices_backward, (routing_job){p, self, own, .bias = NULL});
     upload(p, own->logits, own->host_logits);
 }
 
