@@ -1,10 +1,12 @@
 #include "jobs.h"
 
+#include "base/pool.h"
 #include "base/sizes.h"
 #include "offload/heap.h"
 #include "unit.h"
 
 #define SOURCE "weights.bf16"
+#define BUDGET_BYTES (11 * MIB / 4 + POOL_STACK_BYTES) // a sanitizer's stacks are larger
 enum { PIECE = 16 * 1024, ELEMENTS = 20 * PIECE, BYTES = 4 * ELEMENTS };
 
 void heap_job_prepare(void) {
@@ -68,7 +70,7 @@ bool train_in_heap(osp_engine *none, outcome *result) {
                                  .sources = &(osp_source){SOURCE, 0, BYTES, OSP_BF16},
                                  .source_count = 1};
     osp_heap *heap =
-        heap_open((heap_settings){3 * MIB, 1, "work/spill", 1}, NULL, &io_system_calls, error);
+        heap_open((heap_settings){BUDGET_BYTES, 1, "work/spill", 1}, NULL, &io_system_calls, error);
     if (!heap)
         return false;
     osp_array *weights = osp_array_new(heap, &form, error);
