@@ -201,7 +201,7 @@ typedef struct {
     // bits for a b' on the CPU, while for a b the values of b may stay unrounded.
     void (*matmul_weight)(backend *, matrix c, matrix a, weight_view b, unsigned flags);
     // Several of those, which the threads share all at once. Results do not overlap, except that an
-    // a b may add to the very c of the a b before it, if their weights have one type.
+    // a b may add to the very c of the a b before it.
     void (*matmul_group)(backend *, const weight_product *host_products, int count);
     // host_to = host_from or its transpose, as nearly as base/quantized.h allows. False if a value
     // is not finite, or too large.

@@ -67,13 +67,21 @@ static float score_chosen(const router_form *form, const float *logits, const in
     return sum;
 }
 
-void router_choose(const router_form *form, const float *logits, const float *bias, route to) {
-    float scores[EXPERT_LIMIT];
-    for (int i = 0; form->sigmoid && i < form->experts; i++)
+static void choose_by_sigmoid(const router_form *form, const float *logits, const float *bias,
+                              int32_t *experts) {
+    float scores[EXPERT_LIMIT] = {0};
+    for (int i = 0; i < form->experts; i++)
         scores[i] = sigmoid(logits[i]) + (bias ? bias[i] : 0);
-    if (form->sigmoid && form->groups > form->groups_per_token)
+    if (form->groups > form->groups_per_token)
         keep_best_groups(form, scores);
-    find_highest(form->sigmoid ? scores : logits, form->experts, form->per_token, to.experts);
+    find_highest(scores, form->experts, form->per_token, experts);
+}
+
+void router_choose(const router_form *form, const float *logits, const float *bias, route to) {
+    if (form->sigmoid)
+        choose_by_sigmoid(form, logits, bias, to.experts);
+    else
+        find_highest(logits, form->experts, form->per_token, to.experts);
     const float divisor = score_chosen(form, logits, to.experts, to.weights);
     for (int j = 0; j < form->per_token; j++)
         to.weights[j] = to.weights[j] / divisor * form->scale;

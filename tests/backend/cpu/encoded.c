@@ -108,19 +108,20 @@ static void check_group(void) {
 }
 
 // Two tiles that add to one c, as in a backward pass.
-static void check_chain(dtype type) {
-    describe("a chain of products in %s", dtype_name(type));
-    const weight tile = make_weight(type, 64, 512);
+static void check_chain(dtype first, dtype second) {
+    describe("a chain of products in %s and %s", dtype_name(first), dtype_name(second));
+    const weight tiles[] = {make_weight(first, 64, 512), make_weight(second, 64, 512)};
     const matrix c = random_matrix(DTYPE_F32, 70, 512, 1), in_turn = copy_of(c);
     weight_product chain[2];
     for (int i = 0; i < 2; i++) {
-        chain[i] = (weight_product){c, random_matrix(DTYPE_BF16, 70, 64, 1), tile.stored,
+        chain[i] = (weight_product){c, random_matrix(DTYPE_BF16, 70, 64, 1), tiles[i].stored,
                                     i ? MATMUL_ACCUMULATE : 0};
-        RUN(serial, matmul_weight, in_turn, chain[i].a, tile.stored, chain[i].flags);
+        RUN(serial, matmul_weight, in_turn, chain[i].a, chain[i].b, chain[i].flags);
     }
     RUN(threaded, matmul_group, chain, 2);
     EXPECT(same_bits(c, in_turn));
-    free_weight(tile);
+    free_weight(tiles[0]);
+    free_weight(tiles[1]);
     free_matrices();
 }
 
@@ -146,8 +147,9 @@ void check_encoded(void) {
     for (dtype type = DTYPE_FP8; type <= DTYPE_IQ4_XS; type++)
         check_type(type);
     check_group();
-    check_chain(DTYPE_FP8);
-    check_chain(DTYPE_Q4_K);
+    check_chain(DTYPE_FP8, DTYPE_FP8);
+    check_chain(DTYPE_Q4_K, DTYPE_Q4_K);
+    check_chain(DTYPE_Q8_0, DTYPE_Q4_K);
     // Tokens, outputs and inputs, which pass a band of a or a piece of b, or need many tasks.
     static const int sizes[][4] = {{53, 5, 8448, DTYPE_Q6_K},  {15, 5, 9216, DTYPE_MXFP4},
                                    {270, 9, 32, DTYPE_Q5_0},   {70, 270, 256, DTYPE_Q4_K},

@@ -610,7 +610,12 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     assert done.returncode == 0, done.stdout + done.stderr
     for row in ("ops, updates", "train bf16: off the CPU by", "share of the bus", "we take"):
         assert row in done.stdout
-    for row in ("mixture, train: repeats", "7B: int4, 8 rows", "Granite: from RAM", "70B: a step"):
+    for row in (
+        "mixture, train: repeats",
+        "7B: int4, 8 rows",
+        "Granite: from RAM",
+        "70B: a training step",
+    ):
         assert row in done.stdout
     # A fault spoils the context of one group of ops, and the next gets a new one.
     faulty = check("--only=ops", CUDA_DOUBLE_FAULT_AT="1")

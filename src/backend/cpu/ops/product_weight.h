@@ -173,7 +173,7 @@ static void prepare_follower(group_member *self, cpu_backend *cpu, const weight_
     }
 }
 
-static void op_matmul_group(backend *self, const weight_product *products, int count) {
+static void multiply_together(backend *self, const weight_product *products, int count) {
     cpu_backend *cpu = cpu_of(self);
     group_member members[GROUP_LIMIT], *next = members;
     const weight_product *last = NULL; // of the members
@@ -211,6 +211,18 @@ static void op_matmul_group(backend *self, const weight_product *products, int c
         last = each;
     }
     pool_run(cpu->pool, tasks, group_task, members);
+}
+
+// Types differ in where they can be cut, so a product cannot follow one of another type.
+static void op_matmul_group(backend *self, const weight_product *products, int count) {
+    for (int first = 0, end = 1; end <= count; end++) {
+        const weight_product *last = &products[end - 1];
+        if (end == count ||
+            (last->b.codes.type != last[1].b.codes.type && is_same_matrix(last->c, last[1].c))) {
+            multiply_together(self, products + first, end - first);
+            first = end;
+        }
+    }
 }
 
 static void op_matmul_weight(backend *self, matrix c, matrix a, weight_view b, unsigned flags) {
