@@ -143,7 +143,7 @@ static matrix zero_words(int rows, int columns) {
 }
 
 // Each step is exact, from the moments as they were stored. Neighbours differ by up to 2^14, and
-// rows by far more.
+// rows by far more, but every square is a normal float.
 static void check_packed_steps(bool halves) {
     enum { ROWS = 50, COLUMNS = 195 };
     describe("packed adam, halves %d", halves);
@@ -155,7 +155,7 @@ static void check_packed_steps(bool halves) {
     for (; step.salt < 6; step.salt++) {
         for (int i = 0; i < ROWS; i++)
             for (int j = 0; j < COLUMNS; j++)
-                put(gradient, i, j, i ? ldexp(1e-3 * random_below(2001) - 1, 9 - i - j % 15) : 0);
+                put(gradient, i, j, i ? ldexp(1e-3 * random_below(2001) - 1, 19 - i - j % 15) : 0);
         matrix before = copy_of(words), words_apart = copy_of(words);
         RUN(threaded, master_load, w, value);
         RUN(threaded, adam_packed, &step, value, words, gradient);
@@ -173,7 +173,7 @@ static void check_packed_steps(bool halves) {
                 v = step.beta2 * v + step.beta2_complement * g * g;
                 double change = step.step_size * m / (sqrt(v) * step.correction + step.epsilon);
                 EXPECT_NEAR(new_w, i, j, step.shrink * get(w, i, j) - change, 1e-7);
-                double most_floor = ldexp(0.03 * (step.salt + 1), 2 * (9 - i) - 31);
+                double most_floor = ldexp(0.03 * (step.salt + 1), 2 * (19 - i) - 31);
                 EXPECT(kept_v >= v * 7 / 8 && kept_v <= fmax(v * 9 / 8, most_floor));
                 EXPECT(fabs(kept_m - m) <= sqrt(kept_v) / 16);
             }
