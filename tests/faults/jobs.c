@@ -302,9 +302,9 @@ static const char *check_export(const baseline *clean, const snapshot *left) {
         return NULL;
     bool whole = agrees(left, &clean->end, clean->of->config_name) &&
                  agrees(left, &clean->end, clean->of->weights_name);
-    for (size_t i = 0; !strncmp(inputs[i][0], "model/", 6); i++)
-        whole = whole && (!snapshot_find(&clean->end, OUT "/%s", inputs[i][0] + 6) ||
-                          agrees(left, &clean->end, inputs[i][0] + 6));
+    // A GGUF file has no folder whose files go with the export.
+    for (size_t i = 0; clean->of != &gguf_adapting && !strncmp(inputs[i][0], "model/", 6); i++)
+        whole = whole && agrees(left, &clean->end, inputs[i][0] + 6);
     return whole ? NULL : "the export is not whole";
 }
 
