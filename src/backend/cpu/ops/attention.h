@@ -173,15 +173,15 @@ static int64_t choose_chunk_lines(const attention_form *form, int64_t queries, i
     const int64_t lines = queries * form->heads, share = divide_up(lines, threads);
     if (share < SMALLEST_CHUNK_LINES && form->key_heads < threads)
         return share;
-    return min64(max64(round_up(share / 4, TILE_ROWS), SMALLEST_CHUNK_LINES),
-                 most_chunk_lines(form));
+    return max64(round_up(share / 4, TILE_ROWS), SMALLEST_CHUNK_LINES);
 }
 
 static void op_attend(backend *self, const attention_form *form, matrix sums, matrix stats,
                       matrix queries, const attention_span *host_spans, int64_t span_count) {
     cpu_backend *cpu = cpu_of(self);
     attention_job job = {form, sums, stats, queries, .spans = host_spans, .scratch = cpu->scratch};
-    job.chunk_lines = choose_chunk_lines(form, queries.rows, self->threads);
+    job.chunk_lines =
+        min64(choose_chunk_lines(form, queries.rows, self->threads), most_chunk_lines(form));
     for (; job.first_span[0] < span_count; job.first_span[0] = job.first_span[job.runs]) {
         list_runs(&job, span_count);
         pool_run(cpu->pool, job.first_task[job.runs], attend_task, &job);
