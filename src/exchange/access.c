@@ -50,7 +50,7 @@ static bool read_decoded(model *self, const row_transfer *request, osp_error *er
     const int64_t bytes = access_scratch_bytes(self),
                   most = bytes / columns / (int64_t)sizeof(float);
     char *memory = self->workspace->host_scratch.base;
-    backend *host = self->device->gpu ? self->device->gpu->host : self->device;
+    backend *host = backend_on_host(self->device);
     decoding source = decoding_begin(self, request->target, end);
     for (int64_t row = request->first_row; row < end; row += most) {
         const matrix values =

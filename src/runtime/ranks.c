@@ -115,7 +115,7 @@ static bool agree_on_card(runtime *self, gpu *card, osp_error *error) {
 bool runtime_agree_on_limits(runtime *self, osp_error *error) {
     if (!self->comm)
         return true;
-    const backend *host = self->device->gpu ? self->device->gpu->host : self->device;
+    const backend *host = backend_on_host(self->device);
     int64_t most[] = {-self->gpu_budget_bytes, self->process_bytes};
     if (!comm_most(self->comm, "limits", most, COUNT_OF(most), error))
         return false;

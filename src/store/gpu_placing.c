@@ -120,9 +120,7 @@ tier store_tier(const store *self, const tensor *whole, int64_t index) {
 
 backend *store_enter_host(store *self) {
     self->on_host = true;
-    return self->turn != TURN_RUN ? (backend *)&idle_backend
-           : self->device->gpu    ? self->device->gpu->host
-                                  : self->device;
+    return self->turn != TURN_RUN ? (backend *)&idle_backend : backend_on_host(self->device);
 }
 
 void store_leave_host(store *self) {
