@@ -46,7 +46,6 @@ static int32_t draft_by_lookup(sequence_slot *row, double cost, int32_t limit) {
 static int32_t order_draft(scheduler *self, sequence_slot *row, double cost, int32_t limit) {
     const cached_model draft = self->setup.draft;
     limit = room_to_draft(row, draft.cache, min64(limit, draft.model->shape.context - row->known));
-    cost += self->draft_seconds / self->decode_seconds;
     row->to_draft = tokens_that_pay(&row->record, DRAFT_MODEL_PRIOR, cost, limit);
     const kv_text text = {row->ids, row->known, row->to_draft, row->known - 1};
     const int32_t pages = draft.cache->serves && row->to_draft
@@ -114,15 +113,23 @@ static bool run_draft_model(scheduler *self, osp_error *error) {
 
 // ---- A pass
 
-// Ranks that share a pass must draft the same tokens, whatever their clocks say.
-static bool agree_on_seconds(scheduler *self, osp_error *error) {
+// The costs of a draft token: for the model to check it, and for a draft model to make it.
+enum { TO_CHECK, TO_MAKE, COSTS };
+
+// One more token slows a pass by its compute time and by the experts that only it uses. In that
+// time every row would have made progress. Ranks that share a pass must draft the same tokens,
+// whatever their clocks, threads and caches, so they go by their mean.
+static bool find_costs(const scheduler *self, int64_t decoding, double costs[COSTS],
+                       osp_error *error) {
     const model *target = self->setup.target.model;
     comm *ranks = model_is_in_lockstep(target) ? target->comm : NULL;
-    double seconds[] = {self->decode_seconds, self->draft_seconds};
-    if (!comm_sum(ranks, "timing passes", seconds, COUNT_OF(seconds), error))
+    costs[TO_CHECK] = (double)decoding * (model_draft_token_seconds(target) / self->decode_seconds +
+                                          model_token_growth(target, max64(decoding, 1)));
+    costs[TO_MAKE] = self->draft_seconds / self->decode_seconds;
+    if (!comm_sum(ranks, "pricing draft tokens", costs, COSTS, error))
         return false;
-    self->decode_seconds = seconds[0] / comm_ranks(ranks);
-    self->draft_seconds = seconds[1] / comm_ranks(ranks);
+    costs[TO_CHECK] /= comm_ranks(ranks);
+    costs[TO_MAKE] /= comm_ranks(ranks);
     return true;
 }
 
@@ -130,16 +137,12 @@ bool speculate(scheduler *self, osp_error *error) {
     const cached_model target = self->setup.target;
     if (!self->setup.speculates)
         return true;
-    if (!agree_on_seconds(self, error))
-        return false;
     int64_t decoding = 0;
     for (int64_t i = 0; i < self->active_count; i++)
         decoding += is_decoding(self->active[i]);
-    // One more token slows a pass by its compute time and by the experts that only it uses. In that
-    // time every row would have made progress.
-    double cost =
-        (double)decoding * (model_draft_token_seconds(target.model) / self->decode_seconds +
-                            model_token_growth(target.model, max64(decoding, 1)));
+    double costs[COSTS];
+    if (!find_costs(self, decoding, costs, error))
+        return false;
     int64_t spare_logits = model_logit_rows(target.model) - self->slot_count;
     self->spare_draft_pages =
         self->setup.draft.model ? self->setup.draft.cache->pages.free_count : 0;
@@ -150,8 +153,8 @@ bool speculate(scheduler *self, osp_error *error) {
         int64_t share = min64(DRAFT_LIMIT, divide_up(spare_logits, decoding--));
         int32_t limit = room_to_draft(row, target.cache, share);
         spare_logits -= self->setup.draft.model && row->draftable
-                            ? order_draft(self, row, cost, limit)
-                            : draft_by_lookup(row, cost, limit);
+                            ? order_draft(self, row, costs[TO_CHECK] + costs[TO_MAKE], limit)
+                            : draft_by_lookup(row, costs[TO_CHECK], limit);
     }
     return !self->setup.draft.model || run_draft_model(self, error);
 }

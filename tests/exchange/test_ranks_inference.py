@@ -78,6 +78,16 @@ def test_tensor_parallel_with_quantized_weights(overspill, paced_on, tmp_path, f
     assert "draft" not in flags or report_in(tmp_path)["right_guesses"] > 0
 
 
+def test_ranks_with_unequal_threads_draft_alike(overspill, paced_on, tmp_path):
+    """A draft token costs a rank less the more threads it has."""
+    folder, flags = models.folder("llama", "bf16"), {"rows": PROMPTS[:1], "ignore_eos": True}
+    expected = generate(overspill, folder, tmp_path, **flags).rows
+    ranks = paced_on(2, each='[ $RANK = 0 ] || set -- "$@" --threads 4')
+    ours = generate(ranks, folder, tmp_path, tensor_parallel=True, draft=folder, **flags).rows
+    assert ours == expected
+    assert report_in(tmp_path)["right_guesses"] > 0
+
+
 @pytest.mark.memory
 def test_tensor_parallel_reads_and_holds_a_share(overspill, on, tmp_path):
     folder = models.folder("large", "bf16", hidden_size=720)

@@ -127,6 +127,12 @@ def test_budget_and_stage_change_no_bit(on, run, name, changes, flags):
         assert_same_bits(ours, expected)
 
 
+def test_ranks_with_unequal_threads_follow_one_plan(on, run, tiled):
+    uneven = on(2, each='[ $RANK = 0 ] || set -- "$@" --threads 4')
+    least = run(uneven, tiled, dry_run=True)
+    assert_same_bits(run(uneven, tiled, memory=least + (2 << 20)), run(on(2), tiled))
+
+
 def test_lora_matches_one_process(overspill, on, run, tiled):
     flags = {"dtype": "f32", "lora_rank": 2}
     expected = run(overspill, tiled, **flags)
