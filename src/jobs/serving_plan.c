@@ -78,7 +78,9 @@ static bool size_caches(serving_plan *self, osp_error *error) {
            self->context * each.token_bytes > max64(disk.free_bytes / 2, in_memory))
         self->context /= 2;
     const int64_t room = max64(min64(disk.free_bytes / 4, MOST_POOL_BYTES), in_memory);
-    const int64_t wanted = min64(2 * self->rows * self->context, MOST_POOL_TOKENS);
+    const int64_t cached_rows =
+        min64(2 * self->rows, self->batch_file ? self->batch_file->batch_sequences : INT64_MAX);
+    const int64_t wanted = min64(cached_rows * self->context, MOST_POOL_TOKENS);
     self->pool_tokens = self->options->cache_tokens
                             ? self->options->cache_tokens
                             : max64(min64(wanted, room / each.token_bytes), self->context);

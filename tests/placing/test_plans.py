@@ -88,6 +88,17 @@ def test_many_prompts_write_nothing_where_that_costs_no_time(plan):
     assert plan("generate", "70B", prompts=512, memory="64GiB")["spill_bytes"] == 0
 
 
+def test_a_batch_file_keeps_room_only_for_its_own_lines(forecast, tmp_path):
+    config = dict(zip(KEYS, SHAPES["135M"], strict=True))
+    config |= {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [5]}}
+    report = tmp_path / "report.json"
+    forecast("generate", tmp_path, "--input", "-", input=json_lines([line] * 2), report=report)
+    token_bytes = 30 * 2 * 3 * 64 * 2
+    assert json.loads(report.read_text())["state"]["KV cache"]["bytes"] == 2 * 8192 * token_bytes
+
+
 def test_lora_recomputes_where_spilling_would_wear_the_disk(plan):
     tight = plan("train", "135M", memory="192MiB", **LORA)
     assert tight["recompute"]
