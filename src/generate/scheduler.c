@@ -158,10 +158,9 @@ static void choose_early(const void *context, int64_t index, void *scratch) {
 // The threads share the rows' first tokens. Those after draft tokens are left to choose_token.
 static void choose_together(scheduler *self) {
     int64_t bytes = 0;
-    for (int64_t i = 0, logit_row = 0; i < self->sequence_count;
-         logit_row += self->sequences[i++].wanted) {
-        sequence_slot *row = self->sequence_slots[i];
-        const sampling_row next = next_token(self, row, row->logit_row = logit_row);
+    for (int64_t i = 0; i < self->sequence_count; i++) {
+        const sequence_slot *row = self->sequence_slots[i];
+        const sampling_row next = next_token(self, row, row->logit_row);
         if (may_choose_early(self, i) && sampling_needs_scratch(row->wanted.sampling, &next))
             bytes = sampling_scratch_bytes(next.vocabulary);
     }
@@ -268,6 +267,10 @@ static bool run_pass(scheduler *self, osp_error *error) {
     if (!kv_cache_run(setup->target.cache, self->sequences, self->sequence_count, setup->observer,
                       error))
         return false;
+    for (int64_t i = 0, logit_row = 0; i < self->sequence_count; i++) {
+        self->sequence_slots[i]->logit_row = logit_row;
+        logit_row += self->sequences[i].wanted;
+    }
     choose_together(self);
     for (int64_t i = 0; i < self->sequence_count; i++)
         if (!take_logits(self, self->sequence_slots[i], self->sequences[i].wanted, error))
