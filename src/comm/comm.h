@@ -11,6 +11,7 @@
 //    does each later one until they have concluded.
 #pragma once
 
+#include "base/buffer.h"
 #include "base/error.h"
 #include "base/sizes.h"
 
@@ -49,10 +50,10 @@ bool comm_is_on_this_host(const comm *self, int rank);
 // All-reduce in place, to the maximum or to the sum. Sums are in the order of the ranks.
 bool comm_most(comm *self, const char *topic, int64_t *counts, int count, osp_error *error);
 bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error *error);
-// A meeting and a broadcast: from rank `from`, or from rank 0.
-bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
-                     osp_error *error);
+// A meeting, and a broadcast from rank 0.
 bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error);
+// The same from any rank, whose buffer replaces those of the others.
+bool comm_share_buffer(comm *self, int from, const char *topic, buffer *data, osp_error *error);
 
 // A meeting that fails unless all ranks are `done`. All get the error of the first rank whose
 // failure was its own.

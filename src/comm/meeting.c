@@ -126,8 +126,8 @@ bool comm_sum(comm *self, const char *topic, double *reals, int count, osp_error
     return true;
 }
 
-bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
-                     osp_error *error) {
+static bool share_from(comm *self, int from, const char *topic, void *data, int64_t bytes,
+                       osp_error *error) {
     if (!comm_meet(self, topic, (rank_note){0}, error))
         return false;
     comm_broadcast(self, from, data, bytes);
@@ -135,7 +135,19 @@ bool comm_share_from(comm *self, int from, const char *topic, void *data, int64_
 }
 
 bool comm_share(comm *self, const char *topic, void *data, int64_t bytes, osp_error *error) {
-    return comm_share_from(self, 0, topic, data, bytes, error);
+    return share_from(self, 0, topic, data, bytes, error);
+}
+
+bool comm_share_buffer(comm *self, int from, const char *topic, buffer *data, osp_error *error) {
+    const bool receives = from != comm_rank(self);
+    if (receives)
+        buffer_truncate(data, 0);
+    int64_t bytes = (int64_t)data->size;
+    if (!comm_most(self, topic, &bytes, 1, error))
+        return false;
+    if (receives)
+        buffer_extend(data, (size_t)bytes);
+    return buffer_check(data, error) && share_from(self, from, topic, data->data, bytes, error);
 }
 
 bool comm_vote(comm *self, const char *topic, bool done, osp_error *error) {

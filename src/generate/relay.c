@@ -53,20 +53,13 @@ static bool keep_row(void *context, const char *json) {
 static bool emit_next(relay *self, osp_error *error) {
     const osp_sink *sink = self->job->sink;
     buffer *record = &self->record;
-    int owner = (int)(self->emitted % comm_ranks(self->ranks));
-    bool own = owner == comm_rank(self->ranks);
-    buffer_truncate(record, 0);
-    if (own && !spool_read(self->waiting, self->emitted / comm_ranks(self->ranks), record, error))
-        return false;
-    int64_t bytes = (int64_t)record->size, text_bytes;
-    if (!comm_most(self->ranks, "a row's size", &bytes, 1, error))
-        return false;
-    if (!own)
-        buffer_extend(record, (size_t)bytes);
-    if (!buffer_check(record, error) ||
-        !comm_share_from(self->ranks, owner, "a row", record->data, bytes, error))
+    const int owner = (int)(self->emitted % comm_ranks(self->ranks));
+    if ((owner == comm_rank(self->ranks) &&
+         !spool_read(self->waiting, self->emitted / comm_ranks(self->ranks), record, error)) ||
+        !comm_share_buffer(self->ranks, owner, "a row", record, error))
         return false;
     self->emitted++;
+    int64_t text_bytes;
     memcpy(&text_bytes, record->data, sizeof text_bytes);
     const char *text = record->data + sizeof text_bytes;
     return ((!text_bytes || !sink->text || streams(self) ||

@@ -42,16 +42,9 @@ static bool keep_scores(score_writer *self, const batch *scored, osp_error *erro
 static bool fetch_scores(score_writer *self, osp_error *error) {
     const int64_t index = self->next_scored++;
     const int owner = (int)(index % comm_ranks(self->ranks));
-    const bool own = owner == comm_rank(self->ranks);
-    if (own && !spool_read(self->waiting, index / comm_ranks(self->ranks), &self->tokens, error))
-        return false;
-    int64_t bytes = (int64_t)self->tokens.size;
-    if (!comm_most(self->ranks, "a row's size", &bytes, 1, error))
-        return false;
-    if (!own)
-        buffer_extend(&self->tokens, (size_t)bytes);
-    return buffer_check(&self->tokens, error) &&
-           comm_share_from(self->ranks, owner, "a row's scores", self->tokens.data, bytes, error);
+    return (owner != comm_rank(self->ranks) ||
+            spool_read(self->waiting, index / comm_ranks(self->ranks), &self->tokens, error)) &&
+           comm_share_buffer(self->ranks, owner, "a row's scores", &self->tokens, error);
 }
 
 static void append_number(buffer *line, const char *before, double number) {
