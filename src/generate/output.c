@@ -29,11 +29,6 @@ completion_sizes completion_measure(const request_rules *rules, completion_form 
         .line = 2 * new_tokens * (LINE_BYTES + parsed * TEXT_BYTES + top * TOP_LINE_BYTES)};
 }
 
-int64_t completion_bytes(const request_rules *rules, completion_form form, int64_t new_tokens) {
-    const completion_sizes sizes = completion_measure(rules, form, new_tokens);
-    return sizes.running + sizes.held + sizes.line;
-}
-
 int64_t completion_held_bytes(const completion *self) {
     const reply *parsed = &self->reply;
     return (int64_t)(self->token_room.capacity + self->text.capacity + self->top.capacity +

@@ -46,8 +46,6 @@ typedef struct {
 
 completion_sizes completion_measure(const request_rules *rules, completion_form form,
                                     int64_t new_tokens);
-// Their sum.
-int64_t completion_bytes(const request_rules *rules, completion_form form, int64_t new_tokens);
 // What it holds by now.
 int64_t completion_held_bytes(const completion *self);
 

@@ -22,7 +22,6 @@ static json_object *asked(const request_rules *self, const char *name) {
 // As in transformers, a bound on the new tokens takes the place of that on the whole row.
 static void settle_lengths(request_rules *self) {
     sampling *how = &self->sampling;
-    self->has_own_limit = asked(self, "max_new_tokens") || asked(self, "max_length");
     if (asked(self, "max_new_tokens"))
         how->max_length = 0;
     else if (asked(self, "max_length"))

@@ -20,7 +20,7 @@ typedef struct {
     sampling sampling;
     stop_strings stops;
     uint64_t seed;
-    bool has_own_seed, has_own_limit; // on its length
+    bool has_own_seed;
     int64_t sequences, top_logprobs;
     const json_schema *schema; // of the answer, or of the call that tool_choice demands; or NULL
     json_object *tools;        // or NULL

@@ -244,7 +244,7 @@ static bool save(fit *self, osp_error *error) {
            decimal_round(self->session->checkpoint_seconds, 3).text);
     if (!runtime_is_leader(self->runtime))
         return true;
-    checkpoint_note_own(&self->checkpoints, step, false);
+    checkpoint_note_own(&self->checkpoints, step);
     return buffer_check(&self->checkpoints, error) && prune(self, error);
 }
 

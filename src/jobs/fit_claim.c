@@ -229,7 +229,7 @@ static bool judge_checkpoints(survey *self, osp_error *error) {
         if (strchr(name, '.'))
             add_name(&run->leftovers, name);
         if (!path_has_suffix(name, CHECKPOINT_PARTIAL))
-            checkpoint_note_own(&run->checkpoints, checkpoint_step_in(name), false);
+            checkpoint_note_own(&run->checkpoints, checkpoint_step_in(name));
     }
     done = done && buffer_check(&candidates, error) && buffer_check(&run->leftovers, error) &&
            buffer_check(&run->checkpoints, error);

@@ -10,7 +10,6 @@
 #define MOST_PROBE_BYTES (96 * MIB) // of weights to multiply by: well past the caches
 #define MOST_READ_BYTES (2 * GIB)
 #define PROBE_SECONDS 1.0
-#define NOMINAL_DISK_BYTES_PER_SECOND 2e9
 #define OTHER_OPS 1.12    // a pass's time over that of its products
 #define WORTH_SAYING 1.15 // the least gain in speed that gets advice
 
@@ -125,8 +124,7 @@ static bool time_products(forecaster *self, double tokens, double *seconds, osp_
 
 static double disk_seconds(const placed_model *self, const plan *chosen) {
     double rate = self->forecast.disk_bytes_per_second;
-    return (chosen->read_bytes + chosen->written_bytes) /
-           (rate > 0 ? rate : NOMINAL_DISK_BYTES_PER_SECOND);
+    return (chosen->read_bytes + chosen->written_bytes) / (rate > 0 ? rate : DISK_BYTES_PER_SECOND);
 }
 
 // The two overlap, but not perfectly.

@@ -310,8 +310,7 @@ bool checkpoint_make_room(model *trained, const char *folder, osp_error *error) 
     for (int i = 0; listed && i < trained->parameter_count; i++)
         if (saved[i])
             model_make_room(trained, &trained->parameters[i], trained->parameters[i].trainable);
-    if (values)
-        weights_close(values);
+    weights_close(values);
     free(saved);
     return listed;
 }
@@ -408,8 +407,7 @@ bool checkpoint_load(const run_state *run, const char *folder, osp_error *error)
            load_tensors(run, files, values, false, error) && run_state_restore(run, state, error);
     free(values);
     for (int file = 0; file < 2; file++)
-        if (files[file])
-            weights_close(files[file]);
+        weights_close(files[file]);
     json_object_put(state);
     return done || FAIL_WITHIN(error, "cannot go on from %s", folder);
 }

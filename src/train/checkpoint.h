@@ -82,8 +82,8 @@ typedef struct {
     bool damaged;
 } own_checkpoint;
 
-// Adds the step to the list, or updates whether it is damaged.
-void checkpoint_note_own(buffer *own, int64_t step, bool damaged);
+// Lists the step as undamaged, whether or not it was there.
+void checkpoint_note_own(buffer *own, int64_t step);
 // Keeps those of `step` and of `best`, which may be 0, and then the newest undamaged ones until
 // there are `limit`; or all if `limit` is 0. One to which somebody has added a file is never
 // removed.

@@ -51,13 +51,13 @@ static int compare_steps(const void *one, const void *other) {
     return (first > second) - (first < second);
 }
 
-void checkpoint_note_own(buffer *own, int64_t step, bool damaged) {
+void checkpoint_note_own(buffer *own, int64_t step) {
     own_checkpoint *known = find_own(own, step);
     if (known) {
-        known->damaged = damaged;
+        known->damaged = false;
         return;
     }
-    BUFFER_PUSH(own, own_checkpoint, {step, damaged});
+    BUFFER_PUSH(own, own_checkpoint, {.step = step});
     if (!own->failed)
         qsort(own->data, own->size / sizeof *known, sizeof *known, compare_steps);
 }

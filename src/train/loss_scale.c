@@ -34,13 +34,10 @@ bool loss_scale_update(loss_scale *self, const loss_scale_settings *settings, bo
     return true;
 }
 
-bool loss_scale_can_fall(const loss_scale *self, const loss_scale_settings *settings) {
-    return settings->dynamic && self->scale > settings->minimum;
-}
-
 bool loss_scale_judge(loss_scale *self, const loss_scale_settings *settings, bool skipped,
                       int64_t *skipped_in_a_row, osp_error *error) {
-    bool excused = loss_scale_can_fall(self, settings);
+    // While a later step may yet succeed with a lower scale, a skip is no sign of divergence.
+    bool excused = settings->dynamic && self->scale > settings->minimum;
     *skipped_in_a_row = skipped && !excused ? *skipped_in_a_row + 1 : 0;
     if (!loss_scale_update(self, settings, skipped))
         return FAIL(error, OSP_ERROR_DIVERGED,

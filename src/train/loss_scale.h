@@ -22,8 +22,6 @@ typedef struct {
 loss_scale loss_scale_begin(const loss_scale_settings *settings);
 // Once after every step. False: it overflowed at the minimum scale, and the run has to end.
 bool loss_scale_update(loss_scale *self, const loss_scale_settings *settings, bool overflowed);
-// Whether a later step may yet succeed with a lower scale, so that a skip is no sign of divergence.
-bool loss_scale_can_fall(const loss_scale *self, const loss_scale_settings *settings);
-// loss_scale_update, which also counts such skips and fails once training has diverged.
+// loss_scale_update, which also counts skipped steps and fails once training has diverged.
 bool loss_scale_judge(loss_scale *self, const loss_scale_settings *settings, bool skipped,
                       int64_t *skipped_in_a_row, osp_error *error);
