@@ -97,7 +97,7 @@ int64_t shared_tile_rows(const model *self, int64_t rows, int64_t columns);
 // How many rows of a table a pass can look up, over all ranks.
 int64_t most_rows_looked_up(const model *self, table_kind kind);
 void exchange_carve(const model *owner);
-// Through the `packed` buffer.
+// Converts `from` into `packed`, in the back end's memory, and copies that to the host.
 void pack_for_sending(pass *p, void *host_to, matrix packed, matrix from);
 
 // ---- lockstep.c: `prepare` and `run` of both kinds of parallelism

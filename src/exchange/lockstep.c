@@ -6,7 +6,6 @@
 const sequence idle_row = {.ids = (const int32_t[IDLE_TOKENS]){0},
                            .targets = (const int32_t[IDLE_TOKENS]){-1, -1},
                            .count = IDLE_TOKENS,
-
                            .wanted = IDLE_TOKENS};
 
 static bool is_fetched(const model *self, table_kind kind) {

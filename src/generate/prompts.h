@@ -43,7 +43,7 @@ typedef struct {
     int64_t dropped_answers; // of rows that ended in the assistant's
     // Of one of OpenAI's batch files only the lines are kept, each as one prompt without tokens.
     bool is_batch_file;
-    int64_t batch_sequences;
+    int64_t batch_sequences;          // that its lines probably ask for
     uint64_t digests[PROMPT_DIGESTS]; // of the tokens of the first 1, 2, 4, ... prompts
 } prompts;
 

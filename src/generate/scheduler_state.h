@@ -12,8 +12,9 @@ typedef struct {
 // A request's place in the batch.
 typedef struct {
     generation_request wanted;
-    int32_t *ids;                       // the prompt, the new tokens, and then draft tokens
-    int32_t known, drafted, most_known; // so many of the first two, and of the last
+    int32_t *ids;           // the prompt, the new tokens, and then draft tokens
+    int32_t known, drafted; // so many of the first two together, and of the last
+    int32_t most_known;     // at which the row ends
     kv_row cached;
     bool has_begun;
     int64_t logit_row;    // its first, in the pass in hand

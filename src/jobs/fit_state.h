@@ -16,7 +16,7 @@ typedef struct {
     const char *folder;
     samples training, evaluation;
     bool evaluates;
-    workload job;
+    workload job;   // before placed_workload, so that it can be planned again after a callback
     int lock;       // a descriptor of log.jsonl, or -1
     train_log *log; // rank 0's
     osp_logged_step latest;
@@ -77,9 +77,12 @@ bool fit_record_ending(fit *self, osp_error *error);
 // Once nothing stands in the way of the first step: removes `to_remove`, and writes the record.
 bool fit_take_folder(fit *self, osp_error *error);
 
-// ---- fit_checkpoints.c, for rank 0 alone
+// ---- fit_checkpoints.c, for any rank
 
 run_state fit_run_state(const fit *self);
+
+// ---- fit_checkpoints.c, for rank 0 alone
+
 // A run keeps the date that it began with, which some chat templates write into each row; and its
 // batch size, when nothing but the number of ranks has changed.
 bool fit_recall_beginning(const fit *self, osp_error *error);
@@ -96,9 +99,9 @@ bool fit_save_if_due(fit *self, osp_error *error);
 // After the last, so that the run can be extended; unless the state is large and nobody asked.
 bool fit_save_last(fit *self, osp_error *error);
 
-// ---- fit_watching.c, for all ranks together but the first
+// ---- fit_watching.c, for all ranks together
 
-bool fit_open_log(fit *self, osp_error *error);
+bool fit_open_log(fit *self, osp_error *error); // on rank 0 alone
 bool fit_log_step(fit *self, const osp_step *step, osp_error *error);
 // After fit_log_step. The model is placed for the run again when it returns, as after fit_evaluate.
 bool fit_call_back_step(fit *self, osp_error *error);

@@ -41,7 +41,7 @@ bool settings_resolve_sampling(sampling *self, const osp_options *options,
                                json_object *generation_config, json_object *model_config,
                                const osp_observer *observer, osp_error *error);
 
-// The same, with more to go by.
+// The same, for requests, which also have --generation-config and may turn sampling on.
 typedef struct {
     const osp_options *options;
     json_object *given_keys; // come before those of the files; may be NULL

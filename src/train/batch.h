@@ -13,8 +13,9 @@ typedef struct {
     int32_t *ids, *targets;
     int64_t count, tokens, target_count;
     int64_t next_place; // among all ranks' rows of the step; a row's random_key starts as its place
-    struct assignment *assignments; // one of each per rank, for balancing the samples
-    bool whole_rows;
+    bool whole_rows;    // as in batch_limits
+    // One of each for every rank, to balance the samples with.
+    struct assignment *assignments;
     struct load *loads;
 } batch;
 

@@ -17,8 +17,7 @@ typedef struct {
     dtype compute_type;
     dtype frozen_type;                            // only if dtype_is_quantized
     int64_t micro_batch_rows, accumulation_steps; // only their product changes a result
-    // that product, times the ranks that the run began on
-    int64_t step_rows;
+    int64_t step_rows; // that product, times the ranks that the run began on
     int64_t max_steps; // 0: by epochs
     double epochs;
     int64_t total_steps;  // set by recipe_settle; 0 if unknown
