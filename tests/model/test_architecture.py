@@ -137,6 +137,9 @@ CONFIGS = {f"{kind} defaults": {"model_type": kind} for kind, _ in models.ALL_FA
     ),
     "gemma4 with layers alike": config("gemma4_text", per_layer_config={}),
     "qwen4 with n-grams": config("qwen4_moe_text", ple_layer_ids=[5, 2, 2], eos_token_id=7),
+    "qwen4 by an older name": config(
+        "qwen4_moe_text", layer_types=["qwen_sparse_attention"] * 2 + [models.LINEAR] * 5
+    ),
     "gemma with vision": {"model_type": "gemma3", "text_config": config("gemma3_text")},
     "gpt2 by common names": config(
         "gpt2", hidden_size=320, num_attention_heads=5, max_position_embeddings=77, n_inner=99
@@ -295,6 +298,7 @@ def test_default_never_replaces_a_value_spelled_another_way(read):
         (config("llama", is_causal=False), "is_causal is false"),
         (config("phi3", rope_scaling={"type": "su", "short_factor": [1]}), "must have 48 items"),
         (config("qwen2", layer_types=["linear_attention"] * 7), "layer 0 is linear_attention"),
+        (config("qwen3_5_text", layer_types=["indexed_attention"] * 7), "nor full_attention"),
         (config("qwen2", layer_types=[models.SLIDING] * 7), "needs a sliding_window"),
         (config("qwen2", layer_types=[models.FULL]), "must have 7 items"),
         (config("gemma3_text", final_logit_softcapping=30.0), "no soft-capping"),

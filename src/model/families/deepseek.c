@@ -64,15 +64,10 @@ static void read_deepseek_v3(blueprint *self, const fields *config) {
 // To transformers, first_k_dense_replace means nothing here.
 static void read_glm4_moe_lite(blueprint *self, const fields *config) {
     read_latent_stack(self, config, 1);
-    json_object *types = fields_list(config, "mlp_layer_types", self->layers);
-    for (int layer = 0; layer < self->layers; layer++) {
-        const char *type = !types ? (layer ? "sparse" : "dense")
-                                  : json_object_get_string(json_object_array_get_idx(types, layer));
-        self->dense[layer] = type && strcmp(type, "dense") == 0;
-        if (!self->dense[layer] && (!type || strcmp(type, "sparse") != 0))
-            fields_reject(config, "mlp_layer_types", OSP_ERROR_INPUT,
-                          "layer %d is neither dense nor sparse", layer);
-    }
+    for (int layer = 0; layer < self->layers; layer++)
+        self->dense[layer] = !layer;
+    read_layer_list(self->dense, self->layers, config,
+                    (layer_list){"mlp_layer_types", "dense", {"sparse"}});
 }
 
 static void add_latent_layer(builder *parts, const blueprint *design, int layer) {

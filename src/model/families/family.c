@@ -129,20 +129,35 @@ void make_full_every(blueprint *self, int period) {
         self->sliding[layer] = false;
 }
 
-void read_layer_types(blueprint *self, const fields *config) {
-    json_object *types = fields_list(config, "layer_types", self->layers);
-    for (int layer = 0; types && layer < self->layers; layer++) {
-        const char *type = json_object_get_string(json_object_array_get_idx(types, layer));
-        self->sliding[layer] = type && strcmp(type, "sliding_attention") == 0;
-        if (self->sliding[layer] && !self->window)
-            fields_reject(config, "layer_types", OSP_ERROR_INPUT,
-                          "a sliding layer needs a sliding_window that is in use");
-        if (!self->sliding[layer] && (!type || strcmp(type, "full_attention") != 0))
-            fields_reject(config, "layer_types", OSP_ERROR_UNSUPPORTED,
-                          "layer %d is %.40s, and Overspill has only full_attention and "
-                          "sliding_attention; run this model with transformers",
-                          layer, type ? type : "null");
+static bool is_plain(const layer_list *list, const char *type) {
+    for (int i = 0; i < COUNT_OF(list->plain) && list->plain[i]; i++)
+        if (!strcmp(type, list->plain[i]))
+            return true;
+    return false;
+}
+
+bool read_layer_list(bool *marks, int layers, const fields *config, layer_list list) {
+    json_object *types = fields_list(config, list.key, layers);
+    for (int layer = 0; types && layer < layers; layer++) {
+        const char *type = json_object_get_string(json_object_array_get_idx(types, (size_t)layer));
+        marks[layer] = type && !strcmp(type, list.marked);
+        if (!marks[layer] && !(type && is_plain(&list, type)))
+            fields_reject(config, list.key, OSP_ERROR_UNSUPPORTED,
+                          "layer %d is %.40s, and neither %s nor %s; run this model with "
+                          "transformers",
+                          layer, type ? type : "null", list.marked, list.plain[0]);
     }
+    return types;
+}
+
+void read_layer_types(blueprint *self, const fields *config) {
+    const layer_list types = {"layer_types", "sliding_attention", {"full_attention"}};
+    if (!read_layer_list(self->sliding, self->layers, config, types) || self->window)
+        return;
+    for (int layer = 0; layer < self->layers; layer++)
+        if (self->sliding[layer])
+            fields_reject(config, types.key, OSP_ERROR_INPUT,
+                          "a sliding layer needs a sliding_window that is in use");
 }
 
 void read_two_rotaries(blueprint *self, const fields *config, double theta,

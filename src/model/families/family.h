@@ -29,11 +29,11 @@ typedef struct blueprint {
     module_names names;
     weight_layout layout;
     int vocabulary, width, layers, heads, context;
-    int draft_layers;
-    int key_heads;   // 0: as many as heads
-    int head_size;   // 0 until read_sizes: width / heads
-    int inner_width; // of the MLP; 0: four times the width
-    int token_width; // of a token's embedding; 0: the width
+    int draft_layers; // after the last, for multi-token prediction; never run
+    int key_heads;    // 0: as many as heads
+    int head_size;    // 0 until read_sizes: width / heads
+    int inner_width;  // of the MLP; 0: four times the width
+    int token_width;  // of a token's embedding; 0: the width
 
     norm_form norm; // a centered norm has a bias
     activation function;
@@ -115,6 +115,15 @@ void add_attention_and_mlp(builder *parts, const blueprint *design, const attent
                            int layer);
 void add_feed_forward(builder *parts, const blueprint *design, int layer);
 
+// A key of the config that lists each layer's type, of which there are two.
+typedef struct {
+    const char *key, *marked;
+    const char *plain[3]; // the other type's name, and any older ones
+} layer_list;
+
+// Sets each layer's mark from the list. If the config has none, they stay, and it returns false.
+bool read_layer_list(bool *marks, int layers, const fields *config, layer_list list);
+
 // What most families say in the same way. Each keeps the default where the config is silent.
 void read_sizes(blueprint *self, const fields *config);
 void read_activation(blueprint *self, const fields *config, const char *keys);
@@ -129,7 +138,7 @@ void make_full_every(blueprint *self, int period);
 // Lets `layer_types`, if there, say which layers slide.
 void read_layer_types(blueprint *self, const fields *config);
 void require_whole_heads(const blueprint *self, const fields *config);
-// The rotary embeddings of full and of sliding layers. `sliding_theta` is the older key, or NULL.
+// The rotary embeddings of full and of sliding layers. `sliding_theta_key` may be NULL.
 void read_two_rotaries(blueprint *self, const fields *config, double theta,
                        const char *sliding_theta_key, double sliding_theta);
 // How many experts there are and a token has, their width under `width_key`, and the balancing
@@ -147,8 +156,8 @@ void read_one_rotary(blueprint *self, const fields *config);
 // Both of those, and the activation.
 void read_llama_stack(blueprint *self, const fields *config);
 void read_attention_bias(blueprint *self, const fields *config);
-// What Qwen3.5 and its successors share. `other_name` may stand for full_attention, or is NULL.
-void read_hybrid_stack(blueprint *self, const fields *config, const char *other_name);
+// What Qwen3.5 and its successors share. `types` marks the linear layers.
+void read_hybrid_stack(blueprint *self, const fields *config, layer_list types);
 void read_hybrid_experts(blueprint *self, const fields *config);
 // A gated delta net, or attention with an output gate.
 void add_hybrid_attention(builder *parts, const blueprint *design, int layer);

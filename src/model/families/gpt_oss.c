@@ -4,8 +4,7 @@
 static void read_gpt_oss(blueprint *self, const fields *config) {
     read_llama_stack(self, config);
     read_experts(self, config, "intermediate_size");
-    self->query_key_value_bias = fields_flag(config, "attention_bias", true);
-    self->attention_output_bias = self->query_key_value_bias;
+    read_attention_bias(self, config);
     self->swiglu =
         (swiglu_form){.alpha = (float)fields_number(config, "swiglu_alpha", 1.702, 0, 1e6),
                       .limit = (float)fields_number(config, "swiglu_limit", 7, 1e-6, 1e30)};
@@ -30,6 +29,7 @@ static const blueprint gpt_oss = {
     .head_size = 64,
     .context = 131072,
     .window = 128,
+    .query_key_value_bias = true,
     .norm = {.epsilon = 1e-5f},
     .rotaries = {{.theta = 150000,
                   .if_absent = "{\"rope_type\": \"yarn\", \"factor\": 32, \"truncate\": false, "

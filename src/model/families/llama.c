@@ -30,7 +30,7 @@ void read_llama_stack(blueprint *self, const fields *config) {
 }
 
 void read_attention_bias(blueprint *self, const fields *config) {
-    self->query_key_value_bias = fields_flag(config, "attention_bias", false);
+    self->query_key_value_bias = fields_flag(config, "attention_bias", self->query_key_value_bias);
     self->attention_output_bias = self->query_key_value_bias;
 }
 

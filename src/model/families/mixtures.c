@@ -18,6 +18,7 @@ void read_experts(blueprint *self, const fields *config, const char *width_key) 
     if ((int64_t)router->experts * max64(2 * (int64_t)self->expert_width, self->width) > INT32_MAX)
         fields_reject(config, width_key, OSP_ERROR_UNSUPPORTED,
                       "%d such experts have more rows than Overspill counts", router->experts);
+    // A family without a default coefficient has no such loss in transformers.
     const bool balances =
         self->balance_coefficient > 0 && fields_flag(config, "output_router_logits", false);
     self->balance_coefficient = balances ? (float)fields_number(config, "router_aux_loss_coef",

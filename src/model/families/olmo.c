@@ -13,8 +13,7 @@ static void read_olmo3(blueprint *self, const fields *config) {
     read_attention_bias(self, config);
     read_two_rotaries(self, config, 5e5, NULL, 5e5);
     read_window(self, config, 0);
-    for (int layer = 3; layer < self->layers; layer += 4)
-        self->sliding[layer] = false;
+    make_full_every(self, 4);
     read_layer_types(self, config);
 }
 

@@ -9,9 +9,8 @@ static void read_phi3(blueprint *self, const fields *config) {
 }
 
 static const blueprint phi3 = {
-    .names = {LLAMA_STACK, .around_attention = {.input_norm = "input_layernorm"},
+    .names = {LLAMA_STACK, LLAMA_NORMS,
               .attention = {.inputs = {"self_attn.qkv_proj"}, .output = "self_attn.o_proj"},
-              .around_mlp = {.input_norm = "post_attention_layernorm"},
               .mlp = {.inputs = {"mlp.gate_up_proj"}, .down = "mlp.down_proj"}},
     .vocabulary = 32064,
     .width = 3072,

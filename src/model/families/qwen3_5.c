@@ -1,8 +1,6 @@
 // Qwen3.5 has three gated delta nets to each layer of attention, whose output has a gate.
 #include "model/families/family.h"
 
-#include <string.h>
-
 static void read_delta_net(blueprint *self, const fields *config) {
     delta_form *rule = &self->delta_rule;
     rule->key_heads = fields_integer(config, "linear_num_key_heads", 16, 1, HEAD_LIMIT);
@@ -16,29 +14,14 @@ static void read_delta_net(blueprint *self, const fields *config) {
                       rule->value_heads);
 }
 
-static void read_linear_layers(blueprint *self, const fields *config, const char *other_name) {
-    const int period = fields_integer(config, "full_attention_interval", 4, 1, LAYER_LIMIT);
-    json_object *types = fields_list(config, "layer_types", self->layers);
-    for (int layer = 0; layer < self->layers; layer++) {
-        const char *type =
-            !types ? (layer + 1) % period ? "linear_attention" : "full_attention"
-                   : json_object_get_string(json_object_array_get_idx(types, (size_t)layer));
-        if (type && other_name && !strcmp(type, other_name))
-            continue;
-        self->linear[layer] = type && !strcmp(type, "linear_attention");
-        if (!self->linear[layer] && (!type || strcmp(type, "full_attention") != 0))
-            fields_reject(
-                config, "layer_types", OSP_ERROR_UNSUPPORTED,
-                "layer %d is %.40s, and this family has only linear_attention and full_attention",
-                layer, type ? type : "null");
-    }
-}
-
-void read_hybrid_stack(blueprint *self, const fields *config, const char *other_name) {
+void read_hybrid_stack(blueprint *self, const fields *config, layer_list types) {
     read_llama_stack(self, config);
     read_attention_bias(self, config);
     read_delta_net(self, config);
-    read_linear_layers(self, config, other_name);
+    const int period = fields_integer(config, "full_attention_interval", 4, 1, LAYER_LIMIT);
+    for (int layer = 0; layer < self->layers; layer++)
+        self->linear[layer] = (layer + 1) % period;
+    read_layer_list(self->linear, self->layers, config, types);
 }
 
 void read_hybrid_experts(blueprint *self, const fields *config) {
@@ -48,7 +31,8 @@ void read_hybrid_experts(blueprint *self, const fields *config) {
 }
 
 static void read_qwen3_5(blueprint *self, const fields *config) {
-    read_hybrid_stack(self, config, NULL);
+    read_hybrid_stack(self, config,
+                      (layer_list){"layer_types", "linear_attention", {"full_attention"}});
 }
 
 static void read_qwen3_5_moe(blueprint *self, const fields *config) {

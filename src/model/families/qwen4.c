@@ -31,7 +31,10 @@ static void read_output_gate(blueprint *self, const fields *config) {
 }
 
 static void read_qwen4(blueprint *self, const fields *config) {
-    read_hybrid_stack(self, config, "indexed_attention");
+    const layer_list types = {"layer_types",
+                              "linear_attention",
+                              {"indexed_attention", "full_attention", "qwen_sparse_attention"}};
+    read_hybrid_stack(self, config, types);
     self->streams = fields_integer(config, "hc_count", 4, 2, STREAM_LIMIT);
     self->stream_rank = fields_integer(config, "hc_lowrank", 320, 1, WIDTH_LIMIT);
     read_indexer(self, config);
