@@ -64,13 +64,21 @@ static void multiply_into_any(cuda_backend *self, matrix c, matrix a, matrix b, 
     }
 }
 
+// How many lines of b, each of `length` elements, are converted at once. Once the back end has
+// failed, nothing touches the scratch space.
+static int64_t piece_lines(cuda_backend *self, dtype type, int64_t length) {
+    const int64_t most = B_SCRATCH_BYTES / round_up(length * dtype_bytes(type), ROW_ALIGNMENT);
+    if (most < PIECE_UNIT && cuda_enter(self))
+        error_set(&self->failure, OSP_ERROR_UNSUPPORTED,
+                  "the GPU has no room to convert a weight that is %lld wide; use --device cpu",
+                  (long long)length);
+    return max64(round_down(most, PIECE_UNIT), PIECE_UNIT);
+}
+
 // The pieces of b go with columns of c, so each sum is whole and is rounded once.
 static void multiply_converted(cuda_backend *self, matrix c, matrix a, matrix b, unsigned flags) {
     bool turn_b = flags & MATMUL_TRANSPOSE_B;
-    int64_t depth = turn_b ? b.columns : b.rows;
-    int64_t most = round_down(
-        B_SCRATCH_BYTES / round_up(depth * dtype_bytes(a.type), ROW_ALIGNMENT), PIECE_UNIT);
-    assert(most > 0);
+    const int64_t most = piece_lines(self, a.type, turn_b ? b.columns : b.rows);
     for (int64_t first = 0, count; first < c.columns; first += count) {
         count = min64(most, c.columns - first);
         matrix piece = slice(b, !turn_b, first, count);
@@ -103,8 +111,8 @@ static void matmul(backend *base, matrix c, matrix a, matrix b, unsigned flags) 
 // The pieces are rows of b, which any of these types can be cut at.
 static void multiply_decoded(backend *base, matrix c, matrix a, weight_view b, unsigned flags) {
     matrix values = aligned_in(cuda_of(base)->scratch, a.type, 0, b.codes.columns);
-    const int64_t most = round_down(B_SCRATCH_BYTES / values.stride_bytes, PIECE_UNIT);
-    assert(most > 0 && c.type == DTYPE_F32);
+    const int64_t most = piece_lines(cuda_of(base), a.type, values.columns);
+    assert(c.type == DTYPE_F32);
     for (int64_t first = 0; c.rows && first < b.codes.rows; first += most) {
         values.rows = min64(most, b.codes.rows - first);
         cuda_decode(base, values, weight_rows(b, first, values.rows));

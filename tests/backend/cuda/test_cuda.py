@@ -105,6 +105,17 @@ def card(overspill, build, tmp_path):
     return Card(overspill, module, tmp_path)
 
 
+def resident(card, kind):
+    return card.report["gpu_state"][kind]["resident_bytes"]
+
+
+def tight(card, folder, training, extra, **flags):
+    """Flags for `extra` bytes above the least GPU memory, and the least RAM that goes with it."""
+    gpu = card.least(folder, training, **flags)["minimum_gpu_memory_bytes"] + extra
+    ram = card.least(folder, training, gpu_memory=gpu, **flags)["minimum_memory_bytes"]
+    return {"gpu_memory": gpu, "memory": ram} | flags
+
+
 def assert_same_text(ours, theirs, tolerance=parity.ROUNDING):
     assert len(ours) == len(theirs) > 0
     for our_row, their_row in zip(ours, theirs, strict=True):
@@ -199,6 +210,17 @@ def test_lora(card, overspill):
     assert_same_text(card.generate(folder, **adapter), card.generate(folder, overspill, **adapter))
 
 
+def test_an_adapter_on_experts_with_the_least_of_the_card(overspill, card, tmp_path):
+    folder, adapter = models.folder("glm4_moe"), tmp_path / "adapter"
+    peft_adapter("glm4_moe", adapter, target_modules="all-linear")
+    least = card.least(folder, False, adapter=adapter)["minimum_gpu_memory_bytes"]
+    expected = card.generate(folder, overspill, adapter=adapter)
+    for flags in ({}, {"gpu_memory": least}):
+        assert_same_text(card.generate(folder, adapter=adapter, **flags), expected)
+    expected = card.train(folder, on=overspill, adapter=adapter)
+    assert_same_training(card.train(folder, adapter=adapter), expected)
+
+
 # The CPU also rounds activations to integers.
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_quantized(card, overspill, kind):
@@ -245,17 +267,6 @@ def test_scales_go_with_their_tiles(card, overspill, method):
 
 
 # ---- Budgets
-
-
-def resident(card, kind):
-    return card.report["gpu_state"][kind]["resident_bytes"]
-
-
-def tight(card, folder, training, extra, **flags):
-    """Flags for `extra` bytes above the least GPU memory, and the least RAM that goes with it."""
-    gpu = card.least(folder, training, **flags)["minimum_gpu_memory_bytes"] + extra
-    ram = card.least(folder, training, gpu_memory=gpu, **flags)["minimum_memory_bytes"]
-    return {"gpu_memory": gpu, "memory": ram} | flags
 
 
 def test_budgets_change_only_the_rounding_of_generation(card, overspill):
@@ -305,8 +316,7 @@ def test_a_plan_repeats_bit_for_bit_in_any_order_of_the_streams(card):
 def test_a_checkpoint_goes_on_under_another_budget(card, overspill):
     folder, output = medium(), card.scratch / "out1"
     whole = card.train(folder, save_steps=2)
-    for name in ("config.json", "model.safetensors"):
-        (output / name).unlink()
+    parity.drop_export(output)
     card.outputs = 0
     resumed = card.train(folder, resume=True, **tight(card, folder, True, 28 * MIB))
     assert_same_training(resumed, whole)
@@ -318,8 +328,8 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     folder = models.folder(
         "large", "bf16", hidden_size=384, intermediate_size=1536, vocab_size=16000
     )
-    config = zero(stage=stage, offload_optimizer={"device": "cpu"})
-    config = json.dumps(json.loads(config) | (FP16 if dtype == "f16" else {}))
+    offloaded = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}}}
+    config = json.dumps(offloaded | (FP16 if dtype == "f16" else {}))
     rows = models.rows([8, 8])
     flags = {"dtype": dtype, "save_dtype": "bf16", "save_strategy": "no", "deepspeed": config}
     card.train(folder, rows, max_steps=2, **flags)
@@ -568,6 +578,13 @@ def test_a_block_without_a_kernel_is_refused_by_name(card, name, what):
     assert f"{what} has no CUDA kernel" in result.stderr
 
 
+def test_a_weight_too_wide_to_convert_is_named(card):
+    sizes = {"hidden_size": 4, "num_attention_heads": 2, "num_hidden_layers": 1}
+    folder = models.folder("llama", "bf16", intermediate_size=229384, **sizes)
+    data = models.write_rows(card.scratch / "rows.jsonl", models.rows([7]))
+    assert "229384 wide" in card("eval", folder, data=data, dtype="f32", status=1).stderr
+
+
 def test_a_small_budget_is_refused_with_the_least(card):
     least = card.least(medium(), False, max_new_tokens=2)["minimum_gpu_memory_bytes"]
     assert f"needs {least} bytes of GPU memory" in refusal(card, gpu_memory=least - 1)
@@ -624,14 +641,3 @@ def test_the_bundle_for_a_real_gpu_runs_on_the_double(card, build):
     assert re.search(r"overspill.torch f32 +PyTorch sees no GPU +skipped", done.stdout)
     package = {"PYTHONPATH": str(build / "gpu-check/bin/python")}
     subprocess.run([sys.executable, "-c", "import overspill._native"], env=package, check=True)
-
-
-def test_an_adapter_on_experts_with_the_least_of_the_card(overspill, card, tmp_path):
-    folder, adapter = models.folder("glm4_moe"), tmp_path / "adapter"
-    peft_adapter("glm4_moe", adapter, target_modules="all-linear")
-    least = card.least(folder, False, adapter=adapter)["minimum_gpu_memory_bytes"]
-    expected = card.generate(folder, overspill, adapter=adapter)
-    for flags in ({}, {"gpu_memory": least}):
-        assert_same_text(card.generate(folder, adapter=adapter, **flags), expected)
-    expected = card.train(folder, on=overspill, adapter=adapter)
-    assert_same_training(card.train(folder, adapter=adapter), expected)
