@@ -158,19 +158,11 @@ def test_no_other_absent_weight_is_invented(overspill, tmp_path, name, absent):
 
 
 def test_text_part_of_a_gemma3_folder(overspill, tmp_path):
-    source = models.folder("gemma3_text")
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=json.loads((source / "config.json").read_text()),
-        vision_config=vision | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
-        mm_tokens_per_image=4,
-    )
-    whole = transformers.Gemma3ForConditionalGeneration(config).eval()
-    models.randomize(whole)
-    whole.save_pretrained(tmp_path / "whole")
-    assert_same_model(overspill, tmp_path / "whole", tmp_path, whole)
+    folder = models.multimodal_folder()
+    whole = transformers.Gemma3ForConditionalGeneration.from_pretrained(folder)
+    assert_same_model(overspill, folder, tmp_path, whole)
 
-    parity.train(overspill, tmp_path / "whole", PROMPTS[1:], tmp_path / "tuned", max_steps=1)
+    parity.train(overspill, folder, PROMPTS[1:], tmp_path / "tuned", max_steps=1)
     tuned, report = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path / "tuned", output_loading_info=True
     )
