@@ -62,7 +62,6 @@ static void skip_adam(backend *self, const adam_step *step, master value, matrix
                       matrix second_moment, matrix gradient) {}
 static void skip_adam_packed(backend *self, const adam_step *step, master value, matrix moments,
                              matrix gradient) {}
-static void skip_close(backend *self) {}
 // clang-format on
 // NOLINTEND(misc-unused-parameters, readability-non-const-parameter)
 
@@ -114,5 +113,4 @@ const backend idle_backend = {
             .adam_packed = skip_adam_packed,
         },
     .name = "idle",
-    .close = skip_close,
 };

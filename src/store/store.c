@@ -97,10 +97,6 @@ void store_forget_transient(store *self) {
             store_forget(self, kind);
 }
 
-void store_take_back(store *self, const tensor *first) {
-    self->spills[first->kind].bytes = first->offset;
-}
-
 bool reserve_spill(store *self, state_kind kind, osp_error *error) {
     spill_file *home = &self->spills[kind];
     if (!home->bytes)

@@ -212,8 +212,6 @@ tensor store_new_like(store *self, tensor form);
 void store_forget(store *self, state_kind kind);
 // The same for every kind that does not outlive a placement.
 void store_forget_transient(store *self);
-// Takes back a new tensor that was never placed, and all of its kind that were made after it.
-void store_take_back(store *self, const tensor *first);
 
 // What the spill files take now.
 int64_t store_disk_bytes(const store *self);
