@@ -3,6 +3,7 @@
 // serve again if that token was a wrong guess.
 #include "model/blocks/indexer.h"
 
+#include "model/blocks/spans.h"
 #include "model/parallelism.h"
 #include "model/weights.h"
 
@@ -117,22 +118,15 @@ static void compress(pass *p, const row_walk *walk, matrix page, int64_t positio
 }
 
 // The row's page at `position`, up to its last token in this pass. Without a cache, its keys.
-static matrix page_acquire(pass *p, const row_walk *walk, tensor *cache, int64_t position) {
+static matrix keys_acquire(pass *p, const row_walk *walk, tensor *cache, int64_t position) {
     const sequence *row = walk->row;
+    const matrix fresh = matrix_rows(walk->own->keys, walk->first, row->count);
+    const matrix page =
+        row->pages ? page_acquire(p, cache, row, position, fresh)
+                   : matrix_rows(fresh, position, min64(row->count - position, PAGE_TOKENS));
     const int64_t kept = max64(row->position - position, 0);
-    const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
-    const int64_t index = row->pages ? row->pages[position / PAGE_TOKENS] : -1;
-    if (index >= 0 && kept >= filled)
-        return store_acquire(p->store, cache, index, ACCESS_READ);
-    const matrix fresh =
-        matrix_rows(walk->own->keys, walk->first + position + kept - row->position, filled - kept);
-    matrix page = fresh;
-    if (index >= 0) {
-        page = store_fill(p->store, cache, index, kept, filled);
-        page.rows = filled;
-        OP(p, convert, matrix_rows(page, kept, filled - kept), fresh);
-    }
-    compress(p, walk, page, position, kept);
+    if (kept < page.rows)
+        compress(p, walk, page, position, kept);
     return page;
 }
 
@@ -167,7 +161,7 @@ static void walk_row(pass *p, row_walk walk, tensor *cache) {
     const bool chooses = selects(walk.indexer, row);
     for (int64_t at = chooses ? 0 : round_down(row->position, PAGE_TOKENS);
          at < row->position + row->count; at += PAGE_TOKENS) {
-        const matrix page = page_acquire(p, &walk, cache, at);
+        const matrix page = keys_acquire(p, &walk, cache, at);
         if (chooses) {
             const matrix keys = matrix_every(page, size - 1, size);
             OP(p, convert, matrix_rows(walk.own->group_keys, walk.waiting, keys.rows), keys);

@@ -52,6 +52,7 @@ static void declare(block *base, builder *parts, const void *given) {
     const latent_names *names = &design->names;
     const int64_t width = parts->shape->width, heads = design->heads, rank = design->query_rank;
     self->design = *design;
+    self->design.rotary.adjacent = design->interleaved;
     self->query_down = add_projection(parts, names->query_down, width, rank, design->biased);
     self->query_norm = add_norm(parts, names->query_norm, rank);
     self->queries =
@@ -152,12 +153,10 @@ static matrix head_of(const latent_design *design, matrix all, int64_t head) {
 }
 
 // Turns the last columns of each of the heads, which have `size` columns.
-static void rotate(pass *p, const latent_design *design, matrix heads, int size, unsigned flags) {
-    const rotary_embedding *rotary = &design->rotary;
+static void rotate(pass *p, const latent_design *design, matrix heads, int size, bool inverse) {
     const int64_t plain = size - design->turned_size;
-    OP(p, rotate, matrix_columns(heads, plain, heads.columns - plain), size,
-       matrix_dense(p->space->constants + rotary->frequencies, DTYPE_F32, 2, rotary->pairs),
-       rotary->scale, p->space->places, flags | (design->interleaved ? ROTATE_INTERLEAVED : 0));
+    rotate_at(p, &design->rotary, matrix_columns(heads, plain, heads.columns - plain), size,
+              p->space->places, inverse);
 }
 
 // ---- Forward
@@ -172,12 +171,12 @@ static matrix project_inputs(pass *p, const latent_attention *self, const buffer
         normalize_as(p, latent_norm, self->query_norm, own->normed_query_latent, own->query_latent);
     }
     project(p, self->queries, queries, design->query_rank ? own->normed_query_latent : x);
-    rotate(p, design, queries, key_size(design), 0);
+    rotate(p, design, queries, key_size(design), false);
 
     project(p, self->compress, own->compressed, x);
     normalize_as(p, latent_norm, self->latent_norm, latent_of(design, own->cached),
                  latent_of(design, own->compressed));
-    rotate(p, design, turned_of(design, own->compressed), design->turned_size, 0);
+    rotate(p, design, turned_of(design, own->compressed), design->turned_size, false);
     OP(p, convert, turned_of(design, own->cached), turned_of(design, own->compressed));
     return queries;
 }
@@ -311,7 +310,7 @@ static void keys_and_values_backward(pass *p, const latent_attention *self, cons
         OP(p, convert, matrix_columns(to, design->plain_size, design->value_size),
            head_of(design, d_values, head));
     }
-    rotate(p, design, d_shared, design->turned_size, ROTATE_INVERSE);
+    rotate(p, design, d_shared, design->turned_size, true);
     const matrix d_latent = latent_of(design, d_compressed),
                  latent = latent_of(design, own->cached);
     if (design->split)
@@ -327,7 +326,7 @@ static void keys_and_values_backward(pass *p, const latent_attention *self, cons
 static void queries_backward(pass *p, const latent_attention *self, const buffers *own, matrix dx,
                              matrix d_queries, matrix x) {
     const latent_design *design = &self->design;
-    rotate(p, design, d_queries, key_size(design), ROTATE_INVERSE);
+    rotate(p, design, d_queries, key_size(design), true);
     if (!design->query_rank) {
         project_backward(p, self->queries, dx, true, rounded(p, own, d_queries), x);
         return;

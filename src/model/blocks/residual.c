@@ -5,8 +5,7 @@
 #include "model/weights.h"
 
 static matrix take_rows(arena *memory, dtype type, int64_t rows, int64_t columns) {
-    void *data = arena_take(memory, rows * columns * dtype_bytes(type), CACHE_LINE_BYTES);
-    return matrix_dense(data, type, rows, columns);
+    return matrix_dense(take_elements(memory, type, rows * columns), type, rows, columns);
 }
 
 matrix room_saved(block_room *room, dtype type, int64_t columns) {

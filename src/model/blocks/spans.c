@@ -39,16 +39,13 @@ static void attend_within_row(pass *p, attention_operands *all, const sequence *
                                  .values = matrix_rows(all->values, first, row->count)});
 }
 
-// The row's page that starts at `position`, with its share of the `fresh` keys and values in it.
-static matrix page_acquire(pass *p, attention_operands *all, const sequence *row, int64_t position,
-                           matrix fresh) {
+matrix page_acquire(pass *p, tensor *cache, const sequence *row, int64_t position, matrix fresh) {
     const int64_t index = row->pages[position / PAGE_TOKENS];
     const int64_t kept = max64(row->position - position, 0);
     const int64_t filled = min64(row->position + row->count - position, PAGE_TOKENS);
-    all->queue.held_pages[all->queue.page_count++] = index;
-    if (kept >= filled || all->borrows)
-        return store_acquire(p->store, all->cache, index, ACCESS_READ);
-    matrix page = store_fill(p->store, all->cache, index, kept, filled);
+    if (kept >= filled || !fresh.columns)
+        return store_acquire(p->store, cache, index, ACCESS_READ);
+    matrix page = store_fill(p->store, cache, index, kept, filled);
     OP(p, convert, matrix_rows(page, kept, filled - kept),
        matrix_rows(fresh, position + kept - row->position, filled - kept));
     return page;
@@ -58,10 +55,11 @@ static void attend_through_cache(pass *p, attention_operands *all, const sequenc
                                  int64_t first) {
     const int64_t window = all->form.window;
     const int64_t oldest = window ? max64(row->position - window + 1, 0) : 0;
-    const matrix fresh = matrix_rows(all->cached, first, row->count);
+    const matrix fresh = all->borrows ? NO_MATRIX : matrix_rows(all->cached, first, row->count);
     for (int64_t at = round_down(oldest, PAGE_TOKENS); at < row->position + row->count;
          at += PAGE_TOKENS) {
-        const matrix page = page_acquire(p, all, row, at, fresh);
+        const matrix page = page_acquire(p, all->cache, row, at, fresh);
+        all->queue.held_pages[all->queue.page_count++] = row->pages[at / PAGE_TOKENS];
         attend_soon(p, all,
                     (attention_span){
                         .first_query = first,

@@ -4,6 +4,10 @@
 
 #include "model/blocks/block.h"
 
+// The row's page that starts at `position`, after adding its share of `fresh`, which has a row for
+// each of the row's tokens in this pass. Without `fresh`, the page is only read.
+matrix page_acquire(pass *p, tensor *cache, const sequence *row, int64_t position, matrix fresh);
+
 // Spans wait here, with the pages that they hold, until there are enough for one call.
 typedef struct {
     attention_span *spans;
