@@ -268,6 +268,22 @@ static void use_step_buffers(model *self) {
 
 // ---- Working state
 
+// A tensor that lasts as long as the placement, of so many tiles like `tile`.
+static void use_new(model *self, tensor *whole, state_kind kind, int64_t tiles, page_shape tile,
+                    residence order) {
+    *whole = store_new_tensor(self->store, kind, tile.type, tiles * tile.rows, tile.columns);
+    use(self, whole, tile.rows, order);
+}
+
+static page_shape tile_of_tokens(int64_t tokens, int64_t floats) {
+    return (page_shape){DTYPE_F32, round_up(tokens, TILE_ROW_UNIT), floats};
+}
+
+// To the store, what a block saves and a recurrent state are plain bytes, in rows of one page.
+static page_shape tile_of_bytes(int64_t bytes) {
+    return (page_shape){DTYPE_F32, divide_up(bytes, PAGE_BYTES), PAGE_BYTES / sizeof(float)};
+}
+
 static void use_fetched_rows(model *self, table_kind kind) {
     workspace *space = self->workspace;
     parameter *table = table_of(self, kind);
@@ -275,34 +291,26 @@ static void use_fetched_rows(model *self, table_kind kind) {
     *fetched = (tensor){0};
     if (!table || !current_value(self, table)->shard.ranks || self->job.kind == JOB_ACCESS)
         return;
-    int64_t parts = divide_up(most_rows_looked_up(self, kind), self->geometry.chunk_tokens);
-    *fetched = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
-                                parts * space->stream.tile_rows, table->shape.columns);
-    use(self, fetched, space->stream.tile_rows, RESIDE_SPREAD);
+    const int64_t tokens = self->geometry.chunk_tokens;
+    use_new(self, fetched, STATE_STREAM, divide_up(most_rows_looked_up(self, kind), tokens),
+            tile_of_tokens(tokens, table->shape.columns), RESIDE_SPREAD);
     choose_by_rows(fetched, false);
 }
 
-// To the store, what a block saves is plain bytes, in rows of one page.
 static void use_activations(model *self) {
     workspace *space = self->workspace;
     for (int i = 0; i < self->shape.block_count; i++) {
-        int64_t pages =
-            divide_up(block_measure(self, self->shape.blocks[i], true).saved_bytes, PAGE_BYTES);
-        space->blocks[i].activations =
-            store_new_tensor(self->store, STATE_ACTIVATIONS, DTYPE_F32, pages * space->chunk_limit,
-                             PAGE_BYTES / sizeof(float));
-        use(self, &space->blocks[i].activations, pages, RESIDE_SPREAD);
+        const int64_t bytes = block_measure(self, self->shape.blocks[i], true).saved_bytes;
+        use_new(self, &space->blocks[i].activations, STATE_ACTIVATIONS, space->chunk_limit,
+                tile_of_bytes(bytes), RESIDE_SPREAD);
     }
 }
 
 static void use_logits(model *self) {
     workspace *space = self->workspace;
-    int64_t columns = head_logit_columns(self);
-    int64_t tile_rows = round_up(space->head_tokens, TILE_ROW_UNIT);
-    space->logits =
-        store_new_tensor(self->store, STATE_LOGITS, DTYPE_F32,
-                         divide_up(self->shape.vocabulary, columns) * tile_rows, columns);
-    use(self, &space->logits, tile_rows, RESIDE_SPREAD);
+    const int64_t columns = head_logit_columns(self);
+    use_new(self, &space->logits, STATE_LOGITS, divide_up(self->shape.vocabulary, columns),
+            tile_of_tokens(space->head_tokens, columns), RESIDE_SPREAD);
 }
 
 static void use_kv(model *self) {
@@ -319,15 +327,11 @@ static void use_kv(model *self) {
         if (!each->kind->cache_page)
             continue;
         page_shape page = each->kind->cache_page(each, job->compute);
-        if (!page.rows)
-            continue;
-        space->blocks[i].cache = store_new_tensor(self->store, STATE_KV, page.type,
-                                                  space->kv_pages * page.rows, page.columns);
-        use(self, &space->blocks[i].cache, page.rows, RESIDE_FRONT);
+        if (page.rows)
+            use_new(self, &space->blocks[i].cache, STATE_KV, space->kv_pages, page, RESIDE_FRONT);
     }
 }
 
-// Like activations, a state is plain bytes to the store.
 static void use_recurrent_states(model *self) {
     workspace *space = self->workspace;
     const bool may_share = self->job.rows > 1 || self->job.continued;
@@ -335,14 +339,10 @@ static void use_recurrent_states(model *self) {
         const block *each = self->shape.blocks[i];
         if (!each->kind->state_bytes)
             continue;
-        const int64_t pages =
-            divide_up(each->kind->state_bytes(each, self->job.compute), PAGE_BYTES);
         space->recurrent_states =
             self->geometry.batch + max64(may_share ? SNAPSHOTS : 0, self->job.pool_snapshots);
-        space->blocks[i].cache =
-            store_new_tensor(self->store, STATE_RECURRENT, DTYPE_F32,
-                             space->recurrent_states * pages, PAGE_BYTES / sizeof(float));
-        use(self, &space->blocks[i].cache, pages, RESIDE_FRONT);
+        use_new(self, &space->blocks[i].cache, STATE_RECURRENT, space->recurrent_states,
+                tile_of_bytes(each->kind->state_bytes(each, self->job.compute)), RESIDE_FRONT);
     }
 }
 
@@ -431,11 +431,9 @@ bool layout_declare(model *self, geometry cut, tensor_set *set, osp_error *error
 
     const int64_t other_blocks_tiles = use_parameters(self);
     choose_experts(self);
-    int64_t stream_rows = round_up(cut.chunk_tokens, TILE_ROW_UNIT);
-    int64_t columns = operand_columns(self) + self->shape.passed_columns;
-    space->stream = store_new_tensor(self->store, STATE_STREAM, DTYPE_F32,
-                                     stream_rows * space->chunk_limit, columns);
-    use(self, &space->stream, stream_rows, RESIDE_SPREAD);
+    const int64_t columns = operand_columns(self) + self->shape.passed_columns;
+    use_new(self, &space->stream, STATE_STREAM, space->chunk_limit,
+            tile_of_tokens(cut.chunk_tokens, columns), RESIDE_SPREAD);
     for (table_kind kind = 0; kind < TABLES; kind++) {
         if (table_of(self, kind))
             choose_table_rows(table_of(self, kind));

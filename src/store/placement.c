@@ -94,24 +94,23 @@ static int64_t keep_fronts(store *self, tensor_set set, state_kind kind, int64_t
     return room_bytes;
 }
 
+// How many tiles a tensor has, if it is of that kind and residence.
+static int64_t tiles_in_turn(const tensor *whole, state_kind kind, residence order) {
+    return placed_kind(whole) == kind && whole->residence == order ? tensor_tiles(whole) : 0;
+}
+
 int64_t choose_resident(store *self, tensor_set set, state_kind kind, residence order,
                         bool may_spread, int64_t room_bytes, tile_keeper *keep) {
     if (order == RESIDE_FRONT)
         return keep_fronts(self, set, kind, room_bytes, keep);
     int64_t total = 0, seen = 0, taken = 0;
-    for (int64_t i = 0; i < set.count; i++) {
-        const tensor *whole = set.tensors[i];
-        for (int64_t j = 0;
-             placed_kind(whole) == kind && whole->residence == order && j < tensor_tiles(whole);
-             j++)
-            total += wanted_bytes(self, whole, j);
-    }
+    for (int64_t i = 0; i < set.count; i++)
+        for (int64_t j = 0; j < tiles_in_turn(set.tensors[i], kind, order); j++)
+            total += wanted_bytes(self, set.tensors[i], j);
     bool spread = may_spread && order == RESIDE_SPREAD && room_bytes < total;
     for (int64_t i = 0; i < set.count; i++) {
         tensor *whole = set.tensors[i];
-        for (int64_t j = 0;
-             placed_kind(whole) == kind && whole->residence == order && j < tensor_tiles(whole);
-             j++) {
+        for (int64_t j = 0; j < tiles_in_turn(whole, kind, order); j++) {
             int64_t bytes = wanted_bytes(self, whole, j);
             seen += bytes;
             double due = spread ? (double)seen / (double)total : 1;
