@@ -15,11 +15,11 @@ enum { NO_PARAMETER = -1, PARAMETER_NAME_BYTES = 128 };
 typedef struct parameter_shape {
     char name[PARAMETER_NAME_BYTES]; // as transformers' causal language model names it
     int64_t rows, columns;
-    int64_t
-        leading;  // if it is stored with three dimensions, the first; the rows count the first two
-    bool vector;  // one row, stored with one dimension
-    int taps;     // or a convolution's, which is stored as [columns / taps, 1, taps]
-    bool decayed; // Trainer applies weight decay to it
+    // If it is stored with three dimensions, the first; the rows count the first two.
+    int64_t leading;
+    bool vector;     // one row, stored with one dimension
+    int taps;        // or a convolution's, which is stored as [columns / taps, 1, taps]
+    bool decayed;    // Trainer applies weight decay to it
     bool transposed; // a weight that is stored as [inputs, outputs], as in GPT-2
     bool bare;     // a matrix that is no Linear's weight, such as a router's: LoRA's modules never
                    // name it, and it is not quantized
@@ -87,8 +87,8 @@ typedef struct architecture {
     bool overflows_f16;   // its published weights give activations beyond 65,504
     const char *cpu_only; // the name of what has no CUDA kernel; or NULL
 
-    // stream = dropout(norm(project_in(scale * tokens[id]) + positions[position +
-    // position_offset]))
+    // stream = dropout(norm(project_in(scale * tokens[id]) + positions[at])), where `at` is the
+    // token's position plus position_offset.
     struct {
         int tokens, positions, position_offset;
         int32_t padding_id; // its row gets no gradient from being looked up; or -1

@@ -180,11 +180,9 @@ static int turning_columns(const rotary_form *form, const fields *values, const 
                            : fields_value(&form->parameters, key) ? &form->parameters
                                                                   : config;
     const bool whole = strcmp(fields_text(values, "rope_type|type", ""), "proportional") == 0;
+    const double usual = form->turned_share > 0 ? form->turned_share : 1;
     const int columns =
-        whole ? head_size
-              : (int)(head_size * fields_number(holder, key,
-                                                form->turned_share > 0 ? form->turned_share : 1, 0,
-                                                1));
+        whole ? head_size : (int)(head_size * fields_number(holder, key, usual, 0, 1));
     if (columns < head_size && form->turned_share == 0)
         fields_reject(holder, key, OSP_ERROR_UNSUPPORTED,
                       "in this family transformers turns whole heads; remove the key");

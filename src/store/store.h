@@ -61,8 +61,8 @@ typedef struct {
     bool written; // its home holds its value
     // A stack of matrices, such as a layer's experts, is cut into tiles one section at a time.
     int64_t section_rows; // 0: it is one section. The last may have fewer
-    const file_place
-        *sections; // borrowed: where each lies, unless they follow each other in `file`
+    // Borrowed: where each section lies, unless they follow each other in `file`.
+    const file_place *sections;
 
     // Only of a weight in the user's files.
     const stored_scales *scales; // borrowed; NULL unless its type has them beside its codes

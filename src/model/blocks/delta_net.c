@@ -13,8 +13,8 @@ typedef struct {
     int convolution, log_rates, biases;
     normalizer norm;
     projection output;
-    int64_t
-        unit_scales; // in architecture.constants: the weights of the queries' norm, then the keys'
+    // In architecture.constants: the weights of the queries' norm, then the keys'.
+    int64_t unit_scales;
 } delta_net;
 
 static int64_t key_columns(const delta_net *self) {

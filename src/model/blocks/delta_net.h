@@ -9,8 +9,8 @@
 enum { DELTA_TAP_LIMIT = 16 };
 
 typedef struct {
-    const char
-        *inputs[4]; // the output gate; queries, keys and values; and the two gates of the rule
+    // The output gate; queries, keys and values; and the two gates of the rule.
+    const char *inputs[4];
     const char *convolution, *log_rates, *biases; // the parameters' own names
     const char *norm, *output;
 } delta_net_names;
