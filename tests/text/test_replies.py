@@ -129,6 +129,13 @@ def test_what_a_template_writes_is_read_back(words, parse, name):
         assert "".join(row["pieces"]) == message["content"]
 
 
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe", "deepseekv4_1_flash"])
+def test_an_argument_keeps_the_white_space_at_its_ends(words, parse, name):
+    message = thinks(content="", tool_calls=[chats.call("forecast", town="    if a:\n\tb\n")])
+    (row,) = parse(words(name), [written(words(name), message)[1].rstrip() + "</s>"])
+    assert found(row)[2] == essence(message)[2]
+
+
 CALL = '{"name": "clock", "arguments": {}}'
 CLOCK = [{"name": "clock", "arguments": {}}]
 BEGIN, SEPARATOR, END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"

@@ -43,7 +43,7 @@ const known_format known_formats[] = {
          {"name": "tool_calls", "content": "xml-inline",
           "open_pattern": "\\s*<tool_call>\\s*<function=(?P<name>[^>\\n]+)>",
           "close_pattern": "</function>\\s*</tool_call>",
-          "content_args": {"strict": true, "tag_pattern": "<parameter=(?P<key>[^>\\n]+)>\\s*(?P<value>.*?)\\s*</parameter>"}}]),
+          "content_args": {"strict": true, "tag_pattern": "<parameter=(?P<key>[^>\\n]+)>\\n?(?P<value>.*?)\\n?</parameter>"}}]),
      {.call_open = "<tool_call>"}},
     {"<arg_key>", NULL, NULL, JSON([ // GLM
          {"name": "tool_calls", "content": "xml-inline",
