@@ -1,5 +1,6 @@
 """A reply's reasoning, content and tool calls, against transformers' parser and real templates."""
 
+import enum
 import functools
 import itertools
 import json
@@ -7,6 +8,7 @@ import re
 
 import chats
 import models
+import pydantic
 import pytest
 import transformers
 from chats import says
@@ -134,6 +136,33 @@ def test_an_argument_keeps_the_white_space_at_its_ends(words, parse, name):
     message = thinks(content="", tool_calls=[chats.call("forecast", town="    if a:\n\tb\n")])
     (row,) = parse(words(name), [written(words(name), message)[1].rstrip() + "</s>"])
     assert found(row)[2] == essence(message)[2]
+
+
+Rank = enum.IntEnum("Rank", "FIRST SECOND")
+Digit = enum.StrEnum("Digit", {"ONE": "1"})
+
+
+class Trip(pydantic.BaseModel):
+    rank: Rank
+    digit: Digit
+    then: "Trip | None" = None
+
+
+class Plan(pydantic.BaseModel):
+    trip: Trip
+    rank: Rank | None
+    digit: Digit
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm4moe"])
+def test_an_argument_gets_the_type_behind_a_reference(words, parse, name):
+    plan = Plan(trip=Trip(rank=1, digit="1"), rank=2, digit="1").model_dump(mode="json")
+    parameters = Plan.model_json_schema()
+    parameters["properties"]["loop"] = {"anyOf": [{"$ref": "#/properties/loop"}] * 9}
+    tools = [{"type": "function", "function": {"name": "book", "parameters": parameters}}]
+    message = says("assistant", "", tool_calls=[chats.call("book", **plan, loop="a")])
+    reply = written(words(name), message)[1].rstrip() + "</s>"
+    assert found(parse(words(name), [reply], tools=tools)[0]) == essence(message)
 
 
 CALL = '{"name": "clock", "arguments": {}}'

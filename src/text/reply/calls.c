@@ -5,6 +5,7 @@
 #include "base/fields.h"
 #include "text/chat/message.h"
 
+#include <errno.h>
 #include <math.h>
 #include <string.h>
 
@@ -29,7 +30,7 @@ static bool look_up(const char *placeholder, json_object *scope, json_object *gr
 // *value is the caller's, even after a failure.
 static bool transform(value_reader *self, json_object *shape, json_object *scope,
                       json_object *groups, json_object **value) {
-    const char *text = is_text(shape) ? json_object_get_string(shape) : "";
+    const char *text = span_of(shape).text;
     if (!is_object(shape) && !is_array(shape)) {
         const bool found =
             *text != '{' || !strchr(text, '}') || look_up(text, scope, groups, &shape);
@@ -55,65 +56,92 @@ static bool transform(value_reader *self, json_object *shape, json_object *scope
 
 // ---- Types
 
-// With a `type` of NULL, whether it declares any.
-static bool allows(json_object *schema, const char *type) {
-    json_object *listed = json_object_object_get(schema, "type");
-    bool found =
-        (!type && listed) || (type && !strcmp(type, "null") &&
-                              json_object_get_boolean(json_object_object_get(schema, "nullable")));
-    for (size_t i = 0; type && i < (is_array(listed) ? list_length(listed) : 1); i++) {
-        json_object *name = is_array(listed) ? list_item(listed, i) : listed;
-        found |= is_text(name) && !strcmp(json_object_get_string(name), type);
-    }
-    for (int kind = 0; kind < 2; kind++) {
-        json_object *choices = json_object_object_get(schema, kind ? "oneOf" : "anyOf");
-        for (size_t i = 0; i < list_length(choices); i++)
-            found |= allows(list_item(choices, i), type);
-    }
-    return found;
+enum { REFERENCE_LIMIT = 16 }; // for one argument, since references may form circles
+
+// The types that a tool declares for one of its arguments.
+typedef struct {
+    json_object *root; // the tool's "parameters"
+    int references;    // followed so far
+    unsigned types;    // a bit for each json_type
+    bool failed;       // memory ran out
+} declaration;
+
+static bool allows(const declaration *self, json_type type) {
+    return self->types >> type & 1;
 }
 
-static bool is_allowed(json_object *schema, json_object *value) {
+static void declare_type(declaration *self, json_object *name) {
+    static const char *const names[] = {
+        [json_type_null] = "null",     [json_type_boolean] = "boolean",
+        [json_type_double] = "number", [json_type_int] = "integer",
+        [json_type_object] = "object", [json_type_array] = "array",
+        [json_type_string] = "string"};
+    for (int type = 0; type < COUNT_OF(names); type++)
+        self->types |= (unsigned)!strcmp(span_of(name).text, names[type]) << type;
+}
+
+static void declare_schema(declaration *self, json_object *schema) {
+    static const char *const combiners[] = {"anyOf", "oneOf", "allOf"};
+    json_object *listed = json_object_object_get(schema, "type"), *target;
+    declare_type(self, listed);
+    for (size_t i = 0; i < list_length(listed); i++)
+        declare_type(self, list_item(listed, i));
+    if (json_object_get_boolean(json_object_object_get(schema, "nullable")))
+        self->types |= 1u << json_type_null;
+    for (int kind = 0; kind < COUNT_OF(combiners); kind++) {
+        json_object *parts = json_object_object_get(schema, combiners[kind]);
+        for (size_t i = 0; i < list_length(parts); i++)
+            declare_schema(self, list_item(parts, i));
+    }
+    const char *path = span_of(json_object_object_get(schema, "$ref")).text;
+    if (*path != '#' || self->references++ >= REFERENCE_LIMIT)
+        return;
+    if (!json_pointer_get(self->root, path + 1, &target))
+        declare_schema(self, target);
+    else
+        self->failed |= errno == ENOMEM;
+}
+
+static bool is_allowed(const declaration *declared, json_object *value) {
     const double number = fields_number_of(value);
     if (!isnan(number))
-        return isfinite(number) &&
-               (allows(schema, "number") || (number == floor(number) && allows(schema, "integer")));
-    return !is_text(value) && allows(schema, json_type_to_name(json_object_get_type(value)));
+        return isfinite(number) && (allows(declared, json_type_double) ||
+                                    (number == floor(number) && allows(declared, json_type_int)));
+    return !is_text(value) && allows(declared, json_object_get_type(value));
 }
 
-// The value of a type that the schema declares, for which `text` stands; else the text. It is the
-// caller's.
-static json_object *coerce(value_reader *self, json_object *text, json_object *schema,
+// The value of a declared type for which `text` stands; else the text. It is the caller's.
+static json_object *coerce(value_reader *self, json_object *text, const declaration *declared,
                            bool guesses) {
-    const text_span word = span_strip((text_span){json_object_get_string(text), text_bytes(text)});
+    const text_span word = span_strip(span_of(text));
     const truth meant = value_as_switch(text);
     json_object *value;
-    if (allows(schema, "null") && word.bytes == 4 && !memcmp(word.text, "None", 4))
+    if (allows(declared, json_type_null) && word.bytes == 4 && !memcmp(word.text, "None", 4))
         return NULL;
     if (value_parse_json(self, word, &value) &&
-        (is_allowed(schema, value) ||
-         (guesses && !allows(schema, NULL) && !is_text(value) && !json_is_nan(value))))
+        (is_allowed(declared, value) || (guesses && !(declared->types & ~(1u << json_type_null)) &&
+                                         !is_text(value) && !json_is_nan(value))))
         return value;
     json_object_put(value);
-    if (meant == TRUTH_NEITHER || !allows(schema, "boolean"))
+    if (meant == TRUTH_NEITHER || !allows(declared, json_type_boolean))
         return json_object_get(text);
     value = json_object_new_boolean(meant == TRUTH_TRUE);
     self->failed |= !value;
     return value;
 }
 
-static json_object *properties_of(json_object *tools, json_object *name) {
+static json_object *parameters_of(json_object *tools, json_object *name) {
     for (size_t i = 0; i < list_length(tools); i++) {
         json_object *function = function_of(list_item(tools, i));
         if (json_object_equal(json_object_object_get(function, "name"), name))
-            return json_object_object_get(json_object_object_get(function, "parameters"),
-                                          "properties");
+            return json_object_object_get(function, "parameters");
     }
     return NULL;
 }
 
-static void coerce_arguments(value_reader *self, json_object *arguments, json_object *properties,
+static void coerce_arguments(value_reader *self, json_object *arguments, json_object *parameters,
                              json_object *spec) {
+    json_object *properties = json_object_object_get(parameters, "properties");
     json_object *options = json_object_object_get(spec, "content_args");
     // Where strings have quotes, one is meant as a string if that is allowed.
     const bool is_typed = !spec || row_field_is(spec, "content", "json") ||
@@ -122,17 +150,19 @@ static void coerce_arguments(value_reader *self, json_object *arguments, json_ob
         return;
     json_object_iter field;
     json_object_object_foreachC(arguments, field) {
-        json_object *schema = json_object_object_get(properties, field.key);
-        if (is_typed && allows(schema, "string"))
+        declaration declared = {.root = parameters};
+        declare_schema(&declared, json_object_object_get(properties, field.key));
+        self->failed |= declared.failed;
+        if (is_typed && allows(&declared, json_type_string))
             continue;
-        for (size_t i = 0; i < list_length(field.val) && !allows(schema, "array"); i++)
+        for (size_t i = 0; i < list_length(field.val) && !allows(&declared, json_type_array); i++)
             if (is_text(list_item(field.val, i))) // of a key that came several times
                 json_object_array_put_idx(field.val, i,
-                                          coerce(self, list_item(field.val, i), schema, false));
+                                          coerce(self, list_item(field.val, i), &declared, false));
         if (is_text(field.val))
             self->failed |= !json_put(
                 arguments, field.key,
-                coerce(self, field.val, schema, json_object_object_get(options, "guess")));
+                coerce(self, field.val, &declared, json_object_object_get(options, "guess")));
     }
 }
 
@@ -149,8 +179,7 @@ static bool add_call(collecting *self, json_object *name, json_object *given) {
     if (!is_text(given))
         arguments = json_object_get(given);
     else
-        value_parse_json(self->reader,
-                         (text_span){json_object_get_string(given), text_bytes(given)}, &arguments);
+        value_parse_json(self->reader, span_of(given), &arguments);
     const bool valid = text_bytes(name) &&
                        strlen(json_object_get_string(name)) == text_bytes(name) &&
                        (!given || is_object(arguments));
@@ -159,7 +188,7 @@ static bool add_call(collecting *self, json_object *name, json_object *given) {
         BUFFER_PUSH(&self->result->call_starts, size_t, calls->size);
         buffer_append(calls, json_object_get_string(name), text_bytes(name) + 1);
         if (arguments) {
-            coerce_arguments(self->reader, arguments, properties_of(self->tools, name), self->spec);
+            coerce_arguments(self->reader, arguments, parameters_of(self->tools, name), self->spec);
             json_append(calls, arguments, JSON_C_TO_STRING_NOSLASHESCAPE);
         }
         buffer_append(calls, arguments ? "" : "{}", arguments ? 1 : sizeof "{}");

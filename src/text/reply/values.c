@@ -23,7 +23,7 @@ text_span span_strip(text_span text) {
     return text;
 }
 
-static text_span span_of(json_object *string) {
+text_span span_of(json_object *string) {
     return (text_span){is_text(string) ? json_object_get_string(string) : "", text_bytes(string)};
 }
 
@@ -47,7 +47,7 @@ static bool was_made(value_reader *self, bool made) {
     return made;
 }
 
-bool value_of_text(value_reader *self, text_span text, json_object **value) {
+static bool value_of_text(value_reader *self, text_span text, json_object **value) {
     *value = NULL;
     return spend(self, JSON_ITEM_BYTES) &&
            was_made(self, (*value = json_object_new_string_len(text.text, (int)text.bytes)));

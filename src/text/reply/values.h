@@ -17,13 +17,13 @@ typedef struct {
     bool failed; // memory ran out
 } value_reader;
 
+text_span span_of(json_object *string); // empty for anything else
 text_span span_strip(text_span text);
 
 // Each is false if the text is malformed or too large. Otherwise *value is the caller's.
 bool value_parse(value_reader *self, text_span text, const char *parser, json_object *arguments,
                  json_object **value);
 bool value_parse_json(value_reader *self, text_span text, json_object **value);
-bool value_of_text(value_reader *self, text_span text, json_object **value);
 // Takes over `value`.
 bool value_put(value_reader *self, json_object *object, const char *key, json_object *value);
 // Puts the named groups of the latest mark found in `text` into `object`.
