@@ -1,13 +1,13 @@
 #include "display.h"
 
 #include "characters.h"
+#include "clock.h"
 #include "linux.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { BAR_COLUMNS = 16, REDRAWS_A_SECOND = 10, LOG_PERIOD_SECONDS = 30 };
@@ -18,12 +18,6 @@ typedef struct {
 
 #define APPEND(to, ...)                                                                            \
     snprintf((to)->text + strlen((to)->text), sizeof(to)->text - strlen((to)->text), __VA_ARGS__)
-
-static double now_seconds(void) {
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    return (double)clock.tv_sec + 1e-9 * (double)clock.tv_nsec;
-}
 
 void display_init(display *self) {
     const char *kind = getenv("TERM");
@@ -89,7 +83,7 @@ static void draw(display *self, const line *status) {
 
 static void on_progress(void *context, const osp_progress *progress) {
     display *self = context;
-    const double now = now_seconds();
+    const double now = clock_seconds();
     const bool training = !strcmp(progress->unit, "steps");
     const bool fresh =
         strcmp(self->activity, progress->activity) || progress->done < self->start.done;
@@ -132,7 +126,7 @@ static void say_step(display *self, const osp_logged_step *logged) {
            logged->epoch, logged->tokens_per_second < 10 ? 2 : 0, logged->tokens_per_second,
            step->skipped ? ", skipped" : "");
     display_say(self, "", status.text);
-    self->shown_at_seconds = now_seconds();
+    self->shown_at_seconds = clock_seconds();
 }
 
 static void on_step(void *context, const osp_step *step) {

@@ -1,9 +1,10 @@
 #include "signals.h"
 
+#include "clock.h"
+
 #include <errno.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <time.h>
 #include <unistd.h>
 
 // timeout(1) signals its child and then its whole group: that is one request, not two.
@@ -15,9 +16,7 @@ static atomic_bool hung_up;
 static void on_signal(int number) {
     static const char notice[] = "\nstopping; a second signal exits at once\n";
     const int saved_errno = errno;
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    const long long now = clock.tv_sec * 1000LL + clock.tv_nsec / 1000000 + 1;
+    const long long now = (long long)(1000 * clock_seconds()) + 1;
     long long first = 0;
     if (atomic_compare_exchange_strong(&asked_at_milliseconds, &first, now)) {
         const ssize_t written = write(STDERR_FILENO, notice, sizeof notice - 1);

@@ -44,7 +44,8 @@ void client_linger(client *self) {
     for (lingering *each = places; each < places + CLOSING_CONNECTIONS; each++)
         oldest = each->until < oldest->until ? each : oldest;
     stop_lingering(oldest);
-    *oldest = (lingering){fcntl(self->socket, F_DUPFD_CLOEXEC, 0), server_clock() + LINGER_SECONDS};
+    *oldest =
+        (lingering){fcntl(self->socket, F_DUPFD_CLOEXEC, 0), clock_seconds() + LINGER_SECONDS};
 }
 
 static bool linger_on(lingering *place, double now) {
@@ -61,7 +62,7 @@ static bool linger_on(lingering *place, double now) {
 
 // In a burst, connections are accepted faster than their requests are read.
 static bool waits_to_be_read(const client *self) {
-    return server_clock() < self->since + UNREAD_SECONDS &&
+    return clock_seconds() < self->since + UNREAD_SECONDS &&
            recv(self->socket, &(char){0}, 1, MSG_PEEK) > 0;
 }
 
@@ -90,7 +91,7 @@ static client *add_client(server *self, struct MHD_Connection *connection) {
     *added =
         (client){self, self->clients, connection,
                  MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-                 .since = server_clock()};
+                 .since = clock_seconds()};
     return self->clients = added;
 }
 
@@ -123,7 +124,7 @@ void clients_on_completion(void *context, struct MHD_Connection *connection, voi
     client_drop_body(self);
     client_drop_request(self);
     self->lost_body = false;
-    self->since = server_clock();
+    self->since = clock_seconds();
 }
 
 // ---- Bodies
@@ -142,7 +143,7 @@ static double byte_seconds(const client *self, double now) {
 // A small body would free next to nothing, so the one that has held the most for longest goes.
 static void make_room_for_body(client *self, size_t more_bytes) {
     server *owner = self->server;
-    const double now = server_clock();
+    const double now = clock_seconds();
     while (owner->body_bytes + more_bytes > RECEIVED_BODIES * owner->limits.request_bytes) {
         client *worst = NULL;
         for (client *each = owner->clients; each; each = each->next)
@@ -199,7 +200,7 @@ bool client_has_news(client *self) {
     static const char heartbeat[] = ":\n\n";
     if (self->sent_bytes < self->part.bytes || self->part.is_last)
         return true;
-    const double now = server_clock();
+    const double now = clock_seconds();
     osp_response next;
     if (!osp_next_response(self->request, &next)) {
         if (!self->part.is_stream || now - self->since < HEARTBEAT_SECONDS)
@@ -226,7 +227,7 @@ bool clients_attend(server *self) {
         continue;
     bool lingers = false;
     for (lingering *each = self->lingering; each < self->lingering + CLOSING_CONNECTIONS; each++)
-        lingers |= each->socket >= 0 && linger_on(each, server_clock());
+        lingers |= each->socket >= 0 && linger_on(each, clock_seconds());
     return lingers;
 }
 

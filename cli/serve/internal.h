@@ -1,6 +1,7 @@
 // What the files of the server share.
 #pragma once
 
+#include "clock.h"
 #include "serve/guards.h"
 #include "serve/server.h"
 
@@ -60,8 +61,6 @@ struct server {
     double pass_seconds;   // of the quickest so far; 0 before the first
     double stopping_since; // 0 until a signal
 };
-
-double server_clock(void); // seconds
 
 // ---- listener.c
 

@@ -245,7 +245,7 @@ enum MHD_Result routes_handle(void *context, struct MHD_Connection *connection, 
         return MHD_NO;
     if (!*request_context) {
         *request_context = self;
-        self->since = server_clock();
+        self->since = clock_seconds();
         return take_headers(self, to, method);
     }
     if (*upload_bytes)

@@ -23,12 +23,6 @@ enum {
 #define PARTING_SECONDS 1.0   // and then for their clients to hear of it
 #define GATHERING_SHARE 0.02  // of a pass, for which a first request waits for company
 
-double server_clock(void) {
-    struct timespec clock;
-    clock_gettime(CLOCK_MONOTONIC, &clock);
-    return (double)clock.tv_sec + 1e-9 * (double)clock.tv_nsec;
-}
-
 // ---- The flags
 
 static bool read_count(const arguments *request, size_t flag, long least, long most, int *count,
@@ -142,7 +136,7 @@ static bool has_work_at_once(const server *self) {
 
 // Goes on while there is more to do, but leaves the model at least half of the time.
 static void attend(server *self, int most_wait_milliseconds) {
-    const double began = server_clock();
+    const double began = clock_seconds();
     int wait = most_wait_milliseconds;
     const double until = began + (wait ? 0 : began - self->attended_at) + STAGE_SECONDS;
     if (clients_attend(self) && wait)
@@ -151,21 +145,21 @@ static void attend(server *self, int most_wait_milliseconds) {
         self->was_active = false;
         MHD_run_wait(self->daemon, wait);
         wait = 0;
-    } while (has_work_at_once(self) && server_clock() < until);
-    self->attended_at = server_clock();
+    } while (has_work_at_once(self) && clock_seconds() < until);
+    self->attended_at = clock_seconds();
     if (!self->stopping_since && signals_asked_to_stop(NULL))
         self->stopping_since = self->attended_at;
 }
 
 static bool is_past_finishing(const server *self) {
-    return self->stopping_since && server_clock() > self->stopping_since + FINISHING_SECONDS;
+    return self->stopping_since && clock_seconds() > self->stopping_since + FINISHING_SECONDS;
 }
 
 static bool between_stages(void *context) {
     server *self = context;
     if (!self->daemon)
         return signals_asked_to_stop(NULL);
-    if (server_clock() < self->attended_at + STAGE_SECONDS)
+    if (clock_seconds() < self->attended_at + STAGE_SECONDS)
         return false;
     attend(self, 0);
     return is_past_finishing(self);
@@ -196,7 +190,7 @@ static bool start_daemon(server *self, osp_error *error) {
         MHD_OPTION_SIGPIPE_HANDLED_BY_APP, 1, MHD_OPTION_END);
     self->listener = -1;
     self->started_at = time(NULL);
-    self->attended_at = server_clock();
+    self->attended_at = clock_seconds();
     return self->daemon ||
            FAIL(error, OSP_ERROR_SYSTEM, "cannot start the HTTP server: %s", strerror(errno));
 }
@@ -217,17 +211,17 @@ static void announce(const server *self) {
 static void wait_for_requests(server *self) {
     attend(self, IDLE_WAIT_MILLISECONDS);
     const double until =
-        server_clock() + GATHERING_SHARE * (self->pass_seconds ? self->pass_seconds : 1);
+        clock_seconds() + GATHERING_SHARE * (self->pass_seconds ? self->pass_seconds : 1);
     for (int64_t come; (come = osp_unfinished_requests(self->engine)) &&
-                       come < self->limits.running && server_clock() < until;)
+                       come < self->limits.running && clock_seconds() < until;)
         attend(self, BUSY_WAIT_MILLISECONDS);
 }
 
 static bool run_pass(server *self, osp_error *error) {
-    const double began = server_clock();
+    const double began = clock_seconds();
     if (!osp_advance(self->engine, error))
         return false;
-    const double seconds = server_clock() - began;
+    const double seconds = clock_seconds() - began;
     if (!self->pass_seconds || seconds < self->pass_seconds)
         self->pass_seconds = seconds;
     return true;
@@ -247,12 +241,12 @@ static bool serve(server *self, osp_error *error) {
 
 // Tells the clients of requests that did not finish.
 static void stop_daemon(server *self) {
-    const double until = server_clock() + PARTING_SECONDS;
-    self->stopping_since = server_clock();
+    const double until = clock_seconds() + PARTING_SECONDS;
+    self->stopping_since = clock_seconds();
     for (client *each = self->clients; each; each = each->next)
         if (each->request)
             osp_cancel(each->request);
-    while (self->request_count && server_clock() < until)
+    while (self->request_count && clock_seconds() < until)
         attend(self, IDLE_WAIT_MILLISECONDS);
     clients_dismiss_all(self);
     MHD_stop_daemon(self->daemon);

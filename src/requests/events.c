@@ -55,7 +55,7 @@ bool request_choice_event(osp_request *self, int64_t index, osp_event *event) {
 }
 
 bool request_next_event(osp_request *self, osp_event *event) {
-    const bool failed = self->failure.status != OSP_OK;
+    const bool failed = request_has_failed(self);
     for (int64_t i = 0; i < self->started && !failed; i++) {
         if (request_choice_event(self, self->event_choice, event))
             return true;

@@ -159,7 +159,7 @@ static void append_choice(osp_request *self, osp_event event) {
 static int write_whole(osp_request *self) {
     osp_event event;
     self->gave_last_event = true;
-    if (self->failure.status != OSP_OK) {
+    if (request_has_failed(self)) {
         append_failure(self);
         return failure_status(self);
     }
@@ -200,7 +200,7 @@ static void write_chunks(osp_request *self, osp_event event) {
 }
 
 static void write_stream_end(osp_request *self) {
-    const bool failed = self->failure.status != OSP_OK;
+    const bool failed = request_has_failed(self);
     if (failed || self->openai.streams_usage) {
         buffer_append_text(&self->response, "data: ");
         if (!failed)

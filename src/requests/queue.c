@@ -2,10 +2,6 @@
 
 #define EACH_REQUEST(queue) for (osp_request *each = (queue)->first; each; each = each->next)
 
-static bool has_failed(const osp_request *request) {
-    return request->failure.status != OSP_OK;
-}
-
 static int64_t measure_all(request_queue *self) {
     int64_t bytes = 0;
     EACH_REQUEST(self) {
@@ -21,7 +17,7 @@ static void settle(request_queue *self) {
     for (osp_request **link = &self->first; *link;) {
         osp_request *each = *link;
         const bool is_busy = self->is_in_pass && each->running;
-        if (!is_busy && (has_failed(each) || each->is_abandoned || each->gave_last_event))
+        if (!is_busy && (request_has_failed(each) || each->is_abandoned || each->gave_last_event))
             request_drop_choices(each, self->scheduler);
         if (!is_busy && each->is_abandoned) {
             *link = each->next;
@@ -43,7 +39,7 @@ static bool refuse_size(const request_queue *self, osp_error *error) {
 
 bool queue_add(request_queue *self, osp_request *added, osp_error *error) {
     request_measure(added);
-    if (has_failed(added))
+    if (request_has_failed(added))
         request_drop_choices(added, NULL);
     else if (added->held_bytes > self->holding_bytes / 2 ||
              added->held_bytes + request_least_bytes(added) > self->holding_bytes)
@@ -90,7 +86,7 @@ void queue_close(request_queue *self) {
 static osp_request *next_to_start(const request_queue *self) {
     osp_request *best = NULL;
     EACH_REQUEST(self) {
-        if (!has_failed(each) && each->started < each->choice_count &&
+        if (!request_has_failed(each) && each->started < each->choice_count &&
             (!best || each->running < best->running))
             best = each;
     }

@@ -92,9 +92,12 @@ static inline request_prompt *request_prompt_of(const osp_request *self, int64_t
     return &BUFFER_ITEMS(&self->prompts, request_prompt)[index / self->rules.sequences];
 }
 
+static inline bool request_has_failed(const osp_request *self) {
+    return self->failure.status != OSP_OK;
+}
+
 static inline bool request_has_ended(const osp_request *self) {
-    return self->failure.status != OSP_OK ||
-           (self->started == self->choice_count && !self->running);
+    return request_has_failed(self) || (self->started == self->choice_count && !self->running);
 }
 
 // Hands the next choice to a scheduler that has a free slot. A failure ends the request.

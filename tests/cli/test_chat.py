@@ -6,9 +6,9 @@ import re
 import signal
 import subprocess
 
-import chats
 import models
 import pytest
+import serving
 import torch
 import transformers
 from chats import says
@@ -16,10 +16,6 @@ from command import ROOT, json_lines
 from terminal import Terminal
 from vocabularies import byte_tokenizer
 
-TURNS = (
-    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
 # Sampling is keyed by every token of the prompt, so a reply tells which prompt the model saw.
 TELLING = {"max_new_tokens": 12, "temperature": 5, "top_k": 0, "ignore_eos": True}
 ANSWERED = b"context.)\r\n> "
@@ -28,10 +24,7 @@ PASTED = "def f():\n\treturn 'naïve\u00a0猫'\n\n/exit\n" + "long " * 900 + "en
 
 @pytest.fixture(scope="module")
 def talker(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("chat") / "model"
-    models.copy(models.folder("llama", vocab_size=264), folder, max_position_embeddings=131072)
-    chats.write_tokenizer(folder, TURNS)
-    return folder
+    return serving.talker(tmp_path_factory.mktemp("chat") / "model", max_position_embeddings=131072)
 
 
 @pytest.fixture

@@ -193,12 +193,8 @@ static bool copy_other_fields(filling *self, json_object *given, osp_error *erro
         bool skipped = !field.val || json_is_nan(field.val);
         for (int i = 0; i < COUNT_OF(keys); i++)
             skipped |= !strcasecmp(field.key, keys[i]);
-        if (skipped)
-            continue;
-        if (!allow(self->memory, JSON_KEY_BYTES + (int64_t)strlen(field.key), error))
+        if (!skipped && !object_share(self->message, field.key, field.val, self->memory, error))
             return false;
-        if (!json_put(self->message, field.key, json_object_get(field.val)))
-            return FAIL_MEMORY(error);
     }
     return true;
 }

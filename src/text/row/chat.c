@@ -197,9 +197,7 @@ static bool add_variables(json_object *row, json_object *variables, allowance *m
     bool ok = object_copy(variables, true, memory, &both, error);
     if (ok && own) {
         json_object_object_foreachC(own, field) {
-            ok = ok && allow(memory, JSON_KEY_BYTES + (int64_t)strlen(field.key), error) &&
-                 (!field.val || json_put(both, field.key, json_object_get(field.val)) ||
-                  FAIL_MEMORY(error));
+            ok = ok && (!field.val || object_share(both, field.key, field.val, memory, error));
         }
     }
     return (json_put(row, "chat_template_kwargs", both) || FAIL_MEMORY(error)) && ok;

@@ -88,6 +88,12 @@ bool value_as_json(json_object *value, allowance *memory, json_object **parsed, 
     return true;
 }
 
+bool object_share(json_object *object, const char *key, json_object *value, allowance *memory,
+                  osp_error *error) {
+    return allow(memory, JSON_KEY_BYTES + (int64_t)strlen(key), error) &&
+           (json_put(object, key, json_object_get(value)) || FAIL_MEMORY(error));
+}
+
 bool object_copy(json_object *object, bool keep_nulls, allowance *memory, json_object **copy,
                  osp_error *error) {
     json_object_iter field;
@@ -97,12 +103,8 @@ bool object_copy(json_object *object, bool keep_nulls, allowance *memory, json_o
     if (!(*copy = json_object_new_object()))
         return FAIL_MEMORY(error);
     json_object_object_foreachC(object, field) {
-        if (!field.val && !keep_nulls)
-            continue;
-        if (!allow(memory, JSON_KEY_BYTES + (int64_t)strlen(field.key), error))
+        if ((field.val || keep_nulls) && !object_share(*copy, field.key, field.val, memory, error))
             return false;
-        if (!json_put(*copy, field.key, json_object_get(field.val)))
-            return FAIL_MEMORY(error);
     }
     return true;
 }

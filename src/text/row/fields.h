@@ -21,6 +21,9 @@ bool row_prepare(json_object *row, allowance *memory, json_object **prepared, os
 bool value_as_text(json_object *value, allowance *memory, json_object **text, osp_error *error);
 // A string that holds a JSON list or object is parsed.
 bool value_as_json(json_object *value, allowance *memory, json_object **parsed, osp_error *error);
+// Sets a field to a further reference to `value`.
+bool object_share(json_object *object, const char *key, json_object *value, allowance *memory,
+                  osp_error *error);
 // A new object that shares the values of `object`, less the null ones unless `keep_nulls`.
 bool object_copy(json_object *object, bool keep_nulls, allowance *memory, json_object **copy,
                  osp_error *error);

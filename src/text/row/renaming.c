@@ -2,8 +2,6 @@
 
 #include "text/row/fields.h"
 
-#include <string.h>
-
 // A bit for each entry whose column the row has, or that only hides one.
 static unsigned entries_for(json_object *row, const column_map *columns) {
     unsigned applied = 0;
@@ -12,12 +10,6 @@ static unsigned entries_for(json_object *row, const column_map *columns) {
         applied |= (unsigned)(!*name || row_field(row, name) || row_field_is_null(row, name)) << i;
     }
     return applied;
-}
-
-static bool share_field(json_object *row, const char *key, json_object *value, allowance *memory,
-                        osp_error *error) {
-    return allow(memory, JSON_KEY_BYTES + (int64_t)strlen(key), error) &&
-           (json_put(row, key, json_object_get(value)) || FAIL_MEMORY(error));
 }
 
 bool row_rename(json_object *row, const column_map *columns, allowance *memory,
@@ -30,12 +22,12 @@ bool row_rename(json_object *row, const column_map *columns, allowance *memory,
     json_object_iter field;
     json_object_object_foreachC(row, field) {
         ok = ok && (columns_hide(columns, applied, field.key) ||
-                    share_field(*renamed, field.key, field.val, memory, error));
+                    object_share(*renamed, field.key, field.val, memory, error));
     }
     for (int i = 0; ok && i < columns->count; i++) {
         const column_entry *entry = &columns->entries[i];
         if (applied >> i & 1 && *entry->theirs)
-            ok = share_field(*renamed, entry->ours, row_field(row, entry->theirs), memory, error);
+            ok = object_share(*renamed, entry->ours, row_field(row, entry->theirs), memory, error);
     }
     return ok;
 }

@@ -1,6 +1,7 @@
 #include "text/schema/lexers.h"
 
 #include "base/sizes.h"
+#include "text/tokenizer/characters.h"
 
 #include <string.h>
 
@@ -26,12 +27,11 @@ enum {
     PAIR_DIGITS, // four stages
 };
 
-// The narrower ranges rule out overlong forms, surrogates and what lies past U+10FFFF.
 static bool continue_character(lexer *self, uint8_t byte) {
-    const int lead = self->detail, lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    const uint8_t lead = (uint8_t)self->detail;
     self->detail = 0;
     self->stage--;
-    return byte >= lowest && byte <= (lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf);
+    return character_may_continue(lead, byte);
 }
 
 // A surrogate comes only as one of a pair.
@@ -66,12 +66,12 @@ lexing lex_string(lexer *self, int64_t least, int64_t most, uint8_t byte) {
         return continue_string(self, byte) ? BYTE_TAKEN : BYTE_REFUSED;
     if (byte == '"')
         return self->count >= least ? BYTE_ENDS : BYTE_REFUSED;
-    if (self->count++ == most || byte < ' ' || (byte >= 0x80 && (byte < 0xc2 || byte > 0xf4)))
+    if (self->count++ == most || byte < ' ' || !character_may_begin(byte))
         return BYTE_REFUSED;
     if (byte == '\\')
         self->stage = AFTER_BACKSLASH;
     if (byte >= 0x80) {
-        self->stage = (uint8_t)(LAST_BYTE + (byte >= 0xe0) + (byte >= 0xf0));
+        self->stage = (uint8_t)(LAST_BYTE + character_bytes((char)byte) - 2);
         self->detail = byte;
     }
     return BYTE_TAKEN;

@@ -1,4 +1,4 @@
-// UTF-8 that is known to be valid, and the two ways in which vocabularies spell a raw byte.
+// UTF-8, and the two ways in which vocabularies spell a raw byte.
 #pragma once
 
 #include <stdbool.h>
@@ -8,6 +8,7 @@
 #define SPACE_MARKER "\xe2\x96\x81" // U+2581, SentencePiece's spelling of a space
 enum { SPACE_MARKER_BYTES = 3 };
 
+// These two take text that is known to be valid.
 static inline size_t character_bytes(char first) {
     uint8_t byte = (uint8_t)first;
     return byte < 0x80 ? 1 : byte < 0xe0 ? 2 : byte < 0xf0 ? 3 : 4;
@@ -19,6 +20,19 @@ static inline int32_t character_at(const char *text) {
     for (size_t i = 1; i < bytes; i++)
         code = code << 6 | (text[i] & 0x3f);
     return code;
+}
+
+// For bytes that come one at a time, and are not known to be valid.
+static inline bool character_may_begin(uint8_t byte) {
+    return byte < 0x80 || (byte >= 0xc2 && byte <= 0xf4);
+}
+
+// `lead` is the byte before if that began the character, and else 0. The narrower ranges rule out
+// overlong forms, surrogates and what lies past U+10FFFF.
+static inline bool character_may_continue(uint8_t lead, uint8_t byte) {
+    const int lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
+    const int highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
+    return byte >= lowest && byte <= highest;
 }
 
 // A byte-level vocabulary spells each visible Latin-1 byte as itself and the other 68, in order,

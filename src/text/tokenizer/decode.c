@@ -28,25 +28,18 @@ static void abandon_pending(const writer *self) {
     self->state->pending_count = 0;
 }
 
-// The narrower ranges rule out overlong forms, surrogates and what lies past U+10FFFF.
-static bool continues(const token_decoder *state, uint8_t byte) {
-    uint8_t lead = state->pending_count == 1 ? state->pending[0] : 0;
-    int lowest = lead == 0xe0 ? 0xa0 : lead == 0xf0 ? 0x90 : 0x80;
-    int highest = lead == 0xed ? 0x9f : lead == 0xf4 ? 0x8f : 0xbf;
-    return byte >= lowest && byte <= highest;
-}
-
 static void write_byte(const writer *self, uint8_t byte) {
     token_decoder *state = self->state;
     if (self->raw) {
         buffer_append_byte(self->text, (char)byte);
         return;
     }
-    if (state->pending_count && !continues(state, byte))
+    if (state->pending_count &&
+        !character_may_continue(state->pending_count == 1 ? state->pending[0] : 0, byte))
         abandon_pending(self);
     state->pending[state->pending_count++] = byte;
     uint8_t lead = state->pending[0];
-    if (lead >= 0x80 && (lead < 0xc2 || lead > 0xf4)) {
+    if (!character_may_begin(lead)) {
         abandon_pending(self);
     } else if (state->pending_count == character_bytes((char)lead)) {
         write_character(self, state->pending, state->pending_count);
