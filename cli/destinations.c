@@ -8,21 +8,23 @@
 #include <string.h>
 #include <unistd.h>
 
-// Standard output counts too where the shell has made it a file, as with >>.
-enum { DESTINATIONS = 3 };
+enum { TO_OUTPUT, TO_REPORT, TO_STANDARD_OUTPUT, DESTINATIONS };
 
 typedef struct {
     const char *name, *path; // the path is NULL if there is no such file
 } destination;
 
+// Standard output counts where the shell has made it a file, as with >>.
 static destination destination_at(const arguments *request, size_t index) {
-    const char *path = request->given[index ? FLAG_REPORT : FLAG_OUTPUT];
-    if (index == DESTINATIONS - 1)
+    if (index == TO_STANDARD_OUTPUT)
         return (destination){"standard output",
                              output_is_file("/dev/stdout") ? "/dev/stdout" : NULL};
-    return (destination){index ? "--report" : "--output", output_is_standard(path) ? NULL : path};
+    const char *path = request->given[index == TO_REPORT ? FLAG_REPORT : FLAG_OUTPUT];
+    return (destination){index == TO_REPORT ? "--report" : "--output",
+                         output_is_standard(path) ? NULL : path};
 }
 
+// `role` is the flag that names `other`, or "" for the standard input of a chat.
 static bool check_spares(destination to, const char *other, const char *role, osp_error *error) {
     const bool piped = other && !strcmp(other, "-");
     if (!other || !osp_same_file(to.path, piped ? "/dev/stdin" : other))
@@ -87,9 +89,9 @@ bool destinations_check(const arguments *request, osp_error *error) {
         if (to.path && !check_rows(request, to, error))
             return false;
     }
-    const destination report = destination_at(request, 1);
+    const destination report = destination_at(request, TO_REPORT);
     return (!report.path ||
-            check_spares(report, destination_at(request, 0).path, "output", error)) &&
+            check_spares(report, destination_at(request, TO_OUTPUT).path, "output", error)) &&
            check_file(request, FLAG_OUTPUT, error) && check_file(request, FLAG_REPORT, error);
 }
 

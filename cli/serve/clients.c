@@ -95,13 +95,21 @@ static client *add_client(server *self, struct MHD_Connection *connection) {
     return self->clients = added;
 }
 
+static void drop_request(client *self) {
+    self->server->request_count -= self->request != NULL;
+    osp_request_free(self->request);
+    self->request = NULL;
+    self->part = (osp_response){0};
+    self->sent_bytes = 0;
+}
+
 static void remove_client(server *self, client *gone) {
     client **link = &self->clients;
     while (*link != gone)
         link = &(*link)->next;
     *link = gone->next;
     client_drop_body(gone);
-    client_drop_request(gone);
+    drop_request(gone);
     free(gone);
 }
 
@@ -122,7 +130,7 @@ void clients_on_completion(void *context, struct MHD_Connection *connection, voi
     if (!self)
         return;
     client_drop_body(self);
-    client_drop_request(self);
+    drop_request(self);
     self->lost_body = false;
     self->since = clock_seconds();
 }
@@ -178,14 +186,6 @@ bool client_receive(client *self, const char *data, size_t bytes) {
 
 // ---- Requests
 
-void client_drop_request(client *self) {
-    self->server->request_count -= self->request != NULL;
-    osp_request_free(self->request);
-    self->request = NULL;
-    self->part = (osp_response){0};
-    self->sent_bytes = 0;
-}
-
 void client_suspend(client *self) {
     MHD_suspend_connection(self->connection);
     self->is_suspended = true;
@@ -219,7 +219,7 @@ bool clients_attend(server *self) {
         if (!each->is_suspended)
             continue;
         if ((each->is_leaving = peer_has_left(each->socket)))
-            client_drop_request(each);
+            drop_request(each);
         if (each->is_leaving || client_has_news(each))
             resume(each);
     }

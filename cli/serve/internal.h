@@ -87,7 +87,6 @@ client *client_of(struct MHD_Connection *connection);
 // False if memory ran out, or the body is now too large.
 bool client_receive(client *self, const char *data, size_t bytes);
 void client_drop_body(client *self);
-void client_drop_request(client *self);
 void client_suspend(client *self);
 // Whether there is anything of its response to send.
 bool client_has_news(client *self);

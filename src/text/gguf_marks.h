@@ -7,14 +7,14 @@
 
 #define GGUF_TOKENS_KEY "tokenizer.ggml.tokens"
 
-enum { CONTROL_LIMIT = 64 };
+enum { GGUF_CONTROL_LIMIT = 64 };
 
 typedef struct {
     int32_t bos, eos, unknown; // or TOKEN_NONE
     int end_count, control_count;
-    int32_t ends[EOS_ID_LIMIT];      // each ends a text; the EOS is first
-    int32_t controls[CONTROL_LIMIT]; // control tokens, whatever type the file gives them
-    int32_t ordinary;                // and one that is not; or TOKEN_NONE
+    int32_t ends[EOS_ID_LIMIT];           // each ends a text; the EOS is first
+    int32_t controls[GGUF_CONTROL_LIMIT]; // control tokens, whatever type the file gives them
+    int32_t ordinary;                     // and one that is not; or TOKEN_NONE
 } gguf_marks;
 
 bool gguf_marks_find(const gguf_file *file, gguf_marks *marks, osp_error *error);

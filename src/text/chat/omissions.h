@@ -7,7 +7,7 @@
 typedef struct {
     int64_t count;    // of the texts, calls and reasonings that are missing
     const char *part; // the first of them, such as "the tool calls",
-    int64_t message;  // and its message; -1 for the row's tools
+    int64_t message;  // and its message; -1 for the row's tools or documents
     // These two are not in `count`.
     int64_t past_reasonings; // of turns before the reply
     int64_t blemishes;       // written, but in a way that shows the template expected another form

@@ -18,9 +18,8 @@ typedef struct {
     int64_t memory_bytes;           // an upper bound on what loading took, and so on what is held
 } chat_template;
 
-// Looks in chat_template.jinja, then chat_template.json, then tokenizer_config.json; or in
-// the metadata, if `folder` is a GGUF file. Zero `self`
-// first, and free it whatever the outcome.
+// Looks in chat_template.jinja, then chat_template.json, then tokenizer_config.json; or in the
+// metadata, if `folder` is a GGUF file. Zero `self` first, and free it whatever the outcome.
 bool chat_template_load(chat_template *self, const char *folder, const tokenizer *words,
                         osp_error *error);
 void chat_template_free(chat_template *self);

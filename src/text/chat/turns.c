@@ -119,8 +119,7 @@ typedef struct {
 
 typedef struct {
     rendered_chat *chat;
-    const jinja_span *
-        *iterations; // for each message, the iteration of a loop that wrote it, or NULL
+    const jinja_span **iterations; // for each message, that of the loop which wrote it, or NULL
     header headers[SPEAKER_COUNT + 1];
     bool skips_some; // not every message of the assistant is trained on
 } finder;

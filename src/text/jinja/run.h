@@ -25,8 +25,7 @@ typedef struct {
     jinja_roles known_roles;
 } run;
 
-_Noreturn __attribute__((format(printf, 3, 4))) void run_fail(run *self, osp_status status,
-                                                              const char *format, ...);
+PRINTF_LIKE(3) _Noreturn void run_fail(run *self, osp_status status, const char *format, ...);
 #define REJECT(self, ...) run_fail(self, OSP_ERROR_INPUT, __VA_ARGS__)
 #define REFUSE(self, ...) run_fail(self, OSP_ERROR_UNSUPPORTED, __VA_ARGS__)
 

@@ -6,7 +6,7 @@
 // Beside each kind, the fields that it uses. A `list` is linked through `next`.
 typedef enum {
     NODE_CONSTANT,    // constant; `otherwise` links the template's markers
-    NODE_NAME,        // constant
+    NODE_NAME,        // constant; `otherwise` links the template's names
     NODE_LIST,        // [list]
     NODE_TUPLE,       // (list)
     NODE_DICT,        // {list}, keys and values in turn

@@ -67,14 +67,15 @@ typedef struct {
 tool_call reply_call(const reply *self, int64_t index);
 // Appends it as a message in transformers' shape.
 void reply_append_json(const reply *self, buffer *json);
-void append_json_string(buffer *json, const char *text, size_t bytes);
 void reply_free(reply *self);
+
+// In quotes, and escaped.
+void append_json_string(buffer *json, const char *text, size_t bytes);
 
 typedef enum {
     CALLS_ALLOWED,
     CALLS_NONE,     // what looks like one is content
-    CALLS_REQUIRED, // the answer is one call as plain JSON, in whichever way the model writes
-                    // others
+    CALLS_REQUIRED, // the answer is one call as plain JSON, whatever the model's own syntax
 } call_policy;
 
 typedef struct {

@@ -117,6 +117,8 @@ bool loader_locate(const loader *self, osp_error *error) {
     return FAIL_WITHIN(error, "%s: line %" PRId64, self->stream.path, self->stream.line);
 }
 
+// ---- Members
+
 json_object *member(json_object *object, const char *key) {
     return json_object_object_get(object, key);
 }
