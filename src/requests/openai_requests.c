@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "text/chat/message.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <string.h>
 
@@ -76,11 +77,17 @@ static bool put(reading *self, json_object *object, const char *name, json_objec
     return (value && json_put(object, name, value)) || FAIL_MEMORY(self->error);
 }
 
+// As JSON, so that the quotes of "2" show.
+static const char *shown(json_object *value) {
+    const char *text = json_text(value, JSON_C_TO_STRING_NOSLASHESCAPE);
+    return text ? text : "given";
+}
+
 // These two leave the result as it is if the field is absent.
 static bool read_flag(reading *self, json_object *object, const char *name, bool *flag) {
     json_object *value = json_object_object_get(object, name);
     if (value && !json_object_is_type(value, json_type_boolean))
-        return refuse(self, name, "must be true or false");
+        return refuse(self, name, "is %.40s, but must be true or false", shown(value));
     *flag = value ? json_object_get_boolean(value) : *flag;
     return true;
 }
@@ -89,7 +96,8 @@ static bool read_count(reading *self, const char *name, int least, int most, int
     json_object *value = field_of(self, name);
     const double number = value ? fields_number_of(value) : *count;
     if (value && !(number >= least && number <= most && number == (int)number))
-        return refuse(self, name, "must be a whole number from %d to %d", least, most);
+        return refuse(self, name, "is %.40s, but must be a whole number from %d to %d",
+                      shown(value), least, most);
     *count = (int)number;
     return true;
 }
@@ -111,8 +119,7 @@ static bool sort_field(reading *self, const char *name, json_object *value) {
             return known_fields[i].how != TO_ROW ||
                    put(self, self->row, name, json_object_get(value));
         const char *neutral = known_fields[i].neutral;
-        const char *given = json_text(value, JSON_C_TO_STRING_PLAIN);
-        return (neutral && given && !strcmp(given, neutral)) ||
+        return (neutral && !strcmp(shown(value), neutral)) ||
                refuse(self, name, "is not supported; %s", known_fields[i].advice);
     }
     return refuse(self, name, "is no field of a %s completion that this server knows",
@@ -324,8 +331,13 @@ static bool read_chat(reading *self) {
 
 // ---- Text completions
 
+static bool is_number(json_object *item) {
+    return !isnan(fields_number_of(item));
+}
+
+// The reader of rows checks each.
 static bool is_ids(json_object *list) {
-    return list_length(list) && is_list_of(list, json_is_integer);
+    return list_length(list) && is_list_of(list, is_number);
 }
 
 static bool add_prompt(reading *self, json_object *prompt) {

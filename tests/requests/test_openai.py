@@ -217,11 +217,19 @@ def test_a_field_that_is_not_obeyed_is_refused_by_name(server, field, value):
         ({"prompt": "a", "suffix": "z"}, "suffix"),
         ({"prompt": "a", "logprobs": True}, "logprobs"),
         *[({"prompt": each}, "prompt") for each in (None, [], [1, "a"], [[]], [264], [-1], {}, 5)],
+        ({"prompt": [1.5]}, "prompt"),
     ],
 )
 def test_so_is_one_of_a_text_completion(server, fields, field):
     status, _, answer = server.send("POST", "/v1/completions", fields | {"stream": True})
     assert (status, answer["error"]["param"]) == (400, field)
+
+
+def test_a_number_may_have_a_point_but_no_quotes(server):
+    whole, pointed = (server.complete(prompt=[n, n], max_tokens=n).choices for n in (5, 5.0))
+    assert pointed == whole
+    answer = server.send("POST", "/v1/completions", {"prompt": "a", "n": "2"})[2]
+    assert answer["error"]["message"].startswith('"n" is "2", but must be')
 
 
 def test_errors_are_those_that_the_client_knows(server):
