@@ -34,7 +34,7 @@ bool loaded_find_adapter_beside(loaded_model *self, osp_error *error) {
     } else if (!path_is_same(self->adapter.folder.text, folder)) {
         notify(observer, "--adapter takes the place of the adapter in %s", name);
     }
-    return !source_is_from_hub(&self->source) || go_to_base(self, observer, error);
+    return !self->source.from_hub || go_to_base(self, observer, error);
 }
 
 // That of the model which PEFT will be given: what AutoModelForCausalLM loads, unless the adapter
@@ -145,8 +145,7 @@ static bool add_factors(loaded_model *self, osp_error *error) {
     }
     whole->lora_scale = (float)adapter_scale(config);
     whole->lora_dropout = (float)config->dropout;
-    config->base_on_hub =
-        source_is_from_hub(&self->source) && loaded_base_name(self) == self->source.name.data;
+    config->base_on_hub = self->source.from_hub && loaded_base_name(self) == self->source.name.data;
     return adapter_check_targets(config, error);
 }
 

@@ -1,5 +1,6 @@
 // From MODEL and --adapter to what they lie on. An adapter's folder names a base; a checkpoint
 // names its run's model, adapter and tokenizer, of which the first two may be checkpoints again.
+#include "formats/gguf/choice.h"
 #include "formats/hub.h"
 #include "loading/internal.h"
 #include "train/checkpoint_origin.h"
@@ -10,9 +11,14 @@ static const osp_observer *listener(const loaded_model *self) {
     return self->asked.is_draft ? NULL : &self->runtime->observer;
 }
 
+// As a file, a folder, or FOLDER:TAG.
+static bool is_here(const char *name) {
+    return path_exists(name) || *hub_local_folder(name).text;
+}
+
 static bool check_still_there(const char *path, const char *folder, const char *role,
                               const char *remedy, osp_error *error) {
-    return !*path || path_exists(path) ||
+    return !*path || is_here(path) ||
            FAIL(error, OSP_ERROR_INPUT, "%s was trained with the %s %s, which is gone; %s", folder,
                 role, path, remedy);
 }
@@ -101,24 +107,34 @@ static bool go_down(loaded_model *self, const char *recorded, osp_error *error) 
                 above.text, base);
 }
 
+static bool is_local_model(const char *name) {
+    const path_text folder = hub_local_folder(name);
+    if (!*folder.text)
+        return path_exists(name) && gguf_recognize(name);
+    buffer files = {0};
+    gguf_list_files(folder.text, 1, &files);
+    const bool has_gguf = gguf_lists_model(&files);
+    buffer_free(&files);
+    return has_gguf || path_exists(path_join(folder.text, "config.json").text) ||
+           checkpoint_recognize(folder.text);
+}
+
 // A relative path is from the working directory, as in PEFT. Failing that, it is from the one in
 // which the adapter was trained, which is likely to be above it.
 static path_text place_base(const loaded_model *self, path_text base) {
     const char *revision = strrchr(base.text, '@'); // which PEFT ignores for a folder
     const path_text bare =
         path_format("%.*s", revision ? (int)(revision - base.text) : PATH_MAX, base.text);
-    if (!*base.text || path_exists(base.text))
+    if (!*base.text || is_here(base.text))
         return base;
     if (path_exists(bare.text))
         return bare;
-    if (*base.text == '/' || source_is_from_hub(&self->source))
+    if (*base.text == '/' || self->source.from_hub)
         return base;
     for (path_text above = path_resolve(self->source.folder.text); above.text[1];) {
         above = path_parent(above.text);
         const path_text path = path_join(above.text, base.text);
-        if (path_exists(path_join(path.text, "config.json").text) ||
-            checkpoint_recognize(path.text) ||
-            (path_exists(path.text) && gguf_recognize(path.text)))
+        if (is_local_model(path.text))
             return path;
     }
     return base;

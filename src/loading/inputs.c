@@ -120,7 +120,7 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
             return FAIL(error, OSP_ERROR_USAGE,
                         "cannot write %s: it holds settings of this job, and is only read", path);
     return check_source(path, self->source.name.data, "model", error) &&
-           (self->source.gguf || !source_is_from_hub(&self->source) ||
+           (self->source.gguf || !self->source.from_hub ||
             check_folder(path, self->source.folder.text, "model", error)) &&
            check_source(path, options->adapter, "adapter", error) &&
            check_source(path, options->tokenizer, "tokenizer", error) &&

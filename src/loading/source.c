@@ -21,9 +21,11 @@ bool source_locate(model_source *self, const char *name, const osp_observer *obs
                    osp_error *error) {
     buffer_truncate(&self->name, 0);
     buffer_append_text(&self->name, name);
-    return buffer_check(&self->name, error) &&
-           hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, observer, &self->folder, error) &&
-           (path_is_folder(self->folder.text) || open_gguf(self, self->folder.text, error));
+    if (!buffer_check(&self->name, error) ||
+        !hub_resolve(self->name.data, HUB_WITHOUT_WEIGHTS, observer, &self->folder, error))
+        return false;
+    self->from_hub = *hub_pinned_name(self->name.data, self->folder.text).text;
+    return path_is_folder(self->folder.text) || open_gguf(self, self->folder.text, error);
 }
 
 bool source_fetch_gguf(model_source *self, const osp_observer *observer, osp_error *error) {
@@ -46,10 +48,6 @@ void source_close(model_source *self) {
     buffer_free(&self->files);
     buffer_free(&self->name);
     json_object_put(self->config);
-}
-
-bool source_is_from_hub(const model_source *self) {
-    return strcmp(self->name.data, self->folder.text) != 0;
 }
 
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error) {

@@ -9,9 +9,10 @@
 
 typedef struct {
     io_queue *io;
-    buffer name;         // as the caller gave it: a folder, a GGUF file, or a repository on the hub
-    path_text folder;    // or the GGUF file, in which case no file beside it is read
-    gguf_file *gguf;     // NULL for a folder
+    buffer name;      // as the caller gave it: a folder, a GGUF file, or a repository on the hub
+    path_text folder; // or the GGUF file, in which case no file beside it is read
+    gguf_file *gguf;  // NULL for a folder
+    bool from_hub;
     json_object *config; // as the model runs, which the weights or an adapter may have changed
 
     buffer files;        // of io_file pointers: the model's, an adapter's and an export's
@@ -36,14 +37,12 @@ typedef struct {
     int64_t first_file; // among the source's
 } weight_files;
 
-// Sets `name` and `folder`, and `gguf` if that is what the name stands for.
+// Sets `name`, `folder` and `from_hub`, and `gguf` if that is what the name stands for.
 bool source_locate(model_source *self, const char *name, const osp_observer *observer,
                    osp_error *error);
 // Downloads the GGUF file of which the source has only the header, and opens it in its place.
 bool source_fetch_gguf(model_source *self, const osp_observer *observer, osp_error *error);
 void source_close(model_source *self);
-
-bool source_is_from_hub(const model_source *self);
 
 // The files stay open until the source is closed. The caller keeps the index.
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error);

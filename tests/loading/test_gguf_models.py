@@ -358,6 +358,29 @@ def test_the_adapter_names_the_original(overspill, tmp_path, keys, original):
     assert config["base_model_name_or_path"] == (original or str(file))
 
 
+@pytest.mark.parametrize(
+    "name", ["m@v2", "m@v2:f32", "/m@v2:f32", "m@v2/m-F32-00002-of-00003.gguf"]
+)
+def test_a_run_finds_its_base_however_that_was_named(overspill, tmp_path, monkeypatch, name):
+    name, out = str(tmp_path) + name if name[0] == "/" else name, tmp_path / "out"
+    (tmp_path / "m@v2").mkdir()
+    model = models.load(gguf_models.folder("llama"))
+    gguf_models.write(model, tmp_path / "m@v2/m-F32.gguf", split_max_tensors=8)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.chdir(tmp_path)
+    flags = {"lora_rank": 2, "max_steps": 2, "save_steps": 2, "learning_rate": 0.01}
+    parity.train(overspill, name, ROWS, out, **flags)
+    config = json.loads((out / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == (name, None)
+    assert "base_model:" not in (out / "README.md").read_text()  # which is for the hub's names
+
+    monkeypatch.chdir(out)
+    expected = parity.mean_loss(peft.PeftModel.from_pretrained(model, out), ROWS)[0].item()
+    for result in (out, out / "checkpoint-2"):
+        loss = parity.evaluate(overspill, result, ROWS, tmp_path)["loss"]
+        assert loss == pytest.approx(expected, rel=1e-5)
+
+
 # ---- Parameters
 
 

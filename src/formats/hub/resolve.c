@@ -185,8 +185,8 @@ hub_name hub_name_parse(const char *model) {
 path_text hub_pinned_name(const char *model, const char *found) {
     const hub_name name = hub_name_parse(model);
     hub_cache cache;
-    if (!strcmp(model, found) || *hub_local_folder(model).text ||
-        !hub_cache_locate(&cache, name.repository.text, &(osp_error){0}))
+    if (!hub_cache_locate(&cache, name.repository.text, &(osp_error){0}) ||
+        strncmp(found, cache.folder.text, strlen(cache.folder.text)) != 0)
         return (path_text){""};
     const path_text snapshots = path_join(cache.folder.text, "snapshots/");
     const size_t bytes = strlen(snapshots.text);
