@@ -38,9 +38,15 @@ typedef struct {
 #define USE_ORIGINAL                                                                               \
     ", which Overspill does not read; use the original model, in safetensors or .bin form"
 #define CONVERT "; convert it to a Hugging Face model with safetensors weights"
+#define PIECE "a piece of a GGUF file; join all pieces with `cat`, in their order, into NAME.gguf"
+#define UNFINISHED "an unfinished download"
 
 static const refusal foreign[] = {
     {"adapter_[cm]*", "part of a PEFT adapter; name its folder as MODEL or as --adapter"},
+    {"*.gguf.part*of*", PIECE},
+    {"*.gguf-split-?", PIECE},
+    {"*.gguf.part", UNFINISHED},
+    {"*.gguf.crdownload", UNFINISHED},
     {"*.onnx", "an ONNX file" USE_ORIGINAL},
     {"tf_model*.h5", "a TensorFlow checkpoint" CONVERT},
     {"flax_model*.msgpack", "a Flax checkpoint" CONVERT},
@@ -112,8 +118,8 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
     path_text path = path_join(folder, "config.json");
     if (!path_exists(path.text))
         return refuse_in_folder(foreign, folder, error) &&
-               FAIL(error, OSP_ERROR_INPUT, "%s is not a model folder: it has no config.json",
-                    folder);
+               FAIL(error, OSP_ERROR_INPUT,
+                    "%s is not a model folder: it has no config.json, and no GGUF model", folder);
     return json_read_file(path.text, config, error);
 }
 

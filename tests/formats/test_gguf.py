@@ -167,6 +167,11 @@ def test_missing_and_foreign_parts_are_named(drive, tmp_path):
     assert "ends in -00001-of-00003.gguf" in drive("list", renamed, status=1).stderr
 
 
+def test_a_set_whose_parts_hide_their_alignment_is_refused(drive, tmp_path):
+    for part in write_set(tmp_path / "m.gguf", alignment=4096):
+        assert "another general.alignment" in drive("list", part, status=1).stderr
+
+
 # ---- Names
 
 
@@ -175,6 +180,22 @@ def test_a_file_is_known_by_its_name_or_its_start(overspill, tmp_path):
     assert ids_of(overspill, path) == [2, 3]
     assert ids_of(overspill, path.rename(tmp_path / "sha256-0a")) == [2, 3]
     assert "owner/typo.gguf is missing" in refusal(overspill, "owner/typo.gguf")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("m.Q8_0.gguf.part1of2", "join all pieces with `cat`"),
+        ("m.Q8_0.gguf-split-a", "join all pieces with `cat`"),
+        ("m.gguf.part", "an unfinished download"),
+        ("m.gguf.crdownload", "an unfinished download"),
+    ],
+)
+def test_a_piece_of_a_file_is_called_so(overspill, tmp_path, name, cause):
+    (path,) = write(tmp_path / name, letters())
+    os.truncate(path, 100)
+    assert cause in refusal(overspill, path)
+    assert cause in refusal(overspill, tmp_path)
 
 
 def test_a_folder_stands_for_its_one_model(overspill, tmp_path):

@@ -47,6 +47,12 @@ static bool check_kinship(const gguf_file *known, const gguf_file *other, int nu
         return FAIL(error, OSP_ERROR_INPUT,
                     "%s should be part %d of %d, but says that it is part %d of %d",
                     other->path.text, number, known->parts, other->part, other->parts);
+    // The gguf package pads every part alike, but gives only the first the key.
+    if (other->alignment_bytes != known->alignment_bytes)
+        return FAIL(error, OSP_ERROR_INPUT,
+                    "%s has another general.alignment than %s, so its data could begin in two "
+                    "places; use the model as one file",
+                    other->path.text, known->path.text);
     return other->tensors_in_all_parts == known->tensors_in_all_parts ||
            FAIL(error, OSP_ERROR_INPUT,
                 "%s is part of another model: one of %" PRId64 " tensors, not %" PRId64,

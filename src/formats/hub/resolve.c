@@ -268,15 +268,15 @@ bool hub_resolve(const char *model, hub_need need, const osp_observer *observer,
     if (!path_exists(model) && (strchr(model, ':') || !path_name_matches(model, "*.gguf")))
         return resolve_name(&(resolution){.need = need, .observer = observer}, model, NULL, found,
                             error);
-    if (!model_file_check(model, NULL, error))
+    if (!model_file_check(model, NULL, error) ||
+        !(path_name_matches(model, "*.gguf") || model_refuse_foreign_file(model, error)))
         return false;
-    if (gguf_recognize(model))
-        return need != HUB_ADAPTER ||
-               FAIL(error, OSP_ERROR_UNSUPPORTED,
-                    "%s is a GGUF file; name the adapter's folder, as PEFT saves it", model);
-    return model_refuse_foreign_file(model, error) &&
-           FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
-                model);
+    if (!gguf_recognize(model))
+        return FAIL(error, OSP_ERROR_INPUT, "%s is a file; name the folder that holds the model",
+                    model);
+    return need != HUB_ADAPTER ||
+           FAIL(error, OSP_ERROR_UNSUPPORTED,
+                "%s is a GGUF file; name the adapter's folder, as PEFT saves it", model);
 }
 
 // A snapshot's folder is named by its commit.
