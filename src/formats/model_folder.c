@@ -148,7 +148,7 @@ static bool add_shard(const char *path, const buffer *shard, buffer *names, osp_
                     path, shard->data);
     if (count == SHARD_LIMIT)
         return FAIL(error, OSP_ERROR_UNSUPPORTED, "%s lists more than %d shards", path, count);
-    buffer_append(names, shard->data, strlen(shard->data) + 1);
+    names_add(names, shard->data);
     return buffer_check(names, error);
 }
 

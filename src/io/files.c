@@ -163,7 +163,7 @@ bool folder_list(const char *path, buffer *names, osp_error *error) {
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
         if (path_stays_inside(name))
-            buffer_append(names, name, strlen(name) + 1);
+            names_add(names, name);
         free(entries[i]);
     }
     free((void *)entries);
@@ -185,13 +185,16 @@ bool folder_publish(const io_calls *calls, const char *partial, const char *path
     return false;
 }
 
-static bool write_all(const io_calls *calls, int descriptor, const char *data, size_t bytes) {
+bool file_write_at(const io_calls *calls, int descriptor, const void *data, size_t bytes,
+                   int64_t offset) {
     for (size_t done = 0; done < bytes;) {
-        ssize_t moved =
-            calls->pwrite(calls->context, descriptor, data + done, bytes - done, (off_t)done);
+        ssize_t moved = calls->pwrite(calls->context, descriptor, (const char *)data + done,
+                                      bytes - done, offset + (off_t)done);
+        if (!moved)
+            errno = ENOSPC;
         if (moved > 0)
             done += (size_t)moved;
-        else if (!moved || errno != EINTR)
+        else if (errno != EINTR)
             return false;
     }
     return true;
@@ -220,7 +223,7 @@ static bool replace_file(const io_calls *calls, const char *path, const void *da
     int descriptor = calls->open(calls->context, partial.text, flags, 0666);
     if (descriptor < 0)
         return FAIL_SYSTEM(error, "cannot create %s", path);
-    bool ok = source < 0 ? write_all(calls, descriptor, data, bytes)
+    bool ok = source < 0 ? file_write_at(calls, descriptor, data, bytes, 0)
                          : copy_all(calls, descriptor, source);
     ok = (ok && !calls->fsync(calls->context, descriptor)) ||
          FAIL_SYSTEM(error, "cannot write %s", path);

@@ -5,6 +5,14 @@
 #include "base/path.h"
 #include "io/io.h"
 
+// A list of names is a buffer in which each is ended by a NUL.
+static inline void names_add(buffer *names, const char *name) {
+    buffer_append(names, name, strlen(name) + 1);
+}
+
+#define FOR_EACH_NAME(name, names)                                                                 \
+    for (const char *(name) = buffer_text(names); *(name); (name) += strlen(name) + 1)
+
 // The absolute path with no link, "." or "..". Unlike with realpath, it need not exist.
 path_text path_resolve(const char *path);
 // Whether both name one regular file, or would once it is made.
@@ -39,13 +47,14 @@ bool path_rename(const io_calls *calls, const char *from, const char *to, osp_er
 
 bool folder_make(const char *path, osp_error *error); // durably, with its parents; it may exist
 bool folder_sync(const io_calls *calls, const char *path, osp_error *error);
-// Appends the folder's names in order, each ended by a NUL.
-bool folder_list(const char *path, buffer *names, osp_error *error);
-#define FOR_EACH_NAME(name, names)                                                                 \
-    for (const char *(name) = buffer_text(names); *(name); (name) += strlen(name) + 1)
+bool folder_list(const char *path, buffer *names, osp_error *error); // adds them in order
 // Durably renames a complete folder to `path`. One that is there already is first moved to
 // PATH.replaced, and then removed, or put back on a failure.
 bool folder_publish(const io_calls *calls, const char *partial, const char *path, osp_error *error);
+
+// Goes on after short and interrupted writes. Fails with errno set.
+bool file_write_at(const io_calls *calls, int descriptor, const void *data, size_t bytes,
+                   int64_t offset);
 
 // Each writes PATH.partial, syncs it and renames it, so that the file is whole or as it was.
 bool file_write(const io_calls *calls, const char *path, const void *data, size_t bytes,

@@ -92,25 +92,14 @@ bool line_file_cut(line_file *self, int64_t bytes, osp_error *error) {
     return line_file_sync(self, error);
 }
 
-static bool write_at(line_file *self, const char *data, int64_t bytes, int64_t offset) {
-    for (int64_t done = 0; done < bytes;) {
-        ssize_t moved = self->calls->pwrite(self->calls->context, self->descriptor, data + done,
-                                            (size_t)(bytes - done), offset + done);
-        if (moved <= 0 && errno != EINTR)
-            return false;
-        done += max64(moved, 0);
-    }
-    return true;
-}
-
 bool line_file_append(line_file *self, const char *text, osp_error *error) {
     buffer line = {0}; // one write, which a signal does not tear
     buffer_format(&line, "%s\n", text);
     int64_t end = self->bytes + (int64_t)line.size;
-    bool done =
-        buffer_check(&line, error) &&
-        ((write_at(self, line.data, (int64_t)line.size, self->bytes) && evict_behind(self, end)) ||
-         FAIL_SYSTEM(error, "cannot write %s", self->path));
+    bool done = buffer_check(&line, error) &&
+                ((file_write_at(self->calls, self->descriptor, line.data, line.size, self->bytes) &&
+                  evict_behind(self, end)) ||
+                 FAIL_SYSTEM(error, "cannot write %s", self->path));
     buffer_free(&line);
     if (done)
         self->bytes = end;

@@ -7,34 +7,30 @@
 #include "loading/internal.h"
 #include "train/checkpoint_origin.h"
 
-static void add_name(buffer *names, const char *name) {
-    buffer_append(names, name, strlen(name) + 1);
-}
-
 // What a folder is read for. Absent names count too, since making one would change the model.
 static bool list_read_names(const char *folder, buffer *names, osp_error *error) {
     for (const char *const *name = model_companions; *name; name++)
-        add_name(names, *name);
-    add_name(names, "config.json");
-    add_name(names, ADAPTER_CONFIG_FILE);
-    add_name(names, ADAPTER_WEIGHTS_FILE);
-    add_name(names, "adapter_model.bin");
+        names_add(names, *name);
+    names_add(names, "config.json");
+    names_add(names, ADAPTER_CONFIG_FILE);
+    names_add(names, ADAPTER_WEIGHTS_FILE);
+    names_add(names, "adapter_model.bin");
     gguf_list_files(folder, 1, names);
     buffer found = {0};
     osp_error ignored; // whoever loads the folder says what is wrong with it
     (void)folder_list(folder, &found, &ignored);
     FOR_EACH_NAME(name, &found) {
         if (path_has_suffix(name, ".safetensors") || path_has_suffix(name, ".index.json"))
-            add_name(names, name);
+            names_add(names, name);
     }
     for (int format = 0; format < WEIGHT_FORMATS; format++) {
         path_text index = path_format("%s.index.json", model_weight_names[format]);
-        add_name(names, model_weight_names[format]);
-        add_name(names, index.text);
+        names_add(names, model_weight_names[format]);
+        names_add(names, index.text);
         buffer shards = {0};
         (void)model_index_shards(path_join(folder, index.text).text, &shards, &ignored);
         FOR_EACH_NAME(name, &shards) {
-            add_name(names, name);
+            names_add(names, name);
         }
         names->failed |= shards.failed || found.failed;
         buffer_free(&shards);

@@ -276,7 +276,7 @@ static bool take_lock(entry *self, bool wait, osp_error *error) {
                    self->folder.text);
         if (!may_continue(self->request->observer, error))
             return false;
-        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+        sleep_seconds(0.05);
     }
     return true;
 }
@@ -299,15 +299,11 @@ static bool write_checksum(const entry *self, const char *path, uint64_t hash, o
     checksum stored;
     XXH64_canonicalFromHash(&stored, hash);
     int descriptor = calls->open(calls->context, path, O_WRONLY | O_CLOEXEC, 0);
-    bool done = descriptor >= 0;
-    for (size_t at = 0; done && at < sizeof stored;) {
-        ssize_t moved = calls->pwrite(calls->context, descriptor, stored.digest + at,
-                                      sizeof stored - at, (off_t)(description_bytes(self) + at));
-        done = moved > 0 || (moved < 0 && errno == EINTR);
-        at += (size_t)max64(moved, 0);
-    }
-    done = (done && !calls->fsync(calls->context, descriptor)) ||
-           FAIL_SYSTEM(error, "cannot write %s", path);
+    const bool done = (descriptor >= 0 &&
+                       file_write_at(calls, descriptor, &stored, sizeof stored,
+                                     (int64_t)description_bytes(self)) &&
+                       !calls->fsync(calls->context, descriptor)) ||
+                      FAIL_SYSTEM(error, "cannot write %s", path);
     if (descriptor >= 0)
         close(descriptor);
     return done;

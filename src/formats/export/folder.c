@@ -132,7 +132,7 @@ static bool displace(const export_request *request, const char *name, buffer *na
     if (!is_replaceable(request, path.text))
         return (request->spares && !export_writes(request, name)) ||
                (path_check(path.text, error) && export_refuse(path.text, error));
-    buffer_append(names, name, strlen(name) + 1);
+    names_add(names, name);
     return true;
 }
 

@@ -73,7 +73,7 @@ static bool set(json_object *object, const char *key, json_object *value, osp_er
 }
 
 static bool note_prepared(exporter *self, const char *name, checksum sum, osp_error *error) {
-    buffer_append(&self->prepared, name, strlen(name) + 1);
+    names_add(&self->prepared, name);
     return buffer_check(&self->prepared, error) &&
            set(self->checksums, name, json_object_new_string(sum.text), error);
 }
@@ -143,12 +143,11 @@ static bool prepare_model_config(exporter *self, osp_error *error) {
     if (ok && request->vocabulary)
         ok = set(wraps ? text : config, "vocab_size", json_object_new_int64(request->vocabulary),
                  error);
-    if (ok) { // these keys name files that are not exported
+    if (ok) { // an export holds plain values, and none of the files that these keys name
         json_object_object_del(config, "auto_map");
         json_object_object_del(config, "transformers_weights");
-    }
-    if (ok) // an export holds plain values
         json_object_object_del(config, "quantization_config");
+    }
     ok = ok && prepare_json(self, export_config_name(false), config, error);
     json_object_put(config);
     return ok;
@@ -334,7 +333,7 @@ static bool prepare_card(exporter *self, osp_error *error) {
     if (!card_find_writer(self->request.folder, &earlier, error))
         return false;
     if (earlier == CARD_OURS)
-        buffer_append(&self->displaced, CARD_FILE, sizeof CARD_FILE);
+        names_add(&self->displaced, CARD_FILE);
     return buffer_check(&self->displaced, error) &&
            (!card || earlier == CARD_OTHERS ||
             (file_write(self->calls, path_join(self->fresh.text, CARD_FILE).text, card->data,

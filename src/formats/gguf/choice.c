@@ -24,7 +24,7 @@ static void list_below(const char *folder, const char *prefix, int depth, buffer
             continue;
         if (!path_is_folder(path_join(folder, name.text).text)) {
             if (path_name_matches(entry, "*.gguf"))
-                buffer_append(names, name.text, strlen(name.text) + 1);
+                names_add(names, name.text);
         } else if (depth) {
             list_below(folder, path_format("%s/", name.text).text, depth - 1, names);
         }
@@ -74,7 +74,7 @@ static void list_models(const buffer *names, buffer *models) {
         if (!is_model(name))
             continue;
         if (!is_same_set(name, previous))
-            buffer_append(models, name, strlen(name) + 1);
+            names_add(models, name);
         previous = name;
     }
 }

@@ -3,10 +3,9 @@
 #include "base/machine.h"
 #include "base/path.h"
 #include "base/sizes.h"
-#include "io/io.h"
+#include "io/files.h"
 
 #include <curl/curl.h>
-#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -102,13 +101,9 @@ static bool add_to_file(hub_client *client, const char *data, size_t bytes) {
                     "the hub sent more than the %" PRId64 " bytes that it announced",
                     client->file_bytes);
     }
-    while (client->written_bytes < end) {
-        ssize_t moved = pwrite(client->descriptor, data + (client->written_bytes - start),
-                               (size_t)(end - client->written_bytes), client->written_bytes);
-        if (moved < 0 && errno != EINTR)
-            return FAIL_SYSTEM(client->error, "cannot write to the cache");
-        client->written_bytes += max64(moved, 0);
-    }
+    if (!file_write_at(&io_system_calls, client->descriptor, data, (size_t)(end - start), start))
+        return FAIL_SYSTEM(client->error, "cannot write to the cache");
+    client->written_bytes = end;
     return start / EVICT_BYTES == end / EVICT_BYTES || io_evict(client->descriptor, 0, 0) ||
            FAIL_SYSTEM(client->error, "cannot write to the cache");
 }

@@ -43,14 +43,14 @@ static void list_files(const resolution *self, buffer *names) {
         gguf_list_files(header_folder(self).text, FOLDER_DEPTH, &headers);
         FOR_EACH_NAME(name, &headers) {
             if (!hub_cache_has(&self->cache, name))
-                buffer_append(names, name, strlen(name) + 1);
+                names_add(names, name);
         }
         names->failed |= headers.failed;
         buffer_free(&headers);
     }
     FOR_EACH_NAME(name, &self->listing) {
         if (path_name_matches(name, "*.gguf") && path_stays_inside(name))
-            buffer_append(names, name, strlen(name) + 1);
+            names_add(names, name);
     }
 }
 
@@ -131,7 +131,7 @@ static bool choose_parts(resolution *self, buffer *parts, osp_error *error) {
     const int count = ok ? (int)max64(gguf_part_of(first.text).count, 1) : 0;
     for (int part = 1; ok && part <= count; part++) {
         const path_text name = gguf_part_path(first.text, part);
-        buffer_append(parts, name.text, strlen(name.text) + 1);
+        names_add(parts, name.text);
         if (self->client && repository_find(self, name.text) < 0)
             ok = FAIL(error, OSP_ERROR_UNSUPPORTED, "the repository lacks the part %s", name.text);
     }

@@ -33,7 +33,7 @@ static bool read_siblings(resolution *self, json_stream *stream, osp_error *erro
         const char *name = json_object_get_string(json_object_object_get(sibling, "rfilename"));
         json_object *size = json_object_object_get(sibling, "size");
         if (name && *name) {
-            buffer_append(&self->listing, name, strlen(name) + 1);
+            names_add(&self->listing, name);
             BUFFER_PUSH(&self->sizes, int64_t, size ? json_object_get_int64(size) : -1);
         }
         json_object_put(sibling);

@@ -17,7 +17,7 @@ static const char *const adapter_weight_names[WEIGHT_FORMATS] = {ADAPTER_WEIGHTS
 static bool want(resolution *self, buffer *names, const char *name) {
     bool offered = repository_offers(self, name);
     if (offered)
-        buffer_append(names, name, strlen(name) + 1);
+        names_add(names, name);
     return offered;
 }
 
