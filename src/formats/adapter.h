@@ -8,6 +8,7 @@
 
 #define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define ADAPTER_WEIGHTS_FILE "adapter_model.safetensors"
+#define ADAPTER_PICKLE_FILE "adapter_model.bin"
 
 enum { ADAPTER_NAME_BYTES = 160, ADAPTER_RANK_LIMIT = 4096 };
 

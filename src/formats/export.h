@@ -5,7 +5,6 @@
 #include "formats/export/sources.h"
 
 #define EXPORT_RECORD_FILE "overspill_record.json"
-#define EXPORT_INDEX_FILE "model.safetensors.index.json"
 #define EXPORT_WORK_FOLDER ".export"
 
 typedef struct {

@@ -29,7 +29,13 @@ bool is_models_own_file(const char *name) {
     return !strcmp(name, "generation_config.json") || strstr(name, "processor_config.");
 }
 
-const char *const model_weight_names[WEIGHT_FORMATS] = {"model.safetensors", "pytorch_model.bin"};
+bool is_vocabulary_file(const char *name) {
+    return !strcmp(name, "tokenizer.json") || !strcmp(name, "tokenizer.model") ||
+           !strcmp(name, "vocab.json");
+}
+
+const char *const model_weight_names[] = {MODEL_WEIGHTS_FILE, MODEL_INDEX_FILE, "pytorch_model.bin",
+                                          "pytorch_model.bin.index.json", NULL};
 
 typedef struct {
     const char *pattern, *verdict;
@@ -96,14 +102,12 @@ bool model_refuse_foreign(const buffer *names, osp_error *error) {
 bool model_folder_has_other(const char *folder, bool or_tokenizer) {
     static const char *const weights[] = {"*.safetensors", "*.index.json", "pytorch_model*.bin",
                                           "adapter_config.json"};
-    static const char *const tokenizers[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
     buffer names = {0};
     bool found = !folder_list(folder, &names, &(osp_error){0}); // whoever reads it says why
     FOR_EACH_NAME(name, &names) {
         for (int i = 0; i < COUNT_OF(weights); i++)
             found |= path_name_matches(name, weights[i]);
-        for (int i = 0; or_tokenizer && i < COUNT_OF(tokenizers); i++)
-            found |= !strcmp(name, tokenizers[i]);
+        found |= or_tokenizer && is_vocabulary_file(name);
     }
     buffer_free(&names);
     return found;

@@ -11,11 +11,13 @@ bool model_folder_read_config(const char *folder, json_object **config, osp_erro
 extern const char *const model_companions[];
 // Whether one of them stays the model's when another tokenizer is used.
 bool is_models_own_file(const char *name);
+bool is_vocabulary_file(const char *name);
 
-// The two ways to store a model's weights, the better first. With shards, NAME.index.json lists
-// them.
-enum { WEIGHT_FORMATS = 2 };
-extern const char *const model_weight_names[WEIGHT_FORMATS];
+#define MODEL_WEIGHTS_FILE "model.safetensors"
+#define MODEL_INDEX_FILE "model.safetensors.index.json"
+
+// The files that hold a model's weights or list its shards, the best first. NULL ends it.
+extern const char *const model_weight_names[];
 // The file that a config's transformers_weights puts in their place; or NULL. The config owns it.
 bool model_named_weights(json_object *config, const char **name, osp_error *error);
 // Appends the names of the shards that an index lists, each once and ended by a NUL.

@@ -21,13 +21,12 @@ static bool read_setting(text_settings *self, json_stream *stream, osp_error *er
 }
 
 bool text_settings_read(text_settings *self, const char *folder, osp_error *error) {
-    static const char *const vocabularies[] = {"tokenizer.json", "tokenizer.model", "vocab.json"};
     *self = (text_settings){0};
-    for (int i = 0; i < COUNT_OF(vocabularies); i++)
-        self->has_vocabulary |= path_exists(path_join(folder, vocabularies[i]).text);
-    for (const char *const *name = model_companions; *name; name++)
-        self->has_template_file |=
-            is_template_file(*name) && path_exists(path_join(folder, *name).text);
+    for (const char *const *name = model_companions; *name; name++) {
+        const bool exists = path_exists(path_join(folder, *name).text);
+        self->has_vocabulary |= exists && is_vocabulary_file(*name);
+        self->has_template_file |= exists && is_template_file(*name);
+    }
     path_text path = path_join(folder, "tokenizer_config.json");
     if (!path_exists(path.text))
         return true;

@@ -92,11 +92,9 @@ static bool add_named(weights *index, const char *folder, const char *name, osp_
 }
 
 static bool add_folder(weights *index, const char *folder, osp_error *error) {
-    for (int i = 0; i < 2 * WEIGHT_FORMATS; i++) {
-        path_text name = path_format("%s%s", model_weight_names[i / 2], i % 2 ? ".index.json" : "");
-        if (path_exists(path_join(folder, name.text).text))
-            return add_named(index, folder, name.text, error);
-    }
+    for (const char *const *name = model_weight_names; *name; name++)
+        if (path_exists(path_join(folder, *name).text))
+            return add_named(index, folder, *name, error);
     return model_folder_refuse_stray_weights(folder, error);
 }
 
@@ -296,8 +294,7 @@ const stored_tensor *weights_find_form(const weights *index, const tensor_form *
     const stored_tensor *found[2];
     int matches = match(index, form->name, found);
     if (!weights_file_count(index))
-        error_set(error, OSP_ERROR_INPUT, "%s has no weights: no %s, %s or shards of either",
-                  index->origin.text, model_weight_names[0], model_weight_names[1]);
+        error_set(error, OSP_ERROR_INPUT, "%s has no weights", index->origin.text);
     else if (!matches)
         error_set(error, OSP_ERROR_INPUT, "%s has no tensor %s", index->origin.text, form->name);
     else if (matches > 1)

@@ -428,7 +428,7 @@ bool loaded_bind_adapter(loaded_model *self, osp_error *error) {
     if (!adapter_config_read(&self->adapter.config, folder, self->model.shape.family, error))
         return false;
     path_text path = path_join(folder, ADAPTER_WEIGHTS_FILE),
-              pickled = path_join(folder, "adapter_model.bin");
+              pickled = path_join(folder, ADAPTER_PICKLE_FILE);
     if (!path_exists(path.text) && path_exists(pickled.text))
         path = pickled;
     // Matching records any fault in the target modules, which is reported before a missing file.

@@ -7,34 +7,35 @@
 #include "loading/internal.h"
 #include "train/checkpoint_origin.h"
 
+static void add_shards(const char *index, buffer *names) {
+    buffer shards = {0};
+    (void)model_index_shards(index, &shards, &(osp_error){0});
+    buffer_append(names, shards.data, shards.size);
+    names->failed |= shards.failed;
+    buffer_free(&shards);
+}
+
 // What a folder is read for. Absent names count too, since making one would change the model.
+// Whoever loads the folder says what is wrong with it.
 static bool list_read_names(const char *folder, buffer *names, osp_error *error) {
     for (const char *const *name = model_companions; *name; name++)
+        names_add(names, *name);
+    for (const char *const *name = model_weight_names; *name; name++)
         names_add(names, *name);
     names_add(names, "config.json");
     names_add(names, ADAPTER_CONFIG_FILE);
     names_add(names, ADAPTER_WEIGHTS_FILE);
-    names_add(names, "adapter_model.bin");
+    names_add(names, ADAPTER_PICKLE_FILE);
     gguf_list_files(folder, 1, names);
     buffer found = {0};
-    osp_error ignored; // whoever loads the folder says what is wrong with it
-    (void)folder_list(folder, &found, &ignored);
+    (void)folder_list(folder, &found, &(osp_error){0});
     FOR_EACH_NAME(name, &found) {
         if (path_has_suffix(name, ".safetensors") || path_has_suffix(name, ".index.json"))
             names_add(names, name);
+        if (path_has_suffix(name, ".index.json"))
+            add_shards(path_join(folder, name).text, names);
     }
-    for (int format = 0; format < WEIGHT_FORMATS; format++) {
-        path_text index = path_format("%s.index.json", model_weight_names[format]);
-        names_add(names, model_weight_names[format]);
-        names_add(names, index.text);
-        buffer shards = {0};
-        (void)model_index_shards(path_join(folder, index.text).text, &shards, &ignored);
-        FOR_EACH_NAME(name, &shards) {
-            names_add(names, name);
-        }
-        names->failed |= shards.failed || found.failed;
-        buffer_free(&shards);
-    }
+    names->failed |= found.failed;
     buffer_free(&found);
     return buffer_check(names, error);
 }
@@ -111,7 +112,7 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
                     "cannot write %s: it is the DeepSpeed configuration, which is only read", path);
     const char *const files[] = {options->json_schema, options->generation_config,
                                  options->chat_template_kwargs, options->logit_bias};
-    for (size_t i = 0; i < sizeof files / sizeof *files; i++)
+    for (int i = 0; i < COUNT_OF(files); i++)
         if (*files[i] && strlen(files[i]) < OPTION_PATH_BYTES && path_leads_to(path, files[i]))
             return FAIL(error, OSP_ERROR_USAGE,
                         "cannot write %s: it holds settings of this job, and is only read", path);
@@ -125,8 +126,10 @@ bool loaded_check_destination(const loaded_model *self, const char *path, osp_er
 
 // A file's own name is kept: in the hub's cache it is a link, and it leads to a GGUF model's parts.
 static path_text absolute(const char *path) {
-    if (!*path || path_is_folder(path))
-        return *path ? path_resolve(path) : (path_text){""};
+    if (!*path)
+        return (path_text){""};
+    if (path_is_folder(path))
+        return path_resolve(path);
     const char *slash = strrchr(path, '/');
     return path_join(path_resolve(path_parent(path).text).text, slash ? slash + 1 : path);
 }

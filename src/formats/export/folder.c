@@ -23,7 +23,7 @@ bool export_is_config(const char *name) {
 static bool is_weights_of(bool adapter, const char *name) {
     if (adapter)
         return !strcmp(name, ADAPTER_WEIGHTS_FILE);
-    return !strcmp(name, model_weight_names[0]) || !strcmp(name, EXPORT_INDEX_FILE) ||
+    return !strcmp(name, MODEL_WEIGHTS_FILE) || !strcmp(name, MODEL_INDEX_FILE) ||
            !fnmatch("model-[0-9]*-of-[0-9]*.safetensors", name, FNM_PATHNAME);
 }
 

@@ -64,7 +64,7 @@ static path_text shard_name(const exporter *self, int shard) {
     if (self->shard_count > 1)
         return path_format("model-%05d-of-%05d.safetensors", shard + 1, self->shard_count);
     return path_format("%s",
-                       self->request.adapter_config ? ADAPTER_WEIGHTS_FILE : model_weight_names[0]);
+                       self->request.adapter_config ? ADAPTER_WEIGHTS_FILE : MODEL_WEIGHTS_FILE);
 }
 
 // Takes over `value`, which is NULL only if memory ran out.
@@ -110,7 +110,7 @@ static bool prepare_index(exporter *self, int64_t total_bytes, osp_error *error)
         for (int end = shard_end(request, i, &(int64_t){0}); i < end; i++)
             ok = ok && set(map, request->tensors[i].name,
                            json_object_new_string(shard_name(self, shard).text), error);
-    ok = ok && prepare_json(self, EXPORT_INDEX_FILE, index, error);
+    ok = ok && prepare_json(self, MODEL_INDEX_FILE, index, error);
     json_object_put(index);
     return ok;
 }

@@ -68,9 +68,8 @@ static bool has_other_model(resolution *self) {
     if (!repository_offers(self, "config.json"))
         return false;
     bool found = false;
-    for (int i = 0; i < WEIGHT_FORMATS && !found; i++)
-        found = may_offer(self, model_weight_names[i]) ||
-                may_offer(self, path_format("%s.index.json", model_weight_names[i]).text);
+    for (const char *const *name = model_weight_names; *name && !found; name++)
+        found = may_offer(self, *name);
     FOR_EACH_NAME(name, &self->listing) {
         found |= path_has_suffix(name, ".safetensors"); // transformers_weights may name it
     }

@@ -9,9 +9,6 @@
 
 #define ANY_WEIGHTS "weights in safetensors or .bin form"
 
-static const char *const adapter_weight_names[WEIGHT_FORMATS] = {ADAPTER_WEIGHTS_FILE,
-                                                                 "adapter_model.bin"};
-
 // ---- Choosing files. One walk both fetches them, and finds whether the cache has them all. ----
 
 static bool want(resolution *self, buffer *names, const char *name) {
@@ -26,13 +23,10 @@ static bool refuse_lacking(const resolution *self, const char *what, osp_error *
            FAIL(error, OSP_ERROR_UNSUPPORTED, "the repository has no %s", what);
 }
 
-// Lists the best of the formats on offer, as one file or as an index of shards.
-static bool want_weights(resolution *self, buffer *names, const char *const *formats) {
-    for (int i = 0; i < WEIGHT_FORMATS; i++)
-        if (want(self, names, formats[i]) ||
-            want(self, names, path_format("%s.index.json", formats[i]).text))
-            return true;
-    return false;
+static bool want_first(resolution *self, buffer *names, const char *const *choices) {
+    while (*choices && !want(self, names, *choices))
+        choices++;
+    return *choices;
 }
 
 // `names` holds one file, which may be an index.
@@ -48,7 +42,7 @@ static bool fetch_model_weights(resolution *self, buffer *names, osp_error *erro
     const char *named = NULL;
     bool ok = model_folder_read_config(hub_cache_snapshot(&self->cache).text, &config, error) &&
               model_named_weights(config, &named, error) &&
-              ((named ? want(self, names, named) : want_weights(self, names, model_weight_names)) ||
+              ((named ? want(self, names, named) : want_first(self, names, model_weight_names)) ||
                refuse_lacking(self, named ? named : ANY_WEIGHTS, error));
     json_object_put(config);
     return ok && fetch_with_shards(self, names, error);
@@ -56,8 +50,8 @@ static bool fetch_model_weights(resolution *self, buffer *names, osp_error *erro
 
 // A merged model may have kept the config of an adapter that is gone.
 static bool fetch_adapter_weights(resolution *self, buffer *names, osp_error *error) {
-    if (want_weights(self, names, adapter_weight_names))
-        return fetch_with_shards(self, names, error);
+    if (want(self, names, ADAPTER_WEIGHTS_FILE) || want(self, names, ADAPTER_PICKLE_FILE))
+        return repository_fetch(self, names, error);
     return self->need != HUB_ADAPTER || refuse_lacking(self, ANY_WEIGHTS, error);
 }
 
