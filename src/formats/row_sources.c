@@ -101,15 +101,16 @@ static given_path interpret(const char *path) {
     return given;
 }
 
-bool rows_are_paths(const osp_rows *rows) {
-    return rows_path_at(rows, 0);
-}
-
-// A program that was built before `paths` existed sets one of the others, and so it is not read.
-const char *rows_path_at(const osp_rows *rows, size_t index) {
+// NULL past the last. A program that was built before `paths` existed sets `path` or `next`, so
+// with either of those it is not read.
+static const char *rows_path_at(const osp_rows *rows, size_t index) {
     if (!rows || rows->path || rows->next)
         return rows && !index ? rows->path : NULL;
     return rows->paths ? rows->paths[index] : NULL;
+}
+
+bool rows_are_paths(const osp_rows *rows) {
+    return rows_path_at(rows, 0);
 }
 
 const char *rows_only_source(const osp_rows *rows) {

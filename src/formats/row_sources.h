@@ -28,8 +28,6 @@ typedef struct {
 
 // Whether the rows come from paths, and not from a callback. Each of these takes NULL.
 bool rows_are_paths(const osp_rows *rows);
-// The paths as they were given, in turn; NULL past the last.
-const char *rows_path_at(const osp_rows *rows, size_t index);
 // The name of their one source; NULL if there are several, or they come from a callback.
 const char *rows_only_source(const osp_rows *rows);
 // Whether writing `path` would change the rows, be it by adding a file to their folder.

@@ -322,11 +322,16 @@ int64_t weights_mark_matching(weights *index, const char *pattern) {
     return count;
 }
 
-void weights_name_unused(const weights *index, buffer *text) {
-    int64_t count = 0;
+tensor_names weights_unused(const weights *index) {
+    tensor_names names = {""};
+    char *end = names.text;
+    int count = 0;
     for (int64_t i = 0; i < weights_count(index); i++)
         if (!weights_at(index, i)->used && count++ < NAMED_TENSORS)
-            buffer_format(text, "%s%.120s", count > 1 ? ", " : "", weights_at(index, i)->form.name);
+            end += snprintf(end, (size_t)(names.text + sizeof names - end), "%s%.120s",
+                            count > 1 ? ", " : "", weights_at(index, i)->form.name);
     if (count > NAMED_TENSORS)
-        buffer_format(text, " and %" PRId64 " more", count - NAMED_TENSORS);
+        snprintf(end, (size_t)(names.text + sizeof names - end), " and %d more",
+                 count - NAMED_TENSORS);
+    return names;
 }

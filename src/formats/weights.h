@@ -43,5 +43,10 @@ const stored_tensor *weights_find_form(const weights *index, const tensor_form *
 void weights_mark_used(weights *index, const stored_tensor *tensor);
 // Marks the tensors whose names fit an fnmatch pattern, and returns how many they are.
 int64_t weights_mark_matching(weights *index, const char *pattern);
-// Appends "a, b and 7 more" for the tensors that were not marked; nothing if there are none.
-void weights_name_unused(const weights *index, buffer *text);
+
+typedef struct {
+    char text[640];
+} tensor_names;
+
+// "a, b and 7 more" for the tensors that were not marked; empty if there are none.
+tensor_names weights_unused(const weights *index);

@@ -27,7 +27,7 @@ bool loaded_find_adapter_beside(loaded_model *self, osp_error *error) {
     if (!path_exists(path_join(folder, ADAPTER_CONFIG_FILE).text) ||
         !path_exists(path_join(folder, "config.json").text))
         return true;
-    const osp_observer *observer = self->asked.is_draft ? NULL : &self->runtime->observer;
+    const osp_observer *observer = loaded_listener(self);
     if (!*given) {
         self->adapter.folder = self->source.folder;
         notify(observer, "%s also holds an adapter, which is applied, as transformers does", name);
@@ -259,7 +259,6 @@ bool loaded_add_adapter(loaded_model *self, const lora_settings *lora, osp_error
     if (spare_latents(self, lora, error) && adapt(self, lora, error))
         return true;
     adapter_config_free(&self->adapter.config);
-    self->adapter.config.rank = 0;
     return false;
 }
 
@@ -368,8 +367,8 @@ static bool keep_towers(loaded_model *self, weight_files from, osp_error *error)
                       &self->source.index_bytes, error))
             return false;
     }
-    if (self->adapter.towers.size && !self->asked.is_draft)
-        notify(&self->runtime->observer,
+    if (self->adapter.towers.size)
+        notify(loaded_listener(self),
                "%s also adapts a vision or audio tower, which text does not pass through",
                weights_file_path(from.index, 0));
     return true;
@@ -387,16 +386,11 @@ static bool check_patterns(const loaded_model *self, osp_error *error) {
 }
 
 static bool refuse_leftovers(const weights *index, osp_error *error) {
-    const char *path = weights_file_path(index, 0);
-    buffer names = {0};
-    weights_name_unused(index, &names);
-    bool done = buffer_check(&names, error) &&
-                (!names.size || FAIL(error, OSP_ERROR_UNSUPPORTED,
-                                     "%s holds tensors that have no place in this model, as "
-                                     "adapter_config.json adapts it: %s",
-                                     path, names.data));
-    buffer_free(&names);
-    return done;
+    const tensor_names unused = weights_unused(index);
+    return !*unused.text || FAIL(error, OSP_ERROR_UNSUPPORTED,
+                                 "%s holds tensors that have no place in this model, as "
+                                 "adapter_config.json adapts it: %s",
+                                 weights_file_path(index, 0), unused.text);
 }
 
 static bool bind_tensors(loaded_model *self, weights *index, osp_error *error) {

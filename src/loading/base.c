@@ -7,10 +7,6 @@
 
 enum { CHECKPOINT_DEPTH_LIMIT = 16 };
 
-static const osp_observer *listener(const loaded_model *self) {
-    return self->asked.is_draft ? NULL : &self->runtime->observer;
-}
-
 // As a file, a folder, or FOLDER:TAG.
 static bool is_here(const char *name) {
     return path_exists(name) || *hub_local_folder(name).text;
@@ -151,7 +147,7 @@ static bool open_adapter_as_model(loaded_model *self, osp_error *error) {
     if (!adapter_read_base(self->adapter.folder.text, &base, error) ||
         !go_down(self, place_base(self, base).text, error))
         return false;
-    notify(listener(self), "%s is an adapter, and is applied to %s", name.text,
+    notify(loaded_listener(self), "%s is an adapter, and is applied to %s", name.text,
            self->source.name.data);
     return true;
 }

@@ -20,8 +20,8 @@ static bool untie_own_head(loaded_model *self, weight_files from, osp_error *err
     if (!source_compare(&self->source, from, (const char *[]){shape->name, HEAD_NAME}, shape,
                         memory_bytes, &self->runtime->observer, &equal, error))
         return false;
-    if (!equal && !self->asked.is_draft)
-        notify(&self->runtime->observer,
+    if (!equal)
+        notify(loaded_listener(self),
                "config.json ties the head to the embedding, but the stored " HEAD_NAME
                " differs, so it is used and the two are not tied");
     return equal || loaded_untie(self, error);
@@ -81,7 +81,7 @@ static void find_stems(loaded_model *self, const weights *index) {
         source->head_stem = (stored_name){"language_model."};
 }
 
-static bool name_unused(loaded_model *self, weights *index, osp_error *error) {
+static void notify_of_unused(loaded_model *self, weights *index) {
     // Buffers that transformers once stored, and now computes.
     static const char *const harmless[] = {"*rotary_emb.*_cached", "*rotary_emb*.inv_freq",
                                            "*position_ids", "*.attn.bias", "*.attn.masked_bias"};
@@ -93,15 +93,11 @@ static bool name_unused(loaded_model *self, weights *index, osp_error *error) {
     if (!strncmp(self->model.shape.family, "gemma4", strlen("gemma4")))
         for (int i = 0; i < COUNT_OF(borrowed); i++)
             weights_mark_matching(index, borrowed[i]);
-    buffer names = {0};
-    weights_name_unused(index, &names);
-    if (names.size && !self->asked.is_draft)
-        notify(&self->runtime->observer,
+    const tensor_names unused = weights_unused(index);
+    if (*unused.text)
+        notify(loaded_listener(self),
                "%s holds tensors that the model in its config.json does not use: %s",
-               self->source.folder.text, names.data);
-    bool done = buffer_check(&names, error);
-    buffer_free(&names);
-    return done;
+               self->source.folder.text, unused.text);
 }
 
 static const stored_naming *find_naming(const architecture *shape, const weights *index) {
@@ -141,8 +137,10 @@ static bool bind_stored(loaded_model *self, weights *index, osp_error *error) {
     if (self->model.shape.wrapper)
         find_stems(self, index);
     kept_free(&self->source.kept);
-    return loaded_read_ngram_hashes(self, from, error) && keep_unused(self, from, error) &&
-           name_unused(self, index, error);
+    if (!loaded_read_ngram_hashes(self, from, error) || !keep_unused(self, from, error))
+        return false;
+    notify_of_unused(self, index);
+    return true;
 }
 
 // Only a dry run does without weights.

@@ -120,8 +120,7 @@ static bool bind_value(const overlay *self, parameter *target, osp_error *error)
     const stored_tensor *found = source_take(self->values, form, error);
     if (!found)
         return false;
-    parameter_set_source(target, source_file_of(&self->loaded->source, self->values, found),
-                         found->offset, DTYPE_F32);
+    parameter_set_home(target, source_place_of(&self->loaded->source, self->values, found), false);
     return check_within_reach(self, &before, target, error);
 }
 
@@ -131,14 +130,10 @@ static bool bind_values(const overlay *self, osp_error *error) {
          each++)
         if ((holds(self, each) || !each->source.rows) && !bind_value(self, each, error))
             return false;
-    buffer names = {0};
-    weights_name_unused(self->values.index, &names);
-    const bool done =
-        buffer_check(&names, error) &&
-        (!names.size || FAIL(error, OSP_ERROR_INPUT,
-                             "it holds tensors that have no place in this model: %s", names.data));
-    buffer_free(&names);
-    return done;
+    const tensor_names unused = weights_unused(self->values.index);
+    return !*unused.text ||
+           FAIL(error, OSP_ERROR_INPUT, "it holds tensors that have no place in this model: %s",
+                unused.text);
 }
 
 // `asked` is DTYPE_UNKNOWN, or takes the place of the run's own type.

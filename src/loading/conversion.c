@@ -203,8 +203,7 @@ bool quantize_convert(const model *whole, const quantize_request *request, const
         if (whole->parameters[i].quantized.rows)
             done = convert_weight(&self, &whole->parameters[i], error);
     done = done && io_writer_finish(self.writer, error);
-    if (self.writer)
-        io_writer_close(self.writer);
+    io_writer_close(self.writer);
     arena_unmap(&memory);
     *checksum = XXH3_64bits_digest(&hash);
     return done;

@@ -130,10 +130,9 @@ static bool add_tokenizers_end(loaded_model *self, osp_error *error) {
         return true;
     json_object *earlier = models_end_tokens(self), *ids = json_object_new_array();
     json_object *first = json_object_new_int(eos);
-    bool is_list = json_object_is_type(earlier, json_type_array);
     bool done = first && json_push(ids, first);
-    for (size_t i = 0; done && i < (is_list ? json_object_array_length(earlier) : !!earlier); i++) {
-        json_object *id = is_list ? json_object_array_get_idx(earlier, i) : earlier;
+    for (int64_t i = 0; done && i < sampling_list_count(earlier); i++) {
+        json_object *id = sampling_list_item(earlier, i);
         done = json_object_equal(id, first) || json_push(ids, json_object_get(id));
     }
     if (done)

@@ -3,6 +3,11 @@
 
 #include "loading/loaded_model.h"
 
+// For notices about the model, which a draft does not give.
+static inline const osp_observer *loaded_listener(const loaded_model *self) {
+    return self->asked.is_draft ? NULL : &self->runtime->observer;
+}
+
 // ---- loaded_model.c
 
 // Makes way for another model. This one lives on, since the caller may hold its parameters' names.

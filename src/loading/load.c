@@ -59,9 +59,8 @@ static bool quantize_frozen(loaded_model *self, osp_error *error) {
         if (loaded_holding(self, i) == HELD_TRAINED)
             self->model.parameters[i].quantized = (tensor){0};
     const parameter *largest = model_main_weight(&self->model);
-    if (dtype_is_quantized(largest->source.type) && !largest->quantized.rows &&
-        !self->asked.is_draft)
-        notify(&self->runtime->observer,
+    if (dtype_is_quantized(largest->source.type) && !largest->quantized.rows)
+        notify(loaded_listener(self),
                "--quantize %s leaves the weights in %s as they are, as it would hardly make them "
                "smaller",
                dtype_name(self->asked.quantize), dtype_name(largest->source.type));

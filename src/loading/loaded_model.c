@@ -18,8 +18,7 @@ void loaded_close(loaded_model *self) {
     source_close(&self->source);
     io_file_close(self->quantized_file);
     export_sources_close(self->export_sources);
-    if (loaded_has_adapter(self))
-        adapter_config_free(&self->adapter.config);
+    adapter_config_free(&self->adapter.config);
     free(self->adapter.holdings);
     io_file_close(self->adapter.sorted_file);
     kept_free(&self->adapter.towers);

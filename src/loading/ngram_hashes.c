@@ -11,11 +11,10 @@ static bool read_buffer(model_source *source, weight_files from, const char *tab
     stored_name whole;
     snprintf(whole.text, sizeof whole.text, "%.*s%s",
              (int)(strlen(table) - strlen("ngram_embedding.weight")), table, name);
-    const stored_tensor *stored = weights_find_form(
-        from.index, &(tensor_form){whole.text, DTYPE_I64, 1, 1, .columns = count}, error);
+    const stored_tensor *stored =
+        source_take(from, (tensor_form){whole.text, DTYPE_I64, 1, 1, .columns = count}, error);
     if (!stored)
         return false;
-    weights_mark_used(from.index, stored);
     io_file *file = source_file_of(source, from, stored);
     const int64_t bytes = tensor_bytes(&stored->form);
     io_reader *reader = io_reader_over(source->io, file, stored->offset, bytes, 16 * KIB, error);

@@ -53,14 +53,10 @@ bool loaded_bind_held(loaded_model *self, weight_files from, const char *name, p
                     target->shape.name);
     if (!is_rearranged(target))
         return source_bind(&self->source, from, name, target, error);
-    const tensor_form form = adapter_tensor_form(target, name);
-    const stored_tensor *found = weights_find_form(from.index, &form, error);
-    if (!found)
-        return false;
-    weights_mark_used(from.index, found);
-    parameter_set_source(target, source_file_of(&self->source, from, found), found->offset,
-                         found->form.type);
-    return true;
+    const stored_tensor *found = source_take(from, adapter_tensor_form(target, name), error);
+    if (found)
+        parameter_set_home(target, source_place_of(&self->source, from, found), false);
+    return found;
 }
 
 // Adding one in 16 bits would round.

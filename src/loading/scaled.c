@@ -12,11 +12,6 @@ static const char *path_of(weight_files from, const stored_tensor *stored) {
     return weights_file_path(from.index, stored->file);
 }
 
-static file_place home_of(const model_source *self, weight_files from,
-                          const stored_tensor *stored) {
-    return (file_place){source_file_of(self, from, stored), stored->offset, stored->form.type};
-}
-
 // For a stack of so many matrices. They have no homes yet.
 static stored_scales *new_scales(model_source *self, const stored_scales *blocks, int64_t matrices,
                                  osp_error *error) {
@@ -68,8 +63,8 @@ static bool bind_mxfp4(model_source *self, weight_files from, parameter *bank, o
                                            .columns = type->block_bytes},
                              error)
                : NULL;
-    return codes &&
-           set_mxfp4(self, bank, home_of(self, from, codes), home_of(self, from, scales), error);
+    return codes && set_mxfp4(self, bank, source_place_of(self, from, codes),
+                              source_place_of(self, from, scales), error);
 }
 
 // ---- FP8
@@ -133,7 +128,7 @@ static stored_scales *begin_scales(model_source *self, const quantization_config
     const int64_t matrices = codes->rows / blocks.matrix_rows;
     stored_scales *scales = new_scales(self, &blocks, tensors * matrices, error);
     if (scales)
-        set_homes(scales->homes, matrices, home_of(self, from, stored),
+        set_homes(scales->homes, matrices, source_place_of(self, from, stored),
                   tensor_bytes(&stored->form));
     return scales;
 }
@@ -150,7 +145,7 @@ static bool add_scales(model_source *self, weight_files from, const parameter_sh
     form.rows = divide_up(codes.rows, scales->block_rows);
     const stored_tensor *stored = source_take(from, form, error);
     if (stored)
-        scales->homes[index] = home_of(self, from, stored);
+        scales->homes[index] = source_place_of(self, from, stored);
     return stored;
 }
 

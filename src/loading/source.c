@@ -85,6 +85,11 @@ io_file *source_file_of(const model_source *self, weight_files from, const store
     return BUFFER_ITEMS(&self->files, io_file *)[from.first_file + stored->file];
 }
 
+file_place source_place_of(const model_source *self, weight_files from,
+                           const stored_tensor *stored) {
+    return (file_place){source_file_of(self, from, stored), stored->offset, stored->form.type};
+}
+
 tensor_form parameter_form(const parameter_shape *shape, const char *name) {
     if (shape->taps) {
         const int64_t channels = shape->columns / shape->taps;
@@ -179,8 +184,7 @@ static bool bind_whole(const model_source *self, weight_files from, const char *
     form.type = type;
     const stored_tensor *found = source_take(from, form, error);
     if (found)
-        parameter_set_source(target, source_file_of(self, from, found), found->offset,
-                             found->form.type);
+        parameter_set_home(target, source_place_of(self, from, found), false);
     return found;
 }
 
@@ -241,7 +245,7 @@ bool source_bind_typed(model_source *self, weight_files from, dtype type, parame
         if (!found)
             return false;
         type = found->form.type; // which the others must have too
-        sections[i] = (file_place){source_file_of(self, from, found), found->offset, type};
+        sections[i] = source_place_of(self, from, found);
     }
     parameter_set_sections(target, sections, false);
     return true;

@@ -47,6 +47,8 @@ void source_close(model_source *self);
 // The files stay open until the source is closed. The caller keeps the index.
 bool source_open_files(model_source *self, weights *index, weight_files *opened, osp_error *error);
 io_file *source_file_of(const model_source *self, weight_files from, const stored_tensor *stored);
+file_place source_place_of(const model_source *self, weight_files from,
+                           const stored_tensor *stored);
 // For the end of a job: weights that stayed in memory had no later read to notice a change.
 bool source_check_unchanged(const model_source *self, osp_error *error);
 // weights_find_form, which also marks the tensor as used.

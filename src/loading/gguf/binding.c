@@ -222,16 +222,11 @@ static bool refuse_unused(const binder *self) {
         if (layer >= shape->layers && layer < blocks) // it drafts tokens
             weights_mark_used(index, weights_at(index, i));
     }
-    buffer names = {0};
-    weights_name_unused(index, &names);
-    const bool done =
-        buffer_check(&names, self->error) &&
-        (!names.size ||
-         FAIL(self->error, OSP_ERROR_UNSUPPORTED,
-              "%s holds tensors that a %s has no place for: %s; run it with llama.cpp",
-              gguf_path(self->source->gguf), shape->family, names.data));
-    buffer_free(&names);
-    return done;
+    const tensor_names unused = weights_unused(index);
+    return !*unused.text ||
+           FAIL(self->error, OSP_ERROR_UNSUPPORTED,
+                "%s holds tensors that a %s has no place for: %s; run it with llama.cpp",
+                gguf_path(self->source->gguf), shape->family, unused.text);
 }
 
 static void read_integers(const fields *all, const char *prefix, const char *name, int64_t *values,
