@@ -36,7 +36,7 @@ def entries(offload):
 
 
 def decode(data, outputs, inputs, bits):
-    """A weight as docs/quantization.md lays it out, and the bytes that follow it."""
+    """A weight as src/base/quantized.h lays it out, and the bytes that follow it."""
     panels, blocks, block_bytes = -(-outputs // 16), -(-inputs // 32), 32 + 64 * bits
     size = panels * blocks * block_bytes
     raw = np.frombuffer(data, np.uint8, size).reshape(panels, blocks, block_bytes)
