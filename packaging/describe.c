@@ -31,10 +31,9 @@ static operand operand_of(const osp_option *flag) {
         return TAKES_NOTHING;
     if (osp_option_choice(flag->name, 0))
         return TAKES_CHOICE;
-    if (!strcmp(flag->value, "FILE"))
+    if (!strcmp(flag->value, "FILE") || !strcmp(flag->value, "MODEL")) // which may be a GGUF file
         return TAKES_FILE;
-    return strcmp(flag->value, "DIR") && strcmp(flag->value, "MODEL") ? TAKES_ANYTHING
-                                                                      : TAKES_FOLDER;
+    return strcmp(flag->value, "DIR") ? TAKES_ANYTHING : TAKES_FOLDER;
 }
 
 static void print_choices(const osp_option *flag) {
@@ -80,9 +79,9 @@ static void write_man(void) {
         }
     }
     puts(".SH SIGNALS\n"
-         "The first SIGINT or SIGTERM stops the job; training saves a checkpoint first.\n"
+         "The first SIGINT, SIGTERM or SIGHUP stops the job; training saves a checkpoint first.\n"
          "The server gives its requests three seconds to finish, and exits with 0.\n"
-         "A second ends the process at once.\n"
+         "A second SIGINT or SIGTERM ends the process at once.\n"
          ".SH ENVIRONMENT\n"
          "OVERSPILL_API_KEY is the key of serve, unless a flag gives one.\n"
          ".SH EXIT STATUS\n"
@@ -125,7 +124,7 @@ static void write_bash(void) {
     for (size_t i = 0; (flag = flag_at(i)); i++)
         if (flag->value)
             write_bash_operand(flag);
-    fputs("    *) [[ $word == -* ]] && kind=(-W \"$flags\") || kind=(-d) ;;\n"
+    fputs("    *) [[ $word == -* ]] && kind=(-W \"$flags\") || kind=(-f) ;;\n"
           "    esac\n"
           "    ((COMP_CWORD == 1)) && kind=(-W '--help --version",
           stdout);
@@ -178,7 +177,7 @@ static void write_zsh(void) {
          "((CURRENT--))\n"
          "case $words[1] in");
     EACH_COMMAND(each) {
-        printf("%s) _arguments '--help[list the flags]' ':MODEL:_files -/'", each->name);
+        printf("%s) _arguments '--help[list the flags]' ':MODEL:_files'", each->name);
         EACH_FLAG(flag, each) {
             write_zsh_flag(flag);
         }

@@ -80,7 +80,7 @@ def test_the_man_page_has_every_flag(prefix):
     page = prefix / "share/man/man1/overspill.1"
     assert not run("sh", "-c", 'groff -man -ww -z "$0" 2>&1', page)
     text = run("groff", "-man", "-Tascii", "-P-cbou", page)
-    for command in ("generate", "train", "eval", "chat", "tokenize", "merge"):
+    for command in ("generate", "train", "eval", "chat", "serve", "tokenize", "merge"):
         section = re.search(rf"(?ms)^   {command}$(.*?)^ {{0,3}}\w", text)[1]
         assert set(re.findall(r"(?m)^ {7}(--[\w-]+)", section)) == flags_of(prefix, command)
 
@@ -120,6 +120,14 @@ def test_shells_complete_commands_flags_and_choices(prefix, complete):
         offered = set(complete(prefix, f"overspill {command} model --"))
         assert offered - {"--help"} == flags_of(prefix, command)
     assert set(complete(prefix, "overspill eval model --quantize i")) == {"int8", "int4"}
+
+
+@pytest.mark.parametrize("complete", [in_bash, in_fish, in_zsh])
+def test_shells_offer_a_gguf_file_as_a_model(prefix, complete, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("small.gguf").touch()
+    for line in ("overspill chat sm", "overspill chat model --draft sm"):
+        assert complete(prefix, line) == ["small.gguf"]
 
 
 def check_installation(overspill, requirement, folder, text_model, environment):
