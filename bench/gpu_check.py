@@ -132,16 +132,10 @@ def within_budgets(name, job, *arguments, **flags):
 def check_ops(name):
     """A group that spoils the context, crashes or hangs ends the program, which then goes on from
     the next."""
-    first, limit = FIRST_OPS, OP_SECONDS * options.minutes / 8
+    timeout = "timeout", "--foreground", "-sKILL", str(OP_SECONDS * options.minutes / 8)
+    first = FIRST_OPS
     for _ in range(OP_RESTARTS):
-        line = [
-            "timeout",
-            "--foreground",
-            "-sKILL",
-            str(limit),
-            BUILD / "check_gpu_ops",
-            str(first),
-        ]
+        line = [*timeout, BUILD / "check_gpu_ops", str(first)]
         with subprocess.Popen(line, stdout=subprocess.PIPE, text=True) as trial:
             for told in trial.stdout:
                 group, result = told.strip().split(": ", 1)

@@ -9,12 +9,11 @@ from bench.peers.catalog import LLAMA, PYTORCH
 from bench.support import shapes
 from bench.support.figure import Figure, against_peer, budget_curve, rate, size
 from bench.support.harness import Bench, Cases, Run
-from bench.support.job import download, job
+from bench.support.job import GPT2, download, job
 from bench.support.machine import MIB, ample_memory
 from bench.support.shapes import Model
 from bench.support.yardsticks import disk_read_rate, matrix_rate, memory_read_rate
 
-GPT2 = "openai-community/gpt2"
 Passes = list[tuple[int, int, int]]  # for a peer: rows, their length, and how many passes
 
 

@@ -13,14 +13,13 @@ from bench.jobs import training
 from bench.peers.catalog import LLAMA, PYTORCH
 from bench.support import shapes
 from bench.support.figure import Figure, against_peer, rate, size
-from bench.support.harness import Bench, Cases, Run
-from bench.support.job import download, job
+from bench.support.harness import Bench, Run
+from bench.support.job import GRANITE, download, job
 from bench.support.machine import GIB, MIB, ample_memory
 from bench.support.shapes import Model
 from bench.support.texts import english
-from bench.support.yardsticks import disk_read_rate, memory_read_rate
+from bench.support.yardsticks import read_rates
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SAMPLED = {"temperature": 1, "seed": 1}  # greedy tokens of random weights would loop
 QUESTIONS = [
     "Explain how vaccines train the immune system.",
@@ -68,6 +67,11 @@ def warm_run(bench: Bench, model: Model, first: Ids, second: Ids, steps: int, **
     options = {"memory": ample_memory()} | flags
     run = bench.python(f"{__name__}:second_call", model.path, first, second, steps, options)
     return dict(run["result"])
+
+
+def missed_share(run: Run) -> float:
+    """Of the experts that a `warm_run` used, those that had to be read."""
+    return (run["expert_tile_reads"] - run["expert_tile_vain_reads"]) / run["expert_tile_uses"]
 
 
 def against_peers(
@@ -191,16 +195,11 @@ def generate_35b(
     while 2 * shapes.changed(shape, num_hidden_layers=layers).parameters > room:
         layers -= shapes.ATTENTION_INTERVAL
     model, memory = bench.model(shape, num_hidden_layers=layers), memory_mib * MIB
-    beside: Cases = {
-        "disk": partial(disk_read_rate, bench, model),
-        "memory": partial(memory_read_rate, bench),
-    }
     prompts = [prompt_ids(model, 1, 1, index) for index in range(2)]
     step = partial(warm_run, bench, model, *prompts, steps, memory=memory, **SAMPLED)
-    runs = bench.take_turns({"decoding": step}, beside, repeats=2)
+    runs = bench.take_turns({"decoding": step}, read_rates(bench, model), repeats=2)
     run = runs["decoding"]
-    missed = (run["expert_tile_reads"] - run["expert_tile_vain_reads"]) / run["expert_tile_uses"]
-    read = missed * 2 * model.shape.experts_per_token * model.shape.expert_parameters
+    read = missed_share(run) * 2 * model.shape.experts_per_token * model.shape.expert_parameters
     on_disk, in_memory = read / runs["disk"], 2 * model.shape.multiplied / runs["memory"]
     in_head = 2 * model.shape.vocab_size * model.shape.hidden_size / runs["memory"]
     limits = f"{read / 1e6:.0f} MB at {runs['disk'] / 1e9:.2g} GB/s"
@@ -242,12 +241,8 @@ def lora_granite(bench: Bench, shape: str = "Granite", tokens: int = 1024) -> It
     """Rank 16, on attention's four projections. One run each. Ours is the fourth step, and theirs
     the fastest of a row at a time and all at once, with eager and with grouped experts."""
     model = open_model(bench, shape)
-
-    def fourth_step() -> Run:
-        run = bench.train_step(model, tokens, 4, memory=ample_memory(), lora_rank=16)
-        return {"seconds": run["log"][3]["seconds"]}
-
-    seconds = bench.take_turns({"in memory": fourth_step}, repeats=1)["in memory"]["seconds"]
+    step = partial(training.fourth_step, bench, model, tokens, lora_rank=16)
+    seconds = bench.take_turns({"in memory": step}, repeats=1)["in memory"]["seconds"]
     theirs = PYTORCH.run(bench, "train_mixture", model.path, tokens, 16)
     what = f"LoRA on {shape} in memory, {tokens} tokens a step"
     yield against_peer(what, tokens, seconds, "PEFT", theirs | {"seconds": theirs["result"]}, 1.3)
@@ -262,11 +257,7 @@ def train_granite(
     model, memory = open_model(bench, shape), memory_mib * MIB
     tokens = tokens or training.balanced_step_tokens(bench, model)
     step = partial(bench.train_step, model, tokens)
-    ours: Cases = {
-        "tight": partial(step, memory=memory),
-        "ample": lambda: step(memory=ample_memory()),
-    }
-    runs = bench.take_turns(ours, repeats=1)
+    runs = bench.take_turns(training.tight_and_ample(step, memory), repeats=1)
     what = f"Fine-tune {shape} in {size(memory)}, {tokens} tokens a step"
-    yield training.against_ample_memory(what, tokens, *runs.values())._replace(at_least=0.8)
+    yield training.against_ample_memory(what, tokens, runs, 0.8)
     yield training.state_moved(what, model, runs["tight"])

@@ -15,11 +15,10 @@ from tokenizers import Tokenizer
 from bench.peers.catalog import PYTORCH
 from bench.support.figure import Figure, size
 from bench.support.harness import Bench, Failed, Run
-from bench.support.job import download, job
+from bench.support.job import GPT2, download, job
 from bench.support.machine import THREADS
 from bench.support.texts import english, write_texts
 
-GPT2 = "openai-community/gpt2"
 ROW_CHARACTERS = 1000  # so that no row is cut at GPT-2's context
 BATCH_ROWS = 1000
 # Tokens, outputs and inputs, as support/ops.c names its cases.

@@ -8,14 +8,11 @@ from pathlib import Path
 from bench.peers.catalog import LLAMA, LLAMA_CONVERTER
 from bench.support.figure import Figure
 from bench.support.harness import Bench
-from bench.support.job import download, job
+from bench.support.job import GPT2, GRANITE, SMOLLM, download, job
 from bench.support.texts import english, write_texts
 
-MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": "openai-community/gpt2"}
-INSTRUCT = {
-    "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "Granite 3.1 1B-A400M": "ibm-granite/granite-3.1-1b-a400m-instruct",
-}
+MODELS = {"SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M", "GPT-2": GPT2}
+INSTRUCT = {"SmolLM2-135M": SMOLLM, "Granite 3.1 1B-A400M": GRANITE}
 FILES = (
     *(("SmolLM2-135M", kind) for kind in ("Q4_K_M", "Q8_0", "IQ4_XS")),
     ("Granite 3.1 1B-A400M", "Q4_K_M"),

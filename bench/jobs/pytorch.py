@@ -14,12 +14,11 @@ from bench.peers.catalog import DEEPSPEED_OPS, PYTORCH
 from bench.support import shapes
 from bench.support.figure import Figure, against_peer, rate, size
 from bench.support.harness import ROOT, Bench, Failed, Run, Skipped
-from bench.support.job import download, job
+from bench.support.job import GRANITE, download, job
 from bench.support.machine import GIB, MIB, ample_memory
 from bench.support.t5 import T5_SHAPES
 from bench.support.yardsticks import disk_read_rate
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SCRIPTS = "bench.peers.offloaded"
 
 
@@ -42,18 +41,22 @@ def architectures(bench: Bench, every: int = 1) -> Iterator[Figure]:
     """A tiny model of each causal, masked and sequence-to-sequence architecture in transformers
     generates and takes a training step, offloaded and not. Agreeing means to 1e-4 of each result's
     norm, with ops whole and cut, and bit for bit between two budgets."""
-    run = bench.python("bench.support.architectures:outcomes", bench.folder, every)
+    sweep = "bench.support.architectures:outcomes"
+    run = bench.python(sweep, bench.folder, every, wrapper=("HF_HUB_OFFLINE=1",))
     names = collections.defaultdict(list)
     for name, outcome in run["result"].items():
         names[outcome].append(name)
     tried = len(run["result"]) - len(names["untried"])
     agree, wrong = len(names["exact"]) + len(names["close"]), names["wrong"]
-    measured = f"{agree}, {len(names['exact'])} of them bit for bit"
+    share = 100 * agree / tried
+    measured = f"{agree}, or {share:.0f}%; {len(names['exact'])} of them bit for bit"
     against = f"{tried} that run in plain PyTorch, of {len(run['result'])}"
-    yield Figure("Architectures that agree", measured, against, agree / tried, at_least=0.95)
+    yield Figure("Architectures that agree", measured, against, share, at_least=95, unit="%")
     raising = names["refused"] + names["failed"]
     yield Figure("Those that raise", ", ".join(raising) or "none", "", len(raising), unit=" ")
-    yield Figure("Those that differ", ", ".join(wrong) or "none", "", len(wrong), None, 0, " ")
+    yield Figure(
+        "Those that differ", ", ".join(wrong) or "none", "", len(wrong), at_most=0, unit=" "
+    )
 
 
 @job(
@@ -182,18 +185,9 @@ def torch_ranks(
     while t5.num_layers > 1 and t5.parameters > room:
         t5 = t5._replace(num_layers=t5.num_layers - 1)
     folder = shapes.write_model(bench.folder / "t5", t5).path
-    bench.measure(
-        *("env", f"PYTHONPATH={ROOT}:{bench.program('python')}", "GLOO_SOCKET_IFNAME=lo"),
-        *(
-            sys.executable,
-            "-m",
-            "bench.peers.t5_ranks",
-            folder,
-            ranks,
-            memory_mib * MIB,
-            bench.folder,
-        ),
-    )
+    settings = f"PYTHONPATH={ROOT}:{bench.program('python')}", "GLOO_SOCKET_IFNAME=lo"
+    program = "env", *settings, sys.executable, "-m", "bench.peers.t5_ranks"
+    bench.measure(*program, folder, ranks, memory_mib * MIB, bench.folder)
     runs = [json.loads((bench.folder / f"rank-{i}.json").read_text()) for i in range(ranks)]
     if not all(math.isfinite(run["loss"]) for run in runs):
         raise Failed("a rank's loss is not finite")

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-from bench.jobs.mixtures import SAMPLED, against_peers, prompt_ids, warm_run
-from bench.jobs.training import against_ample_memory
+from bench.jobs.mixtures import SAMPLED, against_peers, missed_share, prompt_ids, warm_run
+from bench.jobs.training import against_ample_memory, tight_and_ample
 from bench.peers.catalog import LLAMA
 from bench.support import published, shapes
 from bench.support.figure import Figure, against_peer, rate, size
-from bench.support.harness import Bench, Cases, Run
+from bench.support.harness import Bench, Run
 from bench.support.job import job
 from bench.support.machine import MIB, ample_memory
 from bench.support.published import PUBLISHED, Written
-from bench.support.yardsticks import disk_read_rate, memory_read_rate
+from bench.support.yardsticks import read_rates
 
 
 def gguf_file(bench: Bench, shape: str) -> tuple[Written, str]:
@@ -22,16 +22,8 @@ def gguf_file(bench: Bench, shape: str) -> tuple[Written, str]:
     return file, f"{shape}, {file.model.weight_bytes / 1e9:.2g} GB of {PUBLISHED[shape].mix},"
 
 
-def limits_of(bench: Bench, file: Written) -> Cases:
-    return {
-        "disk": partial(disk_read_rate, bench, file.model),
-        "memory": partial(memory_read_rate, bench),
-    }
-
-
 def against_bound(what: str, file: Written, run: Run, limits: Run) -> Figure:
-    missed = (run["expert_tile_reads"] - run["expert_tile_vain_reads"]) / run["expert_tile_uses"]
-    read, disk, memory = missed * file.experts, limits["disk"], limits["memory"]
+    read, disk, memory = missed_share(run) * file.experts, limits["disk"], limits["memory"]
     seconds = max(read / disk, (file.experts + file.others) / memory)
     against = f"the bound of {read / 1e6:.0f} MB at {disk / 1e9:.2g} GB/s"
     against += f", and memory at {memory / 1e9:.0f} GB/s: {rate(1, seconds)}"
@@ -60,7 +52,7 @@ def gguf_30b(
     first, second = (prompt_ids(model, 1, length, index) for index in range(2))
     answer = partial(warm_run, bench, model, steps=steps, **SAMPLED)
     tight = partial(answer, first, second, memory=memory)
-    runs = bench.take_turns({"tight": tight}, limits_of(bench, file), repeats=1)
+    runs = bench.take_turns({"tight": tight}, read_rates(bench, file.model), repeats=1)
     ours, what = runs["tight"], f"{name} in {size(memory)}"
     yield against_bound(f"{what}, decoding", file, ours, runs)
 
@@ -90,13 +82,9 @@ def lora_30b(
     """Rank 16, on the default targets. One run each."""
     (file, name), memory = gguf_file(bench, shape), memory_mib * MIB
     step = partial(bench.train_step, file.model, tokens, lora_rank=16)
-    ours: Cases = {
-        "tight": partial(step, memory=memory),
-        "ample": lambda: step(memory=ample_memory()),
-    }
-    runs = bench.take_turns(ours, repeats=1)
+    runs = bench.take_turns(tight_and_ample(step, memory), repeats=1)
     what = f"LoRA on {name} in {size(memory)}, {tokens} tokens a step"
-    yield against_ample_memory(what, tokens, *runs.values())._replace(at_least=0.8, headline=True)
+    yield against_ample_memory(what, tokens, runs, 0.8)._replace(headline=True)
 
 
 @job(smoke={"shape": "toy gpt-oss", "memory_mib": 80, "steps": 4}, disk_gb=27)
@@ -112,7 +100,7 @@ def mxfp4_20b(
     for kind, file in files.items():
         prompts = [prompt_ids(file.model, 1, 1, index) for index in range(2)]
         step = partial(warm_run, bench, file.model, *prompts, steps, memory=memory, **SAMPLED)
-        runs = bench.take_turns({kind: step}, limits_of(bench, file), repeats=1)
+        runs = bench.take_turns({kind: step}, read_rates(bench, file.model), repeats=1)
         what = f"{shape} in MXFP4, {file.model.weight_bytes / 1e9:.2g} GB of {kind},"
         yield against_bound(f"{what} in {size(memory)}", file, runs[kind], runs)
 

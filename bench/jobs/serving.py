@@ -14,12 +14,11 @@ from bench.peers.catalog import LM_EVAL, PYTORCH
 from bench.support import servers, texts, vocabulary
 from bench.support.figure import Figure, rate, size
 from bench.support.harness import Bench, Failed, Run
-from bench.support.job import download, job
+from bench.support.job import SMOLLM, download, job
 from bench.support.machine import MIB, ample_memory
 from bench.support.servers import CHAT, COMPLETIONS, Body, Server, overspill_server
 from bench.support.shapes import Model
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEEDS = itertools.count()  # no prompt comes twice, so no server finds one in its cache
 
 

@@ -2,14 +2,14 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from bench.peers.catalog import DEEPSPEED, DEEPSPEED_OPS, PYTORCH
 from bench.support import shapes
 from bench.support.figure import Figure, against_peer, budget_curve, either, rate, size
-from bench.support.harness import ROW_TOKENS, Bench, Run
-from bench.support.job import download, job
+from bench.support.harness import ROW_TOKENS, Bench, Cases, Run
+from bench.support.job import GPT2, download, job
 from bench.support.machine import GIB, MIB, ample_memory
 from bench.support.shapes import Model
 from bench.support.texts import english, write_texts
@@ -20,7 +20,6 @@ from bench.support.yardsticks import (
     matrix_rate,
 )
 
-GPT2 = "openai-community/gpt2"
 STATE_BYTES_MOVED = 30  # for each parameter in a step, with all of its state on disk
 
 
@@ -43,10 +42,22 @@ def balanced_step_tokens(bench: Bench, model: Model) -> int:
     return max(round(tokens / ROW_TOKENS), 1) * ROW_TOKENS
 
 
-def against_ample_memory(what: str, tokens: int, tight: Run, ample: Run) -> Figure:
+def fourth_step(bench: Bench, model: Model, tokens: int, **flags: object) -> Run:
+    """With ample memory."""
+    run = bench.train_step(model, tokens, 4, memory=ample_memory(), **flags)
+    return {"seconds": run["log"][3]["seconds"]}
+
+
+def tight_and_ample(step: Callable[..., Run], memory: int) -> Cases:
+    return {"tight": partial(step, memory=memory), "ample": lambda: step(memory=ample_memory())}
+
+
+def against_ample_memory(what: str, tokens: int, runs: Run, at_least: float) -> Figure:
+    """`runs` are those of `tight_and_ample`."""
+    tight, ample = runs["tight"], runs["ample"]
     against = f"ourselves in {size(ample['peak'])}: {rate(tokens, ample['seconds'])}"
     ratio = ample["seconds"] / tight["seconds"]
-    return Figure(what, rate(tokens, tight["seconds"]), against, ratio, 0.9)
+    return Figure(what, rate(tokens, tight["seconds"]), against, ratio, at_least)
 
 
 def state_moved(what: str, model: Model, run: Run) -> Figure:
@@ -60,19 +71,10 @@ def train_135m(bench: Bench, shape: str = "135M", tokens: int = 2048) -> Iterato
     """One run each. With ample memory ours is the fourth step, since the third also waits for the
     kernel to clear its pages. The target is set by the faster peer."""
     model = bench.model(shape)
-
-    def fourth_step() -> Run:
-        return {
-            "seconds": bench.train_step(model, tokens, 4, memory=ample_memory())["log"][3][
-                "seconds"
-            ]
-        }
-
-    runs = bench.take_turns({"in memory": fourth_step}, {"cores": partial(matrix_rate, bench)}, 1)
-    what, seconds = (
-        f"Fine-tune {shape} in memory, {tokens} tokens a step",
-        runs["in memory"]["seconds"],
-    )
+    ours = {"in memory": partial(fourth_step, bench, model, tokens)}
+    runs = bench.take_turns(ours, {"cores": partial(matrix_rate, bench)}, repeats=1)
+    what = f"Fine-tune {shape} in memory, {tokens} tokens a step"
+    seconds = runs["in memory"]["seconds"]
     pytorch = PYTORCH.run(bench, "train", model.path, tokens)
     pytorch |= pytorch["result"]
     peers = {"PyTorch": pytorch, "DeepSpeed stage 1": run_deepspeed(bench, model, tokens, False)}
@@ -118,12 +120,9 @@ def train_1b(
     model, memory = bench.model(shape), memory_mib * MIB
     tokens = tokens or balanced_step_tokens(bench, model)
     step = partial(bench.train_step, model, tokens)
-    runs = bench.take_turns(
-        {"tight": partial(step, memory=memory), "ample": lambda: step(memory=ample_memory())},
-        {"cores": partial(matrix_rate, bench)},
-    )
+    runs = bench.take_turns(tight_and_ample(step, memory), {"cores": partial(matrix_rate, bench)})
     what = f"Fine-tune {shape} in {size(memory)}, {tokens} tokens a step"
-    yield against_ample_memory(what, tokens, runs["tight"], runs["ample"])
+    yield against_ample_memory(what, tokens, runs, 0.9)
     yield state_moved(what, model, runs["tight"])
     seconds, theirs = runs["tight"]["seconds"], run_deepspeed(bench, model, tokens, True)
     peer = against_peer(what, tokens, seconds, "DeepSpeed stage 3 on NVMe", theirs, 2)
@@ -202,14 +201,9 @@ def lora(
         token_seconds = step(64, memory=ample_memory())["seconds"] / 64
         reading_seconds = 2 * model.weight_bytes / disk_read_rate(bench, model)  # there and back
         tokens = max(8, round(2 * reading_seconds / token_seconds))
-    runs = bench.take_turns(
-        {
-            "tight": partial(step, tokens, memory=memory),
-            "ample": lambda: step(tokens, memory=ample_memory()),
-        }
-    )
+    runs = bench.take_turns(tight_and_ample(partial(step, tokens), memory))
     what = f"LoRA on {shape} in {size(memory)}, {tokens} tokens a step"
-    yield against_ample_memory(what, tokens, runs["tight"], runs["ample"])
+    yield against_ample_memory(what, tokens, runs, 0.9)
 
 
 @job(smoke={"rows": 1}, disk_gb=3, downloads=[GPT2])
@@ -222,9 +216,8 @@ def moments_loss(bench: Bench, rows: int = 200) -> Iterator[Figure]:
 
     def loss_after(optim: str) -> float:
         bench.train(folder, data=seen, optim=optim, num_train_epochs=1)
-        return float(
-            json.loads(bench.overspill("eval", bench.tuned, data=unseen)["stdout"])["loss"]
-        )
+        run = bench.overspill("eval", bench.tuned, data=unseen)
+        return float(json.loads(run["stdout"])["loss"])
 
     ours, exact = loss_after("adamw_8bit"), loss_after("adamw_torch")
     gap = 100 * abs(ours / exact - 1)

@@ -111,9 +111,7 @@ def install_lm_eval() -> None:
     """With only those of its dependencies that the tests' environment lacks."""
     pip = [*PIP, "install"]
     asked = [*pip, "--dry-run", "--report=-", LM_EVAL_PIN.replace("==", "[api]==")]
-    missing = json.loads(subprocess.run(asked, stdout=subprocess.PIPE, check=True).stdout)[
-        "install"
-    ]
+    missing = json.loads(subprocess.check_output(asked))["install"]
     pins = ["{name}=={version}".format(**each["metadata"]) for each in missing]
     subprocess.run([*pip, "--no-deps", "--upgrade", "--target", PACKAGES, *pins], check=True)
 

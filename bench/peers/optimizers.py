@@ -1,14 +1,12 @@
 """An optimizer's step by itself: OffloadAdamW's, and the means to time a peer's in the same way."""
 
-import re
 import statistics
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
-from bench.support.machine import MIB
+from bench.support.machine import MIB, resident_bytes
 from bench.support.shapes import SHAPES
 
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -37,10 +35,6 @@ def median_seconds(step: Callable[[], object], steps: int) -> float:
         step()
         laps.append(time.perf_counter() - start)
     return statistics.median(laps)
-
-
-def resident_bytes(field: str) -> int:
-    return 1024 * int(re.findall(field + r":\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def our_step(shape: str, kind: str, steps: int, memory: int, folder: str) -> dict[str, float]:

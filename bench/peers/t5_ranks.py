@@ -12,7 +12,7 @@ import lightning
 import torch
 from transformers import T5ForConditionalGeneration
 
-from bench.peers.optimizers import resident_bytes
+from bench.support.machine import resident_bytes
 from overspill.torch import from_pretrained
 from overspill.torch.lightning import OffloadStrategy
 

@@ -14,6 +14,10 @@ from bench.peers.catalog import Peer
 from bench.support.figure import Figure
 from bench.support.harness import ROOT, Bench, Skipped
 
+GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Size = dict[str, Any]  # keyword arguments of a job's function
 Measure = Callable[..., Iterator[Figure]]
 

@@ -11,9 +11,18 @@ HAS_BF16 = "avx512_bf16" in CPU_INFO
 THREADS = len(os.sched_getaffinity(0))
 
 
+def _bytes_in(file: str, field: str) -> int:
+    words = Path(file).read_text().split()
+    return int(words[words.index(f"{field}:") + 1]) * 1024
+
+
+def resident_bytes(field: str, process: int | str = "self") -> int:
+    """VmRSS, or VmHWM for the peak."""
+    return _bytes_in(f"/proc/{process}/status", field)
+
+
 def available_memory() -> int:
-    fields = Path("/proc/meminfo").read_text().split()
-    return int(fields[fields.index("MemAvailable:") + 1]) * 1024
+    return _bytes_in("/proc/meminfo", "MemAvailable")
 
 
 def ample_memory() -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bench.support.harness import Bench, Failed, Run, Skipped
-from bench.support.machine import CPU_INFO, THREADS
+from bench.support.machine import CPU_INFO, THREADS, resident_bytes
 
 Body = dict[str, Any]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -63,9 +63,7 @@ class Server(NamedTuple):
         }
 
     def bytes_of(self, field: str) -> int:
-        """VmRSS or VmHWM."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return 1024 * int(status.split(f"{field}:")[1].split()[0])
+        return resident_bytes(field, self.process.pid)
 
     def descriptors(self) -> int:
         return len(list(Path(f"/proc/{self.process.pid}/fd").iterdir()))

@@ -1,8 +1,10 @@
 """The machine's own limits: those of its disk, its memory and its cores."""
 
+from functools import partial
+
 from bench.peers.catalog import PYTORCH
 from bench.support.figure import Figure
-from bench.support.harness import Bench
+from bench.support.harness import Bench, Cases
 from bench.support.machine import THREADS
 from bench.support.shapes import Model
 
@@ -24,6 +26,13 @@ def disk_copy_rate(bench: Bench, model: Model) -> float:
 
 def memory_read_rate(bench: Bench) -> float:
     return float(bench.measure(bench.program("bench/bench_memory"), THREADS)["stdout"])
+
+
+def read_rates(bench: Bench, model: Model) -> Cases:
+    return {
+        "disk": partial(disk_read_rate, bench, model),
+        "memory": partial(memory_read_rate, bench),
+    }
 
 
 def matrix_rate(bench: Bench) -> float:

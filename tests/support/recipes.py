@@ -14,7 +14,7 @@ import parity
 import pytest
 import torch
 import transformers
-from command import ROOT
+from command import ROOT, run
 
 
 @dataclasses.dataclass
@@ -157,9 +157,7 @@ def assert_same_run(ours, theirs, model):
 
 def follow(build, overflows, rows=0, **flags):
     """The recipe that the flags give, and the learning rate and loss scale of each step."""
-    words = [str(word) for flag in flags.items() for word in flag]
-    line = [build / "tests/drive_recipe", str(rows), "".join(map(str, overflows)), *words]
-    done = subprocess.run(line, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    recipe, *steps = map(json.loads, done.stdout.splitlines())
+    words = [word for flag in flags.items() for word in flag]
+    printed = run(build / "tests/drive_recipe", rows, "".join(map(str, overflows)), *words)
+    recipe, *steps = map(json.loads, printed.splitlines())
     return recipe, steps
