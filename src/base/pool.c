@@ -18,30 +18,33 @@
 static const double SPIN_SECONDS = 100e-6;
 enum { SPINS_PER_YIELD = 128 };
 
-// Where threads sleep until a condition holds.
+// A number that threads wait to see change.
 typedef struct {
+    alignas(CACHE_LINE_BYTES) _Atomic int64_t value;
+    atomic_int sleepers;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
-    atomic_int sleepers;
 } gate;
+#define NEW_GATE ((gate){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER})
 
 typedef struct {
     pool *owner;
     pthread_t handle;
 } worker;
 
+// Each of the three counts has a cache line of its own. Were idle workers to spin on one that busy
+// workers write, they would all take it away again after every write.
 struct pool {
+    gate jobs;       // so far; workers wait here for the caller
+    gate unfinished; // tasks; the caller waits here for the workers
     // The caller writes the job, then publishes it through `unclaimed`. A worker reads it only
     // while it holds a task.
     alignas(CACHE_LINE_BYTES) _Atomic int64_t unclaimed;
-    _Atomic int64_t unfinished;
     int64_t count;
     pool_task *task;
     void *context;
-    atomic_bool closing;
 
-    alignas(CACHE_LINE_BYTES) gate work; // workers wait here for the caller
-    gate done;                           // and the caller for the workers
+    alignas(CACHE_LINE_BYTES) atomic_bool closing;
     int threads;
     worker workers[]; // by thread; the first is unused
 };
@@ -54,10 +57,10 @@ static void relax(void) {
 #endif
 }
 
-static bool spin_until(pool *self, bool (*ready)(pool *)) {
+static bool spin_for_change(gate *at, int64_t seen) {
     for (double deadline = 0;;) {
         for (int spin = 0; spin < SPINS_PER_YIELD; spin++) {
-            if (ready(self))
+            if (at->value != seen)
                 return true;
             relax();
         }
@@ -70,14 +73,14 @@ static bool spin_until(pool *self, bool (*ready)(pool *)) {
     }
 }
 
-// The sleeper counts itself and then tests; the waker makes the test true and then reads the count.
+// The sleeper counts itself and then looks; the waker changes the value and then reads the count.
 // Both are sequentially consistent, so one of them sees the other.
-static void wait_until(pool *self, gate *at, bool (*ready)(pool *)) {
-    if (spin_until(self, ready))
+static void wait_for_change(gate *at, int64_t seen) {
+    if (spin_for_change(at, seen))
         return;
     pthread_mutex_lock(&at->mutex);
     at->sleepers++;
-    if (!ready(self))
+    if (at->value == seen)
         pthread_cond_wait(&at->changed, &at->mutex);
     at->sleepers--;
     pthread_mutex_unlock(&at->mutex);
@@ -91,28 +94,25 @@ static void wake(gate *at) {
     pthread_mutex_unlock(&at->mutex);
 }
 
-static bool has_work(pool *self) {
-    return self->unclaimed > 0 || self->closing;
-}
-
-static bool is_done(pool *self) {
-    return self->unfinished == 0;
+static void call_workers(pool *self) {
+    self->jobs.value++;
+    wake(&self->jobs);
 }
 
 static void run_tasks(pool *self, int thread) {
     int64_t finished = 0;
     for (int64_t left; (left = atomic_fetch_sub(&self->unclaimed, 1)) > 0; finished++)
         self->task(self->context, self->count - left, thread);
-    if (finished > 0 && atomic_fetch_sub(&self->unfinished, finished) == finished)
-        wake(&self->done);
+    if (finished > 0 && atomic_fetch_sub(&self->unfinished.value, finished) == finished)
+        wake(&self->unfinished);
 }
 
 static void *work(void *argument) {
     worker *me = argument;
     pool *self = me->owner;
-    while (!self->closing) {
-        wait_until(self, &self->work, has_work);
+    for (int64_t seen; seen = self->jobs.value, !self->closing;) {
         run_tasks(self, (int)(me - self->workers));
+        wait_for_change(&self->jobs, seen);
     }
     return NULL;
 }
@@ -138,8 +138,8 @@ pool *pool_open(int threads, osp_error *error) {
     }
     pool *self = memset(memory, 0, sizeof(pool));
     self->threads = 1;
-    self->work = (gate){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
-    self->done = (gate){.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    self->jobs = NEW_GATE;
+    self->unfinished = NEW_GATE;
     int failure = start_workers(self, threads);
     if (failure) {
         pool_close(self);
@@ -154,7 +154,7 @@ void pool_close(pool *self) {
     if (!self)
         return;
     self->closing = true;
-    wake(&self->work);
+    call_workers(self);
     for (int thread = 1; thread < self->threads; thread++)
         pthread_join(self->workers[thread].handle, NULL);
     free(self);
@@ -173,10 +173,10 @@ void pool_run(pool *self, int64_t count, pool_task *task, void *context) {
     self->count = count;
     self->task = task;
     self->context = context;
-    atomic_store_explicit(&self->unfinished, count, memory_order_relaxed);
-    self->unclaimed = count;
-    wake(&self->work);
+    atomic_store_explicit(&self->unfinished.value, count, memory_order_relaxed);
+    atomic_store_explicit(&self->unclaimed, count, memory_order_release);
+    call_workers(self);
     run_tasks(self, 0);
-    while (!is_done(self))
-        wait_until(self, &self->done, is_done);
+    for (int64_t left; (left = self->unfinished.value) > 0;)
+        wait_for_change(&self->unfinished, left);
 }
