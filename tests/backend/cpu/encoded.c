@@ -151,10 +151,10 @@ void check_encoded(void) {
     check_chain(DTYPE_Q4_K, DTYPE_Q4_K);
     check_chain(DTYPE_Q8_0, DTYPE_Q4_K);
     // Tokens, outputs and inputs, which pass a band of a or a piece of b, or need many tasks.
-    static const int sizes[][4] = {{53, 5, 8448, DTYPE_Q6_K},  {15, 5, 9216, DTYPE_MXFP4},
-                                   {270, 9, 32, DTYPE_Q5_0},   {70, 270, 256, DTYPE_Q4_K},
-                                   {65, 270, 96, DTYPE_MXFP4}, {3, 270, 131, DTYPE_FP8},
-                                   {3, 270, 64, DTYPE_Q8_0},   {2, 270, 64, DTYPE_MXFP4}};
+    static const int sizes[][4] = {
+        {53, 5, 8448, DTYPE_Q6_K},  {15, 5, 9216, DTYPE_MXFP4}, {270, 9, 32, DTYPE_Q5_0},
+        {70, 270, 256, DTYPE_Q4_K}, {65, 270, 96, DTYPE_MXFP4}, {3, 270, 131, DTYPE_FP8},
+        {3, 270, 64, DTYPE_Q8_0},   {2, 270, 64, DTYPE_MXFP4},  {1, 150, 1120, DTYPE_MXFP4}};
     for (int i = 0; i < COUNT_OF(sizes); i++) {
         const weight b = make_weight((dtype)sizes[i][3], sizes[i][1], sizes[i][2]);
         check_products(b, sizes[i][0], DTYPE_BF16);

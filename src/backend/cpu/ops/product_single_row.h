@@ -1,8 +1,10 @@
-// The integer kernel of product_blocks.h for one row of a, to the same bits. Nothing else would use
-// the unpacked codes, so they are multiplied in their registers.
+// The kernels of product_blocks.h for one row of a, to the same bits. Nothing else would use the
+// unpacked codes, so they are multiplied in their registers.
 #pragma once
 
 #include "backend/cpu/ops/product_blocks.h"
+
+// ---- In integers
 
 // LANES rows of b, and the row of a.
 typedef struct {
@@ -50,9 +52,8 @@ static __attribute__((noinline)) vec pass_single_row(vec sums, const single_pass
 #undef AS
 }
 
-// Returns how many of c's columns it has done, which leaves fewer than LANES.
-static int64_t multiply_single_row(const weight_product *job, bool extended,
-                                   const cpu_scratch *scratch) {
+static int64_t multiply_rounded_row(const weight_product *job, bool extended,
+                                    const cpu_scratch *scratch) {
     const matrix b = job->b.codes;
     float *c = job->c.data;
     int64_t first = 0;
@@ -71,4 +72,77 @@ static int64_t multiply_single_row(const weight_product *job, bool extended,
         }
     }
     return first;
+}
+
+// ---- Exactly, for MXFP4 in safetensors
+
+// Each addition waits for the one before it, so this many vectors of sums go abreast.
+enum { ABREAST = 4, ABREAST_ROWS = ABREAST * LANES, MXFP4_BLOCK_BYTES = SMALL_BLOCK / 2 };
+_Static_assert(ABREAST * sizeof(unpacked) <= sizeof(float) * SPARE_FLOATS, "their scales fit");
+
+// A word has eight columns: the even ones in its bytes' low halves.
+INLINE void add_mxfp4_block(vec sums[ABREAST], const float *a, matrix codes, const unpacked *grids,
+                            int64_t block) {
+    vec words[ABREAST][4];
+    UNROLLED_FOR (int v = 0; v < ABREAST; v++)
+        vec_load_columns(words[v], (char *)matrix_row(codes, v * LANES) + block * MXFP4_BLOCK_BYTES,
+                         codes.stride_bytes);
+    for (int word = 0; word < 4; word++, a += 8) {
+        vec_bits halves[ABREAST][2];
+        UNROLLED_FOR (int i = 0; i < 2 * ABREAST; i++)
+            halves[i / 2][i % 2] =
+                nibble_codes(field((vec_bits)words[i / 2][word], i % 2 * 4, 4, 0), DTYPE_MXFP4);
+        UNROLLED_FOR (int k = 0; k < 8; k++)
+            UNROLLED_FOR (int v = 0; v < ABREAST; v++) {
+                const vec value = vec_fma(unsigned_byte(halves[v][k % 2], k / 2),
+                                          grids[v].scales[2 * block], grids[v].offsets[2 * block]);
+                sums[v] = vec_accumulate(sums[v], vec_splat(a[k]), value);
+            }
+    }
+}
+
+// For ABREAST_ROWS rows of b. As many that follow them are fetched meanwhile.
+static void add_mxfp4_rows(float *c, weight_view b, cpu_scratch *scratch) {
+    char room[LANES * SLICE_BLOCKS];
+    unpacked *grids = (unpacked *)scratch->spare;
+    const char *next = matrix_row(b.codes, ABREAST_ROWS);
+    const char *next_scales = matrix_row(b.scales, ABREAST_ROWS);
+    vec sums[ABREAST];
+    UNROLLED_FOR (int v = 0; v < ABREAST; v++)
+        sums[v] = vec_load(c + v * LANES);
+    for (int64_t first = 0; first < b.codes.columns; first += SLICE_COLUMNS) {
+        const weight_view part =
+            weight_columns(b, first, min64(SLICE_COLUMNS, b.codes.columns - first));
+        for (int v = 0; v < ABREAST; v++)
+            unpack_exponents(&grids[v], matrix_rows(part.scales, v * LANES, LANES), room);
+        for (int64_t block = 0; block < part.scales.columns; block++) {
+            __builtin_prefetch(next_scales += ABREAST_ROWS, 0, 2);
+            UNROLLED_FOR (int i = 0; i < ABREAST_ROWS * MXFP4_BLOCK_BYTES / CACHE_LINE_BYTES; i++)
+                __builtin_prefetch(next += CACHE_LINE_BYTES, 0, 2);
+            add_mxfp4_block(sums, scratch->packed + first + block * SMALL_BLOCK, part.codes, grids,
+                            block);
+        }
+    }
+    UNROLLED_FOR (int v = 0; v < ABREAST; v++)
+        vec_store(c + v * LANES, sums[v]);
+}
+
+static int64_t multiply_mxfp4_row(const weight_product *job, cpu_scratch *scratch) {
+    const int64_t count = round_down(job->c.columns, ABREAST_ROWS);
+    if (!(job->flags & MATMUL_ACCUMULATE))
+        zero_matrix(matrix_columns(job->c, 0, count));
+    for (int64_t first = 0; first < count; first += ABREAST_ROWS)
+        add_mxfp4_rows((float *)job->c.data + first, weight_rows(job->b, first, ABREAST_ROWS),
+                       scratch);
+    return count;
+}
+
+// pack_slices has put a in the scratch memory. Returns how many of c's columns it has done: all but
+// a few, or none.
+static int64_t multiply_single_row(const weight_product *job, bool extended, cpu_scratch *scratch) {
+    if (rounds_inputs(job))
+        return multiply_rounded_row(job, extended, scratch);
+    return job->b.codes.type == DTYPE_MXFP4 && !is_paired(job->a.type)
+               ? multiply_mxfp4_row(job, scratch)
+               : 0;
 }

@@ -52,8 +52,7 @@ static void encoded_task(void *context, int64_t task, int thread) {
     if (!again)
         pack_slices((char *)scratch->packed, &own);
     const bool extended = job->cpu->has_dot_extension;
-    const int64_t done =
-        rows == 1 && rounds_inputs(&own) ? multiply_single_row(&own, extended, scratch) : 0;
+    const int64_t done = rows == 1 ? multiply_single_row(&own, extended, scratch) : 0;
     if (done < own.c.columns)
         multiply_by_slices(weight_product_columns(own, done, own.c.columns - done), extended,
                            scratch);
