@@ -119,17 +119,24 @@ static master master_rows(master whole, int64_t first, int64_t count) {
                     whole.low_half.columns ? matrix_rows(whole.low_half, first, count) : NO_MATRIX};
 }
 
+// Where the pass's device converts rows on their way to or from `host`.
+static matrix staging_for(const pass *p, matrix host) {
+    host.data = p->device->gpu ? p->space->scratch.base : host.data;
+    return host;
+}
+
 static void read_rows(pass *p, access_run *run, int owner, master held, matrix host,
                       int64_t first_row) {
     const row_transfer *request = run->request;
     comm *ranks = run->model->comm;
-    matrix staged = matrix_dense(p->space->scratch.base, host.type, host.rows, host.columns);
+    const matrix staged = staging_for(p, host);
     if (owner == comm_rank(ranks)) {
         if (held.low_half.columns)
             OP(p, master_load, staged, held);
         else
             OP(p, convert, staged, held.weight);
-        OP(p, download, host.data, staged.data, packed_bytes(host));
+        if (p->device->gpu)
+            OP(p, download, host.data, staged.data, packed_bytes(host));
     }
     if (run->travels && run->to_all)
         comm_broadcast(ranks, owner, host.data, packed_bytes(host));
@@ -143,7 +150,7 @@ static void write_rows(pass *p, access_run *run, int owner, master held, matrix 
                        int64_t first_row) {
     const row_transfer *request = run->request;
     comm *ranks = run->model->comm;
-    matrix staged = matrix_dense(p->space->scratch.base, host.type, host.rows, host.columns);
+    const matrix staged = staging_for(p, host);
     if (!run->failed && !comm_rank(ranks))
         run->failed = !request->handle(request->context, first_row, host, run->error);
     if (run->shared)
@@ -152,7 +159,8 @@ static void write_rows(pass *p, access_run *run, int owner, master held, matrix 
         comm_broadcast(ranks, 0, host.data, packed_bytes(host));
     if (run->failed || owner != comm_rank(ranks))
         return;
-    OP(p, upload, staged.data, host.data, packed_bytes(host));
+    if (p->device->gpu)
+        OP(p, upload, staged.data, host.data, packed_bytes(host));
     if (held.low_half.columns)
         OP(p, master_store, held, staged);
     else
@@ -187,8 +195,9 @@ static void access_tile(void *context, int64_t stage) {
     access_run *run = context;
     const row_transfer *request = run->request;
     parameter *target = request->target;
-    pass p = pass_begin(run->model);
     int64_t tile = run->first_tile + stage, start = tensor_first_row(run->layout, tile);
+    pass p = pass_begin(run->model);
+    p = enter_state(&p, target, tile);
     int64_t rows = tensor_tile_rows(run->layout, tile);
     int64_t from = max64(request->first_row - start, 0);
     int64_t to = min64(request->first_row + request->rows - start, rows);
@@ -210,6 +219,7 @@ static void access_tile(void *context, int64_t stage) {
         store_release(p.store, plain, tile);
     else
         master_release(&p, target, tile);
+    store_leave_host(p.store);
 }
 
 // For a table that is never read on a schedule. Each rank has all of it.

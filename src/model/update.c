@@ -60,7 +60,7 @@ static bool has_state_in(const pass *p, const parameter *self, int64_t index, ti
     const tensor *state[] = {&self->low_half, &self->moments[0], &self->moments[1],
                              &self->gradient};
     for (int i = 0; i < COUNT_OF(state); i++)
-        if (state[i]->rows && store_tier(p->store, state[i], index) == where)
+        if (state[i]->tiles && store_tier(p->store, state[i], index) == where)
             return true;
     return false;
 }
@@ -70,8 +70,13 @@ bool update_uses_disk(const pass *p, const parameter *self, int64_t index) {
            (!self->has_value || has_state_in(p, self, index, TIER_DISK));
 }
 
-// The update runs on the device that has the tile's optimizer state, since that is six times the
-// size of its weights.
+pass enter_state(const pass *p, const parameter *self, int64_t index) {
+    pass there = *p;
+    if (!has_state_in(p, self, index, TIER_GPU))
+        there.device = store_enter_host(p->store);
+    return there;
+}
+
 void apply_update(pass *p, parameter *self, int64_t index) {
     int64_t *updated = &self->updated_tiles[p->turn];
     if (!awaits_update(p->model, self) || index < *updated || p->turn == TURN_SURVEY)
@@ -81,9 +86,7 @@ void apply_update(pass *p, parameter *self, int64_t index) {
     if (!tensor_held(&self->weight, index).count)
         return;
 
-    pass there = *p;
-    if (!has_state_in(p, self, index, TIER_GPU))
-        there.device = store_enter_host(p->store);
+    pass there = enter_state(p, self, index);
     update_tile(&there, self, index);
     store_leave_host(p->store);
 }

@@ -19,6 +19,9 @@ void finish_update(model *self);
 // The current value of some rows of a table, listed in rising order, in the table buffers.
 matrix current_rows(pass *p, parameter *self, const int32_t *rows, int64_t count);
 
+// The pass, on the device that has a tile's optimizer state, until store_leave_host. That state is
+// six times the size of the weights, so it is they that travel.
+pass enter_state(const pass *p, const parameter *self, int64_t index);
 // A tile of the parameter's own value, in fp32.
 master master_acquire(pass *p, parameter *self, int64_t index, tile_access access);
 void master_release(pass *p, parameter *self, int64_t index);

@@ -218,9 +218,20 @@ bool gpu_tier_has_chosen(const store *self, const tile *piece) {
     return copy_of(self, piece)->resident && copy_of(self, piece)->current[TURN_RUN];
 }
 
-static void upload_now(store *self, matrix to, matrix host_from) {
-    self->device->ops.upload(self->device, to.data, host_from.data, to.rows * to.stride_bytes);
-    self->gpu_usage.uploaded_bytes += to.rows * to.stride_bytes;
+static void upload_rows(store *self, matrix to, matrix host_from) {
+    const int64_t bytes = to.rows * to.stride_bytes;
+    if (bytes)
+        self->above->card->copy(self->above->card, QUEUE_UPLOADS, to.data, host_from.data, bytes);
+    self->gpu_usage.uploaded_bytes += bytes;
+}
+
+// The host waits, so the cache below may replace the tile at once.
+static void upload_now(store *self, weight_view to, weight_view host_from) {
+    gpu *card = self->above->card;
+    card->follow(card, QUEUE_UPLOADS, card->mark(card, QUEUE_OPS));
+    upload_rows(self, to.codes, host_from.codes);
+    upload_rows(self, to.scales, host_from.scales);
+    card->wait(card, card->mark(card, QUEUE_UPLOADS));
 }
 
 weight_view gpu_tier_acquire_chosen(store *self, tile *piece, weight_view below) {
@@ -233,9 +244,7 @@ weight_view gpu_tier_acquire_chosen(store *self, tile *piece, weight_view below)
                               tile_scales(piece, memory)};
     if (!below.codes.columns)
         return view;
-    upload_now(self, view.codes, below.codes);
-    if (view.scales.columns)
-        upload_now(self, view.scales, below.scales);
+    upload_now(self, view, below);
     copy->current[TURN_RUN] = copy->resident;
     return view;
 }

@@ -331,7 +331,7 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     offloaded = {"zero_optimization": {"stage": stage, "offload_optimizer": {"device": "cpu"}}}
     config = json.dumps(offloaded | (FP16 if dtype == "f16" else {}))
     rows = models.rows([8, 8])
-    flags = {"dtype": dtype, "save_dtype": "bf16", "save_strategy": "no", "deepspeed": config}
+    flags = {"dtype": dtype, "save_dtype": "bf16", "save_steps": 2, "deepspeed": config}
     card.train(folder, rows, max_steps=2, **flags)
     weights = 2 * card.report["parameters"]
     activations = card.report["gpu_workspace_bytes"]
@@ -339,9 +339,9 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     assert resident(card, "trained weights") >= weights
     ops = 64 * MIB  # scratch space and cuBLAS's workspace, whatever the model
     assert card.counts["peak_device_bytes"] - ops <= 1.1 * weights + activations
-    # Up: the first step's two sweeps, the second's update, and the masters for the export, which in
-    # f16 lie beside the weights. Down: each step's gradients.
-    assert card.report["gpu_uploaded_bytes"] < 1.04 * (3 + {"bf16": 2, "f16": 3}[dtype]) * weights
+    # Up: the first step's two sweeps, and the second's update, but nothing for the checkpoint or the
+    # export. Down: each step's gradients.
+    assert card.report["gpu_uploaded_bytes"] < 1.04 * 3 * weights
     assert card.report["gpu_downloaded_bytes"] < 1.1 * 2 * weights
     # Of 14 or 16 bytes a parameter in RAM, only the weights and their gradients are pinned.
     assert 2 * weights <= card.report["pinned_bytes"] < 1.2 * 2 * weights
@@ -390,6 +390,7 @@ def test_the_slots_are_pinned_first_where_little_may_be(card, overspill):
 def test_experts_in_ram_cross_the_bus_from_pinned_memory(card):
     folder = models.folder("mixtral", hidden_size=192, intermediate_size=512)
     card.generate(folder, deepspeed=zero(stage=3, offload_param={"device": "cpu"}))
+    assert card.counts["uploaded_bytes"] >= card.report["gpu_uploaded_bytes"]  # none is staged
     assert card.counts["pageable_bytes"] < 0.01 * card.counts["uploaded_bytes"]
 
 
