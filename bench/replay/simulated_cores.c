@@ -35,7 +35,6 @@ static double barrier_seconds, handover_seconds;
 static _Thread_local struct {
     double began;    // 0 between passes
     double left_out; // real: in jobs, and waiting for the disk
-    double tasks;    // the sum of their times
     double jobs;     // simulated, barriers included
     int64_t job_count, task_count;
 } spent;
@@ -104,9 +103,7 @@ static void replay(int64_t count, pool_task *task, void *context) {
         counter_at = fmax(counter_at, free_at[core]) + handover_seconds;
         const double started = monotonic_seconds();
         task(context, index, core);
-        const double seconds = monotonic_seconds() - started;
-        spent.tasks += seconds;
-        free_at[core] = counter_at + seconds;
+        free_at[core] = counter_at + (monotonic_seconds() - started);
     }
     for (int64_t i = 0; i < min64(count, cores); i++) {
         const int core = first_free(free_at, (int)min64(count, cores));
@@ -149,10 +146,9 @@ static bool end_pass(bool done, osp_error *error) {
     if (!file)
         return FAIL(error, OSP_ERROR_USAGE, "PASS_TIMES must name a file to append to");
     fprintf(file,
-            "{\"seconds\": %g, \"serial\": %g, \"tasks\": %g, \"handover\": %g, "
-            "\"job_count\": %" PRId64 ", \"task_count\": %" PRId64 "}\n",
-            serial + spent.jobs, serial, spent.tasks, handover_seconds, spent.job_count,
-            spent.task_count);
+            "{\"seconds\": %g, \"serial\": %g, \"job_count\": %" PRId64 ", \"task_count\": %" PRId64
+            "}\n",
+            serial + spent.jobs, serial, spent.job_count, spent.task_count);
     return !fclose(file) && done;
 }
 

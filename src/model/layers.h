@@ -11,12 +11,12 @@ void project_from(pass *p, projection which, matrix y, matrix x, int64_t first);
 // dx is f32, and is added to if `accumulate`.
 void project_backward(pass *p, projection which, matrix dx, bool accumulate, matrix dy, matrix x);
 
-// y = x W' and no more, added to y if `accumulate`.
-void multiply_by_weight(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
-
 // LoRA's share of those, if the weight has factors. Each adds to what is f32.
 void add_adapter_term(pass *p, projection which, matrix sums, matrix x);
 void adapter_backward(pass *p, projection which, matrix dx, matrix dy, matrix x);
+
+// y = x W' and no more, added to y if `accumulate`.
+void multiply_by_weight(pass *p, parameter *weight, matrix y, bool accumulate, matrix x);
 
 // Projections of one input whose outputs lie side by side, such as queries, keys and values.
 typedef struct {

@@ -124,7 +124,8 @@ bool bank_sums_in_steps(const model *owner, const parameter *bank) {
     return starts_from_zero(owner, bank) || multiplies_by_codes(bank);
 }
 
-// Products wait here, with the tiles that they hold, until the threads can share many at once.
+// As a tile_queue, for one bank, whose tiles may be chosen ones. An expert's product is too small
+// to be worth sharing alone, so as many wait as may be held, even where the disk is the bound.
 typedef struct {
     bank_walk *walk;
     parameter *bank;

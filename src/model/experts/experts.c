@@ -66,10 +66,6 @@ static bool has_biases(const experts *self) {
     return self->gate_up_bias != NO_PARAMETER;
 }
 
-static matrix take_rows(block_room *room, dtype type, int64_t rows, int64_t columns) {
-    return matrix_dense(take_elements(&room->scratch, type, rows * columns), type, rows, columns);
-}
-
 static void carve_host(const experts *self, expert_buffers *own, block_room *room) {
     const router_form *router = &self->design.router;
     const parameter *all = room->model->parameters;
@@ -117,14 +113,14 @@ expert_buffers experts_carve(const experts *self, block_room *room) {
         matrix_dense(room_saved(room, room->compute, 2 * inner * router->per_token).data,
                      room->compute, rows, 2 * inner);
     own.tokens = ARENA_ARRAY(&room->scratch, int32_t, rows);
-    own.weights = take_rows(room, DTYPE_F32, rows, 1);
-    own.d_weights = take_rows(room, DTYPE_F32, room->training ? rows : 0, 1);
-    own.low = take_rows(room, room->compute, rows, rank).data;
-    own.gathered = take_rows(room, room->compute, wave_rows, width);
-    own.activated = take_rows(room, room->compute, wave_rows, inner);
-    own.weighted = take_rows(room, room->compute, room->training ? wave_rows : 0, inner);
-    own.sums = take_rows(room, DTYPE_F32, wave_rows, max64(width, summed)).data;
-    own.fetched = take_rows(room, DTYPE_F32, 1, router->experts);
+    own.weights = room_rows(room, DTYPE_F32, rows, 1);
+    own.d_weights = room_rows(room, DTYPE_F32, room->training ? rows : 0, 1);
+    own.low = room_rows(room, room->compute, rows, rank).data;
+    own.gathered = room_rows(room, room->compute, wave_rows, width);
+    own.activated = room_rows(room, room->compute, wave_rows, inner);
+    own.weighted = room_rows(room, room->compute, room->training ? wave_rows : 0, inner);
+    own.sums = room_rows(room, DTYPE_F32, wave_rows, max64(width, summed)).data;
+    own.fetched = room_rows(room, DTYPE_F32, 1, router->experts);
     if (has_biases(self))
         own.all_weights = room_scratch(room, room->compute, router->experts);
     if (has_biases(self) || self->scales != NO_PARAMETER)
