@@ -177,9 +177,12 @@ bool json_push(json_object *array, json_object *value) {
     return false;
 }
 
+bool json_put_new(json_object *object, const char *key, json_object *value) {
+    return value && json_put(object, key, value);
+}
+
 bool json_put_text(json_object *object, const char *key, const char *text, size_t bytes) {
-    json_object *string = json_object_new_string_len(text, (int)bytes);
-    return string && json_put(object, key, string);
+    return json_put_new(object, key, json_object_new_string_len(text, (int)bytes));
 }
 
 // As in json_try_parse, errno alone tells that pieces have gone missing.

@@ -40,6 +40,8 @@ bool json_read_file(const char *path, json_object **object, osp_error *error);
 // making the container, which is then NULL.
 bool json_put(json_object *object, const char *key, json_object *value);
 bool json_push(json_object *array, json_object *value);
+// For a value that was just made, for which NULL too means that memory ran out.
+bool json_put_new(json_object *object, const char *key, json_object *value);
 bool json_put_text(json_object *object, const char *key, const char *text, size_t bytes);
 
 // The style of the files that transformers and PEFT write.

@@ -401,8 +401,7 @@ bool adapter_config_format(const adapter_config *self, const char *base_model, b
         {"alpha_pattern", json_object_get(self->alphas.values), self->alphas.values},
     };
     for (int i = 0; i < COUNT_OF(rare); i++)
-        text->failed |=
-            rare[i].is_set && !(rare[i].value && json_put(object, rare[i].key, rare[i].value));
+        text->failed |= rare[i].is_set && !json_put_new(object, rare[i].key, rare[i].value);
     json_append(text, object, JSON_INDENTED);
     buffer_append_text(text, "\n");
     json_object_put(object);

@@ -82,7 +82,7 @@ static bool note_failure(batch_run *self, const osp_request *request, osp_error 
 // Leaves the output in self->line, and removes the request.
 static bool take_response(batch_run *self, int64_t index, osp_response response, osp_error *error) {
     osp_request **request = &self->waiting[index % self->ring].request;
-    if (response.status != HTTP_OK && (*request)->failure.status == OSP_OK)
+    if (response.status != HTTP_OK && !request_has_failed(*request))
         return FAIL_MEMORY(error);
     if (response.status != HTTP_OK && !note_failure(self, *request, error))
         return false;
@@ -127,7 +127,7 @@ static bool make_room(batch_run *self, osp_error *error) {
     for (int64_t index = self->emitted; index < self->submitted; index++) {
         waiting_line *each = &self->waiting[index % self->ring];
         osp_response response;
-        if (!each->request || each->request->failure.status != OSP_OK ||
+        if (!each->request || request_has_failed(each->request) ||
             !openai_next_response(each->request, &response))
             continue;
         each->record = spool_count(records);

@@ -57,7 +57,7 @@ static bool describe_trainer(const trainer *state, json_object **run, osp_error 
     bool done = true;
     *run = json_object_new_object();
     for (int i = 0; i < COUNT_OF(entries); i++)
-        done &= entries[i].value && json_put(*run, entries[i].key, entries[i].value);
+        done &= json_put_new(*run, entries[i].key, entries[i].value);
     return done || FAIL_MEMORY(error);
 }
 

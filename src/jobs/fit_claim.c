@@ -107,11 +107,9 @@ bool fit_record_ending(fit *self, osp_error *error) {
     const trainer *state = &self->session->trainer;
     const char *const keys[] = {"steps", "exported_step"};
     const int64_t steps[] = {state->steps, self->exported_step};
-    for (int i = 0; i < COUNT_OF(keys); i++) {
-        json_object *value = json_object_new_int64(steps[i]);
-        if (!value || !json_put(record, keys[i], value))
+    for (int i = 0; i < COUNT_OF(keys); i++)
+        if (!json_put_new(record, keys[i], json_object_new_int64(steps[i])))
             return FAIL_MEMORY(error);
-    }
     return scoreboard_put(&state->scores, record, error) &&
            (!export_choice(self) || hash_put(record, "export_chosen_by", export_choice(self)) ||
             FAIL_MEMORY(error));

@@ -29,8 +29,7 @@ static bool copy_gguf_defaults(const gguf_file *file, json_object *config) {
     }
     if (!done || json_object_get_double(json_object_object_get(config, "temperature")) <= 0)
         return done;
-    json_object *yes = json_object_new_boolean(true);
-    return yes && json_put(config, "do_sample", yes);
+    return json_put_new(config, "do_sample", json_object_new_boolean(true));
 }
 
 static bool make_generation_config(const gguf_file *file, json_object **made, osp_error *error) {
@@ -38,7 +37,7 @@ static bool make_generation_config(const gguf_file *file, json_object **made, os
     if (!gguf_marks_find(file, &marks, error))
         return false;
     json_object *config = json_object_new_object(), *ids = json_object_new_array();
-    bool done = (ids && json_put(config, EOS_KEY, ids) && copy_gguf_defaults(file, config)) ||
+    bool done = (json_put_new(config, EOS_KEY, ids) && copy_gguf_defaults(file, config)) ||
                 FAIL_MEMORY(error);
     for (int i = 0; done && i < marks.end_count; i++)
         done = push_id(ids, marks.ends[i], error);

@@ -114,7 +114,7 @@ const model *loaded_set_model_aside(loaded_model *self, osp_error *error) {
 
 bool loaded_reshape(loaded_model *self, json_object *section, const char *key, json_object *value,
                     osp_error *error) {
-    if (!value || !json_put(section, key, value))
+    if (!json_put_new(section, key, value))
         return FAIL_MEMORY(error);
     architecture shape;
     if (!architecture_read_for(&shape, self->source.config, self->source.layout, error))

@@ -277,7 +277,7 @@ static bool build_prompts(placed_model *self, const osp_rows *rows, request_defa
                             feed.memory_bytes,
                             &self->runtime->observer,
                             defaults,
-                            self->runtime->chat_bytes,
+                            self->runtime->chat_bytes > 0,
                             feed.options};
     defaults->words = self->loaded->text.tokenizer;
     bool done =

@@ -74,7 +74,7 @@ static json_object *field_of(const reading *self, const char *name) {
 }
 
 static bool put(reading *self, json_object *object, const char *name, json_object *value) {
-    return (value && json_put(object, name, value)) || FAIL_MEMORY(self->error);
+    return json_put_new(object, name, value) || FAIL_MEMORY(self->error);
 }
 
 // As JSON, so that the quotes of "2" show.

@@ -18,13 +18,9 @@ static bool read_object(const char *option, const char *text, json_object **obje
 #define READ_OBJECT(field, object)                                                                 \
     read_object(option_name(offsetof(osp_options, field)), options->field, object, error)
 
-// Takes over `value`.
-static bool put_made(json_object *object, const char *key, json_object *value) {
-    return value && json_put(object, key, value);
-}
-
 #define PUT_IF_GIVEN(object, key, field, type)                                                     \
-    (!OPTION_GIVEN(options, field) || put_made(object, key, json_object_new_##type(options->field)))
+    (!OPTION_GIVEN(options, field) ||                                                              \
+     json_put_new(object, key, json_object_new_##type(options->field)))
 
 // Keys of transformers' that take the place of the model's. A null one hides the model's.
 static bool gather_keys(json_object **keys, const osp_options *options, osp_error *error) {

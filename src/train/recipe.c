@@ -88,7 +88,7 @@ json_object *recipe_to_json(const recipe *self) {
     };
     json_object *object = json_object_new_object();
     for (int i = 0; i < COUNT_OF(fields); i++) {
-        if (fields[i].value && json_put(object, fields[i].key, fields[i].value))
+        if (json_put_new(object, fields[i].key, fields[i].value))
             continue;
         json_object_put(object);
         object = NULL;

@@ -98,22 +98,18 @@ bool run_identity_check_config(const run_state *run, json_object *config, osp_er
 
 // ---- The run
 
-static bool put(json_object *object, const char *key, json_object *value) {
-    return value && json_put(object, key, value);
-}
-
 bool run_identity_put(const run_state *run, json_object *object, osp_error *error) {
     const trainer *state = run->trainer;
     return (hash_put(object, "data", run->data_hash) &&
-            put(object, "data_rows", json_object_new_int64(run->data_rows)) &&
-            put(object, "data_tokens", json_object_new_int64(run->data_tokens)) &&
-            put(object, "row_rules", json_object_new_int(ROW_RULES)) &&
-            put(object, "began_at", json_object_new_int64(state->began_at)) &&
-            put(object, "rank_batch_size",
-                json_object_new_int64(recipe_rank_rows(&state->recipe))) &&
+            json_put_new(object, "data_rows", json_object_new_int64(run->data_rows)) &&
+            json_put_new(object, "data_tokens", json_object_new_int64(run->data_tokens)) &&
+            json_put_new(object, "row_rules", json_object_new_int(ROW_RULES)) &&
+            json_put_new(object, "began_at", json_object_new_int64(state->began_at)) &&
+            json_put_new(object, "rank_batch_size",
+                         json_object_new_int64(recipe_rank_rows(&state->recipe))) &&
             (!run->weights_hash || hash_put(object, "model_weights", run->weights_hash)) &&
-            put(object, "model_config", digest_config(run->config)) &&
-            put(object, "recipe", recipe_to_json(&state->recipe))) ||
+            json_put_new(object, "model_config", digest_config(run->config)) &&
+            json_put_new(object, "recipe", recipe_to_json(&state->recipe))) ||
            FAIL_MEMORY(error);
 }
 

@@ -29,19 +29,16 @@ void scoreboard_judge(scoreboard *self, const best_rule *rule) {
 
 // ---- As JSON
 
-static bool put(json_object *object, const char *key, json_object *value) {
-    return value && json_put(object, key, value);
-}
-
 static bool put_if_finite(json_object *object, const char *key, double value) {
     return !isfinite(value) ||
-           put(object, key, json_object_new_double_s(value, decimal_format(value).text));
+           json_put_new(object, key, json_object_new_double_s(value, decimal_format(value).text));
 }
 
 // Returns the new object, or NULL if out of memory.
 static json_object *put_score(json_object *object, const char *key, const step_score *score) {
     json_object *entry = json_object_new_object();
-    bool done = put(object, key, entry) && put(entry, "step", json_object_new_int64(score->step)) &&
+    bool done = json_put_new(object, key, entry) &&
+                json_put_new(entry, "step", json_object_new_int64(score->step)) &&
                 put_if_finite(entry, "loss", score->loss) &&
                 put_if_finite(entry, "mean_token_accuracy", score->accuracy);
     return done ? entry : NULL;
@@ -53,7 +50,7 @@ bool scoreboard_put(const scoreboard *self, json_object *object, osp_error *erro
     if (!self->best.step && !self->misses)
         return true;
     json_object *best = put_score(object, "best", &self->best);
-    return (best && put(best, "misses", json_object_new_int64(self->misses)) &&
+    return (best && json_put_new(best, "misses", json_object_new_int64(self->misses)) &&
             hash_put(best, "judged_by", self->judged_by)) ||
            FAIL_MEMORY(error);
 }

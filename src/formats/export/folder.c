@@ -162,8 +162,7 @@ bool export_list_displaced(const export_request *request, buffer *names, osp_err
 
 json_object *export_record_new(void) {
     json_object *record = json_object_new_object();
-    json_object *version = record ? json_object_new_int(RECORD_VERSION) : NULL;
-    if (version && json_put(record, VERSION_KEY, version))
+    if (json_put_new(record, VERSION_KEY, json_object_new_int(RECORD_VERSION)))
         return record;
     json_object_put(record);
     return NULL;

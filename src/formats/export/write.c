@@ -69,7 +69,7 @@ static path_text shard_name(const exporter *self, int shard) {
 
 // Takes over `value`, which is NULL only if memory ran out.
 static bool set(json_object *object, const char *key, json_object *value, osp_error *error) {
-    return (value && json_put(object, key, value)) || FAIL_MEMORY(error);
+    return json_put_new(object, key, value) || FAIL_MEMORY(error);
 }
 
 static bool note_prepared(exporter *self, const char *name, checksum sum, osp_error *error) {

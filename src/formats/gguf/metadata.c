@@ -99,7 +99,7 @@ static bool read_scalar(parser *self, value_type type, json_object **value, osp_
 static bool leave_in_file(parser *self, uint64_t count, json_object **value, osp_error *error) {
     *value = json_object_new_object();
     json_object *number = json_object_new_uint64(count);
-    return ((number && json_put(*value, "count", number)) || FAIL_MEMORY(error)) &&
+    return (json_put_new(*value, "count", number) || FAIL_MEMORY(error)) &&
            charge(self, JSON_OBJECT_BYTES + JSON_ITEM_BYTES + JSON_KEY_BYTES, error);
 }
 
@@ -133,7 +133,7 @@ static bool skip_items(gguf_cursor *cursor, value_type type, uint64_t count, osp
 
 static bool read_list(parser *self, json_object **value, osp_error *error) {
     json_object *offset = json_object_new_int64(self->cursor.position);
-    if (!offset || !json_put(self->result->list_offsets, self->key.data, offset))
+    if (!json_put_new(self->result->list_offsets, self->key.data, offset))
         return FAIL_MEMORY(error);
     value_type type;
     uint64_t count;

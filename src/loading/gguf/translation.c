@@ -87,7 +87,7 @@ static void check_memory(translation *self, bool enough) {
 }
 
 void put_in(translation *self, json_object *object, const char *key, json_object *value) {
-    check_memory(self, value && json_put(object, key, value));
+    check_memory(self, json_put_new(object, key, value));
 }
 
 void put_value(translation *self, const char *key, json_object *value) {

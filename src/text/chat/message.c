@@ -145,7 +145,7 @@ static bool add_part(filling *self, json_object *parts, json_object *part, osp_e
 
 static bool add_parts(filling *self, json_object *given, osp_error *error) {
     json_object *parts = json_object_new_array();
-    if (!parts || !json_put(self->message, "content", parts))
+    if (!json_put_new(self->message, "content", parts))
         return FAIL_MEMORY(error);
     for (size_t i = 0; i < list_length(given); i++)
         if (!add_part(self, parts, list_item(given, i), error))
