@@ -11,6 +11,7 @@
 #define MOST_READ_BYTES (2 * GIB)
 #define PROBE_SECONDS 1.0
 #define OTHER_OPS 1.12    // a pass's time over that of its products
+#define EXPOSED 0.1       // as in plan_pass_seconds
 #define WORTH_SAYING 1.15 // the least gain in speed that gets advice
 
 enum { MOST_PROBE_TOKENS = 512 };
@@ -122,14 +123,11 @@ static bool time_products(forecaster *self, double tokens, double *seconds, osp_
     return true;
 }
 
-static double disk_seconds(const placed_model *self, const plan *chosen) {
-    double rate = self->forecast.disk_bytes_per_second;
-    return (chosen->read_bytes + chosen->written_bytes) / (rate > 0 ? rate : DISK_BYTES_PER_SECOND);
-}
-
-// The two overlap, but not perfectly.
-static double overlapped(double compute, double disk) {
-    return fmax(compute, disk) + 0.1 * fmin(compute, disk);
+static double pass_seconds(const placed_model *self, const plan *chosen, double compute_seconds) {
+    const double rate = self->forecast.disk_bytes_per_second;
+    const double bytes = chosen->read_bytes + chosen->written_bytes;
+    return plan_pass_seconds(chosen, compute_seconds,
+                             bytes / (rate > 0 ? rate : DISK_BYTES_PER_SECOND), EXPOSED);
 }
 
 // Tokens a second: of a training step, of evaluating, or of decoding a full batch.
@@ -145,7 +143,7 @@ static bool rate_of(forecaster *self, const workload *job, const plan *chosen, d
         return false;
     double products = job->kind == JOB_TRAIN ? work->multiplications
                                              : tokens * model_token_weights(&placed->loaded->model);
-    *rate = tokens / overlapped(per_weight * products / chunk, disk_seconds(placed, chosen));
+    *rate = tokens / pass_seconds(placed, chosen, per_weight * products / chunk);
     return true;
 }
 
@@ -164,8 +162,8 @@ static bool whole_job_seconds(forecaster *self, osp_error *error) {
     if (chunk < 1 || !time_products(self, chunk, &per_weight, error))
         return chunk < 1;
     expected->seconds += ceil((double)prompted / chunk) *
-                         overlapped(per_weight * model_token_weights(&placed->loaded->model),
-                                    disk_seconds(placed, &placed->plan));
+                         pass_seconds(placed, &placed->plan,
+                                      per_weight * model_token_weights(&placed->loaded->model));
     return true;
 }
 

@@ -8,6 +8,7 @@
 #define DISK_SECONDS_PER_REQUEST 50e-6
 #define NETWORK_BYTES_PER_SECOND 2e9
 #define WRITE_COST 1.5 // in time, against a read
+#define EXPOSED 0.2    // as in plan_pass_seconds
 
 // Writing also wears the drive, however well it is hidden: a terabyte a day uses a common SSD up in
 // two years.
@@ -112,8 +113,21 @@ static double streamed_bytes(const state_demand *state, placement place) {
     return (double)max64(state->bytes - state->idle_bytes - place.resident_bytes, 0);
 }
 
+static double overlapped(double one, double other, double exposed) {
+    return fmax(one, other) + exposed * fmin(one, other);
+}
+
+// The rest of the pass cannot hide the update's traffic, however long it computes.
+double plan_pass_seconds(const plan *self, double compute, double disk, double exposed) {
+    const double later = 1 - self->demand.update_window;
+    const double later_compute = later * compute;
+    const double later_disk = later * (1 - self->update_traffic) * disk;
+    return overlapped(compute - later_compute, disk - later_disk, exposed) +
+           overlapped(later_compute, later_disk, exposed);
+}
+
 static void estimate(plan *self) {
-    double disk_seconds = 0, stalled_seconds = 0;
+    double disk_seconds = 0, update_seconds = 0, stalled_seconds = 0;
     for (int kind = 0; kind < STATE_KINDS; kind++) {
         const state_demand *state = &self->demand.states[kind];
         placement place = self->states[kind];
@@ -128,15 +142,16 @@ static void estimate(plan *self) {
         self->read_bytes += bytes * moved.reads;
         self->written_bytes += bytes * moved.writes;
         disk_seconds += seconds;
+        update_seconds += state_kinds[kind].role == ROLE_OPTIMIZER ? seconds : 0;
         stalled_seconds +=
             seconds * (state->urgent + pow((double)state->least_slots / (double)place.slots, 2));
     }
-    double network_seconds = self->demand.sent_bytes / NETWORK_BYTES_PER_SECOND;
-    double compute_seconds = fmax(self->demand.compute_seconds, network_seconds) +
-                             0.2 * fmin(self->demand.compute_seconds, network_seconds);
+    const double compute_seconds = overlapped(
+        self->demand.compute_seconds, self->demand.sent_bytes / NETWORK_BYTES_PER_SECOND, EXPOSED);
+    self->update_traffic = disk_seconds > 0 ? update_seconds / disk_seconds : 0;
     self->seconds =
-        self->demand.passes * (fmax(compute_seconds, disk_seconds) +
-                               0.2 * fmin(compute_seconds, disk_seconds) + stalled_seconds);
+        self->demand.passes *
+        (plan_pass_seconds(self, compute_seconds, disk_seconds, EXPOSED) + stalled_seconds);
 }
 
 static void choose_slots(plan *self, bool hold) {

@@ -58,6 +58,8 @@ typedef struct {
     state_demand states[STATE_KINDS];
     double multiplications, compute_seconds; // of one pass
     double sent_bytes;                       // to other ranks, in one pass
+    // The share of that compute in which tiles are updated, and so the optimizer's state moves.
+    double update_window;
     double passes;
 } demand;
 
@@ -86,6 +88,7 @@ typedef struct {
     int64_t memory_bytes;  // the most that this plan can hold
     int64_t disk_bytes;
     double read_bytes, written_bytes; // in one pass
+    double update_traffic;            // the optimizer's share of the disk's time
     double seconds;                   // of the job, on the nominal machine
 } plan;
 
@@ -95,6 +98,9 @@ void plan_consider(plan *best, const demand *offer);
 bool plan_fits(const plan *self);
 double plan_written_bytes(const plan *self, state_kind kind); // in one pass
 double plan_all_written_bytes(const plan *self);
+// Of a pass whose compute and traffic take so long. Where they overlap, the `exposed` share of the
+// shorter still shows.
+double plan_pass_seconds(const plan *self, double compute, double disk, double exposed);
 
 // As size_format, for an estimate that may be beyond any integer.
 size_text format_amount(double bytes);

@@ -157,8 +157,9 @@ static void weigh_training(const model *self, demand *offer) {
            all = sizes.stored + sizes.head;
     double head_sweeps = offer->geometry.keeps == KEEP_LOGITS_TOO ? 2 : 3;
     offer->passes = (double)max64(job->steps, 1);
-    offer->multiplications = tokens * ((sweeps + sizes.trained) * sizes.blocks +
-                                       (head_sweeps + sizes.trained) * sizes.head);
+    const double for_a_token =
+        (sweeps + sizes.trained) * sizes.blocks + (head_sweeps + sizes.trained) * sizes.head;
+    offer->multiplications = tokens * for_a_token;
     offer->compute_seconds =
         seconds_for(self, offer->multiplications, product_rows(&sizes, tokens / chunks));
 
@@ -173,8 +174,8 @@ static void weigh_training(const model *self, demand *offer) {
         states[kind].holding_slots = sweeps * chunks > 2 ? sizes.block_tiles + 4 : 0;
     }
     states[STATE_MASTER].moved = states[STATE_MOMENTS].moved = (traffic){1, 1};
-    // A block is updated in its first chunk. For experts, that alone is too short to hide it.
-    states[STATE_MASTER].urgent = states[STATE_MOMENTS].urgent = sizes.in_banks > 0 && chunks > 1;
+    // A tile is updated as the forward pass's first chunk meets it.
+    offer->update_window = (sizes.blocks + sizes.head) / for_a_token / chunks;
 
     // Sums go from chunk to chunk in the accumulators, or else in f32 gradients themselves.
     state_demand *carrier =

@@ -8,7 +8,6 @@ enum {
     LARGEST_RESIDENT_TILE = 64 * 1024 * 1024, // takes a GPU far longer than its call takes the host
     GPU_TILES = 256, // at least, in a model: its slots then take under a tenth of its bytes
     SMALLEST_PROMPT_CHUNK = 16,
-
     LARGEST_BATCH = 1024,
     MOST_SPECULATIVE_TOKENS = 96,
 };

@@ -111,6 +111,15 @@ def test_lora_recomputes_where_spilling_would_wear_the_disk(plan):
     assert not line_of(ample, "wear")
 
 
+@pytest.mark.parametrize("memory", ["128MiB", "1GiB"])
+def test_the_updates_traffic_is_no_reason_to_recompute(plan, memory):
+    """It moves in the forward pass, and recomputing lengthens the backward pass."""
+    flags = {"max_length": 128, "per_device_train_batch_size": 1, "memory": memory}
+    report = plan("train", "135M", cores=8, **flags)
+    assert report["planned_written_bytes_per_pass"] > 6 * report["parameters"]
+    assert not report["recompute"]
+
+
 @pytest.mark.parametrize(
     ("command", "shape", "flags", "named"),
     [
