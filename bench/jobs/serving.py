@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from bench.peers.catalog import LM_EVAL, PYTORCH
+from bench.peers.catalog import LLAMA_SERVER, LM_EVAL, PYTORCH
 from bench.support import servers, texts, vocabulary
 from bench.support.figure import Figure, rate, size
 from bench.support.harness import Bench, Failed, Run
@@ -62,14 +62,19 @@ def serve_streamed(
     yield Figure(what, rate(total, seconds), against, runs["offline"] / seconds, 0.9)
 
 
-@job(short={"shape": "135M"}, smoke={"shape": "toy", "tokens": 2}, disk_gb=14, peers=[PYTORCH])
+@job(
+    short={"shape": "135M"},
+    smoke={"shape": "toy", "tokens": 2},
+    disk_gb=14,
+    peers=[LLAMA_SERVER, PYTORCH],
+)
 def serve_in_memory(
     bench: Bench, shape: str = "1B", length: int = 128, tokens: int = 64
 ) -> Iterator[Figure]:
     """Streamed answers of 64 tokens to new prompts of 128, without draft tokens, from two servers
     that have loaded the same weights in bf16. The rate is over the whole of a request, and the wait
-    is the clients' mean. The `llama-server` on the PATH must be compiled for the processor."""
-    servers.require_llama_server()
+    is the clients' mean."""
+    LLAMA_SERVER.require()
     model, path = vocabulary.add_tokenizer(bench, bench.model(shape)), bench.folder / "model.gguf"
     PYTORCH.run(bench, "bench.peers.gguf_files:write_random", path, model.shape, True)
 

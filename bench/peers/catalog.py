@@ -29,7 +29,7 @@ CPU_FLAGS = next(line for line in CPU_INFO.splitlines() if line.startswith(("fla
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "overspill-bench")
 BUILT = CACHE / hashlib.sha256((CPU_FLAGS + PINS).encode()).hexdigest()[:12]
 PACKAGES, LLAMA_LIBRARIES = BUILT / "packages", BUILT / "llama/bin"
-CONVERTER = BUILT / "converter"
+CONVERTER, LLAMA_SERVER_PROGRAM = BUILT / "converter", BUILT / "llama-server"
 ENVIRONMENT = (
     f"PYTHONPATH={ROOT}:{PACKAGES}",
     f"LLAMA_CPP_LIB_PATH={LLAMA_LIBRARIES}",
@@ -89,17 +89,33 @@ def copy_converter() -> None:
         shutil.copy(source / "convert_hf_to_gguf.py", CONVERTER)
 
 
+def build_llama(folder: str, target: str, *options: str) -> Path:
+    """From the package's source. Returns the folder of what was built."""
+    unpack_llama(folder)
+    run = functools.partial(subprocess.run, cwd=folder, check=True)
+    settings = (f"-D{each}" for each in ("CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", *options))
+    run(["cmake", "-GNinja", "-Svendor/llama.cpp", "-Bbuilt", *settings])
+    run(["cmake", "--build", "built", "--target", target])
+    return Path(folder, "built/bin")
+
+
 def compile_llama() -> None:
-    """From the package's source, but only libllama: pip would compile twice as much."""
+    """Only libllama: pip would compile twice as much."""
+    install = [*PIP, "install", "--no-deps", "--upgrade", "--target", PACKAGES, PINS.split()[0]]
+    subprocess.run(install, check=True)
     with tempfile.TemporaryDirectory() as folder:
-        run = functools.partial(subprocess.run, cwd=folder, check=True)
-        run([*PIP, "install", "--no-deps", "--upgrade", "--target", PACKAGES, PINS.split()[0]])
-        unpack_llama(folder)
+        built = build_llama(folder, "llama", "LLAMA_BUILD_COMMON=OFF")
         shutil.copytree(Path(folder, "llama_cpp"), PACKAGES / "llama_cpp", dirs_exist_ok=True)
-        options = ["CMAKE_BUILD_TYPE=Release", "GGML_NATIVE=ON", "LLAMA_BUILD_COMMON=OFF"]
-        run(["cmake", "-GNinja", "-Svendor/llama.cpp", "-Bbuilt", *(f"-D{x}" for x in options)])
-        run(["cmake", "--build", "built", "--target", "llama"])
-        shutil.copytree(Path(folder, "built/bin"), LLAMA_LIBRARIES, dirs_exist_ok=True)
+        shutil.copytree(built, LLAMA_LIBRARIES, dirs_exist_ok=True)
+
+
+def compile_llama_server() -> None:
+    """Packaged builds may be for the oldest x86-64, and would be no match."""
+    options = ["BUILD_SHARED_LIBS=OFF", "LLAMA_OPENSSL=OFF", "LLAMA_USE_PREBUILT_UI=OFF"]
+    with tempfile.TemporaryDirectory() as folder:
+        built = build_llama(folder, "llama-server", "LLAMA_BUILD_TESTS=OFF", *options)
+        BUILT.mkdir(parents=True, exist_ok=True)
+        shutil.copy(built / "llama-server", LLAMA_SERVER_PROGRAM)
 
 
 def compile_deepspeed_ops() -> None:
@@ -118,6 +134,7 @@ def install_lm_eval() -> None:
 
 PYTORCH = Peer("PyTorch", "bench.peers.pytorch", "torch")  # with transformers and accelerate
 LLAMA = Peer("llama.cpp", "bench.peers.llama", compile=compile_llama)
+LLAMA_SERVER = Peer("llama.cpp's server", "bench.support.servers", compile=compile_llama_server)
 LM_EVAL = Peer("lm-eval", "bench.peers.lm_evaluation", compile=install_lm_eval)
 LLAMA_CONVERTER = Peer("llama.cpp's converter", "bench.peers.converter", compile=copy_converter)
 DEEPSPEED = Peer("DeepSpeed", "bench.peers.deepspeed", "deepspeed")

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import shutil
 import socket
 import subprocess
 import time
@@ -12,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bench.support.harness import Bench, Failed, Run, Skipped
-from bench.support.machine import CPU_INFO, THREADS, resident_bytes
+from bench.peers.catalog import LLAMA_SERVER_PROGRAM
+from bench.support.harness import Bench, Failed, Run
+from bench.support.machine import THREADS, resident_bytes
 
 Body = dict[str, Any]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -98,12 +98,6 @@ def overspill_server(bench: Bench, folder: Path, memory: int, **flags: object) -
             raise Failed(f"a peak of {server.bytes_of('VmHWM')} bytes broke {memory}")
 
 
-def require_llama_server() -> str:
-    if not (program := shutil.which("llama-server")):
-        raise Skipped("there is no llama-server on the PATH")
-    return program
-
-
 def is_healthy(port: int) -> bool:
     with (
         contextlib.suppress(ConnectionRefusedError),
@@ -114,13 +108,6 @@ def is_healthy(port: int) -> bool:
     return False
 
 
-def check_vector_kernels(log: str) -> None:
-    """Packaged builds may be for the oldest x86-64, and would be no match."""
-    for flag, feature in [("avx2", "AVX2"), ("avx512f", "AVX512")]:
-        if flag in CPU_INFO and f"{feature} = 1" not in log:
-            raise Skipped(f"the llama-server on the PATH was compiled without {feature}")
-
-
 @contextlib.contextmanager
 def llama_server(bench: Bench, path: Path, slots: int, tokens: int) -> Iterator[Server]:
     """With so many slots of so many tokens."""
@@ -128,10 +115,9 @@ def llama_server(bench: Bench, path: Path, slots: int, tokens: int) -> Iterator[
         port = free.getsockname()[1]
     flags = ["--host", "127.0.0.1", "--port", port, "--threads", THREADS, "--parallel", slots]
     flags += ["--ctx-size", slots * tokens]
-    with running(bench, require_llama_server(), "--model", path, *flags) as process:
+    with running(bench, LLAMA_SERVER_PROGRAM, "--model", path, *flags) as process:
         while not is_healthy(port):
             if process.poll() is not None:
                 raise OSError("llama-server did not start")
             time.sleep(0.1)
-        check_vector_kernels((bench.folder / "llama-server.log").read_text())
         yield Server(process, port)
