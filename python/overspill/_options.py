@@ -37,6 +37,11 @@ _GENERATION_KEYS = frozenset(
 )
 
 
+def _plain_or_text(value: object) -> object:
+    """Never null, which would count as missing. A key that is read refuses text by its name."""
+    return _text(value) if (converted := plain(value)) is None else converted
+
+
 def _text(value: object) -> str:
     if isinstance(value, enum.Enum):  # as TrainingArguments holds its choices
         value = value.value
@@ -45,7 +50,10 @@ def _text(value: object) -> str:
     if isinstance(value, bytes | os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, Mapping):
-        return json.dumps(dict(value), default=plain)
+        try:
+            return json.dumps(dict(value), default=_plain_or_text)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"{value!r:.80} cannot be written as JSON: {error}") from error
     if isinstance(value, Set):  # its order differs between processes, which compare their options
         return ",".join(sorted(map(_text, value)))
     if isinstance(value, list | tuple):

@@ -1,14 +1,12 @@
 """The fuzzer's targets on its seeds, on damaged copies of them, and on what it has found."""
 
 import random
-import re
 import subprocess
 
 import pytest
 import seeds
 
 DAMAGED_COPIES = 150
-ODD_NUMBERS = [b"0", b"-1", b"2147483647", b"9223372036854775807", b"1e300", b"null"]
 
 
 @pytest.fixture(scope="module")
@@ -34,22 +32,13 @@ def replay(build, prepared):
     return run
 
 
-def damaged(seed, rng):
-    if rng.random() < 0.4 and (numbers := list(re.finditer(rb"\d+", seed))):
-        begin, end = rng.choice(numbers).span()
-        return seed[:begin] + rng.choice(ODD_NUMBERS) + seed[end:]
-    at, source, length = rng.randrange(len(seed)), rng.randrange(len(seed)), rng.choice([1, 1, 9])
-    other = rng.choice([rng.randbytes(length), seed[source : source + length], b""])
-    return seed[:at] + other + seed[at + length :]
-
-
 @pytest.mark.parametrize("target", seeds.SOURCES)
 def test_seeds_are_accepted_and_damage_is_survived(prepared, replay, target):
     sound, rng = prepared[1][target], random.Random(0)
     assert replay(target, sound) == [""] * len(sound)
     opens_engines = target in ("plan", "gguf_plan", "checkpoint")
     count = DAMAGED_COPIES // (5 if opens_engines else 1)
-    assert any(replay(target, [damaged(rng.choice(sound), rng) for _ in range(count)]))
+    assert any(replay(target, [seeds.damaged(rng.choice(sound), rng) for _ in range(count)]))
 
 
 # A target, a change to the last of its seeds that allows it, and the refusal that it must meet.

@@ -16,12 +16,22 @@ import numpy as np
 import sentencepiece
 
 ROOT = Path(__file__).resolve().parents[2]
+ODD_NUMBERS = [b"0", b"-1", b"2147483647", b"9223372036854775807", b"1e300", b"null"]
 
 
 def bundle(*files):
     """One input. A file is bytes, text, or a value to write as JSON."""
     texts = [file if isinstance(file, bytes | str) else json.dumps(file) for file in files]
     return b"\n=====\n".join(text.encode() if isinstance(text, str) else text for text in texts)
+
+
+def damaged(seed, rng):
+    if rng.random() < 0.4 and (numbers := list(re.finditer(rb"\d+", seed))):
+        begin, end = rng.choice(numbers).span()
+        return seed[:begin] + rng.choice(ODD_NUMBERS) + seed[end:]
+    at, source, length = rng.randrange(len(seed)), rng.randrange(len(seed)), rng.choice([1, 1, 9])
+    other = rng.choice([rng.randbytes(length), seed[source : source + length], b""])
+    return seed[:at] + other + seed[at + length :]
 
 
 # ---- Weights

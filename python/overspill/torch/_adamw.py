@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from ..errors import InputError, UnsupportedError, UsageError
+from ..errors import InputError, OverspillError, UnsupportedError, UsageError
 from . import _ranks, _roster, _sharing
 from ._heap import TYPES, check_options_fit, heap_options
 from ._interrupts import uninterrupted
@@ -267,26 +267,12 @@ class OffloadAdamW(torch.optim.Optimizer):
 
     def _take_state(self: Any, packed: StateDict) -> StateDict:
         """Leaves only step counts for the base class, which would copy every tensor."""
-        if (version := packed.get("overspill", {}).get("version", 1)) != STATE_DICT_VERSION:
-            raise InputError(f"the state dict has version {version}; this Overspill reads only 1")
-        sizes = [
-            [len(group["params"]) for group in groups]
-            for groups in (packed["param_groups"], self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
-            raise InputError(f"the state dict's groups have {sizes[0]} parameters, not {sizes[1]}")
-        for group in packed["param_groups"]:
-            if missing := {"lr", "betas", "eps", "weight_decay"} - group.keys():
-                raise InputError(f"the state dict is not AdamW's: it has no {min(missing)}")
-            _settings_of(group)
-
-        keys = [key for group in packed["param_groups"] for key in group["params"]]
-        light, saved = dict(packed["state"]), {}
-        for key, parameter in (named := dict(zip(keys, self._parameters(), strict=True))).items():
-            if entry := light.get(key):
-                saved[parameter] = _read_entry(key, entry, parameter)
-                light[key] = {name: entry[name] for name in entry.keys() - {*PARTS, "share"}}
-                light[key]["step"] = int(entry["step"])
+        try:
+            named, saved, light = _read_state(packed, self.param_groups)
+        except OverspillError:
+            raise
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            raise InputError(f"the state dict is not AdamW's: {error!r}") from error
         if self._sharded:
             if saved or self._sharded.share:
                 steps = {each: light[key]["step"] for key, each in named.items() if each in saved}
@@ -294,7 +280,7 @@ class OffloadAdamW(torch.optim.Optimizer):
                 self._sharded.load(self._parameters(), saved, steps)
         elif saved or self._kept:
             kept = self._open()
-            kept.ranks.agree("their state dicts", lambda: [key for key in keys if light.get(key)])
+            kept.ranks.agree("their state dicts", lambda: [key for key in named if light.get(key)])
             self._place(list(saved))
             kept.load([self._places[each] for each in saved], list(saved.values()))
         return packed | {"state": light}
@@ -338,6 +324,32 @@ class OffloadAdamW(torch.optim.Optimizer):
             self.load_state_dict(saved)
 
 
+def _read_state(
+    packed: StateDict, own_groups: Sequence[Mapping[str, Any]]
+) -> tuple[dict[Any, Tensor], dict[Tensor, Saved], dict[Any, Any]]:
+    """The parameters by their keys, their saved tensors, and the state without those."""
+    if (version := packed.get("overspill", {}).get("version", 1)) != STATE_DICT_VERSION:
+        raise InputError(f"the state dict has version {version}; this Overspill reads only 1")
+    both = packed["param_groups"], own_groups
+    sizes = [[len(group["params"]) for group in groups] for groups in both]
+    if sizes[0] != sizes[1]:
+        raise InputError(f"the state dict's groups have {sizes[0]} parameters, not {sizes[1]}")
+    for group in packed["param_groups"]:
+        if missing := {"lr", "betas", "eps", "weight_decay"} - group.keys():
+            raise InputError(f"the state dict is not AdamW's: it has no {min(missing)}")
+        _settings_of(group)
+
+    keys, parameters = ([each for group in groups for each in group["params"]] for groups in both)
+    named = dict(zip(keys, parameters, strict=True))
+    light, saved = dict(packed["state"].items()), {}
+    for key, parameter in named.items():
+        if (entry := light.get(key, {})) != {}:
+            saved[parameter] = _read_entry(key, entry, parameter)
+            light[key] = {name: entry[name] for name in entry.keys() - {*PARTS, "share"}}
+            light[key]["step"] = int(entry["step"])
+    return named, saved, light
+
+
 def _read_entry(key: object, entry: Mapping[str, Any], parameter: Tensor) -> Saved:
     if missing := {"step", *PARTS[:2]} - entry.keys():
         raise InputError(f"the state dict is not AdamW's: parameter {key} has no {min(missing)}")
@@ -350,6 +362,8 @@ def _read_entry(key: object, entry: Mapping[str, Any], parameter: Tensor) -> Sav
             raise InputError(
                 f"{name} of parameter {key} must be data of shape {shape}, not {found}"
             )
+        if tensor.layout != torch.strided or not tensor.is_floating_point():
+            raise InputError(f"{name} of parameter {key} is a {tensor.layout} {tensor.dtype}")
     if not 0 <= float(entry["step"]) < 2**63:
         raise InputError(f"parameter {key} has had {entry['step']} steps")
     return Saved(parts, elements)

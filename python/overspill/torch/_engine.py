@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from ..errors import UsageError
+from ..errors import UnsupportedError, UsageError
 from . import _engine_checkpoints as checkpoints
 from . import _launch
 from ._checkpoints import save_pickle, together
@@ -163,8 +163,12 @@ class DeepSpeedEngine(InferenceEngine):
     @property
     def config(self) -> Any:
         """DeepSpeed's, as it was given. The model's is `module.config`."""
-        given = self._source
-        return given if isinstance(given, Mapping) else json.loads(Path(given).read_bytes())
+        if isinstance(given := self._source, Mapping):
+            return given
+        try:
+            return json.loads(Path(given).read_bytes())
+        except ValueError as error:  # the library also reads comments and the like
+            raise UnsupportedError(f"only strict JSON is shown as a dict, not {given}") from error
 
     def train_micro_batch_size_per_gpu(self) -> int:
         return self._rows

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path, PosixPath
 from typing import Any
@@ -82,16 +81,30 @@ def _load_pickle(path: Path) -> Any:
     """It runs no code. Scripts keep their arguments and NumPy's random state in `client_state`."""
     arrays = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]]
     arrays += {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
+    with torch.serialization.safe_globals([argparse.Namespace, PosixPath, *arrays]):  # type: ignore[list-item]
+        return load_mapped(path)
+
+
+def _load_state(path: Path) -> dict[str, Any]:
+    state = loaded if isinstance(loaded := _load_pickle(path), dict) else {}
+    if (version := state.get("version", VERSION)) != VERSION:
+        raise InputError(f"{path.parent} has version {version}; this Overspill reads only 1")
+    if missing := {"version", "module", "excluded", *_COUNTERS} - state.keys():
+        raise InputError(f"{path} is not an engine's state: it has no {min(missing)}")
+    return state
+
+
+def _read_latest(path: Path) -> str:
     try:
-        with torch.serialization.safe_globals([argparse.Namespace, PosixPath, *arrays]):  # type: ignore[list-item]
-            return load_mapped(path)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        raise InputError(f"cannot load {path}: {error}") from error
+        _folder(path.parent, tag := path.read_text(encoding="utf-8-sig").strip())
+    except ValueError as error:
+        raise InputError(f"{path} names no checkpoint: {error}") from error
+    return tag
 
 
 def _find(parent: Path, tag: object) -> Path | None:
     if tag is None and (parent / _LATEST).is_file():
-        tag = (parent / _LATEST).read_text(encoding="utf-8-sig").strip()
+        tag = _read_latest(parent / _LATEST)
     if tag is None or not (folder := _folder(parent, tag)).exists():
         notify(f"there is no checkpoint to load: {parent / str(tag or _LATEST)} is missing")
         return None
@@ -128,9 +141,7 @@ def load(
     """Returns the checkpoint's path and its `client_state`, or two Nones if there is none."""
     with together():
         if folder := _find(Path(load_dir), tag):
-            state = _load_pickle(folder / _STATE)
-            if (version := state.get("version")) != VERSION:
-                raise InputError(f"{folder} has version {version}; this Overspill reads only 1")
+            state = _load_state(folder / _STATE)
             clients = (folder / _CLIENT.format(rank) for rank in (engine.global_rank, 0))
             client_state: Any = next((_load_pickle(each) for each in clients if each.exists()), {})
             weights = read_weights(engine.module, [folder / _WEIGHTS]) | state["module"]

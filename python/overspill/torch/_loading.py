@@ -7,8 +7,8 @@ as always, and most of that only rearranges where in the files the elements are 
 import contextlib
 import json
 import os
+import pickle
 import threading
-import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from ..errors import InputError, UnsupportedError
 from ._heap import Heap, Source
+from ._mapped import load_checked
 from ._model import choose_heap, place
 from ._saving import TYPE_NAMES, converting
 from ._scopes import scopes
@@ -57,13 +58,16 @@ def _read_safetensors(heap: Heap, path: str) -> dict[str, Tensor]:
 
 
 def _read_torch_file(heap: Heap, path: str) -> dict[str, Tensor]:
-    if not zipfile.is_zipfile(path):
-        raise UnsupportedError(
-            f"{path} is cut short, or in the format of PyTorch before 1.6, which can only be read "
-            "whole; load such a model with transformers, and pass it to overspill.torch.offload"
-        )
+    with open(path, "rb") as file:
+        if file.read(1) == pickle.PROTO:
+            raise UnsupportedError(
+                f"{path} is in the format of PyTorch before 1.6, which can only be read whole; "
+                "load such a model with transformers, and pass it to overspill.torch.offload"
+            )
+    if not isinstance(forms := load_checked(path, map_location="meta", weights_only=True), dict):
+        raise InputError(f"{path} holds a {type(forms).__name__}, and not a state dict")
     tensors, storages = {}, {}
-    for name, form in torch.load(path, map_location="meta", weights_only=True).items():
+    for name, form in forms.items():
         if not isinstance(form, Tensor) or not form.numel():
             tensors[name] = torch.empty_like(form, device="cpu") if torch.is_tensor(form) else form
             continue

@@ -4,10 +4,12 @@ import ctypes
 import itertools
 import mmap
 import os
+import re
 import tempfile
 import threading
 import time
 import weakref
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, Self
@@ -15,7 +17,7 @@ from typing import IO, Any, Self
 import torch
 from torch import Tensor
 
-from ..errors import BudgetError
+from ..errors import BudgetError, InputError
 
 _CACHED_BYTES = 64 << 20  # of a file, while it is written
 _MAPPED_BYTES = 8 << 20  # of snapshots, before they are unmapped
@@ -29,7 +31,25 @@ def load_mapped(path: str | os.PathLike[str], *, weights_only: bool = True) -> A
 
     `OffloadAdamW.load_state_dict` takes such tensors a piece at a time, and keeps none.
     """
-    return torch.load(os.fspath(path), map_location="cpu", mmap=True, weights_only=weights_only)
+    return load_checked(path, map_location="cpu", mmap=True, weights_only=weights_only)
+
+
+def load_checked(path: str | os.PathLike[str], **options: Any) -> Any:
+    """`torch.load` heeds no checksum. Those of all but the tensors' elements cost little."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                for each in archive.infolist():
+                    if each.CRC and not re.fullmatch(r".*/data/\d+", each.filename):
+                        archive.read(each)
+        except Exception as error:
+            raise InputError(
+                f"{path} is damaged, or not an archive of torch.save: {error}"
+            ) from error
+    try:
+        return torch.load(os.fspath(path), **options)
+    except Exception as error:  # a pickle can fail in any way
+        raise InputError(f"cannot load {path}: {error}") from error
 
 
 _madvise = ctypes.CDLL(None).madvise
@@ -93,7 +113,8 @@ class UncachedWriter:
         self._file, self.cached_bytes = file, 0
 
     def write(self, run: Tensor) -> None:
-        self.cached_bytes += self._file.write(run.reshape(-1).view(torch.uint8).numpy().data)
+        flat = run.contiguous().as_strided([run.numel()], [1])  # one element may have any stride
+        self.cached_bytes += self._file.write(flat.view(torch.uint8).numpy().data)
         if self.cached_bytes >= _CACHED_BYTES:
             self.sync()
 

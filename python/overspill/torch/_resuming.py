@@ -15,8 +15,19 @@ from ._model import choose_heap, rewriting
 from ._saving import converting
 
 
+def _shards_of(index: Path) -> list[Path]:
+    try:
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        shards = [index.parent / each for each in sorted(set(names))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{index} is not an index of weights: {error!r}") from error
+    if missing := [each for each in shards if not each.is_file()]:
+        raise InputError(f"{index} names {missing[0]}, which is missing")
+    return shards
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """None, for an adapter's folder."""
+    """Empty, for an adapter's folder."""
     for name, index in (
         (utils.SAFE_WEIGHTS_NAME, utils.SAFE_WEIGHTS_INDEX_NAME),
         (utils.WEIGHTS_NAME, utils.WEIGHTS_INDEX_NAME),
@@ -24,8 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (folder / index).is_file():
-            shards = json.loads((folder / index).read_bytes())["weight_map"].values()
-            return [folder / each for each in sorted(set(shards))]
+            return _shards_of(folder / index)
     return []
 
 

@@ -86,7 +86,7 @@ def _write(tensors: Mapping[str, Tensor], path: Path, metadata: Mapping[str, str
         writer = UncachedWriter(file)
         for name in names:
             for run in runs_of(tensors[name]):
-                writer.write(gather(run.cpu()).contiguous())
+                writer.write(gather(run.cpu()))
         writer.sync()
 
 
