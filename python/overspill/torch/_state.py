@@ -1,7 +1,7 @@
 """The moments and master weights of parameters, on all ranks together."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,40 @@ class Saved(NamedTuple):
 
     parts: Mapping[str, Tensor]
     elements: range
+
+    def check_holds(self, needed: range) -> None:
+        if needed and (needed.start < self.elements.start or needed.stop > self.elements.stop):
+            raise InputError(
+                "this state dict holds only one rank's share, and not the one that is needed "
+                "here; load the one that rank 0 saved, which is whole"
+            )
+
+    def read(self, part: int, start: int, run: Tensor, evictor: Evictor) -> None:
+        if (source := self.parts.get(PARTS[part])) is None:
+            run.zero_()  # a master of zero starts from the weights
+            return
+        start -= self.elements.start
+        _flat.read(source, start, run)
+        evictor.evict(source, start, start + len(run))
+
+
+def take_snapshot(
+    folder: str, forms: Sequence[Any], spans: Sequence[range], sweep: Callable[[Visitor], None]
+) -> list[dict[str, Tensor]]:
+    """Flat tensors of what `sweep` shows its visitor: for each form, the parts of its type."""
+    names = [(item, name) for item, form in enumerate(forms) for name in parts_of(form.dtype)]
+    index = {name: i for i, name in enumerate(names)}
+    with Snapshot(folder, [len(spans[item]) for item, _ in names], torch.float32) as snapshot:
+
+        def take(item: int, part: int, start: int, run: Tensor) -> None:
+            snapshot.write(index[item, PARTS[part]], start - spans[item].start, run)
+
+        sweep(take)
+        tensors = snapshot.tensors()
+    parts: list[dict[str, Tensor]] = [{} for _ in forms]
+    for (item, name), tensor in zip(names, tensors, strict=True):
+        parts[item][name] = tensor
+    return parts
 
 
 def _address(tensor: Tensor) -> object:
@@ -101,43 +135,27 @@ class State:
         """Rank 0 gets all of the state, and another rank only its own share."""
         rank = self.ranks.rank
         spans = [place.owned[rank] if rank else range(place.shape.numel()) for place in places]
-        names = [(item, name) for item, each in enumerate(places) for name in parts_of(each.dtype)]
-        index = {name: i for i, name in enumerate(names)}
-        lengths = [len(spans[item]) for item, _ in names]
-        with Snapshot(self.native.usage()["offload_dir"], lengths, torch.float32) as snapshot:
+        numbers = [place.number for place in places]
 
-            def take(item: int, part: int, start: int, run: Tensor) -> None:
-                snapshot.write(index[item, PARTS[part]], start - spans[item].start, run)
-
-            numbers = [place.number for place in places]
+        def sweep(take: Visitor) -> None:
             self.save_share(numbers, take)
             self.ranks.collect(numbers, take)
-            tensors = snapshot.tensors()
-        parts: list[dict[str, Tensor]] = [{} for _ in places]
-        for (item, name), tensor in zip(names, tensors, strict=True):
-            parts[item][name] = tensor if rank else tensor.view(places[item].shape)
-        return [Saved(*pair) for pair in zip(parts, spans, strict=True)]
+
+        taken = take_snapshot(self.native.usage()["offload_dir"], places, spans, sweep)
+        return [
+            Saved(parts if rank else {k: v.view(place.shape) for k, v in parts.items()}, span)
+            for parts, place, span in zip(taken, places, spans, strict=True)
+        ]
 
     def load(self, places: Sequence[Place], saved: Sequence[Saved]) -> None:
         items, pieces = self._held(place.number for place in places)
         evictor = Evictor()
 
         def fill(item: int, part: int, start: int, run: Tensor) -> None:
-            parts, elements = saved[items[item]]
-            if (source := parts.get(PARTS[part])) is None:
-                run.zero_()  # a master of zero starts from the weights
-                return
-            start -= elements.start
-            _flat.read(source, start, run)
-            evictor.evict(source, start, start + len(run))
+            saved[items[item]].read(part, start, run, evictor)
 
         with self.ranks.together():
             for item in items:
-                needed, held = places[item].owned[self.ranks.rank], saved[item].elements
-                if needed.start < held.start or needed.stop > held.stop:
-                    raise InputError(
-                        "this state dict holds only one rank's share, and not the one that is "
-                        "needed here; load the one that rank 0 saved, which is whole"
-                    )
+                saved[item].check_holds(places[item].owned[self.ranks.rank])
         with self.ranks.together():
             self.native.load(pieces, fill)

@@ -1,22 +1,22 @@
 """OffloadAdamW for a model that ranks share. Each steps its own run of every weight."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError, ResourceError, UsageError
-from . import _flat
+from ..errors import ResourceError, UsageError
 from ._agreeing import show_weights
 from ._fetching import in_memory_order
-from ._mapped import Evictor, Snapshot
-from ._optimizer import PARTS, ArrayUpdate, Optimizer, Piece, Visitor, parts_of
+from ._mapped import Evictor
+from ._optimizer import ArrayUpdate, Optimizer, Piece, Visitor
 from ._reducing import add_up, mean_of, term_of
 from ._roster import Entry, describe, entries, optimizers, parameters_of
 from ._shards import InMemory, Sharded, own_run, owned
-from ._state import Saved
+from ._state import Saved, take_snapshot
 from ._storage import WEIGHTS, empty, sources_within
 from ._team import Business, Meeting, Team
 from ._tensor import expert_length, is_offloaded
@@ -134,9 +134,9 @@ class _Step:
             if id(entry.weights) not in self._weights:
                 self._weights[id(entry.weights)] = _weights_to_step(team, entry)
             terms = mean_of([shown[rank][item] for rank in meeting.latest])
-            if len(terms) == 1 and terms[0].rank is None:
+            if len(terms) == 1 and terms[0].rank is None and math.isfinite(terms[0].weight):
                 gradient, scale = team.things[terms[0].name], terms[0].weight
-            else:  # the script has changed or assigned it since the backward pass
+            else:  # the script has changed it since the backward pass, or its scale is not finite
                 gradient, scale = add_up(team, entry, terms)[0], 1
             if piece := share.pieces[entry.number]:
                 *settings, sign = self._settings[entry.number]
@@ -256,16 +256,10 @@ class ShardedState:
         team, listed = self.team, [entries[each] for each in stepped]
         share: Any = self.share
         share.check_usable()
-        lengths = [each.form.numel() for each in listed]
-        spans = [owned(team, length) if team.rank else range(length) for length in lengths]
-        names = [(i, name) for i, each in enumerate(listed) for name in parts_of(each.form.dtype)]
-        index, numbers = {name: i for i, name in enumerate(names)}, [e.number for e in listed]
-        sizes = [len(spans[item]) for item, _ in names]
-        with Snapshot(listed[0].heap.folder, sizes, torch.float32) as snapshot:
+        forms, numbers = [each.form for each in listed], [each.number for each in listed]
+        spans = [owned(team, f.numel()) if team.rank else range(f.numel()) for f in forms]
 
-            def keep(item: int, part: int, start: int, run: Tensor) -> None:
-                snapshot.write(index[item, PARTS[part]], start - spans[item].start, run)
-
+        def sweep(keep: Visitor) -> None:
             def take(note: list[int], data: Tensor) -> None:
                 item, part, start = note
                 keep(item, part, start, data.view(torch.float32))
@@ -273,12 +267,11 @@ class ShardedState:
             share.sweep(share.native.save, numbers, keep)
             for rank in () if team.rank else team.line.peers:
                 team.line.stream(rank, ["state", share.number, numbers], take)
-            tensors = snapshot.tensors()
-        parts: list[dict[str, Tensor]] = [{} for _ in listed]
-        for (item, name), flat in zip(names, tensors, strict=True):
-            form = listed[item].form
-            parts[item][name] = flat if team.rank else flat.as_strided(form.shape, form.stride())
-        return [Saved(*pair) for pair in zip(parts, spans, strict=True)]
+
+        taken = take_snapshot(listed[0].heap.folder, forms, spans, sweep)
+        for parts, form in () if team.rank else zip(taken, forms, strict=True):
+            parts.update({k: v.as_strided(form.shape, form.stride()) for k, v in parts.items()})
+        return [Saved(*pair) for pair in zip(taken, spans, strict=True)]
 
     def load(
         self,
@@ -287,31 +280,20 @@ class ShardedState:
         steps: Mapping[Tensor, int],
     ) -> None:
         team, listed = self.team, [entries[each] for each in saved if each in entries]
-        given = [saved[each] for each in saved if each in entries]
+        given = [_in_order_of(entries[each].form, saved[each]) for each in saved if each in entries]
         counts = {entries[each].number: steps[each] for each in saved if each in entries}
         evictor, shares = Evictor(), []
 
         def prepare(meeting: Meeting) -> None:
-            for entry, (_, held) in zip(listed, given, strict=True):
-                needed = owned(team, entry.form.numel())
-                if needed and (needed.start < held.start or needed.stop > held.stop):
-                    raise InputError(
-                        "this state dict holds only one rank's share, and not the one that is "
-                        "needed here; load the one that rank 0 saved, which is whole"
-                    )
+            for entry, held in zip(listed, given, strict=True):
+                held.check_holds(owned(team, entry.form.numel()))
             some = next(entries[each] for each in parameters if each in entries)
             shares.append(share := _share_for(team, meeting, some))
             share.check_usable()
             share.place(team, listed, {})
 
         def fill(item: int, part: int, start: int, run: Tensor) -> None:
-            (parts, held), form = given[item], listed[item].form
-            if (source := parts.get(PARTS[part])) is None:
-                run.zero_()  # a master of zero starts from the weights
-                return
-            source = source.permute(in_memory_order(form)) if source.shape == form.shape else source
-            _flat.read(source, start - held.start, run)
-            evictor.evict(source, start - held.start, start - held.start + len(run))
+            given[item].read(part, start, run, evictor)
 
         def load_all(meeting: Meeting) -> None:
             team.together(lambda: prepare(meeting))
@@ -334,6 +316,13 @@ class ShardedState:
         if share and not share.has_failed:  # a step that is put off would keep its state
             share.native.settle()
         self.team.tell_drops()
+
+
+def _in_order_of(form: Tensor, saved: Saved) -> Saved:
+    """Ranks divide a weight as it lies in memory. One rank's share is flat, and so already is."""
+    order = in_memory_order(form)
+    parts = {k: v.permute(order) if v.shape == form.shape else v for k, v in saved.parts.items()}
+    return saved._replace(parts=parts)
 
 
 def _subject(parameters: Iterable[Tensor]) -> int:
