@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import resource
 import signal
 import subprocess
@@ -13,8 +14,7 @@ from pathlib import Path
 import seeds
 
 
-def fuzz(target, arguments):
-    home = arguments.corpus.resolve() / target
+def fuzz_parser(target, home, arguments):
     (home / "corpus").mkdir(parents=True, exist_ok=True)
     (home / "dictionary").write_text(seeds.dictionary(target))
     # In RAM, since every input is written out as files.
@@ -40,7 +40,30 @@ def fuzz(target, arguments):
         resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
         resource.prlimit(process.pid, resource.RLIMIT_CPU, (seconds, seconds + 9))
         _, status, usage = os.wait4(process.pid, 0)
-    sound = os.waitstatus_to_exitcode(status) == -signal.SIGXCPU
+    return os.waitstatus_to_exitcode(status) == -signal.SIGXCPU, usage
+
+
+def fuzz_torch(_target, home, arguments):
+    """Each run starts at another seed. The log ends with the seed of a fault, or of a crash."""
+    home.mkdir(parents=True, exist_ok=True)
+    build, support = arguments.program.resolve().parent, seeds.ROOT / "tests/support"
+    line = [support / "programs.py", random.randrange(10**9), "--seconds", 60 * arguments.minutes]
+    with open(home / "log", "w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *map(str, line)],
+            env=os.environ | {"OVERSPILL_BUILD": build, "PYTHONPATH": build / "python"},
+            stdout=log,
+            stderr=log,
+        )
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        print("torch:", (home / "log").read_text().splitlines()[-1], flush=True)
+    return not status, usage
+
+
+def fuzz(target, arguments):
+    home = arguments.corpus.resolve() / target
+    sound, usage = (fuzz_torch if target == "torch" else fuzz_parser)(target, home, arguments)
     verdict = "no fault" if sound else f"FAULT, see {home}/log"
     print(f"{target}: {(usage.ru_utime + usage.ru_stime) / 60:.1f} minutes, {verdict}", flush=True)
     return sound
@@ -48,7 +71,7 @@ def fuzz(target, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("targets", nargs="*", default=list(seeds.SOURCES))
+    parser.add_argument("targets", nargs="*", default=[*seeds.SOURCES, "torch"])
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--corpus", type=Path, default=seeds.ROOT / "build-fuzz/targets")

@@ -188,6 +188,17 @@ def test_ranks_that_route_differently_or_finish_early():
     on_ranks(RANKS, work)
 
 
+def test_a_gradient_that_is_clipped_by_nan_is_stepped_as_in_pytorch():
+    def work():
+        model = offload(nn.Linear(3, 3), **SMALL)
+        model(torch.tensor([1, 2, torch.nan])).sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        OffloadAdamW(model.parameters()).step()
+        assert model.bias.isnan().all()
+
+    on_ranks(2, work)
+
+
 def test_each_rank_holds_only_its_share():
     def held_bytes(model):
         """Once every rank has said what it has dropped."""

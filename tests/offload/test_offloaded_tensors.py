@@ -7,6 +7,7 @@ import os
 import pickle
 
 import numpy as np
+import programs
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +16,7 @@ from offloading import AMPLE, MIB, TIGHT, assert_equal
 from torch import nn
 
 from overspill import BudgetError, UnsupportedError, UsageError
-from overspill.torch import gather, is_offloaded, offload, save_file, usage
+from overspill.torch import OffloadAdamW, gather, is_offloaded, offload, save_file, usage
 
 
 def pair(*shape, budget=TIGHT):
@@ -43,6 +44,8 @@ READS = {
     "factories": lambda w: torch.zeros_like(w) + torch.ones_like(w) + w.new_full((160,), 2),
     "lists": lambda w: torch.stack(torch._foreach_norm([w, w[3]])),
     "norms": lambda w: F.layer_norm(w[:9], [160], w[0], bias=w[1]) * w[2] + F.linear(w[0], w)[:160],
+    "order of operands": lambda w: (w.new_ones(160, 200) + w.t()).view(-1) + 0,
+    "numbers": lambda w: torch.tensor([w[0, 1], w.int()[2, 3]]),
     "in place view": lambda w: w.detach().t_().unsqueeze_(0) + 0,
 }
 
@@ -73,6 +76,9 @@ WRITES = [
     lambda w: w[10:20].zero_(),
     lambda w: torch.add(w, 1, out=w),
     lambda w: torch._foreach_mul_([w, w[0]], 0.5),
+    lambda w: torch._foreach_add_([w], [torch.arange(200, device=w.device)[:, None]]),
+    lambda w: torch.mm(w.clone(), torch.eye(160, device=w.device).roll(1, 0), out=w),
+    lambda w: w.__setitem__(IDS[0], torch.tensor(4.0)),
     lambda w: w.zero_(),
     nn.init.uniform_,
     write_by_data,
@@ -119,6 +125,8 @@ def test_what_looks_at_memory_sees_the_value(folder):
     assert loaded["b"].data_ptr() == loaded["a"][5].data_ptr()
     safetensors.torch.save_file({"a": ours.detach()}, folder / "theirs")
     save_file({"a": ours, "t": ours.t(), "n": torch.tensor(3)}, folder / "ours")
+    save_file({"one": ours[:1, 3]}, folder / "one")
+    assert_equal(safetensors.torch.load_file(folder / "one"), {"one": wanted[:1, 3]})
     files = [safetensors.torch.load_file(folder / name) for name in ("theirs", "ours")]
     values = [twin.detach(), loaded["a"], files[0]["a"], files[1]["a"], files[1]["t"].t()]
     assert_equal([*values, torch.from_dlpack(ours.detach())], [wanted] * 6)
@@ -189,6 +197,33 @@ def test_any_module_trains_in_place_with_its_hooks_and_its_optimizer(compiled):
         return torch.compile(model, backend="eager") if compiled else model
 
     assert_equal(run(change), run(lambda model: model))
+
+
+def test_parameters_that_overlap_are_stepped_in_order_and_copied_apart():
+    def run(change):
+        whole = torch.linspace(-1, 1, 600)
+        model = change(nn.ParameterList([whole[100:200], whole]))
+        twin = copy.deepcopy(model)
+        for each in model, twin:
+            (each[0].sum() + each[1].square().sum()).backward()
+            OffloadAdamW(each.parameters(), lr=0.1, weight_decay=0.5).step()
+        return list(map(gather, [*model, *twin]))
+
+    assert_equal(run(lambda model: offload(model, **TIGHT)), run(lambda model: model))
+
+
+def test_a_gradient_that_is_clipped_by_nan_is_stepped_as_in_pytorch():
+    model = offload(nn.Linear(3, 3), **TIGHT)
+    model(torch.tensor([1, 2, torch.nan])).sum().backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    OffloadAdamW(model.parameters()).step()
+    assert model.bias.isnan().all()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("OVERSPILL_DRAWS", "12"))))
+def test_a_drawn_script_does_what_it_does_in_plain_pytorch(seed):
+    lines, fault = programs.run_script(seed)
+    assert fault is None, "\n".join(lines)
 
 
 def test_a_weight_that_changes_before_the_backward_pass_is_noticed():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import UnsupportedError
 from . import _copying, _decoding, _elementwise, _gradients, _products, _reducing
-from ._fetching import run_whole, written_by
+from ._fetching import Fetched, run_whole, written_by
 from ._tensor import FUNCTIONS, RULES, Handler, is_offloaded, make, on_meta, wrap
 
 aten = torch.ops.aten
@@ -117,10 +117,29 @@ def _takes_data(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return True if all(map(is_offloaded, args)) else NotImplemented
 
 
+def _as_number(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`torch.tensor` asks this of a list's items, with the dispatcher's way to us shut."""
+    if args[0].numel() != 1:
+        return NotImplemented
+    with Fetched() as fetch:
+        return function(fetch.in_ram(args[0]))
+
+
+def _assign(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a value of no dimensions, PyTorch compares the two tensors' addresses."""
+    to, index, value = args
+    if not isinstance(value, Tensor) or value.dim():
+        return NotImplemented
+    return function(to, index, value.to(to.device, to.dtype)[None])
+
+
 def install() -> None:
     RULES[:] = _by_name, _by_kind, lambda op: run_whole
     FUNCTIONS[torch._has_compatible_shallow_copy_type] = _takes_data
     FUNCTIONS.update(dict.fromkeys(_decoding.READERS, _decoding.directly))
+    numbers = Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__
+    FUNCTIONS.update(dict.fromkeys(numbers, _as_number))
+    FUNCTIONS[Tensor.__setitem__] = _assign
     FUNCTIONS[F.linear] = _decoding.linear
     FUNCTIONS[F.embedding] = _gradients.embedding
     if hasattr(torch, "_grouped_mm"):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import _fetching
 from ._copying import copy
-from ._fetching import extent_bytes, is_large, is_whole, pieces, run_whole
+from ._fetching import extent_bytes, in_memory_order, is_large, is_whole, pieces, run_whole
 from ._storage import GRADIENTS
-from ._tensor import is_offloaded, meta_like, zeros
+from ._tensor import is_offloaded, zeros
 
 aten = torch.ops.aten
 
@@ -38,6 +38,15 @@ def in_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0]
 
 
+def _miniature(tensor: Tensor) -> Tensor:
+    """Ones with its order in memory, from which an op tells its result's order and type."""
+    sizes = [min(size, 2) for size in tensor.shape]
+    steps = sorted({0, *tensor.stride()})
+    strides = [(1 << steps.index(each)) // 2 for each in tensor.stride()]
+    ones = torch.ones(1 + sum(strides), dtype=tensor.dtype, device=tensor.device)
+    return ones.as_strided(sizes, strides)
+
+
 def out_of_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result is offloaded too: the sum of a tied weight's two gradients, for one."""
     if (large := next(filter(is_large, args), None)) is None:
@@ -45,10 +54,8 @@ def out_of_place(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     places = _operand_places(args)
     shape = torch.broadcast_shapes(*(args[i].shape for i in places))  # type: ignore[no-untyped-call]
     operands = [args[i].expand(shape) for i in places]
-    ones = [torch.ones(1, dtype=each.dtype, device=each.device) for each in operands]
-    form = meta_like(
-        large.expand(shape), dtype=run_whole(op, _with(args, places, ones), kwargs).dtype
-    )
+    small = run_whole(op, _with(args, places, [_miniature(args[i]) for i in places]), kwargs)
+    form = torch.empty_permuted(shape, in_memory_order(small), dtype=small.dtype, device="meta")
     result = zeros(form, large._stored.heap, large._stored.use, large.device)
     for to, *part in pieces([result, *operands], _piece_bytes()):
         copy(to, run_whole(op, _with(args, places, part), kwargs))
@@ -65,13 +72,12 @@ def each_of_lists(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     for item in range(count):
         one = _with(args, listed, [[args[i][item]] for i in listed])
         first = args[0][item]
-        alike = [i for i in listed if getattr(one[i][0], "shape", None) == first.shape]
-        tensors = [one[i][0] for i in alike]
-        if op._schema.returns or not any(map(is_large, tensors)):
+        places = [listed[at] for at in _operand_places([one[i][0] for i in listed])]
+        if op._schema.returns or not any(is_large(one[i][0]) for i in places):
             results += run_whole(op, one, kwargs) or []
             continue
-        for part in pieces(tensors, _piece_bytes()):
-            run_whole(op, _with(one, alike, [[each] for each in part]), kwargs)
+        for part in pieces([one[i][0].expand(first.shape) for i in places], _piece_bytes()):
+            run_whole(op, _with(one, places, [[each] for each in part]), kwargs)
     return results if op._schema.returns else None
 
 

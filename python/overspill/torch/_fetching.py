@@ -221,9 +221,19 @@ class _Call(Fetched):
         return value.clone() if value.untyped_storage().data_ptr() in self.addresses else value
 
 
+def _part_from_copies(written: Any) -> None:
+    for each in written if type(written) in (list, tuple) else [written]:
+        if is_offloaded(each) and each.numel():
+            each._stored.will_change()
+
+
 def run_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """PyTorch's own kernel, with every operand whole on its device."""
     written = written_by(op)
+    if written:  # first, since another operand may be a copy that still lies in their memory
+        for key, value in (*enumerate(args), *kwargs.items()):
+            if key in written:
+                _part_from_copies(value)
     with _Call() as call:
         call.given = []
         operands = [call.operand(value, i in written) for i, value in enumerate(args)]

@@ -19,14 +19,13 @@ from . import _dispatch, _fetching, _sharing
 from ._activations import Saver
 from ._card import set_gpu_memory
 from ._dividing import dividing
-from ._fetching import cuts, is_dense, is_large, is_whole
+from ._fetching import cuts, is_large, is_whole
 from ._gradients import keep_gradient, watch
 from ._heap import Heap, check_options_fit, foresee, heap_options
 from ._mapped import Evictor
 from ._saving import save_pretrained
 from ._scopes import scopes
-from ._storage import Storage
-from ._tensor import as_ordinary, become, expert_length, is_offloaded, make, stored_copy, wrap
+from ._tensor import as_ordinary, become, expert_length, is_offloaded, own_copy, stored_copy, wrap
 
 AnyModule = TypeVar("AnyModule", bound=Module)
 _dispatch.install()
@@ -136,13 +135,8 @@ def _leave_provisional_heap(parameters: list[Any], heap: Heap) -> None:
 
 def _settle(parameter: Any, sharers: int) -> None:
     """Gives a parameter that is a cast or a part of another tensor an array of its own."""
-    stored: Storage = parameter._stored
     if not is_whole(parameter) and sharers == 1:
-        if is_dense(parameter) and parameter.dtype == stored.dtype:
-            part = stored.copy(parameter.storage_offset(), parameter.numel(), stored.dtype)
-            parameter.data = make(part, parameter.shape, parameter.stride())
-        else:
-            parameter.data = stored_copy(parameter.detach(), stored.heap)
+        parameter.data = own_copy(parameter)
     parameter._stored.become_weights(expert_length(parameter) if is_whole(parameter) else 0)
 
 

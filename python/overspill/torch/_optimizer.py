@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -144,7 +145,12 @@ class Optimizer:
             raise failures[0] from None
 
     def step(self, updates: Sequence[Update]) -> None:
-        held = [_is_array_of(each.weights, self._heap) for each in updates]
+        weights = [each.weights for each in updates]
+        # Parameters that overlap are stepped in their order, and so all in the same way.
+        in_part = {
+            w._stored for w in weights if is_offloaded(w) and not _is_array_of(w, self._heap)
+        }
+        held = [is_offloaded(each) and each._stored not in in_part for each in weights]
         self.step_arrays(list(map(self._in_arrays, itertools.compress(updates, held))))
         self._step_elsewhere([each for each, here in zip(updates, held, strict=True) if not here])
 
@@ -152,6 +158,8 @@ class Optimizer:
         piece, parameter, given, step, (*settings, sign) = update
         kept = _is_array_of(given, self._heap) and not given._stored.is_sharded
         stored = (given if kept else stored_copy(given.contiguous(), self._heap, GRADIENTS))._stored
+        if stored.scale is not None and not math.isfinite(stored.scale):  # the library refuses it
+            stored.readable()
         scale = sign if stored.scale is None else sign * float(stored.scale)
         gradient = stored.own_array()
         return ArrayUpdate(piece, parameter._stored.writable(), gradient, step, (*settings, scale))

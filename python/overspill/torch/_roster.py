@@ -22,7 +22,7 @@ from ._fetching import is_dense, is_whole
 from ._heap import Array, Heap, Source
 from ._shards import InMemory, Sharded
 from ._storage import Storage
-from ._tensor import OffloadedTensor, is_offloaded, make, meta_like, stored_copy, zeros
+from ._tensor import OffloadedTensor, is_offloaded, make, meta_like, own_copy, zeros
 
 _numbers = itertools.count()
 models: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -159,11 +159,6 @@ def separate(parameters: Iterable[Tensor]) -> None:
                 raise UnsupportedError("ranks cannot share parameters that overlap in part")
         for tied in places.values():
             if is_offloaded(first := tied[0]) and not is_whole(first):
-                stored = first._stored
-                if is_dense(first) and first.dtype == stored.dtype:
-                    part = stored.copy(int(first.storage_offset()), first.numel(), stored.dtype)
-                    value = make(part, first.shape, first.stride())
-                else:
-                    value = stored_copy(first.detach(), stored.heap)
+                value = own_copy(first)
                 for each in tied:
                     each.data = value

@@ -146,10 +146,14 @@ class OffloadedTensor(Tensor):
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         """In the same budget. It takes no room until one of the two is written to."""
         stored = self._stored
-        if id(stored) not in memo:
-            memo[id(stored)] = stored.copy(0, stored.length, stored.dtype)
         with as_ordinary():
-            twin = memo[id(self)] = wrap(memo[id(stored)], self).requires_grad_(self.requires_grad)
+            if isinstance(self, torch.nn.Parameter):  # as in PyTorch, its copy overlaps no other
+                twin = own_copy(self)
+            else:
+                if id(stored) not in memo:
+                    memo[id(stored)] = stored.copy(0, stored.length, stored.dtype)
+                twin = wrap(memo[id(stored)], self)
+            memo[id(self)] = twin.requires_grad_(self.requires_grad)
         twin.__dict__.update(copy.deepcopy(self._attributes(), memo))
         return twin
 
@@ -235,6 +239,12 @@ def stored_copy(tensor: Tensor, heap: Heap, use: int = WEIGHTS) -> OffloadedTens
         with torch.no_grad():
             held.copy_(tensor)
     return held
+
+
+def own_copy(tensor: OffloadedTensor) -> OffloadedTensor:
+    """All of a new storage. Unless the tensor has gaps, the copying is put off."""
+    twin = tensor.detach().to(tensor.dtype, copy=True)
+    return twin if is_offloaded(twin) else stored_copy(twin, tensor._stored.heap)
 
 
 def is_literal(tensor: Tensor) -> bool:
