@@ -125,8 +125,8 @@ def test_what_looks_at_memory_sees_the_value(folder):
     assert loaded["b"].data_ptr() == loaded["a"][5].data_ptr()
     safetensors.torch.save_file({"a": ours.detach()}, folder / "theirs")
     save_file({"a": ours, "t": ours.t(), "n": torch.tensor(3)}, folder / "ours")
-    save_file({"none": ours[0, :0:2]}, folder / "empty")
-    assert safetensors.torch.load_file(folder / "empty")["none"].shape == (0,)
+    save_file(few := {"none": wanted[0, :0:2], "one": wanted[:1, 3]}, folder / "few")
+    assert_equal(safetensors.torch.load_file(folder / "few"), few)
     files = [safetensors.torch.load_file(folder / name) for name in ("theirs", "ours")]
     values = [twin.detach(), loaded["a"], files[0]["a"], files[1]["a"], files[1]["t"].t()]
     assert_equal([*values, torch.from_dlpack(ours.detach())], [wanted] * 6)

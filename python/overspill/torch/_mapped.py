@@ -113,7 +113,7 @@ class UncachedWriter:
         self._file, self.cached_bytes = file, 0
 
     def write(self, run: Tensor) -> None:
-        flat = run.contiguous().as_strided([run.numel()], [1])  # an empty one may have any stride
+        flat = run.contiguous().as_strided([run.numel()], [1])  # a tiny one may keep any stride
         self.cached_bytes += self._file.write(flat.view(torch.uint8).numpy().data)
         if self.cached_bytes >= _CACHED_BYTES:
             self.sync()
