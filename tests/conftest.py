@@ -49,6 +49,13 @@ def forecast(build, overspill):
     return functools.partial(Command(build / "forecast_overspill", overspill.cache), dry_run=True)
 
 
+@pytest.fixture
+def offload(build):
+    """An empty folder to spill into. pytest's own may be kept in RAM."""
+    with tempfile.TemporaryDirectory(prefix="offload-", dir=build) as folder:
+        yield Path(folder)
+
+
 @pytest.fixture(scope="session")
 def drive(build, overspill):
     """Runs support/drivers/files.c."""

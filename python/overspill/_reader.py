@@ -99,7 +99,7 @@ def _table(path: Path) -> Rows:
         file.seek(max(path.stat().st_size - 8, 0))
         # Arrow takes a stream that was cut between two batches for a whole one.
         if not file.read().endswith(b"PAR1" if is_parquet else _ARROW_ENDINGS):
-            raise InputError(f"{path.name} is truncated, or is neither Parquet nor Arrow")
+            raise InputError("the file is truncated, or is neither Parquet nor Arrow")
         if is_parquet:
             yield from _parquet(file)
         else:
@@ -112,8 +112,6 @@ def _naming(name: str) -> Iterator[None]:
     """Says which of a dataset's files is at fault."""
     try:
         yield
-    except InputError:
-        raise
     except Exception as failure:
         raise InputError(f"{name}: {failure}") from failure
 

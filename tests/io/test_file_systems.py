@@ -1,7 +1,6 @@
 """File systems that this machine lacks, imitated by replacing functions of the C library."""
 
 import os
-import tempfile
 from pathlib import Path
 
 import models
@@ -34,12 +33,6 @@ int statfs(const char *path, struct statfs *system) {
     return strcmp(path, "/mnt/c") ? syscall(SYS_statfs, path, system) : 0;
 }
 """
-
-
-@pytest.fixture
-def offload(build):
-    with tempfile.TemporaryDirectory(prefix="offload-", dir=build) as folder:
-        yield Path(folder)
 
 
 @pytest.fixture

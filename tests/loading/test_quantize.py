@@ -25,12 +25,6 @@ ROWS = parity.mask_prompts(models.rows([70, 5, 33]))
 EIGHT_BITS = 0.05
 
 
-@pytest.fixture
-def offload(build):
-    with tempfile.TemporaryDirectory(prefix="offload-", dir=build) as folder:
-        yield Path(folder)
-
-
 def entries(offload):
     return sorted(path for path in offload.glob("quantized-*/*") if path.name != "lock")
 

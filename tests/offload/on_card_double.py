@@ -10,7 +10,7 @@ import transformers
 from card_double import CARD
 from command import ROOT
 from offloading import MIB, assert_equal, assert_near, batch, load, optimizer_of, saved
-from test_offloaded_tensors import READS, WRITES
+from tensor_uses import IDS, READS, WRITES
 from torch import nn
 
 from overspill import BudgetError, UnsupportedError, UsageError
@@ -96,9 +96,7 @@ def test_a_device_map_generates_and_saves_as_transformers_does(folder):
 
 
 def test_ops_and_writes_give_what_they_give_on_an_ordinary_tensor(small_pieces, monkeypatch):
-    monkeypatch.setitem(
-        READS["rows"].__globals__, "IDS", torch.tensor([[5, 199, 0], [5, 7, 42]]).to(CARD)
-    )
+    monkeypatch.setattr("tensor_uses.IDS", IDS.to(CARD))
     theirs = nn.Parameter(torch.randn(200, 160).to(CARD))
     ours = offload(nn.ParameterList([copy.deepcopy(theirs)]), **AMPLE)[0]
     with torch.no_grad():

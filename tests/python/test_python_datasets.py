@@ -101,9 +101,9 @@ def test_what_cannot_be_read_whole_is_an_error(overspill, data, hub, tmp_path):
         shard.write_bytes(shard.read_bytes()[:-8])  # between two batches
     shard.unlink()
     causes = {
-        ("table", tmp_path / "cut.parquet", ""): "cut.parquet is truncated",
+        ("table", tmp_path / "cut.parquet", ""): "the file is truncated",
         ("table", tmp_path / "changed.parquet", ""): "checksum",
-        ("saved", tmp_path / "cut", ""): "data-00001-of-00003.arrow is truncated",
+        ("saved", tmp_path / "cut", ""): "data-00001-of-00003.arrow: the file is truncated",
         ("saved", tmp_path / "lost", ""): "data-00001-of-00003.arrow",
         ("saved", data / "saved", ""): "several splits; choose among train, test",
         ("hub", "owner/rows", "dev"): 'no split "dev"; choose among train, test',

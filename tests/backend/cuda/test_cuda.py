@@ -339,8 +339,8 @@ def test_an_offloaded_optimizer_leaves_only_16_bit_weights(card, stage, dtype):
     assert resident(card, "trained weights") >= weights
     ops = 64 * MIB  # scratch space and cuBLAS's workspace, whatever the model
     assert card.counts["peak_device_bytes"] - ops <= 1.1 * weights + activations
-    # Up: the first step's two sweeps, and the second's update, but nothing for the checkpoint or the
-    # export. Down: each step's gradients.
+    # Up: the first step's two sweeps, and the second's update, but nothing for the checkpoint or
+    # the export. Down: each step's gradients.
     assert card.report["gpu_uploaded_bytes"] < 1.04 * 3 * weights
     assert card.report["gpu_downloaded_bytes"] < 1.1 * 2 * weights
     # Of 14 or 16 bytes a parameter in RAM, only the weights and their gradients are pinned.
