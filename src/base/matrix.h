@@ -21,8 +21,14 @@ static inline void *matrix_row(matrix whole, int64_t row) {
     return (char *)whole.data + row * whole.stride_bytes;
 }
 
+// While a job is being sized its matrices have no memory, and nor have their parts.
+static inline void *matrix_part_at(matrix whole, int64_t offset_bytes) {
+    return whole.data ? (char *)whole.data + offset_bytes : NULL;
+}
+
 static inline matrix matrix_rows(matrix whole, int64_t first, int64_t count) {
-    return (matrix){matrix_row(whole, first), whole.type, count, whole.columns, whole.stride_bytes};
+    return (matrix){matrix_part_at(whole, first * whole.stride_bytes), whole.type, count,
+                    whole.columns, whole.stride_bytes};
 }
 
 // The rows first, first + step and so on, where first is less than step.
@@ -32,6 +38,6 @@ static inline matrix matrix_every(matrix whole, int64_t first, int64_t step) {
 }
 
 static inline matrix matrix_columns(matrix whole, int64_t first, int64_t count) {
-    return (matrix){(char *)whole.data + first * dtype_bytes(whole.type), whole.type, whole.rows,
+    return (matrix){matrix_part_at(whole, first * dtype_bytes(whole.type)), whole.type, whole.rows,
                     count, whole.stride_bytes};
 }

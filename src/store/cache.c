@@ -232,8 +232,10 @@ void cache_age(tile_cache *self) {
     self->use_weight *= exp2f(1 / HALF_LIFE_RUNS);
     if (self->use_weight < LARGEST_USE_WEIGHT)
         return;
-    for (cache_entry *each = self->entries; each < self->entries + self->used_slots; each++)
-        each->uses = each->uses < 1 ? 0 : each->uses / self->use_weight; // never subnormal
+    for (int64_t i = 0; i < self->used_slots; i++) {
+        float *uses = &self->entries[i].uses;
+        *uses = *uses < 1 ? 0 : *uses / self->use_weight; // never subnormal
+    }
     self->use_weight = 1;
 }
 

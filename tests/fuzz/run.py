@@ -8,10 +8,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import seeds
+
+PREPARING = threading.Lock()  # transformers patches PyTorch for all threads while it loads a model
 
 
 def fuzz_parser(target, home, arguments):
@@ -20,7 +23,9 @@ def fuzz_parser(target, home, arguments):
     # In RAM, since every input is written out as files.
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, open(home / "log", "w") as log:
         Path(folder, "spill").symlink_to(home)  # an engine refuses to spill into RAM
-        for i, seed in enumerate(seeds.prepare(Path(folder), arguments.program.resolve())[target]):
+        with PREPARING:
+            prepared = seeds.prepare(Path(folder), arguments.program.resolve())
+        for i, seed in enumerate(prepared[target]):
             (home / f"corpus/seed-{i}").write_bytes(seed)
         # The target has a timeout of its own.
         limits = ["-max_len=12288", "-malloc_limit_mb=256", "-print_funcs=0", "-timeout=0"]
