@@ -78,24 +78,29 @@ static int64_t multiply_rounded_row(const weight_product *job, bool extended,
 
 // Each addition waits for the one before it, so this many vectors of sums go abreast.
 enum { ABREAST = 4, ABREAST_ROWS = ABREAST * LANES, MXFP4_BLOCK_BYTES = SMALL_BLOCK / 2 };
-_Static_assert(ABREAST * sizeof(unpacked) <= sizeof(float) * SPARE_FLOATS, "their scales fit");
+_Static_assert(ABREAST * sizeof(unpacked) <= sizeof(float) * SPARE_FLOATS, "a slice fits");
+
+// Leaves the nibbles as they are, four words for each block.
+static void transpose_mxfp4(unpacked *to, weight_view from) {
+    char room[LANES * SLICE_BLOCKS];
+    unpack_exponents(to, from.scales, room);
+    for (int64_t block = 0; block < from.scales.columns; block++)
+        vec_load_columns((vec *)&to->runs[4 * block],
+                         (char *)from.codes.data + block * MXFP4_BLOCK_BYTES,
+                         from.codes.stride_bytes);
+}
 
 // A word has eight columns: the even ones in its bytes' low halves.
-INLINE void add_mxfp4_block(vec sums[ABREAST], const float *a, matrix codes, const unpacked *grids,
-                            int64_t block) {
-    vec words[ABREAST][4];
-    UNROLLED_FOR (int v = 0; v < ABREAST; v++)
-        vec_load_columns(words[v], (char *)matrix_row(codes, v * LANES) + block * MXFP4_BLOCK_BYTES,
-                         codes.stride_bytes);
-    for (int word = 0; word < 4; word++, a += 8) {
+INLINE void add_mxfp4_block(vec sums[ABREAST], const float *a, const unpacked *b, int64_t block) {
+    for (int64_t word = 4 * block; word < 4 * block + 4; word++, a += 8) {
         vec_bits halves[ABREAST][2];
         UNROLLED_FOR (int i = 0; i < 2 * ABREAST; i++)
             halves[i / 2][i % 2] =
-                nibble_codes(field((vec_bits)words[i / 2][word], i % 2 * 4, 4, 0), DTYPE_MXFP4);
+                nibble_codes(field(b[i / 2].runs[word], i % 2 * 4, 4, 0), DTYPE_MXFP4);
         UNROLLED_FOR (int k = 0; k < 8; k++)
             UNROLLED_FOR (int v = 0; v < ABREAST; v++) {
                 const vec value = vec_fma(unsigned_byte(halves[v][k % 2], k / 2),
-                                          grids[v].scales[2 * block], grids[v].offsets[2 * block]);
+                                          b[v].scales[2 * block], b[v].offsets[2 * block]);
                 sums[v] = vec_accumulate(sums[v], vec_splat(a[k]), value);
             }
     }
@@ -103,8 +108,7 @@ INLINE void add_mxfp4_block(vec sums[ABREAST], const float *a, matrix codes, con
 
 // For ABREAST_ROWS rows of b. As many that follow them are fetched meanwhile.
 static void add_mxfp4_rows(float *c, weight_view b, cpu_scratch *scratch) {
-    char room[LANES * SLICE_BLOCKS];
-    unpacked *grids = (unpacked *)scratch->spare;
+    unpacked *slice = (unpacked *)scratch->spare;
     const char *next = matrix_row(b.codes, ABREAST_ROWS);
     const char *next_scales = matrix_row(b.scales, ABREAST_ROWS);
     vec sums[ABREAST];
@@ -114,13 +118,12 @@ static void add_mxfp4_rows(float *c, weight_view b, cpu_scratch *scratch) {
         const weight_view part =
             weight_columns(b, first, min64(SLICE_COLUMNS, b.codes.columns - first));
         for (int v = 0; v < ABREAST; v++)
-            unpack_exponents(&grids[v], matrix_rows(part.scales, v * LANES, LANES), room);
+            transpose_mxfp4(&slice[v], weight_rows(part, v * LANES, LANES));
         for (int64_t block = 0; block < part.scales.columns; block++) {
             __builtin_prefetch(next_scales += ABREAST_ROWS, 0, 2);
             UNROLLED_FOR (int i = 0; i < ABREAST_ROWS * MXFP4_BLOCK_BYTES / CACHE_LINE_BYTES; i++)
                 __builtin_prefetch(next += CACHE_LINE_BYTES, 0, 2);
-            add_mxfp4_block(sums, scratch->packed + first + block * SMALL_BLOCK, part.codes, grids,
-                            block);
+            add_mxfp4_block(sums, scratch->packed + first + block * SMALL_BLOCK, slice, block);
         }
     }
     UNROLLED_FOR (int v = 0; v < ABREAST; v++)
