@@ -21,9 +21,11 @@ static inline void *matrix_row(matrix whole, int64_t row) {
     return (char *)whole.data + row * whole.stride_bytes;
 }
 
-// While a job is being sized its matrices have no memory, and nor have their parts.
+// In integers: while a job is being sized its matrices have no memory, and C allows no offset from
+// a null pointer.
 static inline void *matrix_part_at(matrix whole, int64_t offset_bytes) {
-    return whole.data ? (char *)whole.data + offset_bytes : NULL;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return (void *)((uintptr_t)whole.data + (uintptr_t)offset_bytes);
 }
 
 static inline matrix matrix_rows(matrix whole, int64_t first, int64_t count) {
