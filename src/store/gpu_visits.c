@@ -69,22 +69,27 @@ static void follow_ops(gpu *card, gpu_queue queue, gpu_tile *copy) {
     card->follow(card, queue, copy->used);
 }
 
+// The first rows of a tile and their scales, from `below` to the tile's `memory` on the card.
+static void copy_up(store *self, const tile *piece, char *memory, weight_view below, int64_t rows) {
+    gpu *card = self->above->card;
+    const int64_t bytes = rows * below.codes.stride_bytes;
+    const int64_t scale_bytes = rows * below.scales.stride_bytes;
+    card->copy(card, QUEUE_UPLOADS, memory, below.codes.data, bytes);
+    if (scale_bytes)
+        card->copy(card, QUEUE_UPLOADS, tile_scales(piece, memory).data, below.scales.data,
+                   scale_bytes);
+    self->gpu_usage.uploaded_bytes += bytes + scale_bytes;
+}
+
 static void upload(store *self, tile *piece, int64_t rows) {
     gpu *card = self->above->card;
     gpu_tile *copy = copy_of(self, piece);
-    const weight_view below = tile_view(piece);
-    const int64_t bytes = rows * below.codes.stride_bytes;
-    const int64_t scale_bytes = rows * below.scales.stride_bytes;
     follow_ops(card, QUEUE_UPLOADS, copy);
     card->follow(card, QUEUE_UPLOADS, copy->downloaded);
-    card->copy(card, QUEUE_UPLOADS, copy->memory, below.codes.data, bytes);
-    if (scale_bytes)
-        card->copy(card, QUEUE_UPLOADS, tile_scales(piece, copy->memory).data, below.scales.data,
-                   scale_bytes);
+    copy_up(self, piece, copy->memory, tile_view(piece), rows);
     copy->uploaded = card->mark(card, QUEUE_UPLOADS);
     card->follow(card, QUEUE_OPS, copy->uploaded);
     lend(self, piece, copy->uploaded);
-    self->gpu_usage.uploaded_bytes += bytes + scale_bytes;
 }
 
 static void download(store *self, tile *piece) {
@@ -218,19 +223,11 @@ bool gpu_tier_has_chosen(const store *self, const tile *piece) {
     return copy_of(self, piece)->resident && copy_of(self, piece)->current[TURN_RUN];
 }
 
-static void upload_rows(store *self, matrix to, matrix host_from) {
-    const int64_t bytes = to.rows * to.stride_bytes;
-    if (bytes)
-        self->above->card->copy(self->above->card, QUEUE_UPLOADS, to.data, host_from.data, bytes);
-    self->gpu_usage.uploaded_bytes += bytes;
-}
-
 // The host waits, so the cache below may replace the tile at once.
-static void upload_now(store *self, weight_view to, weight_view host_from) {
+static void upload_now(store *self, const tile *piece, char *memory, weight_view below) {
     gpu *card = self->above->card;
     card->follow(card, QUEUE_UPLOADS, card->mark(card, QUEUE_OPS));
-    upload_rows(self, to.codes, host_from.codes);
-    upload_rows(self, to.scales, host_from.scales);
+    copy_up(self, piece, memory, below, piece->filled_rows);
     card->wait(card, card->mark(card, QUEUE_UPLOADS));
 }
 
@@ -244,7 +241,7 @@ weight_view gpu_tier_acquire_chosen(store *self, tile *piece, weight_view below)
                               tile_scales(piece, memory)};
     if (!below.codes.columns)
         return view;
-    upload_now(self, view, below);
+    upload_now(self, piece, memory, below);
     copy->current[TURN_RUN] = copy->resident;
     return view;
 }

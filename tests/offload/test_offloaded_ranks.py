@@ -21,6 +21,7 @@ from offloading import (
     assert_equal,
     assert_near,
     batch,
+    check_clipping_by_nan,
     class_of,
     gradients_of,
     load,
@@ -189,14 +190,7 @@ def test_ranks_that_route_differently_or_finish_early():
 
 
 def test_a_gradient_that_is_clipped_by_nan_is_stepped_as_in_pytorch():
-    def work():
-        model = offload(nn.Linear(3, 3), **SMALL)
-        model(torch.tensor([1, 2, torch.nan])).sum().backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        OffloadAdamW(model.parameters()).step()
-        assert model.bias.isnan().all()
-
-    on_ranks(2, work)
+    on_ranks(2, lambda: check_clipping_by_nan(SMALL))
 
 
 def test_each_rank_holds_only_its_share():

@@ -12,7 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from offloading import AMPLE, MIB, TIGHT, assert_equal
+from offloading import AMPLE, MIB, TIGHT, assert_equal, check_clipping_by_nan
 from tensor_uses import READS, WRITES
 from torch import nn
 
@@ -165,11 +165,7 @@ def test_parameters_that_overlap_are_stepped_in_order_and_copied_apart():
 
 
 def test_a_gradient_that_is_clipped_by_nan_is_stepped_as_in_pytorch():
-    model = offload(nn.Linear(3, 3), **TIGHT)
-    model(torch.tensor([1, 2, torch.nan])).sum().backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    OffloadAdamW(model.parameters()).step()
-    assert model.bias.isnan().all()
+    check_clipping_by_nan(TIGHT)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("OVERSPILL_DRAWS", "12"))))

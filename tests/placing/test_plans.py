@@ -18,14 +18,18 @@ SHAPES = {
 LORA = {"lora_rank": 16, "max_length": 96, "per_device_train_batch_size": 8}
 
 
+def write_config(folder, shape):
+    config = dict(zip(KEYS, SHAPES[shape], strict=True))
+    config |= {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 @pytest.fixture
 def plan(forecast, tmp_path):
     """Gives the report, with the plan's `text`. Every processor plans as the plainest does."""
 
     def run(command, shape, prompts=0, cores=8, status=0, **flags):
-        config = dict(zip(KEYS, SHAPES[shape], strict=True))
-        config |= {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
-        (tmp_path / "config.json").write_text(json.dumps(config))
+        write_config(tmp_path, shape)
         words = [command, tmp_path, *(["--input", "-"] if prompts else [])]
         flags["input"] = json_lines([{"input_ids": [5] * 20}] * prompts)
         report, env = tmp_path / "report.json", {"CORES": cores, "OVERSPILL_CPU": "portable"}
@@ -89,9 +93,7 @@ def test_many_prompts_write_nothing_where_that_costs_no_time(plan):
 
 
 def test_a_batch_file_keeps_room_only_for_its_own_lines(forecast, tmp_path):
-    config = dict(zip(KEYS, SHAPES["135M"], strict=True))
-    config |= {"model_type": "llama", "dtype": "bfloat16", "max_position_embeddings": 8192}
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    write_config(tmp_path, "135M")
     line = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [5]}}
     report = tmp_path / "report.json"
     forecast("generate", tmp_path, "--input", "-", input=json_lines([line] * 2), report=report)

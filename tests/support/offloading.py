@@ -10,7 +10,7 @@ import torch
 import transformers
 from command import BUILD
 
-from overspill.torch import OffloadAdamW, from_pretrained, gather
+from overspill.torch import OffloadAdamW, from_pretrained, gather, offload
 
 MIB = 1 << 20
 TIGHT = {"memory": "4MiB", "threads": 1}
@@ -101,3 +101,11 @@ def assert_near(ours, theirs, share=1e-5):
 def status_bytes(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field + ":"))
+
+
+def check_clipping_by_nan(budget):
+    model = offload(torch.nn.Linear(3, 3), **budget)
+    model(torch.tensor([1, 2, torch.nan])).sum().backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    OffloadAdamW(model.parameters()).step()
+    assert model.bias.isnan().all()
