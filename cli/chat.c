@@ -7,6 +7,7 @@
 #include "fail.h"
 #include "signals.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -180,7 +181,8 @@ bool chat_run(osp_engine *engine, const char *system, display *screen, output *r
     chat self = {.engine = engine, .screen = screen, .replies = replies};
     if (!osp_prepare_chat(engine, error) || !osp_plan_chat(engine, &self.text.most_bytes, error))
         return false;
-    signals_interrupt_only();
+    if (!signals_interrupt_only())
+        return FAIL(error, OSP_ERROR_SYSTEM, "cannot listen for Ctrl-C: %s", strerror(errno));
     const bool opened = conversation_open(&self.talk, system, self.text.most_bytes) &&
                         (self.text.text = malloc(self.text.most_bytes + 1)) && open_editor(&self);
     const bool done = opened ? converse(&self, error) : FAIL_MEMORY(error);

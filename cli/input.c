@@ -1,11 +1,13 @@
 #include "input.h"
 
+#include "signals.h"
+
 #include <errno.h>
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { FOREVER = -1, BYTE_ORDER_MARK = 0xfeff };
+enum { BYTE_ORDER_MARK = 0xfeff };
 
 // False if no input came before the timeout, a signal or the end of the file.
 static bool read_more(input *self, int milliseconds) {
@@ -36,7 +38,9 @@ static bool is_unfinished(const input *self) {
 
 int32_t input_next(input *self) {
     while (!self->ended && is_unfinished(self))
-        if (!read_more(self, FOREVER) && !self->ended)
+        if (signals_wait_to_read(STDIN_FILENO))
+            read_more(self, 0);
+        else
             return INPUT_INTERRUPTED;
     if (self->start == self->end)
         return INPUT_ENDED;

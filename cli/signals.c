@@ -3,6 +3,7 @@
 #include "clock.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -54,15 +55,35 @@ bool signals_asked_to_stop(void *unused) {
     return asked_at_milliseconds != 0 || hung_up;
 }
 
+// A signal alone ends only a wait that has already begun, and only on its own thread.
+static int wakeup_pipe[2];
+
 static void on_interrupt(int number) {
     (void)number;
-    asked_at_milliseconds = 1;
+    if (!atomic_exchange(&asked_at_milliseconds, 1)) {
+        const ssize_t written = write(wakeup_pipe[1], "", 1);
+        (void)written;
+    }
 }
 
-void signals_interrupt_only(void) {
+bool signals_interrupt_only(void) {
+    if (pipe(wakeup_pipe))
+        return false;
     sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
     signal(SIGTERM, SIG_DFL);
     handle_hangup(SIG_DFL);
+    return true;
+}
+
+bool signals_wait_to_read(int descriptor) {
+    struct pollfd both[] = {{descriptor, POLLIN, 0}, {wakeup_pipe[0], POLLIN, 0}};
+    while (!asked_at_milliseconds && poll(both, 2, -1) > 0) {
+        if (!both[1].revents)
+            return true;
+        const ssize_t got = read(wakeup_pipe[0], &(char){0}, 1); // perhaps of a stop long taken
+        (void)got;
+    }
+    return false;
 }
 
 bool signals_take_interrupt(void) {

@@ -8,7 +8,9 @@
 void signals_install(void);
 bool signals_asked_to_stop(void *unused);
 
-// For a chat: SIGINT only asks to stop, however often, and also interrupts a read. The others kill.
-void signals_interrupt_only(void);
+// For a chat: SIGINT only asks to stop, however often. The others kill. False with errno set.
+bool signals_interrupt_only(void);
+// False if a signal ends the wait, or if a stop was asked for and is not yet taken.
+bool signals_wait_to_read(int descriptor);
 // Whether a stop was asked for since the last call.
 bool signals_take_interrupt(void);

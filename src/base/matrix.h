@@ -35,8 +35,9 @@ static inline matrix matrix_rows(matrix whole, int64_t first, int64_t count) {
 
 // The rows first, first + step and so on, where first is less than step.
 static inline matrix matrix_every(matrix whole, int64_t first, int64_t step) {
-    return (matrix){matrix_row(whole, first), whole.type, (whole.rows - first + step - 1) / step,
-                    whole.columns, step * whole.stride_bytes};
+    matrix part = matrix_rows(whole, first, (whole.rows - first + step - 1) / step);
+    part.stride_bytes *= step;
+    return part;
 }
 
 static inline matrix matrix_columns(matrix whole, int64_t first, int64_t count) {

@@ -21,11 +21,11 @@ static inline weight_view weight_rows(weight_view whole, int64_t first, int64_t 
 static inline weight_view weight_columns(weight_view whole, int64_t first, int64_t count) {
     const dtype_entry *type = &dtypes[whole.codes.type];
     int64_t each = type->scales.columns;
-    whole.codes.data = (char *)whole.codes.data + first / type->block_columns * type->block_bytes;
+    whole.codes.data = matrix_part_at(whole.codes, first / type->block_columns * type->block_bytes);
     whole.codes.columns = count;
     if (each) {
         whole.scales.data =
-            (char *)whole.scales.data + first / each * dtypes[type->scales.type].block_bytes;
+            matrix_part_at(whole.scales, first / each * dtypes[type->scales.type].block_bytes);
         whole.scales.columns = divide_up(count, each);
     }
     return whole;

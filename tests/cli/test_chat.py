@@ -196,6 +196,14 @@ def test_keys_edit_recall_and_drop_a_message(terminal, replies, tmp_path):
     assert printed_by(terminal, tmp_path) == replies("abc", "abc")
 
 
+def test_an_interrupt_counts_whenever_it_comes(terminal, replies, tmp_path):
+    # After a pasted line break, the editor is busy with what may follow, not waiting for a key.
+    terminal.type(b"\x1b[200~never\n", until=(b"never", b"| "))
+    terminal.type(b"\x03", until=b"> ")
+    terminal.type(b"Hi\r", until=ANSWERED)
+    assert printed_by(terminal, tmp_path) == replies("Hi")
+
+
 def test_a_huge_paste_is_left_out_whole(terminal, replies, tmp_path):
     terminal.type(b"\x1b[200~" + b"some words\r" * 50_000 + b"\x1b[201~\r", until=b" bytes\r\n> ")
     terminal.type(b"Hi\r", until=ANSWERED)
