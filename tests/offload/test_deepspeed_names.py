@@ -232,6 +232,11 @@ def test_a_checkpoint_resumes_bit_for_bit(folder):
     with pytest.raises(InputError, match="only one of the module and the checkpoint has"):
         engine_for(RESUMED, load("gpt2", SMALL)).load_checkpoint(folder / "saved")
 
+    (folder / "saved/global_step2").rename(folder / "moved")
+    for tag, words in [(None, "latest names, is missing"), ("global_step2", "step2 is missing")]:
+        with pytest.raises(InputError, match=words):
+            third.load_checkpoint(folder / "saved", tag)
+
 
 def files_under(path):
     return {each: each.read_bytes() for each in path.rglob("*") if each.is_file()}

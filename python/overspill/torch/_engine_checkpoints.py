@@ -103,11 +103,13 @@ def _read_latest(path: Path) -> str:
 
 
 def _find(parent: Path, tag: object) -> Path | None:
-    if tag is None and (parent / _LATEST).is_file():
-        tag = _read_latest(parent / _LATEST)
-    if tag is None or not (folder := _folder(parent, tag)).exists():
-        notify(f"there is no checkpoint to load: {parent / str(tag or _LATEST)} is missing")
+    if tag is None and not (parent / _LATEST).is_file():
+        notify(f"there is no checkpoint to load: {parent / _LATEST} is missing")
         return None
+    folder = _folder(parent, _read_latest(parent / _LATEST) if tag is None else tag)
+    if not folder.exists():  # a script would take None for a first run, and train from the start
+        named_by = f", which {parent / _LATEST} names," if tag is None else ""
+        raise InputError(f"the checkpoint {folder}{named_by} is missing")
     if any(folder.glob("*_model_states.pt")):
         raise InputError(
             f"{folder} is DeepSpeed's own checkpoint; export its weights with zero_to_fp32.py"
