@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ._copying import copy
-from ._fetching import Fetched, cuts, is_large, is_whole, narrow, read_ahead
+from ._fetching import Fetched, cuts, is_large, is_whole, narrow, read_ahead, run_whole
 from ._products import is_routed_product, routed
 from ._storage import GRADIENTS
 from ._tensor import OffloadedTensor, as_ordinary, is_offloaded, meta_like, stored_copy, zeros
@@ -64,6 +64,14 @@ def _blank_gradient(weight: OffloadedTensor) -> OffloadedTensor:
     return gradient
 
 
+def _multiply_into(to: Any, left: Tensor, right: Tensor) -> None:
+    """In place if it can be, since a piece is too large for the allocator to keep for the next."""
+    if to._stored.card or not to.is_contiguous():
+        copy(to, left @ right)
+    else:
+        run_whole(torch.ops.aten.mm.out, (left, right), {"out": to})
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,7 +89,7 @@ class _Linear(torch.autograd.Function):
             if ctx.leaf is not None:
                 read_ahead(ctx.leaf.grad)  # to which autograd will add
             for start, stop in cuts(weight, 0) if of_weight is not None else ():
-                copy(narrow(of_weight, 0, start, stop), slopes[:, start:stop].t() @ inputs)  # type: ignore[arg-type]
+                _multiply_into(narrow(of_weight, 0, start, stop), slopes[:, start:stop].t(), inputs)  # type: ignore[arg-type]
         return of_inputs, of_weight, slopes.sum(0) if needed[2] else None
 
 
