@@ -104,8 +104,11 @@ def status_bytes(field):
 
 
 def check_clipping_by_nan(budget):
-    model = offload(torch.nn.Linear(3, 3), **budget)
-    model(torch.tensor([1, 2, torch.nan])).sum().backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    OffloadAdamW(model.parameters()).step()
-    assert model.bias.isnan().all()
+    plain = torch.nn.Linear(3, 3)
+    ours = offload(copy.deepcopy(plain), **budget)
+    for model, optimizer in (plain, torch.optim.AdamW), (ours, OffloadAdamW):
+        model(torch.tensor([1, 2, torch.nan])).sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer(model.parameters()).step()
+    for found, wanted in zip(ours.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(gather(found), wanted, rtol=0, atol=0, equal_nan=True)
