@@ -110,5 +110,6 @@ def check_clipping_by_nan(budget):
         model(torch.tensor([1, 2, torch.nan])).sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer(model.parameters()).step()
+        assert model.bias.isnan().all()
     for found, wanted in zip(ours.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(gather(found), wanted, rtol=0, atol=0, equal_nan=True)
